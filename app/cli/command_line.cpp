@@ -1,0 +1,92 @@
+#include "app/cli/command.h"
+#include "app/cli/terminal.h"
+#include "engine/support/text.h"
+
+#include <CLI/CLI.hpp>
+
+namespace shardscope::cli {
+namespace {
+
+struct OptionBinder {
+    CLI::App& app;
+    const std::string& name;
+    const std::string& help;
+
+    CLI::Option* operator()(bool* flag) const { return app.add_flag(name, *flag, help); }
+    CLI::Option* operator()(std::string* text) const { return app.add_option(name, *text, help); }
+    CLI::Option* operator()(std::vector<std::string>* texts) const {
+        return app.add_option(name, *texts, help)->allow_extra_args(!name.starts_with('-'));
+    }
+    CLI::Option* operator()(std::optional<std::string>* text) const {
+        return app.add_option_function<std::string>(
+                      name, [text](const std::string& given) { *text = given; }, help)
+            ->expected(0, 1);
+    }
+    // Through the JSON parser, so that 1e9 is a whole number here as it is in a config, and 010 is not octal.
+    template <class Number>
+    CLI::Option* operator()(std::optional<Number>* number) const {
+        const auto assign = [number, name = name](const std::string& given) {
+            try {
+                const std::optional<Index> digits = parseIndex(given);
+                *number = fromJson<Number>(digits ? Json(*digits) : parseJson(given, name));
+            } catch (const Error&) {
+                refuse("{} takes a {}number, not '{}'", name, std::is_integral_v<Number> ? "whole " : "", given);
+            }
+        };
+        return app.add_option_function<std::string>(name, assign, help)->type_name("N");
+    }
+};
+
+void addCommand(CLI::App& program, const Command& command) {
+    CLI::App& app = *program.add_subcommand(command.name, command.summary);
+    app.group(command.summary.empty() ? "" : "Commands");
+    for (const Option& option : command.options) {
+        const bool optional = option.name.starts_with('[');
+        const std::string name = optional ? option.name.substr(1, option.name.size() - 2) : option.name;
+        CLI::Option* bound = std::visit(OptionBinder{app, name, option.help}, option.value);
+        if (!name.starts_with('-'))
+            bound->required(!optional)->type_name("");
+        if (!option.placeholder.empty())
+            bound->type_name(option.placeholder);
+    }
+}
+
+int parseAndRun(const std::vector<Command>& commands, int argc, char** argv) {
+    CLI::App program("Inspect, reshape and train sharded checkpoints.", "shardscope");
+    program.set_version_flag("--version", fmt::format("shardscope {}", programVersion()));
+    program.require_subcommand(0, 1);
+    for (const Command& command : commands)
+        addCommand(program, command);
+    try {
+        program.parse(argc, argv);
+    } catch (const CLI::Success& request) {
+        return program.exit(request);
+    } catch (const CLI::ParseError& error) {
+        refuse("{}\nRun with --help for the commands and their options.", error.what());
+    }
+    const std::string chosen =
+        program.get_subcommands().empty() ? "gui" : program.get_subcommands().front()->get_name();
+    const auto command = std::ranges::find(commands, chosen, &Command::name);
+    if (command == commands.end())
+        refuse("{}", program.help());
+    return command->run();
+}
+
+} // namespace
+
+int runCommandLine(const std::vector<Command>& commands, int argc, char** argv) {
+    try {
+        const int status = parseAndRun(commands, argc, argv);
+        if (std::fflush(stdout) != 0)
+            fail("cannot write to standard output: {}", std::strerror(errno));
+        return status;
+    } catch (const Error& error) {
+        printNotice(error.what());
+        return error.exitStatus();
+    } catch (const std::exception& error) {
+        printNotice(error.what());
+        return 2;
+    }
+}
+
+} // namespace shardscope::cli

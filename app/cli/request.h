@@ -1,0 +1,33 @@
+#pragma once
+
+// What the commands that run one service request share.
+
+#include "app/cli/command.h"
+#include "app/cli/terminal.h"
+#include "engine/service/context.h"
+#include "engine/service/messages/checkpoint.h"
+
+namespace shardscope::cli {
+
+template <class Request>
+typename Request::Reply perform(const Request& request) {
+    ForegroundTask task;
+    CheckpointCache checkpoints;
+    Context context{task, checkpoints};
+    return handle(request, context);
+}
+
+inline Option jsonOption(bool& json) {
+    return {"--json", &json, "Print the result as JSON"};
+}
+
+/// `options`, followed by those that say how to open a checkpoint.
+inline std::vector<Option> withOpenOptions(std::vector<Option> options, CheckpointRef& checkpoint) {
+    options.push_back(
+        {"--with", &checkpoint.otherFolders, "Another folder of the same checkpoint; may be repeated", "DIR"});
+    options.push_back({"--rules", &checkpoint.rules, "How tensors are split between tensor-parallel ranks", "FILE"});
+    options.push_back({"--names", &checkpoint.names, "Parameter names for optimizer state that has none", "FILE"});
+    return options;
+}
+
+} // namespace shardscope::cli

@@ -1,0 +1,29 @@
+#pragma once
+
+// All text goes out through these, which keep a file's control characters from reaching the terminal.
+
+#include "engine/support/fields.h"
+#include "engine/support/finding.h"
+#include "engine/support/task.h"
+
+namespace shardscope::cli {
+
+/// To standard output.
+void printLine(std::string_view text = {});
+void printJson(const Json& json);
+/// To standard error, after the program's name.
+void printNotice(std::string_view text);
+/// Columns are padded to the widest cell. `alignment` has 'l' or 'r' for each.
+void printTable(const std::vector<std::vector<std::string>>& rows, std::string_view alignment);
+void printFindings(const std::vector<Finding>& findings);
+
+/// A task that draws its progress on standard error, if that is a terminal, and that SIGINT, SIGTERM and SIGHUP cancel.
+class ForegroundTask : public Task {
+public:
+    ForegroundTask();
+    ~ForegroundTask();
+    ForegroundTask(const ForegroundTask&) = delete;
+    ForegroundTask& operator=(const ForegroundTask&) = delete;
+};
+
+} // namespace shardscope::cli

@@ -1,0 +1,160 @@
+#pragma once
+
+// Every checkpoint is the same thing: logical tensors, cut into pieces, stored at byte ranges.
+
+#include "engine/checkpoint/containers/python_value.h"
+#include "engine/checkpoint/placement.h"
+#include "engine/support/file.h"
+#include "engine/support/finding.h"
+#include "engine/support/topology.h"
+
+namespace shardscope {
+
+/// What a tensor's values are for. Other optimizer state keeps the optimizer's own key, such as "momentum_buffer".
+namespace role {
+/// The model's own parameter or buffer, in training precision.
+inline constexpr std::string_view weight = "weight";
+inline constexpr std::string_view master = "master";
+inline constexpr std::string_view expAvg = "exp_avg";
+inline constexpr std::string_view expAvgSq = "exp_avg_sq";
+/// A 1-bit optimizer's state. Worker errors have one replica per rank, and these differ.
+inline constexpr std::string_view workerError = "worker_error";
+inline constexpr std::string_view serverError = "server_error";
+inline constexpr std::string_view mask = "exp_avg_mask";
+
+inline bool isCompressionState(std::string_view name) {
+    return name == workerError || name == serverError || name == mask;
+}
+/// Optimizer state that training cannot resume without.
+inline bool isMoment(std::string_view name) {
+    return name != weight && name != master && !isCompressionState(name);
+}
+} // namespace role
+
+/// A run of bytes that holds tensor data: a torch storage or a safetensors entry.
+struct Record {
+    Index offset = 0;
+    Index bytes = 0;
+    std::optional<std::uint32_t> crc;
+    /// What the bytes that belong to no tensor are. Header records are checksummed parts of the container.
+    enum class Slack : std::uint8_t { Unused, Padding, Header } slack = Slack::Unused;
+};
+
+SHARDSCOPE_ENUM(FileStatus, Ok, Missing, Damaged, Stray);
+
+struct File {
+    /// Relative to the checkpoint's folder.
+    std::string name;
+    fs::path path;
+    FileStatus status = FileStatus::Ok;
+    /// The rank that wrote it, as in Topology::rankOf.
+    int rank = 0;
+    /// As when it was opened. A target's stamp has only the size.
+    FileStamp stamp;
+    std::vector<Record> records;
+    /// Set instead of `path` for tensors in memory; records are offsets from here.
+    const std::byte* memory = nullptr;
+};
+
+struct Part {
+    SlicePtr slice;
+    Placement placement;
+};
+
+/// Parts that together hold each element of the tensor once.
+using Replica = std::vector<Part>;
+
+/// How replicas give the tensor's value. Equal ones must agree; First ones may differ, like a norm's running
+/// statistics.
+SHARDSCOPE_ENUM(Combine, Equal, First, Mean, Sum);
+
+/// One role of one tensor.
+struct Content {
+    std::string role;
+    DType dtype = DType::F32;
+    std::vector<Replica> replicas;
+    Combine combine = Combine::Equal;
+};
+
+/// Unknown is for formats that do not say, such as safetensors. Nameless is optimizer state whose parameter is not
+/// known; its name gives the group and index.
+SHARDSCOPE_ENUM(TensorKind, Unknown, Trainable, Frozen, Buffer, Nameless);
+
+struct Tensor {
+    /// The model's own name, with global layer and expert numbers.
+    std::string name;
+    TensorKind kind = TensorKind::Unknown;
+    /// Without padding.
+    Shape shape;
+    /// The other names of a tied weight.
+    std::vector<std::string> aliases;
+    /// Index into TrainingState::groups.
+    std::optional<int> group;
+    std::vector<Content> contents;
+    /// The optimizer's state for this parameter that is not shaped like it, such as `step`: a dict, or None.
+    py::Value scalars;
+
+    const Content* find(std::string_view role) const;
+    /// The most exact weights: the master if there is one. Null for moments without a weight.
+    const Content* bestWeights() const;
+    /// Finds or appends.
+    Content& content(std::string_view role, DType dtype);
+};
+
+/// One of the user's parameter groups, before ZeRO-3 or expert parallelism divides it.
+struct ParameterGroup {
+    /// A dict: lr, betas and the rest, without `params`.
+    py::Value hyperparameters = py::makeDict();
+    /// Indices into Layout::tensors, in the optimizer's order.
+    std::vector<std::size_t> members;
+    /// Adam's step as stored, which some producers count from 1.
+    std::optional<Index> step;
+};
+
+/// State that is no tensor.
+struct TrainingState {
+    std::optional<Index> step;
+    std::vector<ParameterGroup> groups;
+    std::optional<double> lossScale;
+    /// DeepSpeed's scaler object, or None.
+    py::Value lossScaler;
+    /// The scheduler's state dict, or None.
+    py::Value scheduler;
+    /// A dict of everything else at the top level: the user's own keys, counters, `ds_config`, `args`.
+    py::Value other = py::makeDict();
+};
+
+/// What only one format's reader and writer share.
+struct FormatDetails {
+    virtual ~FormatDetails() = default;
+};
+
+struct Layout {
+    /// A name from the registry of formats: "deepspeed", "universal", "dcp", "ort", "safetensors", "torch".
+    std::string format;
+    /// For people: "ZeRO-2, bf16".
+    std::string flavour;
+    /// "DeepSpeed 0.19.6", if recorded.
+    std::string producer;
+    /// The folder that holds the files, and its name if the format has tags.
+    fs::path folder;
+    std::string tag;
+    Topology topology;
+    std::vector<File> files;
+    /// In the model's order, where the format keeps it.
+    std::vector<Tensor> tensors;
+    TrainingState state;
+    /// Files that belong to the checkpoint but were not read, such as a Trainer's random states.
+    std::vector<fs::path> unexamined;
+    std::vector<Finding> findings;
+    std::shared_ptr<const FormatDetails> details;
+
+    /// No finding is an error. Only a whole checkpoint can be converted.
+    bool whole() const;
+    /// By name or alias, in linear time; see TensorsByName for many look-ups.
+    const Tensor* find(std::string_view name) const;
+    /// Where the piece starts in its file; its record must be known.
+    Index byteOffsetOf(const Address& address, DType dtype) const;
+};
+
+} // namespace shardscope

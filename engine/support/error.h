@@ -1,0 +1,39 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace shardscope {
+
+/// A failure with a message for the user. The message says where: file, tensor, rank, expected and found.
+class Error : public std::runtime_error {
+public:
+    enum class Kind {
+        Input,     ///< Wrong usage or unreadable input: exit status 2.
+        Finding,   ///< Damage, a difference or a failed job: exit status 1.
+        Cancelled, ///< The user asked to stop: exit status 130.
+    };
+
+    Error(Kind kind, const std::string& message) : std::runtime_error(message), m_kind(kind) {}
+    Kind kind() const { return m_kind; }
+    int exitStatus() const { return m_kind == Kind::Input ? 2 : m_kind == Kind::Finding ? 1 : 130; }
+
+private:
+    Kind m_kind;
+};
+
+/// Throws Error::Kind::Input.
+template <class... Args>
+[[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
+    throw Error(Error::Kind::Input, fmt::format(format, std::forward<Args>(args)...));
+}
+
+/// Throws Error::Kind::Finding.
+template <class... Args>
+[[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
+    throw Error(Error::Kind::Finding, fmt::format(format, std::forward<Args>(args)...));
+}
+
+} // namespace shardscope

@@ -1,0 +1,137 @@
+#include "engine/support/file.h"
+
+#include "engine/support/text.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <utility>
+
+namespace shardscope {
+namespace {
+
+FileStamp stampFrom(const struct stat& status) {
+    return {status.st_size, status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec, status.st_ino};
+}
+
+} // namespace
+
+FileHandle::FileHandle(fs::path path, int flags)
+    : m_path(std::move(path)), m_descriptor(::open(m_path.c_str(), flags | O_CLOEXEC, 0666)) {
+    if (m_descriptor < 0)
+        refuse("cannot open {}: {}", m_path.string(), std::strerror(errno));
+}
+
+FileHandle FileHandle::openToRead(const fs::path& path) {
+    FileHandle file(path, O_RDONLY | O_NONBLOCK);
+    struct stat status{};
+    if (::fstat(file.m_descriptor, &status) != 0 || !S_ISREG(status.st_mode))
+        refuse("cannot read {}: it is not a regular file", path.string());
+    return file;
+}
+
+FileHandle FileHandle::openToWrite(const fs::path& path) {
+    return {path, O_WRONLY | O_CREAT};
+}
+
+FileHandle::FileHandle(FileHandle&& other) noexcept
+    : m_path(std::move(other.m_path)), m_descriptor(std::exchange(other.m_descriptor, -1)) {}
+
+FileHandle& FileHandle::operator=(FileHandle&& other) noexcept {
+    std::swap(m_path, other.m_path);
+    std::swap(m_descriptor, other.m_descriptor);
+    return *this;
+}
+
+FileHandle::~FileHandle() {
+    if (m_descriptor >= 0)
+        ::close(m_descriptor);
+}
+
+void FileHandle::close() {
+    if (::close(std::exchange(m_descriptor, -1)) != 0)
+        fail("cannot write {}: {}", m_path.string(), std::strerror(errno));
+}
+
+FileStamp FileHandle::stamp() const {
+    struct stat status{};
+    if (::fstat(m_descriptor, &status) != 0)
+        fail("cannot examine {}: {}", m_path.string(), std::strerror(errno));
+    return stampFrom(status);
+}
+
+void FileHandle::readAt(Index offset, std::span<std::byte> into) const {
+    while (!into.empty()) {
+        const ssize_t count = TEMP_FAILURE_RETRY(::pread(m_descriptor, into.data(), into.size(), offset));
+        if (count < 0)
+            fail("cannot read {}: {}", m_path.string(), std::strerror(errno));
+        if (count == 0)
+            fail("{} ends before byte {}", m_path.string(), offset + std::ssize(into));
+        into = into.subspan(static_cast<std::size_t>(count));
+        offset += count;
+    }
+}
+
+std::string FileHandle::readAt(Index offset, Index bytes) const {
+    std::string data(static_cast<std::size_t>(bytes), '\0');
+    readAt(offset, std::as_writable_bytes(std::span(data)));
+    return data;
+}
+
+void FileHandle::writeAt(Index offset, std::span<const std::byte> data) const {
+    while (!data.empty()) {
+        const ssize_t count = TEMP_FAILURE_RETRY(::pwrite(m_descriptor, data.data(), data.size(), offset));
+        if (count < 0)
+            fail("cannot write {}: {}", m_path.string(), std::strerror(errno));
+        data = data.subspan(static_cast<std::size_t>(count));
+        offset += count;
+    }
+}
+
+void FileHandle::sync() const {
+    if (::fsync(m_descriptor) != 0)
+        fail("cannot write {}: {}", m_path.string(), std::strerror(errno));
+}
+
+FileStamp stampOf(const fs::path& path) {
+    struct stat status{};
+    if (::stat(path.c_str(), &status) != 0)
+        fail("cannot examine {}: {}", path.string(), std::strerror(errno));
+    return stampFrom(status);
+}
+
+std::string readFile(const fs::path& path, Index limit) {
+    const FileHandle file = FileHandle::openToRead(path);
+    const Index size = file.stamp().size;
+    if (size > limit)
+        refuse("{} has {}, over the limit of {}", path.string(), formatBytes(size), formatBytes(limit));
+    return file.readAt(0, size);
+}
+
+void replaceFile(const fs::path& path, std::string_view content) {
+    const fs::path partial = path.parent_path() / fmt::format(".{}.{}.partial", path.filename().string(), ::gettid());
+    fs::remove(partial);
+    FileHandle file = FileHandle::openToWrite(partial);
+    file.writeAt(0, content);
+    file.sync();
+    file.close();
+    fs::rename(partial, path);
+}
+
+void syncPath(const fs::path& path) {
+    const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+    // Some file systems cannot sync a folder, and say so with EINVAL.
+    const int error = descriptor < 0 || (::fsync(descriptor) != 0 && errno != EINVAL) ? errno : 0;
+    if (descriptor >= 0)
+        ::close(descriptor);
+    if (error != 0)
+        fail("cannot write {}: {}", path.string(), std::strerror(error));
+}
+
+fs::path executablePath() {
+    return fs::read_symlink("/proc/self/exe");
+}
+
+} // namespace shardscope

@@ -1,0 +1,65 @@
+#pragma once
+
+#include "engine/support/arithmetic.h"
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace shardscope {
+
+namespace fs = std::filesystem;
+
+/// Tells whether a file was replaced or written to.
+struct FileStamp {
+    Index size = 0;
+    Index modifiedNs = 0;
+    std::uint64_t inode = 0;
+    bool operator==(const FileStamp&) const = default;
+};
+
+/// An open file. Reads and writes take offsets, so threads can share it. Errors name the path.
+class FileHandle {
+public:
+    /// Regular files only: opening a pipe that has a shard's name must not hang.
+    static FileHandle openToRead(const fs::path& path);
+    /// Creates the file if it is missing, and keeps what it holds.
+    static FileHandle openToWrite(const fs::path& path);
+
+    FileHandle(FileHandle&& other) noexcept;
+    FileHandle& operator=(FileHandle&& other) noexcept;
+    ~FileHandle();
+
+    const fs::path& path() const { return m_path; }
+    int descriptor() const { return m_descriptor; }
+    FileStamp stamp() const;
+
+    /// Fills all of `into`, or throws.
+    void readAt(Index offset, std::span<std::byte> into) const;
+    std::string readAt(Index offset, Index bytes) const;
+    void writeAt(Index offset, std::span<const std::byte> data) const;
+    void writeAt(Index offset, std::string_view data) const { writeAt(offset, std::as_bytes(std::span(data))); }
+    void sync() const;
+    /// Reports what the destructor cannot: NFS tells of a full disk only here.
+    void close();
+
+private:
+    FileHandle(fs::path path, int flags);
+
+    fs::path m_path;
+    int m_descriptor;
+};
+
+/// Throws if the file is gone.
+FileStamp stampOf(const fs::path& path);
+/// Refuses a file larger than `limit`.
+std::string readFile(const fs::path& path, Index limit = Index{256} << 20);
+/// Readers see the old content or the new, never a part.
+void replaceFile(const fs::path& path, std::string_view content);
+/// Makes a file's content, or a folder's entries, durable.
+void syncPath(const fs::path& path);
+/// The running program, beside which the other two lie.
+fs::path executablePath();
+
+} // namespace shardscope

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "engine/support/arithmetic.h"
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardscope {
+
+std::string_view programVersion();
+
+std::string join(const std::vector<std::string>& items, std::string_view separator);
+/// "a, b, c and 12 more".
+std::string joinFirst(const std::vector<std::string>& items, std::size_t most = 5);
+std::vector<std::string> split(std::string_view text, char separator);
+std::string_view trimmed(std::string_view text);
+std::string lowerCase(std::string_view text);
+/// The number, if `text` is nothing but its decimal digits.
+std::optional<Index> parseIndex(std::string_view text);
+
+/// `layers.2` before `layers.10`.
+bool naturalLess(std::string_view a, std::string_view b);
+
+/// "1.50 GiB".
+std::string formatBytes(Index bytes);
+/// "1,234,567".
+std::string formatCount(Index count);
+/// "1 file", "2,000 files".
+std::string counted(Index count, std::string_view noun);
+/// "512M", "1.5GiB", "5GB" or "1048576". KB, MB, GB and TB are powers of 1000; K and KiB and the like of 1024.
+Index parseBytes(std::string_view text);
+
+/// Bytes that are not UTF-8 become U+FFFD.
+std::string validUtf8(std::string_view text);
+/// For a terminal: control characters, C1 included, become \xNN. Line breaks stay only if `multiline`.
+std::string printable(std::string_view text, bool multiline = false);
+/// One word of a POSIX shell command.
+std::string shellQuoted(std::string_view word);
+
+} // namespace shardscope

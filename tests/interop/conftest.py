@@ -1,0 +1,27 @@
+"""Fixtures for the tests in which real DeepSpeed, PyTorch and transformers judge our programs."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@pytest.fixture(scope="session")
+def build():
+    return Path(os.environ.get("SHARDSCOPE_BUILD", ROOT / "build"))
+
+
+@pytest.fixture(scope="session")
+def shardscope(build):
+    """Runs the command line, checks its exit status, and returns the finished process."""
+
+    def run(*arguments, status=0):
+        command = [build / "bin/shardscope", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run

@@ -1,0 +1,1 @@
+shardscope_test(test_support SOURCES test_support.cpp)

@@ -1,0 +1,62 @@
+#include "engine/support/finding.h"
+#include "engine/support/task.h"
+#include "engine/support/text.h"
+#include "tests/support/testing.h"
+
+#include <cmath>
+
+using namespace shardscope;
+using namespace shardscope::testing;
+using namespace std::string_literals;
+
+class TestSupport : public QObject {
+    Q_OBJECT
+private slots:
+    void jsonAsPeopleWriteIt() {
+        const Json json =
+            parseJson("\xEF\xBB\xBF{\r\n// size\r\n\"a\": 1, \"a\": 5e8, \"b\": [0.1, NaN, -Infinity,],}", "x");
+        QCOMPARE(json["a"].integer(), 500'000'000);
+        QVERIFY(json["b"].array()[0].number() == 0.1);
+        QCOMPARE(toText(json["b"]), R"([0.1,"nan","-inf"])"s);
+        QCOMPARE(parseJson("\xFF\xFE[\0\x34\0\x32\0]\0"s, "UTF-16").array()[0].integer(), 42);
+    }
+
+    void jsonErrorsSayWhere() {
+        VERIFY_CONTAINS(errorOf([] { parseJson("{\n\"a\" 1}", "config.json"); }), "config.json:2:");
+        VERIFY_CONTAINS(errorOf([] { parseJson(std::string(100'000, '['), "x"); }), "limit of 200");
+        VERIFY_CONTAINS(errorOf([] { fromJson<Finding>(parseJson(R"({"rank": "two"})", "x")); }),
+                        "rank: expected a whole");
+    }
+
+    void structsTravelAsJson() {
+        const Json json = toJson(Finding{.severity = Severity::Warning, .tensors = {"w"}, .elementBegin = 7});
+        QCOMPARE(json["severity"].string(), "warning"s);
+        QCOMPARE(json["element_begin"].integer(), 7);
+        QVERIFY(json["rank"].isNull());
+        QVERIFY(toJson(fromJson<Finding>(json)) == json);
+    }
+
+    void sizes() {
+        QCOMPARE(parseBytes("5GB"), 5'000'000'000);
+        QCOMPARE(parseBytes("1.5 kib"), 1536);
+        QCOMPARE(parseBytes("64M"), 64 << 20);
+        VERIFY_CONTAINS(errorOf([] { parseBytes("12 apples"); }), "not a size");
+        QCOMPARE(formatBytes(1536), "1.50 KiB"s);
+        QCOMPARE(formatCount(-123456), "-123,456"s);
+    }
+
+    void textStaysText() {
+        QCOMPARE(printable("a\x1b[2J\xC2\x9B\xFF"), "a\\x1b[2J\\x9b\xEF\xBF\xBD"s);
+        QCOMPARE(shellQuoted("it's $HOME"), R"('it'\''s $HOME')"s);
+        QVERIFY(naturalLess("layers.2", "layers.10"));
+    }
+
+    void parallelWorkStopsAtTheFirstError() {
+        Task task;
+        task.cancel();
+        QCOMPARE(errorOf([&] { parallelFor(1000, [&](Index, int) { task.advance(1); }); }), "cancelled"s);
+    }
+};
+
+QTEST_GUILESS_MAIN(TestSupport)
+#include "test_support.moc"
