@@ -2,7 +2,7 @@
 set_target_properties(Qt6::Test PROPERTIES INTERFACE_COMPILE_DEFINITIONS QT_TESTLIB_LIB)
 
 shardscope_library(shardscope_testing LAYER app SOURCES support/testing.cpp PUBLIC shardscope_support Qt6::Test)
-target_compile_definitions(shardscope_testing PRIVATE
+target_compile_definitions(shardscope_testing PUBLIC
   SHARDSCOPE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" SHARDSCOPE_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 target_precompile_headers(shardscope_testing PRIVATE <QTest> <filesystem> <functional> <random> <fmt/core.h>)
 # Tests spend their time in the code under test, and compile twice as fast without optimisation.
