@@ -1,0 +1,54 @@
+#pragma once
+
+// A signal is what can be drawn or summed: a role of a tensor, or values derived from two of its roles.
+
+#include "engine/checkpoint/tensor_reader.h"
+#include "engine/service/messages/analysis.h"
+
+namespace shardscope {
+
+/// Points into a Layout, which must outlive it.
+struct Signal {
+    enum class Kind : std::uint8_t { Stored, Update, MasterMinusWeight };
+
+    Kind kind = Kind::Stored;
+    /// A role, or one of `signal_name`.
+    std::string name;
+    const Tensor* tensor = nullptr;
+    /// The role itself, or exp_avg, or the master. Its pieces tell which rank and file an element belongs to.
+    const Content* content = nullptr;
+    /// exp_avg_sq or the weight, for a derived signal.
+    const Content* second = nullptr;
+    float eps = 0;
+    /// As in Values::replica; only for a stored signal.
+    std::optional<std::size_t> replica;
+};
+
+/// The tensor's roles that hold real numbers, then the signals that can be derived from them.
+std::vector<std::string> signalsOf(const Tensor& tensor);
+/// An empty name gives the most exact weights, or else the first role.
+std::optional<Signal> findSignal(const Layout& layout, const Tensor& tensor, std::string_view name);
+/// As findSignal(), but refuses with the names that the tensor has.
+Signal requireSignal(const Layout& layout, const Tensor& tensor, std::string_view name);
+
+/// A number among the hyperparameters of the tensor's group, such as "eps".
+std::optional<double> hyperparameterOf(const Layout& layout, const Tensor& tensor, std::string_view key);
+/// The group's eps, or Adam's default.
+float epsOf(const Layout& layout, const Tensor& tensor);
+
+/// Reads signals as floats. One per thread. Elements that no readable piece holds are an error, never zeros.
+class SignalReader {
+public:
+    explicit SignalReader(SourceFiles& files) : m_reader(files) {}
+
+    /// A range of the flattened tensor.
+    void read(const Signal& signal, Range range, float* out);
+    /// A box, in row-major order.
+    void read(const Signal& signal, const Box& box, float* out);
+
+private:
+    TensorReader m_reader;
+    std::vector<float> m_second;
+};
+
+} // namespace shardscope

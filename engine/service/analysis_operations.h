@@ -1,0 +1,15 @@
+#pragma once
+
+#include "engine/service/context.h"
+#include "engine/service/messages/analysis.h"
+
+namespace shardscope {
+
+VerifyReply handle(const VerifyRequest& request, Context& context);
+LatestReply handle(const LatestRequest& request, Context& context);
+DiffReply handle(const DiffRequest& request, Context& context);
+StatisticsReply handle(const StatisticsRequest& request, Context& context);
+ValuesReply handle(const ValuesRequest& request, Context& context);
+DoctorReply handle(const DoctorRequest& request, Context& context);
+
+} // namespace shardscope
