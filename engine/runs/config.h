@@ -1,0 +1,234 @@
+#pragma once
+
+// A run's config with every default and "auto" filled in. docs/runs.md gives the keys; config_reader.h reads them.
+
+#include "engine/support/file.h"
+#include "engine/support/finding.h"
+
+namespace shardscope {
+
+SHARDSCOPE_ENUM(ModelFamily, Gpt2, Llama);
+SHARDSCOPE_ENUM(Activation, GeluTanh, Gelu, Relu, Silu);
+
+/// `rope_scaling` of the type "llama3".
+struct RopeScaling {
+    double factor = 1;
+    double lowFrequencyFactor = 1;
+    double highFrequencyFactor = 4;
+    Index originalPositions = 8192;
+};
+
+struct ModelConfig {
+    ModelFamily family = ModelFamily::Gpt2;
+    /// A Hugging Face folder whose weights are the starting point. Empty when training from scratch.
+    fs::path pretrained;
+    Index layers = 0;
+    Index width = 0;
+    Index heads = 0;
+    Index keyValueHeads = 0;
+    Index headWidth = 0;
+    Index mlpWidth = 0;
+    Index positions = 0;
+    Index vocabulary = 0;
+    Activation activation = Activation::GeluTanh;
+    bool tiedEmbeddings = true;
+    /// Llama only; GPT-2 always has them.
+    bool attentionBias = false;
+    bool mlpBias = false;
+    double normEpsilon = 1e-5;
+    double ropeTheta = 10000;
+    std::optional<RopeScaling> ropeScaling;
+    double initializerRange = 0.02;
+    double embeddingDropout = 0;
+    double attentionDropout = 0;
+    double residualDropout = 0;
+    /// The whole config.json that a checkpoint carries.
+    Json huggingFace;
+};
+
+/// With experts, the MLP of every `layerInterval`th block (the last of each interval) is a mixture.
+struct MoeConfig {
+    /// 0 for a dense model.
+    int experts = 0;
+    int topK = 1;
+    /// Divides both the ranks and the experts.
+    int epSize = 1;
+    int layerInterval = 1;
+    double lossCoefficient = 0.01;
+    Index maxGroupSize = 178'956'971;
+    /// Upcast, step and free one group at a time.
+    bool stepByGroup = true;
+
+    bool inLayer(Index layer) const { return experts > 0 && (layer + 1) % layerInterval == 0; }
+};
+
+/// Paths are absolute. `.bin` and `.npy` files hold token ids; anything else is text, read as bytes.
+struct DataConfig {
+    fs::path train;
+    /// If empty, the last twentieth of `train` is held out.
+    fs::path validation;
+    Index sequenceLength = 0;
+    /// The width of the unsigned little-endian ids in a `.bin` file.
+    int tokenBytes = 2;
+    /// Steps between validations; 0 for the last step only.
+    Index validationInterval = 0;
+    Index validationSequences = 64;
+};
+
+/// total = micro x accumulation x ranks, in sequences.
+struct BatchConfig {
+    Index total = 1;
+    Index micro = 1;
+    Index accumulation = 1;
+};
+
+SHARDSCOPE_ENUM(OptimizerKind, Adam, AdamW, Lamb, OneBitAdam, OneBitLamb, ZeroOneAdam);
+SHARDSCOPE_ENUM(CommBackend, Mpi, Nccl);
+
+/// Shell-style patterns for parameter names, such as "*.bias".
+struct NamePatterns {
+    std::vector<std::string> patterns;
+    bool matches(const std::string& name) const;
+};
+
+/// A parameter is in the first group that matches it. Those that none matches form one more group, which comes first.
+struct GroupConfig {
+    NamePatterns parameters;
+    std::optional<double> learningRate;
+    std::optional<double> weightDecay;
+    bool nonFreeze = false;
+};
+
+/// Elements whose compressed momentum is forced to zero: [begin, end) along the first axis and along the last.
+struct MaskConfig {
+    NamePatterns parameters;
+    std::optional<std::pair<Index, Index>> rows;
+    std::optional<std::pair<Index, Index>> columns;
+};
+
+struct OptimizerConfig {
+    /// Adam adds weight decay to the gradient. DeepSpeed's "Adam" is AdamW unless `adam_w_mode` is false.
+    OptimizerKind kind = OptimizerKind::AdamW;
+    double learningRate = 1e-3;
+    double beta1 = 0.9;
+    double beta2 = 0.999;
+    double epsilon = 1e-8;
+    double weightDecay = 0;
+    /// Never set for the 1-bit optimizers.
+    bool biasCorrection = true;
+    // Both LAMBs.
+    double maxCoeff = 10;
+    double minCoeff = 0.01;
+    // 1-bit Adam and 1-bit LAMB.
+    Index freezeStep = 100'000;
+    // 1-bit LAMB.
+    double coeffBeta = 0.9;
+    double factorMax = 4;
+    double factorMin = 0.5;
+    double factorThreshold = 0.1;
+    // 0/1 Adam.
+    Index varFreezeStep = 100'000;
+    Index varUpdateScaler = 16;
+    Index localStepScaler = 32'678;
+    Index localStepClipper = 16;
+
+    std::vector<GroupConfig> groups;
+    std::vector<MaskConfig> masks;
+    /// Mask the elements with sqrt(v) <= eps when the variance freezes.
+    bool autoMask = true;
+
+    bool compresses() const { return kind >= OptimizerKind::OneBitAdam; }
+};
+
+SHARDSCOPE_ENUM(SchedulerKind, Constant, WarmupLr, WarmupDecayLr, WarmupCosineLr);
+
+/// DeepSpeed's schedulers, with their parameters' names.
+struct SchedulerConfig {
+    SchedulerKind kind = SchedulerKind::Constant;
+    Index warmupNumSteps = 1000;
+    Index totalNumSteps = 0;
+    /// Else logarithmic.
+    bool linearWarmup = false;
+    // WarmupLR and WarmupDecayLR. Without a maximum, each group rises to its own learning rate.
+    double warmupMinLr = 0;
+    std::optional<double> warmupMaxLr;
+    // WarmupCosineLR.
+    double warmupMinRatio = 0;
+    double cosMinRatio = 1e-4;
+};
+
+SHARDSCOPE_ENUM(Precision, Fp32, Bf16, Fp16);
+
+constexpr int bytesOf(Precision precision) {
+    return precision == Precision::Fp32 ? 4 : 2;
+}
+
+/// For fp16.
+struct LossScaleConfig {
+    /// 0 for dynamic scaling.
+    double fixed = 0;
+    int initialPower = 16;
+    Index window = 1000;
+    int hysteresis = 2;
+    bool consecutiveHysteresis = false;
+    double minimum = 1;
+};
+
+/// Sizes are in elements.
+struct ZeroConfig {
+    int stage = 0;
+    Index reduceBucketSize = 500'000'000;
+    Index allgatherBucketSize = 500'000'000;
+    bool overlapComm = true;
+    // Stage 3.
+    Index subGroupSize = 1'000'000'000;
+    Index prefetchBucketSize = 50'000'000;
+    Index paramPersistenceThreshold = 100'000;
+};
+
+/// What `train --device` takes. A RunConfig never holds Auto.
+SHARDSCOPE_ENUM(DeviceChoice, Auto, Cpu, Cuda);
+
+inline constexpr int maxRanks = 65'536;
+
+struct RunConfig {
+    int ranks = 1;
+    DeviceChoice device = DeviceChoice::Cpu;
+    CommBackend backend = CommBackend::Mpi;
+    bool cudaAware = false;
+
+    ModelConfig model;
+    MoeConfig moe;
+    DataConfig data;
+    BatchConfig batch;
+    OptimizerConfig optimizer;
+    SchedulerConfig scheduler;
+    /// Of the weights that the model computes with.
+    Precision precision = Precision::Fp32;
+    /// Of accumulated gradients: `data_types.grad_accum_dtype`, by default as the weights.
+    Precision gradientPrecision = Precision::Fp32;
+    LossScaleConfig lossScale;
+    ZeroConfig zero;
+    /// 0 for none.
+    double gradientClipping = 0;
+    bool activationCheckpointing = false;
+
+    Index steps = 0;
+    Index seed = 0;
+    /// 0 for the last step only.
+    Index saveInterval = 0;
+    /// How many checkpoints stay; 0 for all.
+    Index keepCheckpoints = 0;
+    /// Steps between MemoryEvents, CompressionEvents and VarianceEvents; at least 1.
+    Index diagnosticsInterval = 1;
+    Index stepsPerPrint = 10;
+    /// A run in which no rank makes progress for this long has stalled.
+    double timeoutSeconds = 600;
+    /// Where TensorBoard files go; empty for none.
+    fs::path tensorboard;
+
+    /// The DeepSpeed part of the config with "auto" filled in, for a checkpoint's `ds_config`.
+    Json deepspeed;
+};
+
+} // namespace shardscope

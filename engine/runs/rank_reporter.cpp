@@ -1,0 +1,104 @@
+#include "engine/runs/rank_reporter.h"
+
+#include <unistd.h>
+
+namespace shardscope {
+namespace {
+
+/// Each write covers the whole of the last one, within one disk sector.
+constexpr std::size_t pulseBytes = 512;
+
+} // namespace
+
+std::optional<Pulse> readPulse(const fs::path& file) {
+    // A read that meets a write may see parts of both.
+    for (int tries = 0; tries < 3 && fs::exists(file); ++tries) {
+        try {
+            return fromJson<Pulse>(parseJson(readFile(file, 4096), file.string()));
+        } catch (const Error&) {
+            std::this_thread::yield();
+        }
+    }
+    return std::nullopt;
+}
+
+RankReporter::RankReporter(const RunFolder& run, int attempt, int rank)
+    : m_attempt(attempt), m_events(FileHandle::openToWrite(run.eventFile(attempt, rank))),
+      m_eventBytes(m_events.stamp().size), m_pulseFile(FileHandle::openToWrite(run.pulseFile(attempt, rank))),
+      m_pulse{.process = currentProcess()} {
+    writePulse();
+    m_heart = std::thread(&RankReporter::beat, this);
+}
+
+RankReporter::~RankReporter() {
+    {
+        const std::lock_guard lock(m_mutex);
+        m_closing = true;
+    }
+    m_wake.notify_one();
+    m_heart.join();
+}
+
+template <class Change>
+void RankReporter::update(Change change) {
+    const std::lock_guard lock(m_mutex);
+    change();
+    ++m_pulse.progress;
+    writePulse();
+}
+
+void RankReporter::record(EventBody body) {
+    const auto* end = std::get_if<EndEvent>(&body);
+    const bool endsWell = end != nullptr && end->state != RunState::Failed;
+    const std::string line = formatEvent({m_attempt, secondsSinceEpoch(), std::move(body)});
+    update([&] {
+        m_events.writeAt(m_eventBytes, line);
+        m_eventBytes += std::ssize(line);
+        if (endsWell)
+            m_pulse.phase = "end";
+    });
+}
+
+void RankReporter::enter(std::string_view phase, Index step) {
+    update([&] {
+        m_pulse.phase = phase;
+        m_pulse.step = step;
+    });
+}
+
+void RankReporter::beginCollective(std::string_view name) {
+    update([&] {
+        m_pulse.collective = name;
+        ++m_pulse.collectives;
+        m_pulse.inCollective = true;
+    });
+}
+
+void RankReporter::endCollective() {
+    update([&] { m_pulse.inCollective = false; });
+}
+
+void RankReporter::writePulse() {
+    std::string text = toText(toJson(m_pulse));
+    text.resize(std::max(text.size(), pulseBytes - 1), ' ');
+    m_pulseFile.writeAt(0, text + '\n');
+}
+
+void RankReporter::beat() {
+    std::unique_lock lock(m_mutex);
+    while (!m_wake.wait_for(lock, std::chrono::seconds(1), [this] { return m_closing; })) {
+        ++m_pulse.beats;
+        try {
+            writePulse();
+        } catch (const Error&) {
+            continue; // The training thread meets the same fault, and reports it.
+        }
+        // NFS sends a file's writes to the server when any descriptor of it is closed; a local disk does nothing.
+        lock.unlock();
+        ::close(::dup(m_pulseFile.descriptor()));
+        ::close(::dup(m_events.descriptor()));
+        lock.lock();
+    }
+}
+
+} // namespace shardscope

@@ -1,0 +1,94 @@
+#pragma once
+
+#include "engine/support/fields.h"
+#include "engine/support/file.h"
+
+#include <chrono>
+
+namespace shardscope {
+
+/// Names a process for good: a number alone may be given to another one later, or mean one on another machine.
+struct ProcessId {
+    std::string host;
+    int pid = 0;
+    /// Clock ticks from boot to its start.
+    Index started = 0;
+    SHARDSCOPE_FIELDS(host, pid, started)
+    bool operator==(const ProcessId&) const = default;
+};
+
+/// Unknown is for a process on another host.
+SHARDSCOPE_ENUM(Liveness, Alive, Gone, Unknown);
+
+std::string hostName();
+ProcessId currentProcess();
+/// A zombie is gone.
+Liveness livenessOf(const ProcessId& process);
+/// False, and nothing is sent, unless that very process is alive on this host.
+bool signalProcess(const ProcessId& process, int signal);
+/// Its living children, their children, and so on.
+std::vector<ProcessId> descendantsOf(const ProcessId& process);
+
+/// An executable file on PATH.
+std::optional<fs::path> findProgram(std::string_view name);
+/// One of our programs: beside the running one, or else on PATH.
+std::optional<fs::path> findSiblingProgram(std::string_view name);
+
+/// No shell takes part. Standard input is empty, and no other descriptor is inherited.
+struct ProcessOptions {
+    /// The first is the program: a path, or a name to look up on PATH.
+    std::vector<std::string> arguments;
+    /// Added to our own.
+    std::vector<std::pair<std::string, std::string>> environment;
+    /// Both output streams are appended to this file. If it is empty they are ours.
+    fs::path output;
+    /// Out of reach of the terminal's Ctrl-C and hang-up.
+    bool ownSession = false;
+};
+
+struct ExitStatus {
+    int code = 0;
+    /// What killed it, or 0.
+    int signal = 0;
+    bool succeeded() const { return code == 0 && signal == 0; }
+    /// "exited with status 3", "was killed by signal 9 (Killed)".
+    std::string description() const;
+};
+
+/// A child that does not outlive this object, unless it is released.
+class ChildProcess {
+public:
+    /// Refuses, with the reason, a program that cannot be started.
+    explicit ChildProcess(const ProcessOptions& options);
+    ChildProcess(const ChildProcess&) = delete;
+    ChildProcess& operator=(const ChildProcess&) = delete;
+    ~ChildProcess();
+
+    const ProcessId& id() const { return m_id; }
+    ExitStatus wait();
+    /// Nothing if it still runs after `timeout`.
+    std::optional<ExitStatus> waitFor(std::chrono::milliseconds timeout);
+    void signal(int number) const;
+    /// Lets it run on. It leaves no zombie.
+    void release();
+
+private:
+    std::optional<ExitStatus> collect(int flags);
+
+    ProcessId m_id;
+    std::optional<ExitStatus> m_status;
+};
+
+/// Starts a process in a session of its own, which outlives this one. Without `output`, its output is dropped.
+ProcessId startDetached(ProcessOptions options);
+
+struct CapturedOutput {
+    /// Nothing if it was killed for taking too long.
+    std::optional<ExitStatus> status;
+    /// Both streams.
+    std::string text;
+};
+
+CapturedOutput runAndCapture(ProcessOptions options, std::chrono::milliseconds timeout);
+
+} // namespace shardscope
