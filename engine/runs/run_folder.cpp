@@ -1,6 +1,14 @@
 #include "engine/runs/run_folder.h"
 
+#include "engine/runs/config_reader.h"
+
 namespace shardscope {
+
+RunConfig configOf(const Attempt& attempt) {
+    CheckedConfig checked = checkConfig(attempt.config, attempt.ranks, attempt.device);
+    refuseErrors(checked.findings);
+    return std::move(checked.config);
+}
 
 RunFolder::RunFolder(const fs::path& path) : m_path(fs::weakly_canonical(fs::absolute(path.empty() ? "." : path))) {
     if (!m_path.has_filename())

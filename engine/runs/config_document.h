@@ -1,0 +1,24 @@
+#pragma once
+
+// A config as JSON, before it has any meaning: files, overrides and differences.
+
+#include "engine/support/file.h"
+#include "engine/support/finding.h"
+
+namespace shardscope {
+
+/// Relative paths in it become absolute, from `folder`. Of duplicate keys the last stays, with a note.
+Json parseConfig(std::string_view text, std::string_view origin, const fs::path& folder,
+                 std::vector<Finding>& findings);
+Json readConfigFile(const fs::path& file, std::vector<Finding>& findings);
+
+/// Objects merge key by key, anything else is replaced, and null removes a key.
+void mergeConfig(Json& base, const Json& overrides);
+
+/// Applies "KEY.PATH=VALUE". The value is JSON if it parses as such, and else text. Paths are relative to `folder`.
+void applyAssignment(Json& config, std::string_view assignment, const fs::path& folder);
+
+/// Every leaf as ("optimizer.params.lr", value), in the document's order. Lists are leaves.
+Json::Object flattenConfig(const Json& config);
+
+} // namespace shardscope
