@@ -36,6 +36,9 @@ std::optional<double> hyperparameterOf(const Layout& layout, const Tensor& tenso
 /// The group's eps, or Adam's default.
 float epsOf(const Layout& layout, const Tensor& tensor);
 
+/// A derived signal's values from those of its two roles. `out` may be `first`.
+void deriveSignal(const Signal& signal, std::span<const float> first, const float* second, float* out);
+
 /// Reads signals as floats. One per thread. Elements that no readable piece holds are an error, never zeros.
 class SignalReader {
 public:

@@ -2,6 +2,7 @@
 
 #include "engine/service/context.h"
 #include "engine/service/messages/analysis.h"
+#include "engine/service/messages/tensor.h"
 
 namespace shardscope {
 
@@ -11,5 +12,9 @@ DiffReply handle(const DiffRequest& request, Context& context);
 StatisticsReply handle(const StatisticsRequest& request, Context& context);
 ValuesReply handle(const ValuesRequest& request, Context& context);
 DoctorReply handle(const DoctorRequest& request, Context& context);
+
+TileReply handle(const TileRequest& request, Context& context);
+PickReply handle(const PickRequest& request, Context& context);
+SearchReply handle(const SearchRequest& request, Context& context);
 
 } // namespace shardscope

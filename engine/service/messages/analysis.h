@@ -1,6 +1,7 @@
 #pragma once
 
 // Requests and replies for judging checkpoints: verify, latest, diff, statistics, values and doctor.
+// Those for drawing one tensor are in tensor.h.
 
 #include "engine/service/messages/checkpoint.h"
 
@@ -150,8 +151,10 @@ struct DiffReply {
     std::vector<SettingDifference> settings;
     /// Differences that do not count: layout, precision, state that one format cannot hold.
     std::vector<std::string> notes;
+    /// Replicas that disagree within one side, which then has no one value to compare.
+    std::vector<Finding> findings;
     SHARDSCOPE_FIELDS(a, b, equal, identical, tensorsCompared, elementsCompared, differences, onlyInA, onlyInB,
-                      settings, notes)
+                      settings, notes, findings)
 };
 
 struct DiffRequest {
@@ -217,7 +220,7 @@ struct SignalStatistics {
 struct StatisticsReply {
     /// In the checkpoint's order of tensors.
     std::vector<SignalStatistics> tensors;
-    /// One for each signal, over all those tensors. They have no histograms.
+    /// One for each signal, over all those tensors.
     std::vector<SignalStatistics> totals;
     SHARDSCOPE_FIELDS(tensors, totals)
 };
@@ -233,7 +236,9 @@ struct StatisticsRequest {
     /// The most bins that a histogram may have; 0 for no histograms.
     int bins = 0;
     bool perRank = false;
-    SHARDSCOPE_FIELDS(checkpoint, tensors, signalNames, bins, perRank)
+    /// Measure each signal minus the same signal of this checkpoint. Tensors that it lacks get an error.
+    std::optional<CheckpointRef> baseline;
+    SHARDSCOPE_FIELDS(checkpoint, tensors, signalNames, bins, perRank, baseline)
 };
 
 struct ValuesReply {
