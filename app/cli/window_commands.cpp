@@ -1,0 +1,84 @@
+#include "app/cli/window_commands.h"
+
+#include "app/cli/terminal.h"
+#include "engine/service/serve/jobs.h"
+#include "engine/service/serve/server.h"
+#include "engine/support/process.h"
+
+#include <unistd.h>
+
+#include <cstring>
+
+namespace shardscope::cli {
+namespace {
+
+struct GuiArguments {
+    std::string path;
+    std::string view;
+    std::string screenshot;
+    std::string theme;
+};
+
+[[noreturn]] void becomeProgram(std::vector<std::string> words) {
+    std::vector<char*> pointers;
+    for (std::string& word : words)
+        pointers.push_back(word.data());
+    pointers.push_back(nullptr);
+    ::execv(pointers[0], pointers.data());
+    refuse("cannot start {}: {}", words[0], std::strerror(errno));
+}
+
+int openWindow(const GuiArguments& arguments) {
+    if (arguments.screenshot.empty() && !hasDisplay()) {
+        printNotice("there is no display for the window. `gui PATH --screenshot FILE.png` needs none, nor do the "
+                    "other commands.");
+        becomeProgram({executablePath(), "--help"});
+    }
+    const std::optional<fs::path> program = findSiblingProgram("shardscope-gui");
+    if (!program)
+        refuse("the window, shardscope-gui, is neither beside {} nor on PATH", executablePath().string());
+    std::vector<std::string> words{*program};
+    for (const auto& [flag, value] :
+         {std::pair{"--view=", arguments.view}, {"--screenshot=", arguments.screenshot}, {"--theme=", arguments.theme}})
+        if (!value.empty())
+            words.push_back(flag + value);
+    if (!arguments.path.empty())
+        words.push_back(fs::absolute(arguments.path));
+    becomeProgram(std::move(words));
+}
+
+} // namespace
+
+bool hasDisplay() {
+    for (const char* name : {"DISPLAY", "WAYLAND_DISPLAY"})
+        if (const char* value = std::getenv(name); value && *value)
+            return true;
+    return false;
+}
+
+Command guiCommand() {
+    const auto arguments = std::make_shared<GuiArguments>();
+    return {
+        "gui",
+        "Open the window on a checkpoint or a run",
+        {{"[PATH]", &arguments->path, "A checkpoint, a folder of checkpoints, a run, or a run's config"},
+         {"--view", &arguments->view, "shards, partitions, tensor, optimizer, reshape, steps, run or compression",
+          "NAME"},
+         {"--screenshot", &arguments->screenshot, "Save the window as PNG or PDF and exit; needs no display", "FILE"},
+         {"--theme", &arguments->theme, "light or dark", "NAME"}},
+        [arguments] { return openWindow(*arguments); }};
+}
+
+Command serveCommand() {
+    return {"serve", "Answer the window's requests on standard input and output", {}, [] {
+                serve(servedOperations(), STDIN_FILENO, STDOUT_FILENO);
+                return 0;
+            }};
+}
+
+Command jobCommand() {
+    const auto folder = std::make_shared<std::string>();
+    return {"job", "", {{"DIR", folder.get(), "The job's folder"}}, [folder] { return runJob(*folder); }};
+}
+
+} // namespace shardscope::cli

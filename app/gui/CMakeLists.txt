@@ -1,0 +1,13 @@
+# A library, so that tests drive the real window.
+shardscope_views(shardscope_window LAYER app
+  SOURCES
+    main_window.cpp
+    main_window_menus.cpp
+    pages.cpp
+    recent_items.cpp
+    start_page.cpp
+  LIBRARIES
+    shardscope_views)
+
+shardscope_program(shardscope-gui SOURCES main.cpp LIBRARIES shardscope_window)
+add_dependencies(shardscope-gui shardscope)

@@ -1,0 +1,98 @@
+#include "app/gui/main_window.h"
+#include "engine/support/text.h"
+#include "views/common/theme.h"
+
+#include <QApplication>
+#include <QCommandLineParser>
+#include <QDir>
+#include <QSettings>
+#include <QTimer>
+
+using namespace shardscope;
+
+namespace {
+
+int complain(const QString& text) {
+    fmt::print(stderr, "shardscope: {}\n", printable(text.toStdString(), true));
+    return 2;
+}
+
+/// Saves the window once its page has had nothing left to load for a few turns of the event loop.
+int takeScreenshot(MainWindow& window, const QString& view, const QString& file) {
+    int calmTurns = 0;
+    QTimer poll;
+    QObject::connect(&poll, &QTimer::timeout, [&] {
+        const Page* page = window.currentPage();
+        const bool arrived = view.isEmpty() || page->objectName() == view;
+        calmTurns = arrived && page->loaded() ? calmTurns + 1 : 0;
+        if (calmTurns > 5 || !window.message().isEmpty())
+            QApplication::exit();
+    });
+    poll.start(30);
+    QApplication::exec();
+    if (!window.message().isEmpty())
+        return complain(window.message());
+    try {
+        savePicture(window, file);
+    } catch (const Error& error) {
+        return complain(error.what());
+    }
+    return 0;
+}
+
+bool wantsDarkTheme(const QString& asked) {
+    const QString chosen = asked.isEmpty() ? QSettings().value("theme").toString() : asked;
+    return chosen.isEmpty() ? QApplication::palette().window().color().lightness() < 128 : chosen == "dark";
+}
+
+} // namespace
+
+int main(int argc, char** argv) {
+    if (std::any_of(argv, argv + argc, [](std::string_view word) { return word.starts_with("--screenshot"); })) {
+        qputenv("QT_QPA_PLATFORM", "offscreen");
+        // Qt has remarks about the missing desktop, which a picture does not need.
+        qInstallMessageHandler([](QtMsgType type, const QMessageLogContext&, const QString& text) {
+            if (type == QtCriticalMsg || type == QtFatalMsg)
+                complain(text);
+        });
+    }
+    const QApplication application(argc, argv);
+    QApplication::setOrganizationName("shardscope");
+    QApplication::setApplicationName("shardscope");
+    QApplication::setApplicationVersion(QString::fromStdString(std::string(programVersion())));
+
+    QCommandLineParser parser;
+    parser.setApplicationDescription("The window of Shardscope.");
+    parser.addHelpOption();
+    parser.addVersionOption();
+    parser.addPositionalArgument("path", "A checkpoint, a folder of checkpoints, or a run.");
+    parser.addOptions({{"view", "The view to show first.", "name"},
+                       {"screenshot", "Save a picture of the window and exit.", "file"},
+                       {"theme", "light or dark.", "name"}});
+    parser.process(application);
+    const QString view = parser.value("view").toLower();
+    const QString themeName = parser.value("theme").toLower();
+    const QString path = parser.positionalArguments().value(0);
+    if (!QStringList{"", "light", "dark"}.contains(themeName))
+        return complain("--theme is light or dark, not '" + themeName + "'");
+
+    applyTheme(parser.isSet("screenshot") ? themeName == "dark" : wantsDarkTheme(themeName));
+    MainWindow window(Backend::localCommand());
+    if (!view.isEmpty() && !window.page(view)) {
+        QStringList names;
+        for (const Page* page : window.findChildren<Page*>())
+            names << page->objectName();
+        names.sort();
+        return complain("there is no view '" + view + "'; there are: " + names.join(", "));
+    }
+    if (!parser.isSet("screenshot"))
+        window.useSavedSettings();
+    if (!path.isEmpty())
+        window.workspace().open(QDir::current().absoluteFilePath(path).toStdString(), view);
+    else if (view.isEmpty() || view == "start" || view == "new_run")
+        window.showView(view);
+    else
+        return complain("the view '" + view + "' needs a PATH");
+    window.show();
+    return parser.isSet("screenshot") ? takeScreenshot(window, view, parser.value("screenshot")) : QApplication::exec();
+}

@@ -1,0 +1,184 @@
+#include "app/gui/main_window.h"
+
+#include "app/gui/pages.h"
+#include "app/gui/start_page.h"
+#include "views/common/widgets.h"
+
+#include <QDockWidget>
+#include <QDropEvent>
+#include <QMimeData>
+#include <QProgressBar>
+#include <QSettings>
+#include <QStackedWidget>
+#include <QStatusBar>
+
+namespace shardscope {
+namespace {
+
+constexpr int layoutVersion = 1;
+
+QString droppedPath(const QMimeData& data) {
+    return data.urls().value(0).toLocalFile();
+}
+
+} // namespace
+
+MainWindow::MainWindow(QStringList serveCommand)
+    : m_workspace(std::move(serveCommand)), m_stack(new QStackedWidget), m_banner(new Banner(true)),
+      m_progress(new QProgressBar) {
+    setWindowIcon(logo(128));
+    setAcceptDrops(true);
+    resize(1600, 1000);
+    addPages(addFileMenu());
+    addViewMenu();
+    addHelpMenu();
+    followBackend();
+    connect(&m_workspace, &Workspace::viewRequested, this, &MainWindow::showView);
+    connect(&m_workspace.selection(), &Selection::changed, this, &MainWindow::updateTabs);
+    showView("start");
+    m_defaultLayout = saveState(layoutVersion);
+}
+
+MainWindow::~MainWindow() {
+    // Pages and docks refer to the workspace, which would otherwise go first.
+    m_workspace.selection().blockSignals(true);
+    qDeleteAll(findChildren<QDockWidget*>());
+    delete takeCentralWidget();
+}
+
+void MainWindow::addPages(const QList<QAction*>& startTiles) {
+    m_stack->addWidget(new StartPage(m_workspace, m_recent, startTiles));
+    QBoxLayout* tabs = row({}, 2);
+    tabs->setContentsMargins(12, 0, 12, 0);
+    for (Page* page : makePages(m_workspace)) {
+        const auto show = [this, page] { showView(page->objectName()); };
+        const Tab tab{page, makeButton(page->windowTitle(), show, "tab"), new QAction(page->windowTitle(), this)};
+        tab.button->setObjectName("tab_" + page->objectName());
+        tab.button->setCheckable(true);
+        connect(tab.action, &QAction::triggered, this, show);
+        tabs->addWidget(tab.button);
+        m_stack->addWidget(page);
+        m_tabs.push_back(tab);
+    }
+    tabs->addStretch();
+    m_tabStrip = new QFrame;
+    setLook(m_tabStrip, "strip");
+    m_tabStrip->setLayout(tabs);
+
+    auto* centre = new QWidget;
+    centre->setLayout(column({m_tabStrip, {column({m_banner, {m_stack, 1}}, 10, 12), 1}}, 0));
+    setCentralWidget(centre);
+}
+
+void MainWindow::followBackend() {
+    Backend& backend = m_workspace.backend();
+    QLabel* activity = makeLabel({}, "muted");
+    m_progress->setFixedWidth(160);
+    m_progress->hide();
+    statusBar()->setSizeGripEnabled(false);
+    statusBar()->setContentsMargins(8, 0, 12, 0);
+    statusBar()->addPermanentWidget(activity);
+    statusBar()->addPermanentWidget(m_progress);
+    const auto showActivity = [this, activity](const QString& text, double fraction) {
+        activity->setText(text);
+        m_progress->setRange(0, fraction < 0 ? 0 : 1000);
+        m_progress->setValue(static_cast<int>(fraction * 1000));
+        m_progress->setVisible(!text.isEmpty());
+    };
+    connect(&backend, &Backend::progressed, this, [showActivity](const ProgressBody& progress) {
+        showActivity(qt(progress.phase), progress.total > 0
+                                             ? static_cast<double>(progress.done) / static_cast<double>(progress.total)
+                                             : -1);
+    });
+    connect(&backend, &Backend::becameIdle, this, [showActivity] { showActivity({}, 0); });
+    connect(&m_workspace, &Workspace::opening, this, [this, showActivity](const QString& path) {
+        if (m_workspace.backend().alive())
+            m_banner->hide();
+        showActivity(tr("Opening %1").arg(path.right(80)), -1);
+    });
+    connect(&m_workspace, &Workspace::failed, this,
+            [this](const QString& text) { m_banner->showMessage(Tone::Bad, text); });
+    connect(&backend, &Backend::died, this, [this](const QString& reason) {
+        m_banner->showMessage(Tone::Bad,
+                              tr("The process that reads checkpoints (shardscope serve) has stopped: %1. "
+                                 "Jobs and runs are not affected.")
+                                  .arg(reason),
+                              tr("Restart"), [this] { m_workspace.backend().restart(); });
+    });
+    connect(&backend, &Backend::restarted, m_banner, &QWidget::hide);
+}
+
+Page* MainWindow::page(const QString& name) const {
+    return name.isEmpty() ? nullptr : m_stack->findChild<Page*>(name, Qt::FindDirectChildrenOnly);
+}
+
+Page* MainWindow::currentPage() const {
+    return static_cast<Page*>(m_stack->currentWidget());
+}
+
+QString MainWindow::message() const {
+    return m_banner->text();
+}
+
+void MainWindow::showView(const QString& name) {
+    Page* wanted = page(name);
+    if (!wanted && currentPage()->available())
+        wanted = currentPage();
+    for (const Tab& tab : m_tabs)
+        if (!wanted && tab.page->available())
+            wanted = tab.page;
+    m_stack->setCurrentWidget(wanted ? wanted : page("start"));
+    if (currentPage() == page("start"))
+        currentPage()->setFocus();
+    updateTabs();
+}
+
+void MainWindow::updateTabs() {
+    int shown = 0;
+    for (const Tab& tab : m_tabs) {
+        const bool current = tab.page == currentPage();
+        const bool visible = current || tab.page->available();
+        tab.button->setVisible(visible);
+        tab.button->setChecked(current);
+        tab.action->setVisible(visible);
+        tab.action->setShortcut(visible && ++shown < 10 ? QKeySequence(QString("Ctrl+%1").arg(shown)) : QKeySequence());
+        for (QAction* action : tab.page->actions())
+            action->setEnabled(current);
+    }
+    m_tabStrip->setVisible(shown > 0);
+    const Selection& selection = m_workspace.selection();
+    const QString subject = qt(selection.hasCheckpoint() ? selection.summary().path : selection.run());
+    setWindowTitle(subject.isEmpty() ? "Shardscope" : subject + " – Shardscope");
+}
+
+void MainWindow::useSavedSettings() {
+    m_savesSettings = true;
+    const QSettings settings;
+    restoreGeometry(settings.value("window/geometry").toByteArray());
+    restoreState(settings.value("window/layout").toByteArray(), layoutVersion);
+    updateTabs();
+    connect(&m_workspace, &Workspace::opened, &m_recent, &RecentItems::add);
+}
+
+void MainWindow::closeEvent(QCloseEvent* event) {
+    if (m_savesSettings) {
+        QSettings settings;
+        settings.setValue("window/geometry", saveGeometry());
+        settings.setValue("window/layout", saveState(layoutVersion));
+    }
+    QMainWindow::closeEvent(event);
+}
+
+void MainWindow::dragEnterEvent(QDragEnterEvent* event) {
+    if (!droppedPath(*event->mimeData()).isEmpty())
+        event->acceptProposedAction();
+}
+
+void MainWindow::dropEvent(QDropEvent* event) {
+    m_workspace.open(droppedPath(*event->mimeData()).toStdString());
+    // Never a move: the file manager would delete what was dropped.
+    event->setDropAction(Qt::CopyAction);
+    event->accept();
+}
+
+} // namespace shardscope

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <QObject>
+#include <QStringList>
+
+namespace shardscope {
+
+/// The checkpoints and runs that were opened last, newest first, kept in the user's settings.
+class RecentItems : public QObject {
+    Q_OBJECT
+public:
+    /// Each host has its own list.
+    explicit RecentItems(const QString& host);
+
+    QStringList paths() const;
+    void add(const QString& path);
+    void forget(const QString& path);
+    void clear() { store({}); }
+
+signals:
+    void changed();
+
+private:
+    void store(const QStringList& paths);
+
+    QString m_key;
+};
+
+} // namespace shardscope

@@ -1,0 +1,100 @@
+#include "app/gui/start_page.h"
+
+#include "views/common/theme.h"
+#include "views/common/widgets.h"
+
+#include <QAction>
+#include <QDir>
+#include <QLineEdit>
+#include <QPainter>
+
+namespace shardscope {
+namespace {
+
+QPushButton* makeTile(QAction* action) {
+    QPushButton* tile = makeButton({}, [action] { action->trigger(); }, "tile");
+    tile->setObjectName(action->objectName());
+    tile->setAccessibleName(action->iconText());
+    QLabel* help = makeParagraph(action->statusTip(), "muted");
+    help->setAttribute(Qt::WA_TransparentForMouseEvents);
+    QLabel* shortcut = makeLabel(action->shortcut().toString(QKeySequence::NativeText), "caption");
+    tile->setLayout(column({makeLabel(action->iconText(), "heading"), help, Stretch{}, shortcut}, 6, 18));
+    tile->setFixedHeight(140);
+    tile->setSizePolicy(QSizePolicy::Ignored, QSizePolicy::Fixed);
+    return tile;
+}
+
+} // namespace
+
+QPixmap logo(int size) {
+    QPixmap picture(size, size);
+    picture.fill(Qt::transparent);
+    QPainter painter(&picture);
+    painter.setRenderHint(QPainter::Antialiasing);
+    painter.scale(size / 48.0, size / 48.0);
+    for (int rank = 0; rank < 3; ++rank) {
+        const double cut = rank == 0 ? 28 : rank == 1 ? 12 : 20;
+        painter.setPen(Qt::NoPen);
+        painter.setBrush(theme().series(rank));
+        painter.drawRoundedRect(QRectF(1, 3 + rank * 15, cut, 12), 3, 3);
+        painter.setBrush(theme().series(rank == 2 ? 4 : rank + 1));
+        painter.drawRoundedRect(QRectF(cut + 4, 3 + rank * 15, 43 - cut, 12), 3, 3);
+    }
+    return picture;
+}
+
+StartPage::StartPage(Workspace& workspace, RecentItems& recent, const QList<QAction*>& tiles)
+    : Page(workspace, "start", tr("Start")), m_recent(recent), m_list(column({}, 0)) {
+    QLabel* mark = makeLabel();
+    QPixmap picture = logo(128);
+    picture.setDevicePixelRatio(2);
+    mark->setPixmap(picture);
+    QBoxLayout* name =
+        column({makeLabel("Shardscope", "display"),
+                makeLabel(tr("See, check and reshape sharded checkpoints, and train your own."), "muted")},
+               0);
+
+    QBoxLayout* actions = row({}, 12);
+    for (QAction* action : tiles)
+        actions->addWidget(makeTile(action), 1);
+
+    auto* path = new QLineEdit;
+    path->setObjectName("path");
+    path->setPlaceholderText(tr("Type the path of a checkpoint or a run, or drop one on this window"));
+    const auto openTyped = [this, path] {
+        QString typed = path->text().trimmed();
+        if (typed.startsWith("~/"))
+            typed.replace(0, 1, QDir::homePath());
+        if (!typed.isEmpty())
+            this->workspace().open(typed.toStdString());
+    };
+    connect(path, &QLineEdit::returnPressed, this, openTyped);
+    setFocusProxy(path);
+
+    auto* middle = new QWidget;
+    middle->setMaximumWidth(820);
+    middle->setLayout(
+        column({Stretch{}, row({mark, {name, 1}}, 18), actions, row({{path, 1}, makeButton(tr("Open"), openTyped)}),
+                new Card(tr("Recent"), {m_list}), Stretch{}, Stretch{}},
+               22));
+    setLayout(row({Stretch{}, {middle, 8}, Stretch{}}));
+    connect(&recent, &RecentItems::changed, this, [this] { listRecent(); });
+    listRecent();
+}
+
+void StartPage::listRecent() {
+    clearLayout(m_list);
+    for (const QString& path : m_recent.paths()) {
+        auto* where = new ElidedLabel("muted");
+        where->setText(path);
+        QPushButton* open = makeButton(
+            QDir(path).dirName().left(60).replace('&', "&&"), [this, path] { workspace().open(path.toStdString()); },
+            "link");
+        QPushButton* forget = makeButton(tr("Forget"), [this, path] { m_recent.forget(path); }, "link");
+        m_list->addLayout(row({open, {where, 1}, forget}));
+    }
+    if (m_list->count() == 0)
+        m_list->addWidget(makeLabel(tr("Checkpoints and runs that you open are listed here."), "muted"));
+}
+
+} // namespace shardscope

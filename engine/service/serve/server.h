@@ -1,0 +1,27 @@
+#pragma once
+
+#include "engine/service/context.h"
+#include "engine/support/fields.h"
+
+#include <map>
+
+namespace shardscope {
+
+/// Requests by name. One takes and returns JSON, and throws Error.
+using Operations = std::map<std::string, std::function<Json(const Json&, Context&)>>;
+
+/// Serves `Request` under its `operation`, through its `handle` function.
+template <class Request>
+void addOperation(Operations& operations) {
+    operations[std::string(Request::operation)] = [](const Json& body, Context& context) {
+        return toJson(handle(fromJson<Request>(body), context));
+    };
+}
+
+/// All that `shardscope serve` offers.
+Operations servedOperations();
+
+/// Answers requests side by side until `input` ends and all are answered, or until nobody reads `output` any more.
+void serve(const Operations& operations, int input, int output);
+
+} // namespace shardscope

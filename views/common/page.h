@@ -1,0 +1,45 @@
+#pragma once
+
+#include "views/common/export.h"
+#include "views/common/workspace.h"
+
+#include <QWidget>
+
+namespace shardscope {
+
+/// One view of the window. To add one, derive from this and name it in app/gui/pages.cpp.
+class Page : public QWidget {
+    Q_OBJECT
+public:
+    /// `name` is for `--view` and Workspace::viewRequested, and becomes the object's name. `title` is for its tab.
+    Page(Workspace& workspace, const QString& name, const QString& title);
+
+    /// Whether it has a tab under the current selection. A page without one can still be requested by name.
+    virtual bool available() const { return selection().hasCheckpoint(); }
+    /// Whether it is ready for a screenshot. A page that polls says so once its first answer is drawn.
+    virtual bool loaded() const { return backend().idle(); }
+    /// What "Export Picture" saves.
+    virtual QWidget* picture() { return this; }
+    /// What "Export Table" saves; empty if there is nothing.
+    virtual Table table() const { return {}; }
+
+protected:
+    /// Follows the selection. While the page is hidden, changes add up; the first call has them all.
+    virtual void refresh(Selection::Changes changes) = 0;
+    /// For colours that are not looked up while painting.
+    virtual void themeChanged() {}
+
+    Workspace& workspace() const { return m_workspace; }
+    Backend& backend() const { return m_workspace.backend(); }
+    Selection& selection() const { return m_workspace.selection(); }
+    bool event(QEvent* event) override;
+
+private:
+    void catchUp();
+
+    Workspace& m_workspace;
+    Selection::Changes m_unseen = Selection::Everything;
+    bool m_dark;
+};
+
+} // namespace shardscope

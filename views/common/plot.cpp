@@ -1,0 +1,101 @@
+#include "views/common/plot.h"
+
+#include "engine/support/error.h"
+#include "views/common/theme.h"
+
+#include <QApplication>
+#include <QClipboard>
+#include <QFileDialog>
+#include <QMenu>
+#include <QMessageBox>
+
+namespace shardscope {
+namespace {
+
+void styleAxis(QCPAxis& axis) {
+    const Theme& t = theme();
+    axis.setBasePen(axis.orientation() == Qt::Horizontal ? QPen(t.border) : QPen(Qt::NoPen));
+    axis.setTickPen(Qt::NoPen);
+    axis.setSubTickPen(Qt::NoPen);
+    axis.setTickLabelColor(t.muted);
+    axis.setTickLabelFont(smallFont());
+    axis.setLabelColor(t.muted);
+    axis.setLabelFont(smallFont());
+    axis.grid()->setPen(QPen(t.subtle));
+    axis.grid()->setZeroLinePen(QPen(t.border));
+}
+
+} // namespace
+
+Plot::Plot(QWidget* parent) : QCustomPlot(parent) {
+    setLocale(QLocale::c());
+    setMinimumSize(120, 80);
+    axisRect()->setMinimumMargins({4, 6, 10, 4});
+    restyle();
+}
+
+void Plot::restyle() {
+    const Theme& t = theme();
+    m_dark = t.dark;
+    setBackground(t.surface);
+    for (QCPLayoutElement* element : plotLayout()->elements(true)) {
+        if (auto* rect = qobject_cast<QCPAxisRect*>(element))
+            for (QCPAxis* axis : rect->axes())
+                styleAxis(*axis);
+        if (auto* scale = qobject_cast<QCPColorScale*>(element))
+            styleAxis(*scale->axis());
+    }
+    if (legend) {
+        QColor veil = t.surface;
+        veil.setAlpha(215);
+        legend->setBrush(veil);
+        legend->setBorderPen(Qt::NoPen);
+        legend->setTextColor(t.text);
+        legend->setFont(smallFont());
+        legend->setIconSize(16, 10);
+        legend->setRowSpacing(0);
+    }
+}
+
+void Plot::save(const QString& path) {
+    if (!(path.endsWith(".pdf", Qt::CaseInsensitive) ? savePdf(path) : savePng(path, 0, 0, 2)))
+        fail("cannot write {}", path.toStdString());
+}
+
+void Plot::changeEvent(QEvent* event) {
+    if (event->type() == QEvent::StyleChange && m_dark != theme().dark) {
+        restyle();
+        if (onThemeChanged)
+            onThemeChanged();
+        replotSoon();
+    }
+    QCustomPlot::changeEvent(event);
+}
+
+void Plot::contextMenuEvent(QContextMenuEvent* event) {
+    QMenu menu;
+    menu.addAction(tr("Copy Picture"), [this] { QApplication::clipboard()->setPixmap(toPixmap(0, 0, 2)); });
+    menu.addAction(tr("Save Picture…"), [this] {
+        const QString path =
+            QFileDialog::getSaveFileName(this, tr("Save Picture"), "plot.png", tr("Pictures (*.png *.pdf)"));
+        try {
+            if (!path.isEmpty())
+                save(path);
+        } catch (const Error& error) {
+            QMessageBox::warning(this, tr("Save Picture"), Qt::convertFromPlainText(error.what()));
+        }
+    });
+    menu.exec(event->globalPos());
+}
+
+QCPColorGradient colourGradient(bool diverging) {
+    QCPColorGradient gradient;
+    for (int step = 0; step <= 24; ++step)
+        gradient.setColorStopAt(step / 24.0,
+                                diverging ? divergingColour(step / 12.0 - 1) : sequentialColour(step / 24.0));
+    gradient.setNanHandling(QCPColorGradient::nhNanColor);
+    gradient.setNanColor(theme().nan);
+    return gradient;
+}
+
+} // namespace shardscope

@@ -1,0 +1,34 @@
+#pragma once
+
+// This header is slow to parse: include it in .cpp files only.
+
+#include <qcustomplot.h>
+
+namespace shardscope {
+
+/// A QCustomPlot in the theme's colours. Its context menu copies it, or saves it as PNG or vector PDF.
+class Plot : public QCustomPlot {
+public:
+    explicit Plot(QWidget* parent = nullptr);
+
+    /// Styles the background, the legend and all axes; call it again after adding axes.
+    void restyle();
+    /// Called on a change of theme, before the replot, for the colours of graphs and items.
+    std::function<void()> onThemeChanged;
+    /// Replots once, however often it is called before the event loop runs.
+    void replotSoon() { replot(rpQueuedReplot); }
+    /// Throws Error.
+    void save(const QString& path);
+
+protected:
+    void changeEvent(QEvent* event) override;
+    void contextMenuEvent(QContextMenuEvent* event) override;
+
+private:
+    bool m_dark = false;
+};
+
+/// Viridis, or blue to orange about zero.
+QCPColorGradient colourGradient(bool diverging = false);
+
+} // namespace shardscope

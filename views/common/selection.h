@@ -1,0 +1,77 @@
+#pragma once
+
+#include "engine/service/messages/checkpoint.h"
+
+#include <QObject>
+
+#include <memory>
+
+namespace shardscope {
+
+/// What all views look at, held by key. Views change it and follow it; they never talk to each other.
+class Selection : public QObject {
+    Q_OBJECT
+public:
+    enum Change {
+        /// Also set when the same checkpoint or run was read again.
+        Checkpoint = 1,
+        Run = 2,
+        Tensor = 4,
+        Role = 8,
+        Rank = 16,
+        Element = 32,
+        Baseline = 64,
+        Step = 128,
+        Everything = 255,
+    };
+    Q_DECLARE_FLAGS(Changes, Change)
+
+    bool hasCheckpoint() const { return m_summary != nullptr; }
+    const CheckpointRef& checkpoint() const { return m_checkpoint; }
+    /// Without its list of tensors. Only if hasCheckpoint().
+    const InspectReply& summary() const { return *m_summary; }
+    /// A run's folder, or empty. One of its checkpoints may be open beside it.
+    const std::string& run() const { return m_run; }
+    const std::string& tensor() const { return m_tensor; }
+    /// A role or a derived signal; empty for the weights.
+    const std::string& role() const { return m_role; }
+    std::optional<int> rank() const { return m_rank; }
+    /// Of the flattened tensor.
+    std::optional<Index> element() const { return m_element; }
+    /// The checkpoint to compare with; its path may be empty.
+    const CheckpointRef& baseline() const { return m_baseline; }
+    /// The cursor on plots of a run.
+    std::optional<Index> step() const { return m_step; }
+
+    /// Views open a checkpoint through Workspace, which reads its summary first. A null summary closes it.
+    void setCheckpoint(CheckpointRef checkpoint, std::shared_ptr<const InspectReply> summary);
+    void setRun(std::string folder);
+    void setTensor(std::string name);
+    void setRole(std::string role);
+    void setRank(std::optional<int> rank);
+    void setElement(std::string tensor, std::string role, std::optional<Index> element);
+    void setBaseline(CheckpointRef checkpoint);
+    void setStep(std::optional<Index> step);
+    /// Makes views ask for everything again.
+    void invalidate() { emit changed(Everything); }
+
+signals:
+    void changed(shardscope::Selection::Changes changes);
+
+private:
+    void announce(Changes changes);
+
+    CheckpointRef m_checkpoint;
+    std::shared_ptr<const InspectReply> m_summary;
+    std::string m_run;
+    std::string m_tensor;
+    std::string m_role;
+    std::optional<int> m_rank;
+    std::optional<Index> m_element;
+    CheckpointRef m_baseline;
+    std::optional<Index> m_step;
+};
+
+Q_DECLARE_OPERATORS_FOR_FLAGS(Selection::Changes)
+
+} // namespace shardscope

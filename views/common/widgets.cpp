@@ -1,0 +1,264 @@
+#include "views/common/widgets.h"
+
+#include "engine/support/text.h"
+#include "views/common/theme.h"
+
+#include <QEvent>
+#include <QHeaderView>
+#include <QIconEngine>
+#include <QPainter>
+#include <QScrollArea>
+#include <QStyle>
+#include <QTreeView>
+
+#include <array>
+#include <cmath>
+
+namespace shardscope {
+namespace {
+
+QBoxLayout* fill(QBoxLayout* layout, std::initializer_list<LayoutItem> items) {
+    for (const LayoutItem& item : items) {
+        if (auto* const* widget = std::get_if<QWidget*>(&item.content))
+            layout->addWidget(*widget, item.stretch);
+        else if (auto* const* inner = std::get_if<QLayout*>(&item.content))
+            layout->addLayout(*inner, item.stretch);
+        else
+            layout->addStretch(item.stretch);
+    }
+    return layout;
+}
+
+QBoxLayout* makeBox(QBoxLayout::Direction direction, int spacing, int margin) {
+    auto* layout = new QBoxLayout(direction);
+    layout->setSpacing(spacing);
+    layout->setContentsMargins(margin, margin, margin, margin);
+    return layout;
+}
+
+/// Draws on demand, so that it follows the theme and the screen's density.
+class ToneIcon : public QIconEngine {
+public:
+    explicit ToneIcon(Tone tone) : m_tone(tone) {}
+    QIconEngine* clone() const override { return new ToneIcon(m_tone); }
+
+    QPixmap pixmap(const QSize& size, QIcon::Mode mode, QIcon::State state) override {
+        QPixmap result(size);
+        result.fill(Qt::transparent);
+        QPainter painter(&result);
+        paint(&painter, result.rect(), mode, state);
+        return result;
+    }
+
+    void paint(QPainter* painter, const QRect& area, QIcon::Mode, QIcon::State) override {
+        painter->save();
+        painter->setRenderHint(QPainter::Antialiasing);
+        painter->translate(area.topLeft());
+        painter->scale(area.width() / 16.0, area.height() / 16.0);
+        painter->setPen(QPen(colourOf(m_tone), 2, Qt::SolidLine, Qt::RoundCap, Qt::RoundJoin));
+        painter->setBrush(colourOf(m_tone));
+        if (m_tone == Tone::Warning)
+            painter->drawPolygon(QPolygonF{{8, 2}, {14.5, 13.5}, {1.5, 13.5}});
+        else
+            painter->drawEllipse(QPointF(8, 8), 6.5, 6.5);
+        painter->setPen(QPen(theme().surface, 1.7, Qt::SolidLine, Qt::RoundCap));
+        static const std::array<QList<QLineF>, 4> marks{{{{8, 4.8, 8, 4.9}, {8, 7.6, 8, 11.4}},
+                                                         {{4.9, 8.3, 7, 10.4}, {7, 10.4, 11.1, 5.9}},
+                                                         {{8, 5.6, 8, 9}, {8, 11.8, 8, 11.9}},
+                                                         {{5.5, 5.5, 10.5, 10.5}, {10.5, 5.5, 5.5, 10.5}}}};
+        painter->drawLines(marks[static_cast<std::size_t>(m_tone)]);
+        painter->restore();
+    }
+
+private:
+    Tone m_tone;
+};
+
+} // namespace
+
+QString bytesText(Index bytes) {
+    return qt(formatBytes(bytes));
+}
+
+QString countText(Index count) {
+    return qt(formatCount(count));
+}
+
+QString shortCountText(Index count) {
+    if (count < 10'000)
+        return countText(count);
+    double value = static_cast<double>(count) / 1000;
+    qsizetype unit = 0;
+    for (; value >= 999.5 && unit < 3; ++unit)
+        value /= 1000;
+    return QString::number(value, 'g', 3) + ' ' + "kMBT"[unit];
+}
+
+QString numberText(double value, int digits) {
+    if (std::isfinite(value))
+        return QString::number(value, 'g', digits);
+    return std::isnan(value) ? "NaN" : value > 0 ? "Inf" : "-Inf";
+}
+
+QString toolTipText(const QStringList& lines) {
+    QString text = "<p style='white-space:pre'><b>" + lines.value(0).toHtmlEscaped() + "</b>";
+    for (const QString& line : lines.mid(1))
+        text += "<br>" + line.toHtmlEscaped();
+    return text + "</p>";
+}
+
+void setLook(QWidget* widget, const char* look) {
+    if (widget->property("look").toString() == look)
+        return;
+    widget->setProperty("look", look);
+    if (widget->testAttribute(Qt::WA_WState_Polished)) {
+        widget->style()->unpolish(widget);
+        widget->style()->polish(widget);
+    }
+}
+
+QLabel* makeLabel(const QString& text, const char* look) {
+    auto* label = new QLabel;
+    label->setTextFormat(Qt::PlainText);
+    label->setText(text);
+    setLook(label, look);
+    return label;
+}
+
+QLabel* makeParagraph(const QString& text, const char* look) {
+    QLabel* label = makeLabel(text, look);
+    label->setWordWrap(true);
+    // Or a long path, which has nowhere to break, would widen the window.
+    label->setMinimumWidth(40);
+    label->setTextInteractionFlags(Qt::TextSelectableByMouse);
+    return label;
+}
+
+QPushButton* makeButton(const QString& text, std::function<void()> onClick, const char* look) {
+    auto* button = new QPushButton(text);
+    setLook(button, look);
+    button->setCursor(Qt::PointingHandCursor);
+    button->setFocusPolicy(Qt::TabFocus);
+    QObject::connect(button, &QPushButton::clicked, button, std::move(onClick));
+    return button;
+}
+
+QTreeView* makeTable(QAbstractItemModel* model) {
+    auto* view = new QTreeView;
+    view->setModel(model);
+    view->setRootIsDecorated(false);
+    view->setUniformRowHeights(true);
+    view->setAllColumnsShowFocus(true);
+    view->setEditTriggers(QAbstractItemView::NoEditTriggers);
+    view->setTextElideMode(Qt::ElideMiddle);
+    view->header()->setSectionsMovable(false);
+    view->header()->setResizeContentsPrecision(100);
+    return view;
+}
+
+QScrollArea* makeScrolling(QLayout* content) {
+    auto* area = new QScrollArea;
+    auto* inside = new QWidget;
+    inside->setLayout(content);
+    setLook(inside, "clear");
+    setLook(area->viewport(), "clear");
+    area->setWidget(inside);
+    area->setWidgetResizable(true);
+    area->setHorizontalScrollBarPolicy(Qt::ScrollBarAlwaysOff);
+    area->setFocusPolicy(Qt::NoFocus);
+    return area;
+}
+
+ElidedLabel::ElidedLabel(const char* look) {
+    setTextFormat(Qt::PlainText);
+    setLook(this, look);
+}
+
+void ElidedLabel::paintEvent(QPaintEvent*) {
+    QPainter painter(this);
+    painter.drawText(rect(), static_cast<int>(alignment()) | Qt::TextSingleLine,
+                     fontMetrics().elidedText(text(), Qt::ElideMiddle, width() + 1));
+}
+
+bool ElidedLabel::event(QEvent* event) {
+    if (event->type() == QEvent::ToolTip)
+        setToolTip(sizeHint().width() > width() ? toolTipText({text()}) : QString());
+    return QLabel::event(event);
+}
+
+QBoxLayout* row(std::initializer_list<LayoutItem> items, int spacing, int margin) {
+    return fill(makeBox(QBoxLayout::LeftToRight, spacing, margin), items);
+}
+
+QBoxLayout* column(std::initializer_list<LayoutItem> items, int spacing, int margin) {
+    return fill(makeBox(QBoxLayout::TopToBottom, spacing, margin), items);
+}
+
+void clearLayout(QLayout* layout) {
+    while (QLayoutItem* item = layout->takeAt(0)) {
+        if (QWidget* widget = item->widget()) {
+            // Later, because its own click may be what clears the layout.
+            widget->hide();
+            widget->deleteLater();
+        } else if (item->layout()) {
+            clearLayout(item->layout());
+        }
+        delete item;
+    }
+}
+
+Card::Card(const QString& title, std::initializer_list<LayoutItem> content)
+    : m_title(new ElidedLabel("heading")), m_note(new ElidedLabel("muted")), m_header(row({m_title, {m_note, 1}}, 10)),
+      m_body(column(content)) {
+    setLook(this, "card");
+    setTitle(title);
+    m_note->setSizePolicy(QSizePolicy::Ignored, QSizePolicy::Preferred);
+    setLayout(column({m_header, {m_body, 1}}, 10));
+    layout()->setContentsMargins(16, 12, 16, 14);
+}
+
+void Card::addControls(std::initializer_list<LayoutItem> controls) {
+    fill(m_header, controls);
+}
+
+Tone toneOf(Severity severity) {
+    return severity == Severity::Error ? Tone::Bad : severity == Severity::Warning ? Tone::Warning : Tone::Note;
+}
+
+QColor colourOf(Tone tone) {
+    return std::array{theme().accent, theme().good, theme().warning, theme().bad}[static_cast<std::size_t>(tone)];
+}
+
+QIcon iconOf(Tone tone) {
+    return QIcon(new ToneIcon(tone));
+}
+
+Banner::Banner(bool dismissible) : m_text(makeParagraph()) {
+    // Through a copy, because the action may show another message.
+    m_action = makeButton({}, [this] { std::invoke(std::function<void()>(m_onAction)); });
+    QBoxLayout* content = row({{m_text, 1}, m_action});
+    content->setContentsMargins(36, 8, 10, 8);
+    if (dismissible)
+        content->addWidget(makeButton(tr("Dismiss"), [this] { hide(); }, "link"));
+    setLayout(content);
+    hide();
+}
+
+void Banner::showMessage(Tone tone, const QString& text, const QString& action, std::function<void()> onAction) {
+    m_tone = tone;
+    setLook(this, std::array{"noteBanner", "goodBanner", "warningBanner", "badBanner"}[static_cast<std::size_t>(tone)]);
+    m_text->setText(text);
+    m_action->setText(action);
+    m_action->setVisible(!action.isEmpty());
+    m_onAction = std::move(onAction);
+    show();
+    update();
+}
+
+void Banner::paintEvent(QPaintEvent* event) {
+    QFrame::paintEvent(event);
+    QPainter painter(this);
+    iconOf(m_tone).paint(&painter, {12, height() > 56 ? 9 : (height() - 16) / 2, 16, 16});
+}
+
+} // namespace shardscope

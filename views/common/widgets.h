@@ -1,0 +1,112 @@
+#pragma once
+
+// The small parts that pages are put together from. Text from files and users is never read as markup.
+
+#include "engine/support/finding.h"
+
+#include <QBoxLayout>
+#include <QFrame>
+#include <QLabel>
+#include <QPushButton>
+
+#include <functional>
+#include <variant>
+
+class QAbstractItemModel;
+class QScrollArea;
+class QTreeView;
+
+namespace shardscope {
+
+inline QString qt(std::string_view text) {
+    return QString::fromUtf8(text.data(), static_cast<qsizetype>(text.size()));
+}
+QString bytesText(Index bytes);
+QString countText(Index count);
+/// "1.2 M".
+QString shortCountText(Index count);
+/// With NaN and Inf spelled out.
+QString numberText(double value, int digits = 4);
+/// A tooltip whose first line is a heading.
+QString toolTipText(const QStringList& lines);
+
+/// Picks a `look` of resources/theme/style.qss.
+void setLook(QWidget* widget, const char* look);
+/// Looks: display, title, heading, muted, caption, good, warning, bad.
+QLabel* makeLabel(const QString& text = {}, const char* look = "");
+/// A label that wraps, and can be copied from.
+QLabel* makeParagraph(const QString& text = {}, const char* look = "");
+/// Looks: primary, link.
+QPushButton* makeButton(const QString& text, std::function<void()> onClick, const char* look = "");
+/// Flat, with whole-row selection and rows of one height. It serves for tables too.
+QTreeView* makeTable(QAbstractItemModel* model);
+QScrollArea* makeScrolling(QLayout* content);
+
+/// One line that gives up its middle when there is no room, for paths and tensor names.
+class ElidedLabel : public QLabel {
+public:
+    explicit ElidedLabel(const char* look = "");
+    QSize minimumSizeHint() const override { return {40, QLabel::minimumSizeHint().height()}; }
+
+protected:
+    void paintEvent(QPaintEvent* event) override;
+    bool event(QEvent* event) override;
+};
+
+struct Stretch {};
+/// A widget, a layout or a gap that takes spare room, with its share of that room.
+struct LayoutItem {
+    LayoutItem(QWidget* widget, int share = 0) : content(widget), stretch(share) {}
+    LayoutItem(QLayout* layout, int share = 0) : content(layout), stretch(share) {}
+    LayoutItem(Stretch) : stretch(1) {}
+    std::variant<Stretch, QWidget*, QLayout*> content;
+    int stretch;
+};
+QBoxLayout* row(std::initializer_list<LayoutItem> items, int spacing = 8, int margin = 0);
+QBoxLayout* column(std::initializer_list<LayoutItem> items, int spacing = 8, int margin = 0);
+/// Deletes all that a layout holds.
+void clearLayout(QLayout* layout);
+
+/// A surface with a heading, a note and controls beside it, and content below.
+class Card : public QFrame {
+public:
+    explicit Card(const QString& title, std::initializer_list<LayoutItem> content = {});
+    void setTitle(const QString& title) { m_title->setText(title); }
+    void setNote(const QString& note) { m_note->setText(note); }
+    QString note() const { return m_note->text(); }
+    /// At the right end of the heading.
+    void addControls(std::initializer_list<LayoutItem> controls);
+    QBoxLayout* body() const { return m_body; }
+
+private:
+    QLabel* m_title;
+    QLabel* m_note;
+    QBoxLayout* m_header;
+    QBoxLayout* m_body;
+};
+
+enum class Tone { Note, Good, Warning, Bad };
+Tone toneOf(Severity severity);
+QColor colourOf(Tone tone);
+/// A disc or a triangle with a mark in it, so that colour is not the only signal.
+QIcon iconOf(Tone tone);
+
+/// A message in place, hidden until it has one.
+class Banner : public QFrame {
+public:
+    explicit Banner(bool dismissible = false);
+    /// With an action, a button beside the text.
+    void showMessage(Tone tone, const QString& text, const QString& action = {}, std::function<void()> onAction = {});
+    QString text() const { return isHidden() ? QString() : m_text->text(); }
+
+protected:
+    void paintEvent(QPaintEvent* event) override;
+
+private:
+    Tone m_tone = Tone::Note;
+    QLabel* m_text;
+    QPushButton* m_action;
+    std::function<void()> m_onAction;
+};
+
+} // namespace shardscope

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "views/common/backend.h"
+#include "views/common/selection.h"
+
+namespace shardscope {
+
+/// What pages share: the backend, the selection, and the means to ask things of the window around them.
+class Workspace : public QObject {
+    Q_OBJECT
+public:
+    explicit Workspace(QStringList serveCommand);
+
+    Backend& backend() { return m_backend; }
+    Selection& selection() { return m_selection; }
+
+    /// Opens whatever is there, in place of what is open, and shows `view` or else the one that suits it.
+    void open(const std::string& path, const QString& view = {});
+    /// An open run stays open beside it. Without a `view`, the current one stays if it can.
+    void openCheckpoint(const CheckpointRef& checkpoint, const QString& view = {});
+    void openRun(const std::string& folder, const QString& view = "run");
+    /// Reads everything again and keeps the selection.
+    void reload();
+    void close();
+
+signals:
+    /// Emit it to bring a page to the front, by name.
+    void viewRequested(const QString& name);
+    /// Emit it to put a banner over the page.
+    void failed(const QString& message);
+    void opening(const QString& path);
+    void opened(const QString& path);
+
+private:
+    Backend m_backend;
+    Selection m_selection;
+    Pending m_opening;
+};
+
+} // namespace shardscope
