@@ -224,7 +224,7 @@ struct RunConfig {
     Index stepsPerPrint = 10;
     /// A run in which no rank makes progress for this long has stalled.
     double timeoutSeconds = 600;
-    /// Where TensorBoard files go; empty for none.
+    /// Where TensorBoard files go, from the run's folder; empty for none.
     fs::path tensorboard;
 
     /// The DeepSpeed part of the config with "auto" filled in, for a checkpoint's `ds_config`.

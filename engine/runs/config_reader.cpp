@@ -191,10 +191,18 @@ void readActivationCheckpointing(ConfigSection& root, RunConfig& config) {
     keys.finish();
 }
 
+void readTensorBoard(ConfigSection& root, RunConfig& config) {
+    ConfigSection keys = root.section("tensorboard");
+    const fs::path folder = keys.text("output_path");
+    const fs::path job = keys.text("job_name");
+    if (keys.flag("enabled", false))
+        config.tensorboard = (folder.empty() ? "tensorboard" : folder) / job.relative_path();
+    keys.finish();
+}
+
 void passOverRootKeys(ConfigSection& root) {
     root.ignore({"wall_clock_breakdown", "memory_breakdown", "dump_state", "flops_profiler", "comms_logger",
-                 "comms_config", "monitor_config", "csv_monitor", "wandb", "comet", "timers", "log_level",
-                 "tensorboard"},
+                 "comms_config", "monitor_config", "csv_monitor", "wandb", "comet", "timers", "log_level"},
                 "the run's own events record times, memory and traffic");
     root.ignore({"zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "disable_allgather", "allgather_size",
                  "prescale_gradients", "gradient_predivide_factor", "sparse_gradients", "aio", "graph_harvesting",
@@ -276,6 +284,7 @@ CheckedConfig checkConfig(const Json& document, int ranks, DeviceChoice device) 
     readZero(root, config);
     readActivationCheckpointing(root, config);
     config.gradientClipping = root.number("gradient_clipping", 1);
+    readTensorBoard(root, config);
     passOverRootKeys(root);
     root.finish();
     checkCombinations(root, config);

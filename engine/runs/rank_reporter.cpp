@@ -23,9 +23,9 @@ std::optional<Pulse> readPulse(const fs::path& file) {
 }
 
 RankReporter::RankReporter(const RunFolder& run, int attempt, int rank)
-    : m_attempt(attempt), m_events(FileHandle::openToWrite(run.eventFile(attempt, rank))),
-      m_eventBytes(m_events.stamp().size), m_pulseFile(FileHandle::openToWrite(run.pulseFile(attempt, rank))),
-      m_pulse{.process = currentProcess()} {
+    : m_run(run), m_attempt(attempt), m_supervisor(run.supervisor(attempt)),
+      m_events(FileHandle::openToWrite(run.eventFile(attempt, rank))), m_eventBytes(m_events.stamp().size),
+      m_pulseFile(FileHandle::openToWrite(run.pulseFile(attempt, rank))), m_pulse{.process = currentProcess()} {
     writePulse();
     m_heart = std::thread(&RankReporter::beat, this);
 }
@@ -90,6 +90,10 @@ void RankReporter::beat() {
         ++m_pulse.beats;
         try {
             writePulse();
+            if (m_supervisor && livenessOf(*m_supervisor) == Liveness::Gone) {
+                m_supervisor.reset();
+                m_run.request(m_attempt, RunRequest::Stop);
+            }
         } catch (const Error&) {
             continue; // The training thread meets the same fault, and reports it.
         }

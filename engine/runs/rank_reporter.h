@@ -31,6 +31,7 @@ std::optional<Pulse> readPulse(const fs::path& file);
 
 /// A worker's side of the run folder: its events and its pulse. Any thread may call any method.
 /// Make it first thing, even before MPI_Init if the rank is known, so that a hang there is seen too.
+/// If the supervisor dies, it asks the run to save and stop, as nobody would notice a stall any more.
 class RankReporter {
 public:
     RankReporter(const RunFolder& run, int attempt, int rank);
@@ -50,7 +51,9 @@ private:
     void writePulse();
     void beat();
 
+    RunFolder m_run;
     int m_attempt;
+    std::optional<ProcessId> m_supervisor;
     FileHandle m_events;
     Index m_eventBytes;
     FileHandle m_pulseFile;

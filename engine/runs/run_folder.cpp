@@ -50,6 +50,13 @@ Attempt RunFolder::attempt(int number) const {
     }
 }
 
+std::optional<ProcessId> RunFolder::supervisor(int attempt) const {
+    const fs::path file = supervisorFile(attempt);
+    if (!fs::exists(file))
+        return std::nullopt;
+    return fromJson<ProcessId>(parseJson(readFile(file), file.string()));
+}
+
 Attempt RunFolder::lastAttempt() const {
     const int count = attemptCount();
     if (count == 0)

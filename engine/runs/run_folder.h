@@ -6,13 +6,15 @@
 //   attempts/N/attempt.json          what was launched; each resume is a new attempt
 //   attempts/N/rank-R.jsonl          a rank's events
 //   attempts/N/rank-R.pulse          where that rank is now
-//   attempts/N/{save,stop}.request
+//   attempts/N/{save,stop,kill}.request
 //   attempts/N/output.log            what mpirun and the ranks printed
 //   attempts/N/supervisor.json       who watches the ranks
 //   attempts/N/outcome.json          how it ended
+//   attempts/N/superseded/           checkpoints of later steps than the one that this attempt resumed
 
 #include "engine/runs/config.h"
 #include "engine/runs/events.h"
+#include "engine/runs/slurm_options.h"
 #include "engine/support/process.h"
 
 namespace shardscope {
@@ -36,13 +38,18 @@ struct Attempt {
     Json config;
     /// The warnings and notes of the check before launch.
     std::vector<Finding> findings;
-    SHARDSCOPE_FIELDS(version, number, ranks, device, until, resume, resumeStep, started, config, findings)
+    /// The absolute path of Open MPI's list of hosts; empty for this machine, or those of a Slurm job.
+    std::string hostfile;
+    std::optional<SlurmOptions> slurm;
+    SHARDSCOPE_FIELDS(version, number, ranks, device, until, resume, resumeStep, started, config, findings, hostfile,
+                      slurm)
 };
 
 /// The typed config that the attempt's ranks run with.
 RunConfig configOf(const Attempt& attempt);
 
-SHARDSCOPE_ENUM(RunRequest, Save, Stop);
+/// The ranks take Save and Stop; Kill, which saves nothing, is for their supervisor.
+SHARDSCOPE_ENUM(RunRequest, Save, Stop, Kill);
 
 class RunFolder {
 public:
@@ -56,11 +63,15 @@ public:
     fs::path eventFile(int attempt, int rank) const;
     fs::path pulseFile(int attempt, int rank) const;
     fs::path outputFile(int attempt) const { return attemptFolder(attempt) / "output.log"; }
+    fs::path supervisorFile(int attempt) const { return attemptFolder(attempt) / "supervisor.json"; }
+    fs::path outcomeFile(int attempt) const { return attemptFolder(attempt) / "outcome.json"; }
     fs::path requestFile(int attempt, RunRequest request) const;
 
     /// 0 if this is no run.
     int attemptCount() const;
     Attempt attempt(int number) const;
+    /// Nothing until its ranks are about to be launched.
+    std::optional<ProcessId> supervisor(int attempt) const;
     /// What a worker runs. Refuses a folder that is no run.
     Attempt lastAttempt() const;
     /// Creates the folder if need be. Of two launches with the same number, one is refused.

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "engine/support/fields.h"
+
+namespace shardscope {
+
+/// What is empty is left to the cluster's defaults.
+struct SlurmOptions {
+    std::string partition;
+    int nodes = 1;
+    /// On each node; 0 trains on CPUs.
+    int gpus = 0;
+    /// As sbatch takes it: minutes, "4:00:00" or "2-12".
+    std::string time;
+    std::string account;
+    SHARDSCOPE_FIELDS(partition, nodes, gpus, time, account)
+};
+
+} // namespace shardscope
