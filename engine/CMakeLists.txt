@@ -1,4 +1,5 @@
 add_subdirectory(support)
+add_subdirectory(checkpoint)
 add_subdirectory(runs)
 add_subdirectory(service)
 add_subdirectory(service/serve)

@@ -59,6 +59,8 @@ struct File {
 struct Part {
     SlicePtr slice;
     Placement placement;
+    /// In a target: the replica of the source that this part keeps, instead of their combined value.
+    std::optional<std::size_t> origin = {};
 };
 
 /// Parts that together hold each element of the tensor once.
@@ -80,6 +82,23 @@ struct Content {
 /// known; its name gives the group and index.
 SHARDSCOPE_ENUM(TensorKind, Unknown, Trainable, Frozen, Buffer, Nameless);
 
+/// Axis cuts the tensor. The next three give every rank a whole copy. Unknown ones are kept as the ranks' slices,
+/// stacked.
+SHARDSCOPE_ENUM(SplitKind, Axis, Replicated, Average, Sum, Unknown);
+
+/// How tensor parallelism divides a tensor.
+struct Split {
+    SplitKind kind = SplitKind::Unknown;
+    int axis = 0;
+    /// The relative sizes of fused parts along the axis, each of which is cut by itself; empty for one part.
+    std::vector<Index> parts;
+    /// Rows are padded before they are cut.
+    bool vocabulary = false;
+    /// What each of the source's ranks holds, and its shape there, so that the same degree keeps them.
+    std::vector<SlicePtr> slices;
+    std::vector<Shape> shapes;
+};
+
 struct Tensor {
     /// The model's own name, with global layer and expert numbers.
     std::string name;
@@ -93,10 +112,16 @@ struct Tensor {
     std::vector<Content> contents;
     /// The optimizer's state for this parameter that is not shaped like it, such as `step`: a dict, or None.
     py::Value scalars;
+    /// Null unless the source is tensor-parallel, or says how it would be.
+    std::shared_ptr<const Split> split;
+    /// The precision of training, where no weight is stored in it.
+    std::optional<DType> precision;
 
     const Content* find(std::string_view role) const;
     /// The most exact weights: the master if there is one. Null for moments without a weight.
     const Content* bestWeights() const;
+    /// The type that the model holds it in.
+    DType weightType() const;
     /// Finds or appends.
     Content& content(std::string_view role, DType dtype);
 };
@@ -122,7 +147,22 @@ struct TrainingState {
     py::Value scheduler;
     /// A dict of everything else at the top level: the user's own keys, counters, `ds_config`, `args`.
     py::Value other = py::makeDict();
+    /// Entries of the model's state dict that are no tensors, such as `_extra_state`.
+    py::Items moduleExtras;
 };
+
+/// Findings that do not keep a checkpoint from being whole, but that a conversion must not pass over.
+namespace finding {
+/// Weights, or optimizer state, that the files hold or name and the layout does not.
+inline constexpr std::string_view unreadWeights = "unread_weights";
+inline constexpr std::string_view unreadState = "unread_state";
+inline constexpr std::string_view missingRule = "missing_rule";
+/// An error that leaves the weights in training precision intact.
+inline constexpr std::string_view missingOptimizer = "missing_optimizer";
+} // namespace finding
+
+inline constexpr int maxRanks = 1 << 17;
+inline constexpr Index maxTensors = 10'000'000;
 
 /// What only one format's reader and writer share.
 struct FormatDetails {

@@ -13,6 +13,7 @@ struct Fill {
     /// The source's values.
     const Tensor* tensor = nullptr;
     const Content* content = nullptr;
+    std::optional<std::size_t> replica;
     /// Which of them, and as what.
     const Slice* slice = nullptr;
     Range range;

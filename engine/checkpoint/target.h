@@ -54,8 +54,8 @@ struct FileImage {
 struct Target {
     /// Each content is filled from the source's tensor of the same name; weights and masters stand in for each other.
     Layout layout;
-    /// Builds the image of one of `layout.files`, on demand and from any thread.
-    std::vector<std::function<FileImage()>> images;
+    /// One for each of `layout.files`.
+    std::vector<FileImage> images;
     /// The destination is one file, rather than a folder that holds `layout.files`.
     bool singleFile = false;
     /// What the loading job must be configured with.

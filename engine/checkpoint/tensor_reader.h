@@ -8,7 +8,8 @@ namespace shardscope {
 
 class ChecksumAudit;
 
-/// The files of a layout, opened on demand and never more than 128 at once. Threads share one.
+/// The files of a layout, opened on demand and never more at once than a quarter of what the process may. Threads share
+/// one.
 class SourceFiles {
 public:
     /// With an audit, every read also counts towards its record's CRC.

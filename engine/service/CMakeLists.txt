@@ -1,3 +1,10 @@
 # Requests and replies alone: all that the window needs.
 add_library(shardscope_messages INTERFACE)
 target_link_libraries(shardscope_messages INTERFACE shardscope_support)
+
+shardscope_library(shardscope_service LAYER service
+  SOURCES
+    checkpoint_cache.cpp
+    conversion.cpp
+    inspection.cpp
+  PUBLIC shardscope_checkpoint shardscope_messages)

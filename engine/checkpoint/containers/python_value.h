@@ -99,6 +99,7 @@ struct Storage {
     /// Where the bytes can be read: a file and an offset, or else `literal`.
     std::shared_ptr<const std::string> path;
     Index offset = 0;
+    std::optional<std::uint32_t> crc;
     std::optional<std::string> literal;
 };
 
@@ -127,12 +128,16 @@ struct Node {
     };
 
     Kind kind = Kind::None;
+    /// The parser's measures of the tree below, with repeated references counted each time; 0 until measured.
+    std::int16_t depth = 0;
+    Index weight = 0;
     std::string text;
     List elements;
     Items items;
     std::unique_ptr<Call> call;
 };
 
+Value makeNode(Kind kind, std::string text = {});
 Value makeTuple(List elements);
 Value makeList(List elements);
 Value makeDict(Items items = {});
@@ -153,6 +158,8 @@ Value fromJson(const Json& json);
 
 /// A number, or the value of a tensor with one element, which is read from its file.
 std::optional<double> scalarOf(const Value& value);
+/// The bytes of a small storage.
+std::string contentOf(const Storage& storage);
 /// For people and scripts: objects show their class, tensors their type and shape. Cut after `budget` values.
 Json describe(const Value& value, Index budget = 20'000);
 

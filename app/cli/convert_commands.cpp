@@ -1,0 +1,119 @@
+#include "app/cli/checkpoint_commands.h"
+#include "app/cli/request.h"
+#include "engine/service/checkpoint_operations.h"
+#include "engine/support/text.h"
+
+namespace shardscope::cli {
+namespace {
+
+void printList(std::string_view heading, const std::vector<std::string>& lines) {
+    if (!lines.empty())
+        printLine(fmt::format("\n{}", heading));
+    for (const std::string& line : lines)
+        printLine("  " + printable(line));
+}
+
+void printDryRun(const ConversionReply& reply, bool allowLoss) {
+    printLine(
+        fmt::format("Would write {} to {}", counted(std::ssize(reply.files), "file"), printable(reply.destination)));
+    std::vector<std::vector<std::string>> rows;
+    for (const OutputFile& file : reply.files)
+        rows.push_back({"  " + file.name, formatBytes(file.bytes)});
+    printTable(rows, "lr");
+    printLine(fmt::format("\nNeeds {} of disk, and {} of memory for buffers", formatBytes(reply.diskBytes),
+                          formatBytes(reply.memoryBytes)));
+    printList("The loading job must use", reply.settings);
+    printList(allowLoss ? "Would lose" : "Would lose, which needs --allow-loss", reply.losses);
+    printList("Warnings", reply.warnings);
+    if (!reply.obstacles.empty())
+        printLine("\nWould stop the real run");
+    printFindings(reply.obstacles);
+}
+
+void printResult(const ConversionReply& reply) {
+    printLine(fmt::format("Wrote {} ({}, {}) in {:.2f} s", printable(reply.destination),
+                          counted(std::ssize(reply.files), "file"), formatBytes(reply.diskBytes), reply.seconds));
+    printList("The loading job must use", reply.settings);
+}
+
+/// The options and the reporting that both commands share.
+template <class Request>
+struct Conversion {
+    Request request;
+    std::string memory;
+    std::string replicas = "stop";
+    bool noSync = false;
+    bool json = false;
+
+    std::vector<Option> with(std::vector<Option> options) {
+        WriteOptions& write = request.write;
+        options.insert(options.end(),
+                       {{"--dry-run", &write.dryRun, "Print the files, the needs and the losses, and write nothing"},
+                        {"--force", &write.force, "Replace an existing destination, once the new one is whole"},
+                        {"--allow-loss", &write.allowLoss, "Write even if weights, masters or moments are dropped"},
+                        {"--replicas", &replicas, "When copies that should be equal differ", "stop|first|mean"},
+                        {"--memory", &memory, "The most memory for buffers, such as 64M", "SIZE"},
+                        {"--no-sync", &noSync, "Do not wait until the output is on the disk"},
+                        jsonOption(json)});
+        return withOpenOptions(std::move(options), request.source);
+    }
+
+    int run() {
+        request.write.sync = !noSync;
+        request.write.replicas = enumFromName<ReplicaChoice>(replicas);
+        if (!memory.empty())
+            request.write.memory = parseBytes(memory);
+        const ConversionReply reply = perform(request);
+        for (const std::string& loss : reply.written ? reply.losses : std::vector<std::string>())
+            printNotice("lost: " + loss);
+        for (const std::string& warning : reply.written ? reply.warnings : std::vector<std::string>())
+            printNotice("warning: " + warning);
+        json            ? printJson(toJson(reply))
+        : reply.written ? printResult(reply)
+                        : printDryRun(reply, request.write.allowLoss);
+        return reply.obstacles.empty() ? 0 : 1;
+    }
+};
+
+} // namespace
+
+Command mergeCommand() {
+    const auto state = std::make_shared<Conversion<MergeRequest>>();
+    const auto shardSize = std::make_shared<std::string>();
+    MergeRequest& request = state->request;
+    return {"merge", "Join the shards into whole tensors",
+            state->with({{"SRC", &request.source.path, "The checkpoint"},
+                         {"OUT", &request.destination, "x.safetensors, x.pt, or a folder for Hugging Face shards"},
+                         {"--optimizer", &request.optimizer, "Also write the optimizer's moments"},
+                         {"--dtype", &request.dtype, "The type of floating tensors (default fp32)", "fp32|bf16|fp16"},
+                         {"--max-shard-size", shardSize.get(), "The size of a folder's shards (default 5GB)", "SIZE"},
+                         {"--trainable-only", &request.trainableOnly, "Leave out frozen parameters and buffers"},
+                         {"--drop-tied", &request.dropTied, "Write a tied weight under its first name only"}}),
+            [state, shardSize] {
+                if (!shardSize->empty())
+                    state->request.maxShardSize = parseBytes(*shardSize);
+                return state->run();
+            }};
+}
+
+Command reshapeCommand() {
+    const auto state = std::make_shared<Conversion<ReshapeRequest>>();
+    ReshapeRequest& request = state->request;
+    return {
+        "reshape", "Write a checkpoint for other ranks, another ZeRO stage or another format",
+        state->with({{"SRC", &request.source.path, "The checkpoint"},
+                     {"DST", &request.destination, "The folder to create"},
+                     {"--dp", &request.dp, "Data-parallel size", "N"},
+                     {"--tp", &request.tp, "Tensor-parallel size", "N"},
+                     {"--pp", &request.pp, "Pipeline stages", "N"},
+                     {"--ep", &request.ep, "Expert-parallel size", "N"},
+                     {"--zero-stage", &request.zeroStage, "ZeRO stage", "0|1|2|3"},
+                     {"--format", &request.format, "The format to write", "deepspeed|universal|dcp|ort"},
+                     {"--sub-group-size", &request.subGroupSize, "The loading job's ZeRO-3 sub_group_size", "N"},
+                     {"--max-group-size", &request.maxGroupSize, "The loading job's max_group_size for experts", "N"},
+                     {"--partition", &request.partition,
+                      "Pipeline stages: uniform, parameters, or first layers such as 0,3,7", "HOW"}}),
+        [state] { return state->run(); }};
+}
+
+} // namespace shardscope::cli

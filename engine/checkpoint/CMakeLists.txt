@@ -1,0 +1,62 @@
+pkg_check_modules(IsaL REQUIRED IMPORTED_TARGET GLOBAL libisal)
+pkg_check_modules(Re2 REQUIRED IMPORTED_TARGET GLOBAL re2)
+find_package(ZLIB REQUIRED GLOBAL)
+
+shardscope_library(shardscope_checkpoint LAYER engine
+  SOURCES
+    checksum_audit.cpp
+    containers/crc32.cpp
+    containers/pickle_parser.cpp
+    containers/pickle_writer.cpp
+    containers/python_makers.cpp
+    containers/python_value.cpp
+    containers/safetensors_file.cpp
+    containers/torch_file.cpp
+    containers/zip.cpp
+    dtype.cpp
+    execute.cpp
+    formats/coverage.cpp
+    formats/deepspeed/assembly.cpp
+    formats/deepspeed/job.cpp
+    formats/deepspeed/job_groups.cpp
+    formats/deepspeed/job_stages.cpp
+    formats/deepspeed/loss_scaler.cpp
+    formats/deepspeed/model_reader.cpp
+    formats/deepspeed/model_writer.cpp
+    formats/deepspeed/names.cpp
+    formats/deepspeed/optimizer_writer.cpp
+    formats/deepspeed/partition_reader.cpp
+    formats/deepspeed/pipeline_reader.cpp
+    formats/deepspeed/reader.cpp
+    formats/deepspeed/shard_reader.cpp
+    formats/format.cpp
+    formats/layout_builder.cpp
+    formats/note.cpp
+    formats/optimizer_defaults.cpp
+    formats/optimizer_state.cpp
+    formats/registry.cpp
+    formats/split_rules.cpp
+    formats/state_dict.cpp
+    formats/target_builder.cpp
+    formats/tensor_slices.cpp
+    formats/whole/reader.cpp
+    formats/whole/writer.cpp
+    layout.cpp
+    layout_index.cpp
+    open.cpp
+    output_writer.cpp
+    overlap.cpp
+    placement.cpp
+    plan.cpp
+    region.cpp
+    replicas.cpp
+    source_files.cpp
+    staging.cpp
+    target.cpp
+    tensor_reader.cpp
+  PUBLIC shardscope_support
+  PRIVATE shardscope_convert PkgConfig::IsaL PkgConfig::Re2 ZLIB::ZLIB)
+
+# The first family whose "detect" pattern matches a tensor applies.
+shardscope_embed(shardscope_checkpoint familyRuleFiles
+  rules/bloom.json rules/megatron-deepspeed.json rules/gpt-neox.json rules/megatron-core.json)

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "engine/checkpoint/layout.h"
+#include "engine/support/task.h"
+
+#include <map>
+#include <mutex>
+
+namespace shardscope {
+
+/// Checks the CRCs of the records that a conversion reads, from the reads that it makes anyway. Without it, a flipped
+/// bit would reach the output under a fresh, valid checksum.
+class ChecksumAudit {
+public:
+    /// From any thread, in any order, with any overlap.
+    void note(FileId file, std::int32_t record, Index offset, std::span<const std::byte> data);
+    /// Reads what is left of the records that were touched, and throws at one that does not match.
+    void finish(const Layout& layout, Task& task);
+
+private:
+    struct Run {
+        Index end = 0;
+        std::uint32_t crc = 0;
+    };
+    /// By first byte. Neighbours are joined, so memory does not grow with the bytes read.
+    using Runs = std::map<Index, Run>;
+
+    static std::vector<Range> gapsIn(const Runs& runs, Range range);
+    static void insert(Runs& runs, Range range, std::uint32_t crc);
+
+    std::mutex m_mutex;
+    std::map<std::pair<FileId, std::int32_t>, Runs> m_records;
+};
+
+} // namespace shardscope

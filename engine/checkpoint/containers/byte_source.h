@@ -1,0 +1,52 @@
+#pragma once
+
+#include "engine/support/file.h"
+
+#include <bit>
+#include <cstring>
+
+namespace shardscope {
+
+static_assert(std::endian::native == std::endian::little, "the containers are read and written as little-endian");
+
+/// Bytes to parse: a range of a file, or memory. It does not own them.
+class ByteSource {
+public:
+    explicit ByteSource(std::string_view memory) : m_memory(memory), m_size(std::ssize(memory)) {}
+    ByteSource(const FileHandle& file, Index base, Index size) : m_file(&file), m_base(base), m_size(size) {}
+
+    /// Where the range starts in its file.
+    Index base() const { return m_base; }
+    Index size() const { return m_size; }
+    std::string path() const { return m_file ? m_file->path().string() : std::string(); }
+
+    std::string read(Index offset, Index bytes) const {
+        if (offset < 0 || bytes < 0 || offset > m_size || bytes > m_size - offset)
+            refuse("it is cut short: it has {} bytes, and {} more are expected at byte {}", m_size, bytes, offset);
+        return m_file ? m_file->readAt(m_base + offset, bytes) : std::string(m_memory.substr(offset, bytes));
+    }
+    /// As many of the bytes as there are.
+    std::string readUpTo(Index offset, Index bytes) const { return read(offset, std::min(bytes, m_size - offset)); }
+
+private:
+    const FileHandle* m_file = nullptr;
+    std::string_view m_memory;
+    Index m_base = 0;
+    Index m_size = 0;
+};
+
+template <class T>
+T loadLittle(std::string_view bytes, Index offset) {
+    if (offset < 0 || offset > std::ssize(bytes) - static_cast<Index>(sizeof(T)))
+        refuse("a header is cut short");
+    T value;
+    std::memcpy(&value, bytes.data() + offset, sizeof value);
+    return value;
+}
+
+template <class T>
+void appendLittle(std::string& bytes, std::type_identity_t<T> value) {
+    bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+} // namespace shardscope

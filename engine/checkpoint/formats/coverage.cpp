@@ -1,0 +1,112 @@
+#include "engine/checkpoint/formats/coverage.h"
+
+#include "engine/checkpoint/layout_index.h"
+#include "engine/checkpoint/overlap.h"
+#include "engine/support/text.h"
+
+#include <set>
+#include <unordered_set>
+
+namespace shardscope {
+namespace {
+
+std::vector<Box> boxesIn(const Replica& replica) {
+    std::vector<Box> boxes;
+    for (const Part& part : replica) {
+        const auto add = [&](Range range) {
+            for (Block& block : blocksIn(*part.slice, range))
+                boxes.push_back(std::move(block.box));
+        };
+        if (part.placement.shards())
+            add({0, elementsOf(part.slice->shape)});
+        else
+            part.placement.forEachPiece([&](const Piece& piece) { add(piece.range); });
+    }
+    return boxes;
+}
+
+/// Sweeps along the axis on which the boxes differ most.
+std::optional<Box> firstOverlap(std::vector<Box>& boxes) {
+    if (boxes.size() < 2 || boxes.front().size.empty())
+        return boxes.size() < 2 ? std::nullopt : std::optional(Box());
+    std::size_t axis = 0;
+    for (std::size_t candidate = 0, most = 0; candidate < boxes.front().size.size(); ++candidate) {
+        std::set<Index> starts;
+        for (const Box& box : boxes)
+            starts.insert(box.offset[candidate]);
+        if (starts.size() > most)
+            std::tie(axis, most) = std::pair(candidate, starts.size());
+    }
+    std::ranges::sort(boxes, {}, [&](const Box& box) { return box.offset[axis]; });
+    for (auto box = boxes.begin(); box != boxes.end(); ++box)
+        for (auto next = box + 1; next != boxes.end() && next->offset[axis] < box->offset[axis] + box->size[axis];
+             ++next)
+            if (std::optional<Box> common = intersect(*box, *next))
+                return common;
+    return std::nullopt;
+}
+
+std::optional<Finding> faultOf(const Tensor& tensor, const Content& content, const Replica& replica) {
+    if (const Part* part = flatPart(replica, tensor.shape); part && part->placement.shards())
+        return std::nullopt;
+    std::vector<Box> boxes = boxesIn(replica);
+    Finding finding{
+        .advice = "Use another checkpoint: no value is made up.", .tensors = {tensor.name}, .role = content.role};
+    if (const std::optional<Box> common = firstOverlap(boxes)) {
+        finding.code = "overlap";
+        finding.message =
+            fmt::format("two pieces of {} ({}) overlap at {}", tensor.name, content.role, formatShape(common->offset));
+        return finding;
+    }
+    Index missing = elementsOf(tensor.shape);
+    for (const Box& box : boxes)
+        missing -= elementsOf(box.size);
+    if (missing == 0)
+        return std::nullopt;
+    finding.code = "gap";
+    finding.message = fmt::format("no piece holds {} of the {} of {} ({})", formatCount(missing),
+                                  counted(elementsOf(tensor.shape), "element"), tensor.name, content.role);
+    return finding;
+}
+
+} // namespace
+
+void checkCoverage(Layout& layout) {
+    for (const Tensor& tensor : layout.tensors) {
+        for (const Content& content : tensor.contents) {
+            for (const Replica& replica : content.replicas) {
+                if (std::optional<Finding> finding = faultOf(tensor, content, replica)) {
+                    layout.findings.push_back(std::move(*finding));
+                    break;
+                }
+            }
+        }
+    }
+}
+
+void nameLostTensors(Layout& layout) {
+    std::unordered_map<std::string_view, FileId> faulty;
+    for (FileId file = 0; file < std::ssize(layout.files); ++file)
+        if (layout.files[file].status != FileStatus::Ok)
+            faulty.emplace(layout.files[file].name, file);
+    if (faulty.empty())
+        return;
+    const PiecesByFile pieces(layout);
+    // Under ZeRO-3 every lost rank loses a part of every tensor; thousands of equal lists help nobody.
+    Index namesLeft = 1'000'000;
+    for (Finding& finding : layout.findings) {
+        const auto file = faulty.find(finding.file);
+        if (file == faulty.end() || finding.code == "stray_shard")
+            continue;
+        finding.rank = layout.files[file->second].rank;
+        if (namesLeft <= 0 || !finding.tensors.empty())
+            continue;
+        std::unordered_set<const Tensor*> seen;
+        for (const LocatedPiece& located : pieces.in(file->second))
+            if (seen.insert(located.tensor).second)
+                finding.tensors.push_back(located.tensor->name);
+        namesLeft -= std::ssize(finding.tensors);
+    }
+}
+
+} // namespace shardscope

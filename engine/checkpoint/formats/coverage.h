@@ -1,0 +1,15 @@
+#pragma once
+
+// The checks that every reader's result goes through.
+
+#include "engine/checkpoint/layout.h"
+
+namespace shardscope {
+
+/// Adds a "gap" or "overlap" finding for each content whose pieces do not hold every element exactly once.
+void checkCoverage(Layout& layout);
+
+/// Gives each finding about a file its rank, and the tensors that the file should hold.
+void nameLostTensors(Layout& layout);
+
+} // namespace shardscope

@@ -1,0 +1,337 @@
+#include "engine/checkpoint/formats/deepspeed/job.h"
+
+#include "engine/checkpoint/formats/optimizer_defaults.h"
+#include "engine/checkpoint/formats/state_dict.h"
+#include "engine/checkpoint/formats/tensor_slices.h"
+#include "engine/support/text.h"
+
+namespace shardscope::deepspeed {
+namespace {
+
+const Details& detailsOf(const Layout& source) {
+    static const Details none;
+    const auto* details = dynamic_cast<const Details*>(source.details.get());
+    return details ? *details : none;
+}
+
+/// Only keys that are there change: they are the user's.
+py::Value updated(py::Value value, const std::vector<std::pair<std::string_view, py::Value>>& changes) {
+    for (const auto& [key, changed] : changes)
+        if (value.find(key) && !changed.isNone())
+            value = value.with(key, changed);
+    return value;
+}
+
+} // namespace
+
+Job::Job(TargetBuilder& builder, bool universal)
+    : builder(builder), source(builder.source), saved(detailsOf(source)), universal(universal) {
+    chooseTopology();
+    findExperts();
+    chooseGroups();
+    cutTensors();
+    chooseStages();
+    chooseOptimizerForm();
+    chooseGroupLimits();
+    stateRequirements();
+    builder.target.layout.topology = topology;
+    builder.target.layout.tag = tag;
+}
+
+void Job::chooseTopology() {
+    const TargetOptions& options = builder.options;
+    topology = source.topology;
+    topology.dp = options.dp.value_or(topology.dp);
+    topology.tp = options.tp.value_or(topology.tp);
+    topology.pp = options.pp.value_or(topology.pp);
+    topology.ep = universal ? 1 : options.ep.value_or(topology.ep);
+    const bool hasNamedState =
+        std::ranges::any_of(source.tensors, [](const Tensor& t) { return t.group && t.kind != TensorKind::Nameless; });
+    topology.zeroStage = options.zeroStage.value_or(topology.zeroStage.value_or(!hasNamedState    ? 0
+                                                                                : topology.pp > 1 ? 1
+                                                                                                  : 2));
+    if (Index{topology.dp} * topology.tp * topology.pp > maxRanks)
+        refuse("{} x {} x {} ranks are over the limit of {}", topology.dp, topology.tp, topology.pp,
+               formatCount(maxRanks));
+    if (universal && options.ep > 1)
+        refuse("DeepSpeed loads experts from a universal checkpoint by their local numbers, which is right only for "
+               "--ep 1");
+    constexpr std::string_view suffix = "_universal";
+    tag = source.tag.empty() ? fmt::format("global_step{}", source.state.step.value_or(0)) : source.tag;
+    if (tag.ends_with(suffix) && tag.size() > suffix.size())
+        tag.resize(tag.size() - suffix.size());
+    tag += universal ? suffix : "";
+}
+
+void Job::chooseGroups() {
+    const auto isNamed = [&](std::size_t member) { return source.tensors[member].kind != TensorKind::Nameless; };
+    const bool hasNames = std::ranges::all_of(
+        source.state.groups, [&](const ParameterGroup& group) { return std::ranges::all_of(group.members, isNamed); });
+    const bool isFp32 = std::ranges::none_of(
+        source.tensors, [](const Tensor& t) { return t.weightType() == DType::F16 || t.weightType() == DType::BF16; });
+    const bool staysWhole = topology.zeroStage == 0 && !universal && topology.tp * topology.pp == 1 &&
+                            source.topology.tp * source.topology.pp == 1;
+    isNameless = !hasNames && staysWhole && expertLayers.empty() && (saved.wrapper || isFp32);
+    if (hasNames || isNameless)
+        groups = source.state.groups;
+    if (groups.empty() && (topology.zeroStage > 0 || universal)) {
+        ParameterGroup& all = groups.emplace_back();
+        for (const Tensor& tensor : source.tensors)
+            if ((tensor.kind == TensorKind::Unknown || tensor.kind == TensorKind::Trainable) &&
+                isFloating(tensor.weightType()))
+                all.members.push_back(indexOf(tensor));
+        if (all.members.empty())
+            refuse("the source has no named parameters, which ZeRO needs; --names can give them");
+        builder.warn("the source names no optimizer groups, so all its floating-point parameters form one, in the "
+                     "model's order");
+    }
+    for (const Tensor& tensor : source.tensors)
+        m_kinds.push_back(tensor.kind == TensorKind::Nameless || tensor.kind == TensorKind::Frozen ? tensor.kind
+                          : tensor.kind == TensorKind::Trainable                                   ? TensorKind::Frozen
+                                                                 : TensorKind::Buffer);
+    for (ParameterGroup& group : groups) {
+        group.hyperparameters = completeHyperparameters(builder, group.hyperparameters);
+        for (const std::size_t member : group.members)
+            m_kinds[member] = isNamed(member) ? TensorKind::Trainable : TensorKind::Nameless;
+    }
+    std::vector<std::string> unknown;
+    for (const Tensor& tensor : source.tensors)
+        if (tensor.kind == TensorKind::Unknown && kindOf(tensor) == TensorKind::Buffer &&
+            isFloating(tensor.weightType()))
+            unknown.push_back(tensor.name);
+    if (isStage3() && !unknown.empty())
+        builder.warn(
+            fmt::format("the source does not tell frozen parameters from buffers; these are written as buffers: {}",
+                        joinFirst(unknown)));
+}
+
+void Job::cutTensors() {
+    m_splits.resize(source.tensors.size());
+    const bool isSame = topology.tp == source.topology.tp;
+    if (universal || !isSame)
+        builder.requireWholeTensors();
+    const SplitRules rules(source.state.other, builder.options.rules, namedTensorsOf(source));
+    if (!isSame)
+        rules.checkHeads(topology.tp);
+    for (const Tensor& tensor : source.tensors) {
+        if (tensor.kind == TensorKind::Nameless || (expertsSpanTensorRanks && expertNameOf(tensor.name)))
+            continue;
+        Split split = tensor.split ? *tensor.split : rules.ruleFor(tensor).split;
+        if (split.kind == SplitKind::Unknown && !tensor.split) {
+            if (topology.tp > 1)
+                refuseMissingRules(source, builder.options.rules);
+            continue;
+        }
+        if (!isSame || split.slices.empty()) {
+            const bool isPadded = split.vocabulary && !tensor.shape.empty();
+            // Without tensor parallelism, a vocabulary that the source does not pad stays as it is.
+            const bool keepsRows = topology.tp == 1 && !tensor.split && !rules.vocabularySize();
+            split = cutTensor(tensor, split, topology.tp,
+                              !isPadded   ? 0
+                              : keepsRows ? tensor.shape.front()
+                                          : rules.paddedVocabulary(tensor.shape.front(), topology.tp));
+        }
+        if (split.vocabulary && split.kind == SplitKind::Axis && split.axis == 0) {
+            m_paddedVocabulary = split.shapes.front().front() * topology.tp;
+            if (m_paddedVocabulary > tensor.shape.front() && !universal)
+                builder.warn(fmt::format("the vocabulary's padding, rows {} to {}, is written as zeros",
+                                         tensor.shape.front(), *m_paddedVocabulary - 1));
+        }
+        m_splits[indexOf(tensor)] = std::make_shared<const Split>(std::move(split));
+    }
+}
+
+void Job::chooseOptimizerForm() {
+    const py::Value& config = source.state.other["ds_config"];
+    DType precision = DType::F32;
+    for (const Tensor& tensor : source.tensors)
+        if (kindOf(tensor) != TensorKind::Buffer || groups.empty() || isNameless)
+            if (const DType type = tensor.weightType();
+                (type == DType::F16 || type == DType::BF16) &&
+                (precision == DType::F32 || kindOf(tensor) == TensorKind::Trainable))
+                precision = type;
+    const bool isDeepSpeed = source.format == "deepspeed" && topology.zeroStage > 0;
+    const bool wasPrefixed =
+        std::ranges::any_of(source.files, [](const File& file) { return file.name.starts_with("bf16_"); });
+    const bool hadShards = std::ranges::any_of(source.files, [](const File& file) {
+        return file.name.find("zero_pp_rank") != std::string::npos && file.name.ends_with("optim_states.pt");
+    });
+    bf16 = isDeepSpeed && hadShards ? wasPrefixed : precision == DType::BF16;
+    const bool accumulatesInFp32 = py::describe(config["data_types"]["grad_accum_dtype"]) == Json("fp32");
+    const bool keepsStage = topology.zeroStage == source.topology.zeroStage && source.details;
+    bf16Optimizer = bf16 && !groups.empty() && !isNameless &&
+                    (keepsStage                ? saved.bf16Optimizer
+                     : topology.zeroStage == 1 ? accumulatesInFp32
+                                               : topology.zeroStage == 0 && pipeline);
+    hasShards = !universal && (topology.zeroStage > 0 || bf16Optimizer);
+    m_roundRobin = (saved.roundRobin || config["zero_optimization"]["round_robin_gradients"].truth()) &&
+                   !bf16Optimizer && (topology.zeroStage == 1 || topology.zeroStage == 2);
+
+    const std::string type = optimizerTypeOf(source);
+    const bool isFusedAdam =
+        type.empty() ? !groups.empty() && groups.front().hyperparameters.find("bias_correction") &&
+                           !groups.front().hyperparameters.find("max_coeff")
+                     : (type == "adam" || type == "adamw") && !config["optimizer"]["params"]["torch_adam"].truth();
+    wrapper = saved.wrapper.value_or(precision == DType::F32                                        ? Wrapper::None
+                                     : isFusedAdam || type == "onebitadam" || type == "zerooneadam" ? Wrapper::Fused
+                                                                                                    : Wrapper::Unfused);
+    if (topology.zeroStage > 0 && !universal && (type.starts_with("onebit") || type == "zerooneadam"))
+        builder.warn(
+            "DeepSpeed's 1-bit optimizers do not run with ZeRO, so a DeepSpeed job must resume with plain Adam");
+
+    if (!source.state.lossScaler.isNone())
+        lossScale = lossScaleOf(source.state.lossScaler);
+    else
+        lossScale = {.scale = source.state.lossScale.value_or(precision == DType::F16 ? 65536 : 1),
+                     .dynamic = precision == DType::F16};
+    builder.require(fmt::format("precision: {}", bf16 ? "bf16" : precision == DType::F16 ? "fp16" : "fp32"));
+}
+
+void Job::stateRequirements() const {
+    if (universal) {
+        builder.require("checkpoint.load_universal: true, at any data-parallel size and ZeRO stage 1, 2 or 3");
+    } else {
+        builder.require(fmt::format("data-parallel size: {}", topology.dp));
+        builder.require(fmt::format("zero_optimization.stage: {}", *topology.zeroStage));
+    }
+    if (topology.tp > 1 || source.topology.tp > 1)
+        builder.require(fmt::format("tensor-parallel size: {}", topology.tp));
+    if (m_paddedVocabulary && !universal)
+        builder.require(fmt::format("padded vocabulary size: {}", *m_paddedVocabulary));
+    if (!expertLayers.empty())
+        builder.require(fmt::format("ep_size: {}, with max_group_size {} and use_data_before_expert_parallelism {}",
+                                    topology.ep, m_maxGroupSize, topology.dataBeforeExperts));
+    if (isStage3())
+        builder.require(fmt::format("zero_optimization.sub_group_size: {}", m_subGroupSize));
+    else if (hasShards && !bf16Optimizer)
+        builder.require(fmt::format("zero_optimization.round_robin_gradients: {}", m_roundRobin));
+    if (groups.empty())
+        builder.require("load_checkpoint(load_module_only=True): there is no optimizer state");
+    else
+        builder.require(fmt::format("the same {}, with their parameters in the same order",
+                                    counted(std::ssize(groups), "optimizer group")));
+
+    const bool keepsRanks = topology.tp == source.topology.tp && topology.pp == source.topology.pp && !isStage3() &&
+                            source.topology.zeroStage != 3;
+    for (const auto& [key, value] : source.state.other.items())
+        if (!keepsRanks && key.isString() && key.string().find("rng") != std::string::npos)
+            builder.warn("every rank gets the random state of rank 0");
+    if (saved.hasSideFiles)
+        builder.warn("each rank's own state in the side files (random state, local optimizer state) is not kept");
+}
+
+std::optional<Local> Job::localOf(const Tensor& tensor, Coordinates at) const {
+    Local local{&tensor, tensor.name, splitOf(tensor), nullptr, tensor.shape, at.tp};
+    if (pipeline && tensor.kind != TensorKind::Nameless) {
+        const LayerName name = *layerNameOf(tensor.name);
+        const std::set<int> stages =
+            name.number ? std::set{stageOfLayer.at(*name.number)} : tiedLayers.at(name.tie).stages;
+        if (!stages.contains(at.pp))
+            return std::nullopt;
+        local.replica = std::distance(stages.begin(), stages.find(at.pp));
+    }
+    if (const std::optional<ExpertName> expert = expertsSpanTensorRanks ? expertNameOf(tensor.name) : std::nullopt) {
+        const ExpertLayer& layer = expertLayers.at(expert->layer);
+        if (expert->number / (layer.experts / layer.ep) % topology.tp != at.tp)
+            return std::nullopt;
+    }
+    local.slice = local.split ? local.split->slices[at.tp] : wholeSlice(tensor.shape);
+    if (local.split) {
+        local.shape = local.split->shapes[at.tp];
+        if (local.split->kind != SplitKind::Axis && local.split->kind != SplitKind::Unknown)
+            local.replica = local.replica * topology.tp + at.tp;
+    }
+    return local;
+}
+
+std::vector<Local> Job::localsOf(Coordinates at) const {
+    std::vector<Local> locals;
+    for (const Tensor& tensor : source.tensors)
+        if (std::optional<Local> local =
+                tensor.kind != TensorKind::Nameless && tensor.bestWeights() ? localOf(tensor, at) : std::nullopt)
+            locals.push_back(std::move(*local));
+    return locals;
+}
+
+void Job::place(const Local& local, std::string_view role, DType dtype, Placement placement, std::size_t copy,
+                std::size_t copies) const {
+    const Content* values = local.tensor->find(role);
+    if (!values && role::isMoment(role))
+        return builder.warn("parameters that have no optimizer state yet get zero moments");
+    values = values ? values : local.tensor->bestWeights();
+    Part part{local.slice, std::move(placement)};
+    const SplitKind kind = local.split ? local.split->kind : SplitKind::Axis;
+    if ((kind == SplitKind::Average || kind == SplitKind::Sum) && values && topology.tp == source.topology.tp &&
+        std::ssize(values->replicas) == topology.tp)
+        part.origin = local.tp;
+    else if (kind == SplitKind::Sum && local.tp > 0 && !role::isMoment(role))
+        return; // rank 0 holds the sum, and the others zeros
+    builder.addPart(*local.tensor, role, dtype, local.replica * copies + copy, std::move(part));
+}
+
+py::Value Job::addTensor(FileId file, const Local& local, std::string_view role, DType dtype, std::size_t copy,
+                         std::size_t copies) const {
+    const TargetBuilder::Slot slot = builder.addSlot(file, dtype, local.count(), Record::Slack::Padding);
+    place(local, role, dtype, Placement::whole(local.count(), slot.address), copy, copies);
+    return slot.view(local.shape);
+}
+
+py::Value Job::lossScaler() const {
+    const py::Value complete = makeLossScaler(lossScale);
+    py::Value scaler = source.state.lossScaler;
+    if (!scaler.find("cur_scale"))
+        return complete;
+    for (const auto& [key, value] : complete.node()->call->state->items()) // older releases had fewer attributes
+        scaler = scaler.find(key.string()) ? scaler : scaler.with(key.string(), value);
+    return scaler;
+}
+
+py::Value Job::clientStateOf(Coordinates at) const {
+    const bool keepsRanks = topology.tp == source.topology.tp && topology.pp == source.topology.pp &&
+                            std::ssize(saved.clientStates) == topology.tp * topology.pp;
+    py::Value state = keepsRanks ? saved.clientStates[modelRank(at)] : source.state.other;
+    const py::Value padded = m_paddedVocabulary ? py::Value(*m_paddedVocabulary) : py::Value();
+    const py::Value& args = state["args"];
+    state =
+        updated(state, {{"args", updated(args, {{"tensor_model_parallel_size", topology.tp},
+                                                {"model_parallel_size", topology.tp},
+                                                {"pipeline_model_parallel_size", topology.pp},
+                                                {"pipe_parallel_size", pipeline ? py::Value(topology.pp) : py::Value()},
+                                                {"data_parallel_size", topology.dp},
+                                                {"world_size", topology.ranks()},
+                                                {"moe_expert_parallel_size", topology.ep},
+                                                {"padded_vocab_size", padded}})}});
+    for (const std::string_view key : {"universal_checkpoint_info", "checkpoint_info"}) {
+        py::Value info = updated(state[key], {{"padded_vocab_size", padded}});
+        if (info.isMapping() && topology.tp != source.topology.tp)
+            info = info.without({"sub_param_shard_widths"});
+        state = updated(state, {{key, info}});
+    }
+    if (const py::Value config = state["ds_config"]; config.isMapping()) {
+        py::Value zero = (config["zero_optimization"].isMapping() ? config["zero_optimization"] : py::makeDict())
+                             .with("stage", *topology.zeroStage);
+        if (isStage3())
+            zero = zero.with("sub_group_size", m_subGroupSize);
+        state =
+            state.with("ds_config", config.with("zero_optimization", updated(zero, {{"elastic_checkpoint", false}})));
+    }
+    if (!builder.options.rules.empty())
+        state = state.with(storedRulesKey, builder.options.rules);
+    return state;
+}
+
+void write(TargetBuilder& builder) {
+    const Job job(builder, false);
+    for (int pp = 0; pp < job.topology.pp; ++pp) {
+        for (int tp = 0; tp < job.topology.tp; ++tp) {
+            const RankGroups groups = job.groupsOf({0, tp, pp});
+            writeModel(job, {0, tp, pp}, groups);
+            if (job.hasShards)
+                writeShards(job, {0, tp, pp}, groups);
+        }
+    }
+    builder.addCompanions(job.tag + "/");
+    builder.appendBytes(builder.addFile("latest"), job.tag);
+}
+
+} // namespace shardscope::deepspeed

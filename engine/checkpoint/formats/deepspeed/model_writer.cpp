@@ -1,0 +1,233 @@
+#include "engine/checkpoint/formats/deepspeed/job.h"
+
+namespace shardscope::deepspeed {
+namespace {
+
+class ModelWriter {
+public:
+    ModelWriter(const Job& job, Coordinates at, const RankGroups& groups)
+        : m_job(job), m_builder(job.builder), m_at(at), m_groups(groups), m_locals(job.localsOf(at)),
+          m_model(job.modelRank(at)) {}
+
+    FileId run() {
+        const bool hasLayerFiles = m_job.pipeline && m_job.expertLayers.empty();
+        m_file = m_job.addFile(m_job.isStage3() ? rankModelFileName(0, m_model) : modelFileName(m_model), m_at);
+        const py::Value module = hasLayerFiles ? py::Value() : moduleDict();
+        py::Items root = layoutItems(module);
+        if (!m_job.expertLayers.empty())
+            root.emplace_back("num_experts", writeExperts());
+        const py::Value client = m_job.clientStateOf(m_at);
+        for (const auto& item : client.items())
+            if (!item.first.isString() || std::ranges::none_of(root, [&](const auto& own) {
+                    return own.first.isString() && own.first.string() == item.first.string();
+                }))
+                root.push_back(item);
+        if (!client.find("skipped_steps"))
+            root.emplace_back("skipped_steps", 0);
+        m_builder.appendArchive(m_file, py::makeDict(std::move(root)));
+        if (m_job.isStage3())
+            addOtherRanks();
+        if (hasLayerFiles)
+            writeLayers();
+        return m_file;
+    }
+
+private:
+    /// What every data-parallel rank has in its own ZeRO-3 model file.
+    struct PerRank {
+        const Local* local;
+        Address address;
+    };
+
+    TensorKind kindOf(const Local& local) const { return m_job.kindOf(*local.tensor); }
+
+    py::Value weightOf(const Local& local) {
+        const DType dtype = local.tensor->weightType();
+        if (!m_job.isStage3())
+            return m_job.addTensor(m_file, local, role::weight, dtype);
+        if (kindOf(local) != TensorKind::Buffer)
+            return py::makeTensor(
+                m_placeholders.try_emplace(dtype, std::make_shared<py::Storage>(py::Storage{.dtype = dtype}))
+                    .first->second,
+                dtype, {0});
+        const TargetBuilder::Slot slot = m_builder.addSlot(m_file, dtype, local.count());
+        m_buffers.push_back({&local, slot.address});
+        return slot.view(local.shape);
+    }
+
+    py::Value moduleDict() {
+        py::Items items;
+        for (const Local& local : m_locals) {
+            if (expertNameOf(local.name))
+                continue;
+            const py::Value weight = weightOf(local);
+            items.emplace_back(local.name, weight);
+            for (const std::string& alias : local.tensor->aliases)
+                items.emplace_back(alias, weight);
+            if (kindOf(local) == TensorKind::Frozen)
+                m_frozen.emplace_back(&local, weight);
+        }
+        const py::Items& extras = m_job.source.state.moduleExtras;
+        items.insert(items.end(), extras.begin(), extras.end());
+        const py::Value module = py::makeOrderedDict(std::move(items));
+        module.node()->call->state = m_job.saved.moduleAttributes;
+        return module;
+    }
+
+    py::Value parameterShapes() const {
+        if (m_job.groups.empty() || m_job.isNameless)
+            return {};
+        py::List groups;
+        for (const FlatGroup& flat : m_groups.flat) {
+            py::Items shapes;
+            for (const Local& member : flat.shares.front())
+                shapes.emplace_back(member.name, py::makeSize(member.shape));
+            groups.push_back(py::makeOrderedDict(std::move(shapes)));
+        }
+        return py::makeList(std::move(groups));
+    }
+
+    py::Items layoutItems(const py::Value& module) {
+        const Topology& topology = m_job.topology;
+        py::List buffers;
+        py::Items ties;
+        for (const Local& local : m_locals) {
+            if (kindOf(local) == TensorKind::Buffer && (local.tensor->kind == TensorKind::Buffer || m_job.hasShards))
+                buffers.emplace_back(local.name);
+            else
+                for (const std::string& alias : local.tensor->aliases)
+                    ties.emplace_back(alias, local.name);
+        }
+        py::Items frozenShapes;
+        py::Items fragments;
+        for (auto [local, weight] : m_frozen) {
+            if (m_job.isStage3()) {
+                const Index share = ceilDiv(local->count(), topology.dp);
+                const TargetBuilder::Slot slot =
+                    m_builder.addSlot(m_file, local->tensor->weightType(), share, Record::Slack::Padding);
+                m_fragments.push_back({local, slot.address});
+                weight = slot.view({share});
+            }
+            frozenShapes.emplace_back(local->name, py::makeSize(local->shape));
+            fragments.emplace_back(local->name, weight);
+        }
+        // A loader that finds fragments wants one for each of its frozen parameters, so none are better than a guess.
+        const bool listsFrozen = topology.zeroStage >= 2 && !m_job.universal && !fragments.empty();
+        const bool isWrapped = !m_job.hasShards && !m_job.universal && !m_job.groups.empty();
+        return {
+            {"module", module},
+            {"buffer_names", py::makeList(std::move(buffers))},
+            {"optimizer", isWrapped ? wrappedOptimizer(m_job, m_file, m_groups) : py::Value()},
+            {"param_shapes", parameterShapes()},
+            {"frozen_param_shapes", listsFrozen ? py::makeOrderedDict(std::move(frozenShapes)) : py::Value()},
+            {"shared_params", py::makeDict(std::move(ties))},
+            {"frozen_param_fragments", listsFrozen ? py::makeOrderedDict(std::move(fragments)) : py::Value()},
+            {"lr_scheduler", m_job.source.state.scheduler},
+            {"global_steps", m_job.source.state.step.value_or(0)},
+            {"dp_world_size", topology.dp},
+            {"mp_world_size", topology.tp * topology.pp},
+            {"checkpoint_parallel_dimensions", py::makeDict({{"pp_degree", topology.pp}, {"tp_degree", topology.tp}})},
+            {"ds_version", writtenVersion}};
+    }
+
+    void addOtherRanks() const {
+        const int ranks = m_job.topology.dp;
+        std::vector<FileId> files{m_file};
+        for (int dp = 1; dp < ranks; ++dp)
+            files.push_back(m_builder.addTwin(m_file, m_job.tag + "/" + rankModelFileName(dp, m_model),
+                                              m_job.topology.rankOf({dp, m_at.tp, m_at.pp})));
+        for (const auto& [local, address] : m_buffers)
+            for (int dp = 0; dp < ranks; ++dp)
+                m_job.place(*local, role::weight, local->tensor->weightType(),
+                            Placement::whole(local->count(), {files[dp], address.record}), dp, ranks);
+        for (const auto& [local, address] : m_fragments) {
+            auto shards = std::make_shared<Shards>();
+            for (const FileId file : files)
+                shards->push_back({file, address.record});
+            m_job.place(*local, role::weight, local->tensor->weightType(),
+                        Placement::splitEvenly(local->count(), std::move(shards), 0));
+        }
+    }
+
+    /// `key` turns the name of a tensor into its key in the file.
+    void writeStateDict(const std::string& name, const std::vector<const Local*>& locals,
+                        const std::function<std::string(const std::string&)>& key, py::Items items = {},
+                        std::size_t copy = 0, std::size_t copies = 1) const {
+        const FileId file = m_job.addFile(name, m_at);
+        for (const Local* local : locals) {
+            const py::Value weight =
+                m_job.addTensor(file, *local, role::weight, local->tensor->weightType(), copy, copies);
+            items.emplace_back(key(local->name), weight);
+            for (const std::string& alias : local->tensor->aliases)
+                items.emplace_back(key(alias), weight);
+        }
+        m_builder.appendArchive(file, py::makeOrderedDict(std::move(items)));
+    }
+
+    /// Returns the number of experts in each layer.
+    py::Value writeExperts() const {
+        std::vector<std::string> layers;
+        std::map<std::pair<int, int>, std::vector<const Local*>> experts;
+        for (const Local& local : m_locals) {
+            if (const std::optional<ExpertName> name = expertNameOf(local.name)) {
+                if (std::ranges::find(layers, name->layer) == layers.end())
+                    layers.push_back(name->layer);
+                experts[{static_cast<int>(std::ranges::find(layers, name->layer) - layers.begin()), name->number}]
+                    .push_back(&local);
+            }
+        }
+        for (const auto& [at, locals] : experts)
+            writeStateDict(expertFileName(at.first, at.second, m_model), locals, std::identity());
+        py::List counts;
+        for (const std::string& layer : layers)
+            counts.emplace_back(m_job.expertLayers.at(layer).experts);
+        return py::makeList(std::move(counts));
+    }
+
+    void writeLayers() const {
+        std::map<int, std::vector<const Local*>> layers;
+        std::map<int, std::pair<std::size_t, std::size_t>> copies;
+        for (const Local& local : m_locals) {
+            const LayerName name = *layerNameOf(local.name);
+            const std::set<int> files = name.number ? std::set{*name.number} : m_job.tiedLayers.at(name.tie).files;
+            for (const int layer : files) {
+                layers[layer].push_back(&local);
+                copies[layer] = {std::distance(files.begin(), files.find(layer)), files.size()};
+            }
+        }
+        std::map<int, py::Items> extras;
+        for (const auto& [name, value] : m_job.source.state.moduleExtras)
+            if (const std::optional<LayerName> parsed = layerNameOf(name.string()); parsed && parsed->number)
+                extras[*parsed->number].emplace_back(parsed->key, value);
+        const bool hasModelAxis =
+            m_job.saved.layerFilesHaveModelAxis &&
+            (m_job.saved.pipeline || m_job.source.state.other.find("args") || !m_job.tiedLayers.empty());
+        const auto keyOf = [](const std::string& name) { return layerNameOf(name)->key; };
+        for (const auto& [layer, stage] : m_job.stageOfLayer)
+            if (stage == m_at.pp)
+                writeStateDict(
+                    layerFileName(layer, hasModelAxis || m_job.topology.tp > 1 ? std::optional(m_at.tp) : std::nullopt),
+                    layers[layer], keyOf, extras[layer], copies[layer].first,
+                    std::max<std::size_t>(copies[layer].second, 1));
+    }
+
+    const Job& m_job;
+    TargetBuilder& m_builder;
+    Coordinates m_at;
+    const RankGroups& m_groups;
+    std::vector<Local> m_locals;
+    int m_model;
+    FileId m_file = 0;
+    std::map<DType, std::shared_ptr<py::Storage>> m_placeholders;
+    std::vector<std::pair<const Local*, py::Value>> m_frozen;
+    std::vector<PerRank> m_buffers;
+    std::vector<PerRank> m_fragments;
+};
+
+} // namespace
+
+FileId writeModel(const Job& job, Coordinates at, const RankGroups& groups) {
+    return ModelWriter(job, at, groups).run();
+}
+
+} // namespace shardscope::deepspeed

@@ -1,0 +1,292 @@
+#include "engine/checkpoint/formats/deepspeed/job.h"
+#include "engine/checkpoint/formats/optimizer_defaults.h"
+#include "engine/checkpoint/formats/state_dict.h"
+
+namespace shardscope::deepspeed {
+namespace {
+
+struct Vector {
+    std::string role;
+    DType dtype;
+};
+
+DType masterTypeOf(const Tensor& tensor) {
+    const Content* master = tensor.find(role::master);
+    return master ? master->dtype : tensor.weightType() == DType::F64 ? DType::F64 : DType::F32;
+}
+
+/// The master, and then every moment that a member has, in the widest type that one has it in.
+std::vector<Vector> vectorsOf(const std::vector<std::vector<Local>>& shares) {
+    std::vector<Vector> vectors;
+    const auto add = [&](std::string_view role, DType dtype) {
+        const auto known = std::ranges::find(vectors, role, &Vector::role);
+        if (known == vectors.end())
+            vectors.push_back({std::string(role), dtype});
+        else if (known->dtype != dtype)
+            known->dtype = known->dtype == DType::F64 || dtype == DType::F64 ? DType::F64 : DType::F32;
+    };
+    for (const std::vector<Local>& share : shares) {
+        for (const Local& member : share) {
+            add(role::master, masterTypeOf(*member.tensor));
+            for (const Content& content : member.tensor->contents)
+                if (role::isMoment(content.role))
+                    add(content.role, content.dtype);
+        }
+    }
+    return vectors.empty() ? std::vector<Vector>{{std::string(role::master), DType::F32}} : vectors;
+}
+
+py::Value stageValue(int stage) {
+    return py::makeCall(py::makeGlobal("deepspeed.runtime.zero.config", "ZeroStageEnum"), {stage});
+}
+
+py::Value stateDict(py::Items state, py::Value groups) {
+    return py::makeDict({{"state", py::makeDict(std::move(state))}, {"param_groups", std::move(groups)}});
+}
+
+class ShardWriter {
+public:
+    ShardWriter(const Job& job, Coordinates at, const RankGroups& groups)
+        : m_job(job), m_builder(job.builder), m_at(at), m_groups(groups) {
+        for (const FlatGroup& flat : groups.flat) {
+            Group& group = m_flat.emplace_back(
+                Group{flat.shares, vectorsOf(flat.shares), job.topology, scalarStateOf(job, flat.shares.front())});
+            group.topology.ep = static_cast<int>(flat.shares.size());
+            const Index partitions = job.topology.dp / group.topology.ep;
+            for (const Local& member : flat.shares.front())
+                group.starts.push_back(checkedAdd(
+                    group.starts.back(), job.isStage3() ? ceilDiv(member.count(), partitions) : member.count()));
+            group.size =
+                job.isStage3() ? group.starts.back() : roundUp(group.starts.back(), 2 * partitions) / partitions;
+            group.addresses.assign(flat.shares.size(), std::vector(group.vectors.size(), Shards(partitions)));
+        }
+    }
+
+    void run() {
+        const py::Value config = m_job.clientStateOf(m_at)["ds_config"];
+        FileId first = 0;
+        for (int dp = 0; dp < m_job.topology.dp; ++dp) {
+            const Coordinates at{dp, m_at.tp, m_at.pp};
+            const std::string name = shardFileName(m_job.bf16, dp, m_job.modelRank(at));
+            if (dp > 0 && m_job.isStage3()) { // all ranks' headers are the same
+                const FileId twin = m_builder.addTwin(first, m_job.tag + "/" + name, m_job.topology.rankOf(at));
+                for (Group& group : m_flat)
+                    for (Shards& shards : group.addresses.front())
+                        shards[dp] = {twin, shards.front().record};
+                continue;
+            }
+            first = m_job.addFile(name, at);
+            m_builder.appendArchive(first, py::makeDict({{"optimizer_state_dict", wrapperState(first, dp)},
+                                                         {"ds_config", config},
+                                                         {"ds_version", writtenVersion}}));
+        }
+        for (Group& group : m_flat)
+            placeMembers(group);
+    }
+
+private:
+    struct Group {
+        const std::vector<std::vector<Local>>& shares;
+        std::vector<Vector> vectors;
+        /// With this group's expert degree.
+        Topology topology;
+        py::Value scalars;
+        /// Of each member and of the end: in the whole flat group, or under ZeRO-3 in one partition.
+        std::vector<Index> starts{0};
+        Index size = 0;
+        /// By share and vector.
+        std::vector<std::vector<Shards>> addresses;
+    };
+
+    static py::Value mappingOf(const Group& group, Range partition) {
+        py::Items fragments;
+        auto member = std::ranges::upper_bound(group.starts, partition.begin) - group.starts.begin() - 1;
+        for (; member + 1 < std::ssize(group.starts) && group.starts[member] < partition.end; ++member) {
+            const Range held = intersect(Range{group.starts[member], group.starts[member + 1]}, partition);
+            if (!held.empty())
+                fragments.emplace_back(
+                    group.shares.front()[member].name,
+                    py::makeInstance("deepspeed.utils.tensor_fragment", "fragment_address",
+                                     py::makeDict({{"numel", held.size()}, {"start", held.begin - partition.begin}})));
+        }
+        return py::makeOrderedDict(std::move(fragments));
+    }
+
+    py::Value wrapperState(FileId file, int dp) {
+        py::Items states;
+        py::List masters;
+        py::List paddings;
+        py::List counts;
+        py::List mappings;
+        for (Group& group : m_flat) {
+            const Index partitions = group.topology.dp / group.topology.ep;
+            const Index place = group.topology.expertReplicaOf(dp);
+            const Range partition{place * group.size, (place + 1) * group.size};
+            const Index padding =
+                m_job.isStage3() ? 0 : std::clamp<Index>(partition.end - group.starts.back(), 0, group.size);
+            py::Items state = group.scalars.items();
+            for (std::size_t index = 0; index < group.vectors.size(); ++index) {
+                const TargetBuilder::Slot slot =
+                    m_builder.addSlot(file, group.vectors[index].dtype, group.size, Record::Slack::Padding);
+                group.addresses[group.topology.expertRankOf(dp)][index][place] = slot.address;
+                if (index == 0)
+                    masters.push_back(slot.view({group.size - (m_job.bf16Optimizer ? 0 : padding)}));
+                else
+                    state.emplace_back(group.vectors[index].role, slot.view({group.size}));
+            }
+            if (!state.empty())
+                states.emplace_back(masters.size() - 1, py::makeDict(std::move(state)));
+            paddings.emplace_back(!m_job.bf16Optimizer      ? padding
+                                  : place + 1 == partitions ? partition.end - group.starts.back()
+                                                            : 0);
+            counts.emplace_back(partitions);
+            if (!m_job.isStage3())
+                mappings.push_back(mappingOf(group, partition));
+        }
+        const py::Value base = stateDict(std::move(states), flatParameterGroups(m_groups));
+        py::Items items;
+        if (!m_job.bf16Optimizer)
+            items = {{"loss_scaler", m_job.lossScaler()},
+                     {"dynamic_loss_scale", m_job.lossScale.dynamic},
+                     {"overflow", false},
+                     {"zero_stage", stageValue(*m_job.topology.zeroStage)}};
+        if (!m_job.isStage3() && !m_job.saved.gradientClipping.isNone())
+            items.emplace_back("clip_grad", m_job.saved.gradientClipping);
+        if (m_job.isStage3())
+            items.insert(items.end(), {{"partition_count", m_job.topology.dp},
+                                       {"optimizer_state_dict", base},
+                                       {"fp32_flat_groups", py::makeList(std::move(masters))}});
+        else
+            items.insert(items.end(), {{"base_optimizer_state", base},
+                                       {"single_partition_of_fp32_groups", py::makeList(std::move(masters))},
+                                       {"group_paddings", py::makeList(std::move(paddings))},
+                                       {"partition_count", py::makeList(std::move(counts))},
+                                       {"ds_version", writtenVersion},
+                                       {"param_slice_mappings", py::makeList(std::move(mappings))}});
+        return py::makeDict(std::move(items));
+    }
+
+    void placeMembers(Group& group) const {
+        for (std::size_t share = 0; share < group.shares.size(); ++share) {
+            for (std::size_t index = 0; index < group.vectors.size(); ++index) {
+                const auto shards = std::make_shared<const Shards>(std::move(group.addresses[share][index]));
+                for (std::size_t position = 0; position < group.shares[share].size(); ++position) {
+                    const Local& member = group.shares[share][position];
+                    const Index start = group.starts[position];
+                    m_job.place(member, group.vectors[index].role, group.vectors[index].dtype,
+                                m_job.isStage3() ? Placement::splitEvenly(member.count(), shards, start)
+                                                 : Placement::inFlatGroup(member.count(), shards, group.size, start));
+                }
+            }
+        }
+    }
+
+    const Job& m_job;
+    TargetBuilder& m_builder;
+    Coordinates m_at;
+    const RankGroups& m_groups;
+    std::vector<Group> m_flat;
+};
+
+/// One entry of `state` for the members, which lie end to end in it. Returns the master.
+py::Value addWholeState(const Job& job, FileId file, const std::vector<Local>& members, const Shape& shape,
+                        py::Items& states, Index key) {
+    py::Value master;
+    py::Items state = scalarStateOf(job, members).items();
+    for (const Vector& vector : vectorsOf({members})) {
+        if (vector.role == role::master && job.wrapper == Wrapper::None)
+            continue;
+        const TargetBuilder::Slot slot = job.builder.addSlot(file, vector.dtype, elementsOf(shape));
+        Address address = slot.address;
+        for (const Local& member : members) {
+            job.place(member, vector.role, vector.dtype, Placement::whole(member.count(), address));
+            address.element += member.count();
+        }
+        if (vector.role == role::master)
+            master = slot.view(shape);
+        else
+            state.emplace_back(vector.role, slot.view(shape));
+    }
+    if (!state.empty())
+        states.emplace_back(key, py::makeDict(std::move(state)));
+    return master;
+}
+
+} // namespace
+
+py::Value scalarStateOf(const Job& job, const std::vector<Local>& members) {
+    const Tensor* furthest = nullptr;
+    std::set<std::optional<Index>> steps;
+    const py::Node* previous = nullptr;
+    for (const Local& member : members) {
+        const py::Value& scalars = member.tensor->scalars;
+        if (furthest && scalars.node() == previous)
+            continue;
+        previous = scalars.node();
+        const std::optional<Index> step = stepOf(scalars["step"]);
+        if (!furthest || step > *steps.rbegin())
+            furthest = member.tensor;
+        steps.insert(step);
+    }
+    steps.erase(std::nullopt);
+    if (steps.size() > 1)
+        job.builder.warn("parameters of one flat group were at different optimizer steps; all get the latest");
+    return furthest ? shardscope::scalarStateOf(job.source, *furthest) : py::makeDict();
+}
+
+py::Value flatParameterGroups(const RankGroups& groups) {
+    std::vector<py::List> positions(groups.hyperparameters.size());
+    for (std::size_t index = 0; index < groups.flat.size(); ++index)
+        positions[groups.flat[index].saved].emplace_back(index);
+    py::List saved;
+    for (std::size_t index = 0; index < positions.size(); ++index)
+        saved.push_back(groups.hyperparameters[index].with("params", py::makeList(std::move(positions[index]))));
+    return py::makeList(std::move(saved));
+}
+
+void writeShards(const Job& job, Coordinates at, const RankGroups& groups) {
+    ShardWriter(job, at, groups).run();
+}
+
+py::Value wrappedOptimizer(const Job& job, FileId file, const RankGroups& groups) {
+    py::Items states;
+    py::List masters;
+    py::List saved;
+    Index next = 0;
+    for (const FlatGroup& flat : groups.flat) {
+        const std::vector<Local>& members = flat.shares.front();
+        py::List keys;
+        py::List own;
+        Index total = 0;
+        for (const Local& member : members) {
+            total += member.count();
+            if (job.wrapper != Wrapper::Fused)
+                own.push_back(
+                    addWholeState(job, file, {member}, member.shape, states, keys.emplace_back(next++).integer()));
+        }
+        masters.push_back(job.wrapper == Wrapper::Fused
+                              ? addWholeState(job, file, members, {total}, states, keys.emplace_back(next++).integer())
+                              : py::makeList(std::move(own)));
+        saved.push_back(groups.hyperparameters[flat.saved].with("params", py::makeList(std::move(keys))));
+    }
+    py::Value base = stateDict(std::move(states), py::makeList(std::move(saved)));
+    if (job.wrapper == Wrapper::None)
+        return base;
+    const LossScale& scale = job.lossScale;
+    const py::Value& configured = job.source.state.other["ds_config"]["gradient_clipping"];
+    constexpr double defaultClipping = 1.0;
+    return py::makeDict(
+        {{"dynamic_loss_scale", scale.dynamic},
+         {"cur_scale", scale.scale},
+         {"cur_iter", scale.iteration},
+         {"last_overflow_iter", scale.lastOverflow},
+         {"scale_factor", scale.factor},
+         {"scale_window", scale.window},
+         {"optimizer_state_dict", base},
+         {job.wrapper == Wrapper::Fused ? "fp32_groups_flat" : "fp32_groups", py::makeList(std::move(masters))},
+         {"clip_grad", !job.saved.gradientClipping.isNone() ? job.saved.gradientClipping
+                       : configured.isNumber()              ? configured
+                                                            : defaultClipping}});
+}
+
+} // namespace shardscope::deepspeed

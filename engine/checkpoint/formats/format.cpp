@@ -1,0 +1,64 @@
+#include "engine/checkpoint/formats/format.h"
+
+#include "engine/support/text.h"
+
+namespace shardscope {
+
+Listing Listing::of(const fs::path& folder) {
+    Listing listing{folder};
+    listing.include(folder);
+    return listing;
+}
+
+void Listing::include(const fs::path& other) {
+    std::error_code error;
+    fs::directory_iterator entries(other, error);
+    if (error)
+        refuse("cannot list {}: {}", other.string(), error.message());
+    for (const fs::directory_entry& entry : entries) {
+        if (entry.is_directory(error))
+            folders.insert(entry.path().filename());
+        else
+            files.emplace(entry.path().filename(), entry.path());
+    }
+}
+
+bool isPlainName(std::string_view name) {
+    return !name.empty() && name != "." && name != ".." && name.size() <= 255 &&
+           name.find_first_of(std::string_view("/\0", 2)) == std::string_view::npos;
+}
+
+bool isCompanion(std::string_view name) {
+    constexpr std::string_view names[] = {"config.json",
+                                          "generation_config.json",
+                                          "adapter_config.json",
+                                          "special_tokens_map.json",
+                                          "added_tokens.json",
+                                          "vocab.json",
+                                          "vocab.txt",
+                                          "merges.txt",
+                                          "spiece.model",
+                                          "sentencepiece.bpe.model",
+                                          "preprocessor_config.json",
+                                          "processor_config.json"};
+    return name.starts_with("tokenizer") || name.starts_with("chat_template.") ||
+           std::ranges::find(names, name) != std::end(names);
+}
+
+std::optional<std::vector<int>> matchNumbers(std::string_view name, std::string_view pattern) {
+    std::vector<int> numbers;
+    for (std::size_t hole = pattern.find("{}"); hole != std::string_view::npos; hole = pattern.find("{}")) {
+        if (!name.starts_with(pattern.substr(0, hole)))
+            return std::nullopt;
+        name.remove_prefix(hole);
+        pattern.remove_prefix(hole + 2);
+        const std::size_t digits = std::min(name.find_first_not_of("0123456789"), name.size());
+        if (digits == 0 || digits > 9)
+            return std::nullopt;
+        numbers.push_back(static_cast<int>(*parseIndex(name.substr(0, digits))));
+        name.remove_prefix(digits);
+    }
+    return name == pattern ? std::optional(std::move(numbers)) : std::nullopt;
+}
+
+} // namespace shardscope

@@ -1,0 +1,56 @@
+#include "engine/checkpoint/formats/registry.h"
+
+#include "engine/checkpoint/formats/deepspeed/deepspeed.h"
+#include "engine/checkpoint/formats/whole/whole.h"
+#include "engine/support/text.h"
+
+namespace shardscope {
+
+const std::vector<Format>& formats() {
+    static const std::vector<Format> all{
+        {"deepspeed", "DeepSpeed (ZeRO 0-3, pipeline, tensor and expert parallel)", deepspeed::recognises,
+         deepspeed::read, deepspeed::write},
+        {"huggingface", "Hugging Face folders", whole::recognisesFolder, whole::read, whole::writeFolder, true},
+        {"safetensors", "safetensors", whole::recognisesSafetensors, whole::read, whole::writeSafetensors, true},
+        {"torch", "torch.save files", whole::recognisesTorch, whole::read, whole::writeTorch, true},
+    };
+    return all;
+}
+
+const std::vector<TagMarker>& tagMarkers() {
+    constexpr auto itself = [](std::string_view content) { return std::string(content); };
+    constexpr auto iteration = [](std::string_view content) {
+        const std::optional<Index> number = parseIndex(content);
+        return number ? fmt::format("iter_{:07}", *number) : std::string(content);
+    };
+    static const std::vector<TagMarker> all{
+        {"latest", itself}, {"latest_universal", itself}, {"latest_checkpointed_iteration.txt", iteration}};
+    return all;
+}
+
+bool isCheckpointFileName(std::string_view name) {
+    return whole::hasCheckpointExtension(name);
+}
+
+std::string describeForeign(const Listing& listing) {
+    constexpr std::pair<std::string_view, std::string_view> endings[] = {
+        {".ortcp", "ONNX Runtime's HDF5 checkpoint"},
+        {".gguf", "a GGUF model"},
+        {".onnx", "an ONNX model"},
+        {".h5", "an HDF5 file"},
+        {".msgpack", "a Flax checkpoint"},
+        {"_CHECKPOINT_METADATA", "an Orbax checkpoint"},
+        {".data-00000-of-00001", "a TensorFlow checkpoint"},
+        {".nemo", "a NeMo archive, which must be unpacked first"}};
+    for (const auto& [ending, description] : endings)
+        for (const auto& [name, path] : listing.files)
+            if (name.ends_with(ending) && (listing.chosen.empty() || listing.chosen == name))
+                return fmt::format("{} ({})", description, name);
+    const auto isMegatronRank = [](const std::string& name) { return name.starts_with("mp_rank_00"); };
+    if (listing.chosen.empty() && std::ranges::any_of(listing.folders, isMegatronRank))
+        return "Megatron-LM's `torch` format (mp_rank_00 folders); Megatron's --ckpt-convert-format torch_dist makes "
+               "it readable";
+    return {};
+}
+
+} // namespace shardscope

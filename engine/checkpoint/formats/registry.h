@@ -1,0 +1,22 @@
+#pragma once
+
+// What finding a checkpoint on disk needs to know about the formats, beside formats().
+
+#include "engine/checkpoint/formats/format.h"
+
+namespace shardscope {
+
+/// A file in a save folder that says which of its folders is the latest.
+struct TagMarker {
+    std::string_view file;
+    std::string (*folderOf)(std::string_view content);
+};
+const std::vector<TagMarker>& tagMarkers();
+
+/// Whether a lone file of this name is likely a checkpoint.
+bool isCheckpointFileName(std::string_view name);
+
+/// Names a format that is known but not read; empty for anything else.
+std::string describeForeign(const Listing& listing);
+
+} // namespace shardscope

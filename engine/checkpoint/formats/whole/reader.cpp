@@ -1,0 +1,393 @@
+#include "engine/checkpoint/containers/safetensors_file.h"
+#include "engine/checkpoint/formats/note.h"
+#include "engine/checkpoint/formats/state_dict.h"
+#include "engine/checkpoint/formats/whole/whole.h"
+#include "engine/support/text.h"
+
+#include <unordered_set>
+
+namespace shardscope::whole {
+namespace {
+
+constexpr std::string_view indexSuffix = ".index.json";
+constexpr std::string_view modelFiles[] = {"model.safetensors", "pytorch_model.bin", "adapter_model.safetensors",
+                                           "adapter_model.bin", "diffusion_pytorch_model.safetensors"};
+
+/// "model-00002-of-00006.safetensors" is shard 2 of 6 of "model.safetensors".
+struct ShardName {
+    std::string stem;
+    std::string extension;
+    int count = 0;
+};
+
+std::optional<ShardName> shardNameOf(const std::string& name) {
+    const std::string stem = fs::path(name).stem();
+    constexpr std::size_t length = std::string_view("-00002-of-00006").size();
+    const auto numbers =
+        stem.size() > length ? matchNumbers(stem.substr(stem.size() - length), "-{}-of-{}") : std::nullopt;
+    return numbers ? std::optional(
+                         ShardName{stem.substr(0, stem.size() - length), fs::path(name).extension(), numbers->back()})
+                   : std::nullopt;
+}
+
+/// The index, lone file or one shard that stands for the folder's model; empty if there is none.
+std::string mainFileOf(const Listing& listing) {
+    if (!listing.chosen.empty()) {
+        const std::optional<ShardName> shard = shardNameOf(listing.chosen);
+        const std::string index = shard ? shard->stem + shard->extension + std::string(indexSuffix) : "";
+        const bool isSideFile = listing.chosen == "config.json" || listing.chosen == "trainer_state.json";
+        if (!isSideFile)
+            return listing.has(index) ? index : shard || listing.chosen.ends_with(indexSuffix) ? listing.chosen : "";
+    }
+    for (const std::string_view name : modelFiles)
+        for (const std::string& candidate : {std::string(name) + std::string(indexSuffix), std::string(name)})
+            if (listing.has(candidate))
+                return candidate;
+    for (const auto& [name, path] : listing.files)
+        if (name.ends_with(".safetensors" + std::string(indexSuffix)))
+            return name;
+    for (const auto& [name, path] : listing.files)
+        if (shardNameOf(name) && hasCheckpointExtension(name))
+            return name;
+    return {};
+}
+
+std::string firstBytesOf(const Listing& listing) {
+    const auto file = listing.files.find(listing.chosen);
+    if (file == listing.files.end())
+        return {};
+    const FileHandle handle = FileHandle::openToRead(file->second);
+    return ByteSource(handle, 0, handle.stamp().size).readUpTo(0, 32);
+}
+
+class Reader {
+public:
+    explicit Reader(LayoutBuilder& builder) : m_builder(builder), m_state(builder.layout.state) {}
+
+    void run() {
+        const std::string main = mainFileOf(m_builder.listing);
+        if (main.ends_with(indexSuffix))
+            readIndexed(main);
+        else if (const std::optional<ShardName> shard = shardNameOf(main))
+            readNumbered(*shard);
+        else
+            readOne(m_builder.expect(main.empty() ? m_builder.listing.chosen : main));
+        if (!main.empty())
+            readTrainerFiles();
+        addEntries();
+        if (!m_optimizer.stateDict.isNone())
+            addOptimizer();
+        applyNote(m_builder, m_note);
+        reportPlaceholders();
+    }
+
+private:
+    struct Source {
+        FileId file;
+        NamedValues entries;
+    };
+
+    void readIndexed(const std::string& index) {
+        std::map<std::string, std::vector<std::string>> promised;
+        m_builder.parse(m_builder.expect(index), [&](const ByteSource& source) {
+            const Json json = parseJson(source.read(0, std::min<Index>(source.size(), Index{1} << 30)), "the index");
+            for (const auto& [name, file] : json["weight_map"].object()) {
+                if (!isPlainName(file.string()))
+                    refuse("it points outside its folder, to {}", file.string());
+                promised[file.string()].push_back(name);
+            }
+        });
+        for (const auto& [fileName, names] : promised) {
+            const FileId file = m_builder.expect(fileName);
+            readOne(file);
+            m_builder.isIntact(file) ? keepPromised(m_sources.back(), names)
+                                     : void(lastFindingAbout(fileName).tensors = names);
+        }
+        m_builder.layout.flavour += fmt::format(", {}", counted(std::ssize(promised), "shard"));
+    }
+
+    Finding& lastFindingAbout(const std::string& file) {
+        return *std::find_if(m_builder.layout.findings.rbegin(), m_builder.layout.findings.rend(),
+                             [&](const Finding& finding) { return finding.file == file; });
+    }
+
+    /// The index decides which shard's copy of a tensor counts.
+    void keepPromised(Source& source, const std::vector<std::string>& names) {
+        std::unordered_set<std::string_view> absent(names.begin(), names.end());
+        std::vector<std::string> surplus;
+        std::erase_if(source.entries, [&](const auto& entry) {
+            return absent.erase(entry.first) == 0 && (surplus.push_back(entry.first), true);
+        });
+        const std::string& file = m_builder.layout.files[source.file].name;
+        if (std::vector<std::string> lost(absent.begin(), absent.end()); !lost.empty())
+            m_builder.report({.code = "missing_tensor",
+                              .message = fmt::format("{} lacks {}, which the index puts there", file, joinFirst(lost)),
+                              .file = file,
+                              .tensors = lost});
+        if (!surplus.empty())
+            m_builder.report(
+                {.severity = Severity::Warning,
+                 .code = std::string(finding::unreadWeights),
+                 .message = fmt::format("{} holds {}, which the index does not put there", file, joinFirst(surplus)),
+                 .file = file,
+                 .tensors = surplus});
+    }
+
+    void readNumbered(const ShardName& shard) {
+        m_builder.checkPlausible(shard.count);
+        for (int number = 1; number <= shard.count; ++number)
+            readOne(
+                m_builder.expect(fmt::format("{}-{:05}-of-{:05}{}", shard.stem, number, shard.count, shard.extension)));
+    }
+
+    void readOne(FileId file) {
+        m_builder.parse(file, [&](const ByteSource& source) {
+            const std::string start = source.readUpTo(0, 32);
+            const bool isSafetensors =
+                startsSafetensors(start) || (!startsTorchFile(start) && source.path().ends_with(".safetensors"));
+            m_builder.layout.flavour = isSafetensors ? "safetensors" : "torch.save";
+            m_sources.push_back(
+                {file, isSafetensors ? entriesOfSafetensors(file, source) : entriesOfTorch(file, source)});
+        });
+        if (m_holdsPieces)
+            refuse(
+                "{} holds pieces of tensors, as PyTorch's HuggingFaceStorageWriter saves them; consolidate them first",
+                m_builder.layout.files[file].name);
+    }
+
+    NamedValues entriesOfSafetensors(FileId file, const ByteSource& source) {
+        SafetensorsFile read = readSafetensors(source);
+        py::Items other;
+        for (const auto& [key, value] : read.metadata) {
+            m_holdsPieces |= key == "DCP_SHARDING_INFO";
+            if (key == noteKey)
+                m_note = parseNote(value);
+            else if (key == "step")
+                m_state.step = parseIndex(value);
+            else if (key != "format")
+                other.emplace_back(key, value);
+        }
+        m_state.other = py::makeDict(std::move(other));
+        NamedValues entries;
+        for (std::int32_t record = 0; record < std::ssize(read.entries); ++record) {
+            const SafetensorsEntry& entry = read.entries[record];
+            py::Value tensor = py::makeNode(py::Kind::Tensor);
+            const auto storage =
+                std::make_shared<py::Storage>(py::Storage{.bytes = read.records[record].bytes, .record = record});
+            tensor.node()->call->tensor =
+                py::TensorView{storage, entry.dtype, 0, entry.shape, contiguousStrides(entry.shape)};
+            entries.emplace_back(entry.name, tensor);
+        }
+        m_builder.layout.files[file].records = std::move(read.records);
+        return entries;
+    }
+
+    NamedValues entriesOfTorch(FileId file, const ByteSource& source) {
+        TorchFile read = readTorchFile(source);
+        m_builder.layout.files[file].records = std::move(read.records);
+        py::Value root = read.root;
+        if (isOptimizerStateDict(root)) {
+            m_optimizer = {file, root};
+            return {};
+        }
+        if (!root.isMapping())
+            return root.isTensor() || !holdsTensor(root) || root.className().starts_with("torch._")
+                       ? NamedValues{{"tensor", root}}
+                       : flattenStateDict(root);
+        if (root[noteKey].isString())
+            m_note = parseNote(root[noteKey].string());
+        if (root["pytorch-lightning_version"].isString())
+            m_builder.layout.producer = "Lightning " + root["pytorch-lightning_version"].string();
+        root = takeTrainingState(file, root);
+        for (const std::string_view key : {"state_dict", "model_state_dict", "model", "module", "model_state", "net"}) {
+            if (holdsTensor(root[key]) && !root[key].isTensor()) {
+                m_state.step = trainingStepOf(root);
+                m_state.other = root.without({key});
+                return flattenStateDict(root[key]);
+            }
+        }
+        // Without a model of its own, every tensor counts, and the rest is the user's.
+        py::Items tensors;
+        py::Items other;
+        const bool isStateDict = root.className() == "collections.OrderedDict";
+        for (const auto& item : root.items())
+            (isStateDict || holdsTensor(item.second) ||
+                     (item.first.isString() && item.first.string().find('.') != std::string::npos)
+                 ? tensors
+                 : other)
+                .push_back(item);
+        m_state.other = py::makeDict(std::move(other));
+        m_state.step = trainingStepOf(m_state.other);
+        return flattenStateDict(py::makeDict(std::move(tensors)));
+    }
+
+    py::Value takeTrainingState(FileId file, py::Value root) {
+        const auto only = [](const py::Value& value) {
+            return value.isSequence() && value.elements().size() == 1 ? value.elements().front() : value;
+        };
+        for (const std::string_view key : {"lr_scheduler", "scheduler", "scheduler_state_dict", "lr_schedulers"}) {
+            if (only(root[key]).isMapping()) {
+                m_state.scheduler = only(root[key]);
+                root = root.without({key});
+            }
+        }
+        for (const auto& [key, value] : py::Items(root.items())) {
+            const bool several =
+                value.isSequence() && value.elements().size() > 1 && isOptimizerStateDict(value.elements().front());
+            if (!key.isString() || !(several || isOptimizerStateDict(only(value))))
+                continue;
+            if (several || !m_optimizer.stateDict.isNone())
+                m_builder.report({.severity = Severity::Warning,
+                                  .code = std::string(finding::unreadState),
+                                  .message = fmt::format("the state of further optimizers, under '{}'", key.string())});
+            else
+                m_optimizer = {file, only(value)};
+            root = root.without({key.string()});
+        }
+        return root;
+    }
+
+    void readTrainerFiles() {
+        const Listing& listing = m_builder.listing;
+        if (listing.has("optimizer.pt")) {
+            const FileId file = m_builder.expect("optimizer.pt");
+            if (const py::Value root = m_builder.loadTorch(file); isOptimizerStateDict(root))
+                m_optimizer = {file, root};
+        }
+        if (listing.has("scheduler.pt"))
+            m_state.scheduler = m_builder.loadTorch(m_builder.expect("scheduler.pt"));
+        if (listing.has("trainer_state.json"))
+            m_builder.parse(m_builder.expect("trainer_state.json"), [&](const ByteSource& source) {
+                m_state.step =
+                    fromJson<std::optional<Index>>(parseJson(readFile(source.path()), "the state")["global_step"]);
+            });
+    }
+
+    /// The role and the tensor's name in "optimizer.ROLE.NAME", if the model has that tensor.
+    static std::optional<std::pair<std::string, std::string>>
+    momentOf(const std::string& name, const py::Value& value, const std::unordered_map<std::string, Shape>& shapes) {
+        const std::size_t dot = name.find('.', momentPrefix.size());
+        if (!name.starts_with(momentPrefix) || dot == std::string::npos || !value.isTensor())
+            return std::nullopt;
+        std::pair moment(name.substr(momentPrefix.size(), dot - momentPrefix.size()), name.substr(dot + 1));
+        const auto owner = shapes.find(moment.second);
+        const bool fits =
+            owner != shapes.end() && owner->second == value.tensor().shape && role::isMoment(moment.first);
+        return fits ? std::optional(moment) : std::nullopt;
+    }
+
+    void addEntries() {
+        std::unordered_map<std::string, Shape> shapes;
+        for (const Source& source : m_sources)
+            for (const auto& [name, value] : source.entries)
+                if (value.isTensor())
+                    shapes.emplace(name, value.tensor().shape);
+        std::unordered_map<std::string, std::string> tiedTo;
+        for (const std::vector<std::string>& tie : m_note.ties)
+            for (std::size_t i = 1; i < tie.size(); ++i)
+                if (shapes.contains(tie[0]) && shapes.contains(tie[i]) && tie[i] != tie[0])
+                    tiedTo.emplace(tie[i], tie[0]);
+        for (const Source& source : m_sources) {
+            NamedValues weights = source.entries;
+            std::erase_if(weights, [&](const auto& entry) {
+                return tiedTo.contains(entry.first) || momentOf(entry.first, entry.second, shapes);
+            });
+            addWeights(m_builder, m_builder.tensors, source.file, weights);
+            m_optimizer.module.insert(m_optimizer.module.end(), weights.begin(), weights.end());
+        }
+        for (const Source& source : m_sources)
+            for (const auto& [name, value] : source.entries)
+                if (const auto tie = tiedTo.find(name); tie != tiedTo.end())
+                    addTiedCopy(source.file, name, tie->second, value.tensor());
+        for (const Source& source : m_sources) {
+            for (const auto& [name, value] : source.entries) {
+                if (const auto moment = momentOf(name, value, shapes)) {
+                    Tensor& tensor = m_builder.tensors.obtain(moment->second, value.tensor().shape);
+                    tensor.kind = TensorKind::Trainable;
+                    addWhole(tensor, moment->first, value.tensor().dtype,
+                             m_builder.placementOf(source.file, value.tensor()));
+                }
+            }
+        }
+    }
+
+    /// A replica, so that a copy which was changed since is noticed.
+    void addTiedCopy(FileId file, const std::string& alias, const std::string& name, const py::TensorView& view) {
+        Tensor& tensor = m_builder.tensors.obtain(name, view.shape);
+        m_builder.tensors.addAlias(alias, tensor);
+        bool isKnown = false;
+        if (const Content* weight = tensor.find(role::weight))
+            weight->replicas.front().front().placement.forEachPiece([&](const Piece& piece) {
+                isKnown = piece.address.file == file && piece.address.record == view.storage->record;
+            });
+        if (!isKnown)
+            addWhole(tensor, role::weight, view.dtype, m_builder.placementOf(file, view));
+    }
+
+    void addOptimizer() {
+        if (!m_builder.options.names.empty())
+            m_optimizer.names = parseGroupNames(m_builder.options.names);
+        addGroups(m_builder, addOptimizerState(m_builder, m_builder.tensors, m_optimizer));
+    }
+
+    /// A ZeRO-3 job that saves without gathering writes every parameter with the shape [0].
+    void reportPlaceholders() {
+        std::vector<std::string> names;
+        for (const Tensor& tensor : m_builder.tensors.all())
+            if (tensor.shape == Shape{0} && tensor.kind == TensorKind::Unknown &&
+                (tensor.name.ends_with("weight") || tensor.name.ends_with("bias") ||
+                 tensor.name.find("lora_") != std::string::npos))
+                names.push_back(tensor.name);
+        if (names.empty())
+            return;
+        const auto shards = std::ranges::find_if(
+            m_builder.listing.folders, [](const std::string& name) { return name.starts_with("global_step"); });
+        const std::string where = shards == m_builder.listing.folders.end()
+                                      ? "the run's global_step folder"
+                                      : (m_builder.listing.folder / *shards).string();
+        m_builder.report(
+            {.code = "placeholder",
+             .message = fmt::format("{} have the shape [0]: they are ungathered ZeRO-3 placeholders, without data",
+                                    counted(std::ssize(names), "tensor")),
+             .advice =
+                 fmt::format("The values are in the shards: merge {}, with --trainable-only for an adapter.", where),
+             .file = m_builder.layout.files.front().name,
+             .tensors = std::move(names)});
+    }
+
+    LayoutBuilder& m_builder;
+    TrainingState& m_state;
+    std::vector<Source> m_sources;
+    WholeOptimizer m_optimizer;
+    Note m_note;
+    bool m_holdsPieces = false;
+};
+
+} // namespace
+
+bool hasCheckpointExtension(std::string_view name) {
+    const std::string extension = lowerCase(fs::path(name).extension().string());
+    return extension == ".safetensors" || extension == ".pt" || extension == ".pth" || extension == ".ckpt" ||
+           (extension == ".bin" && name.find("model") != std::string_view::npos);
+}
+
+bool recognisesFolder(const Listing& listing) {
+    return !mainFileOf(listing).empty();
+}
+
+bool recognisesSafetensors(const Listing& listing) {
+    const std::string start = firstBytesOf(listing);
+    return startsSafetensors(start) || (listing.chosen.ends_with(".safetensors") && !startsTorchFile(start));
+}
+
+bool recognisesTorch(const Listing& listing) {
+    return hasCheckpointExtension(listing.chosen) || startsTorchFile(firstBytesOf(listing));
+}
+
+void read(LayoutBuilder& builder) {
+    Reader(builder).run();
+    if (builder.layout.format == "huggingface")
+        builder.layout.format = builder.layout.flavour.starts_with("torch") ? "torch" : "safetensors";
+}
+
+} // namespace shardscope::whole

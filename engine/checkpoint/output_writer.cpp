@@ -1,0 +1,130 @@
+#include "engine/checkpoint/output_writer.h"
+
+#include "engine/checkpoint/containers/crc32.h"
+
+#include <fcntl.h>
+
+#include <cstring>
+
+namespace shardscope {
+namespace {
+
+FileHandle create(const fs::path& path, Index size) {
+    fs::create_directories(path.parent_path());
+    fs::remove(path);
+    FileHandle handle = FileHandle::openToWrite(path);
+    // Reserving the space finds a full disk early and makes the writes faster. Not every file system can.
+    if (size > 0 && ::fallocate(handle.descriptor(), 0, 0, size) != 0 && (errno == ENOSPC || errno == EDQUOT))
+        fail("cannot write {}: {}", path.string(), std::strerror(errno));
+    return handle;
+}
+
+void produceFill(const Fill& fill, Range bytes, TensorReader& reader, std::byte* out) {
+    const Values values{*fill.tensor, *fill.content, fill.replica};
+    const int bits = bitsOf(fill.dtype);
+    if (bits % 8 == 0) {
+        const Index first = fill.range.begin + bytes.begin * 8 / bits;
+        return reader.read(values, *fill.slice, {first, first + bytes.size() * 8 / bits}, fill.dtype, out);
+    }
+    // Elements narrower than a byte go in groups of 8, which fill whole bytes.
+    const Range groups{bytes.begin / bits, ceilDiv(bytes.end, bits)};
+    std::vector<std::byte> packed(groups.size() * bits);
+    const Range elements{fill.range.begin + groups.begin * 8, fill.range.begin + groups.end * 8};
+    reader.read(values, *fill.slice, intersect(elements, fill.range), fill.dtype, packed.data());
+    std::memcpy(out, packed.data() + bytes.begin % bits, bytes.size());
+}
+
+} // namespace
+
+OutputWriter::OutputWriter(const Plan& plan, FileId file, const fs::path& path, Index chunkBytes, bool sync)
+    : m_file(plan.target().layout.files[file]), m_image(plan.target().images[file]), m_chunkBytes(chunkBytes),
+      m_sync(sync), m_handle(create(path, m_file.stamp.size)), m_fills(plan.fillsOf(file)),
+      m_crcsByChunk(chunksOf(m_file, chunkBytes)), m_chunksLeft(std::ssize(m_crcsByChunk)) {
+    const auto add = [this](Index offset, Index bytes, auto* source) {
+        if (bytes > 0)
+            m_segments.push_back({{offset, offset + bytes}, source});
+    };
+    for (const Fill& fill : m_fills)
+        add(m_file.records[fill.record].offset + fill.offset, bytesOf(fill.dtype, fill.range.size()), &fill);
+    for (const FileImage::Literal& literal : m_image.literals)
+        add(literal.offset, std::ssize(*literal.bytes), &literal);
+    for (const FileImage::Copy& copy : m_image.copies)
+        add(m_file.records[copy.record].offset, copy.storage->bytes, &copy);
+    std::ranges::sort(m_segments, {}, [](const Segment& segment) { return segment.bytes.begin; });
+    Index end = 0;
+    for (const Segment& segment : m_segments) {
+        if (segment.bytes.begin < end || segment.bytes.end > m_file.stamp.size)
+            fail("the plan for {} writes byte {} twice, or past the end", m_file.name, segment.bytes.begin);
+        end = segment.bytes.end;
+    }
+    for (const FileImage::CrcField& field : m_image.crcFields)
+        m_checksummed.push_back(field.record);
+    std::ranges::sort(m_checksummed, {}, [this](std::int32_t record) { return m_file.records[record].offset; });
+    m_checksummed.erase(std::unique(m_checksummed.begin(), m_checksummed.end()), m_checksummed.end());
+}
+
+Index OutputWriter::chunksOf(const File& file, Index chunkBytes) {
+    return std::max<Index>(ceilDiv(file.stamp.size, chunkBytes), 1);
+}
+
+void OutputWriter::produce(const Segment& segment, Range wanted, TensorReader& reader, std::byte* out) const {
+    const Range within{wanted.begin - segment.bytes.begin, wanted.end - segment.bytes.begin};
+    if (const auto* fill = std::get_if<const Fill*>(&segment.source)) {
+        produceFill(**fill, within, reader, out);
+    } else if (const auto* literal = std::get_if<const FileImage::Literal*>(&segment.source)) {
+        std::memcpy(out, (*literal)->bytes->data() + within.begin, within.size());
+    } else {
+        const py::Storage& storage = *std::get<const FileImage::Copy*>(segment.source)->storage;
+        FileHandle::openToRead(*storage.path).readAt(storage.offset + within.begin, std::span(out, within.size()));
+    }
+}
+
+Index OutputWriter::writeChunk(Index chunk, TensorReader& reader, std::byte* buffer) {
+    const Range bytes{chunk * m_chunkBytes, std::min((chunk + 1) * m_chunkBytes, m_file.stamp.size)};
+    const auto at = [&](Index offset) { return buffer + (offset - bytes.begin); };
+
+    Index filled = bytes.begin;
+    auto segment =
+        std::ranges::partition_point(m_segments, [&](const Segment& s) { return s.bytes.end <= bytes.begin; });
+    for (; segment != m_segments.end() && segment->bytes.begin < bytes.end; ++segment) {
+        const Range wanted = intersect(segment->bytes, bytes);
+        std::fill(at(filled), at(wanted.begin), std::byte{0});
+        produce(*segment, wanted, reader, at(wanted.begin));
+        filled = wanted.end;
+    }
+    std::fill(at(filled), at(bytes.end), std::byte{0});
+
+    const auto extentOf = [this](std::int32_t record) {
+        return Range{m_file.records[record].offset, m_file.records[record].offset + m_file.records[record].bytes};
+    };
+    auto record =
+        std::ranges::partition_point(m_checksummed, [&](std::int32_t r) { return extentOf(r).end <= bytes.begin; });
+    for (; record != m_checksummed.end() && extentOf(*record).begin < bytes.end; ++record) {
+        const Range part = intersect(extentOf(*record), bytes);
+        m_crcsByChunk[chunk].push_back({*record, crc32Of(std::span(at(part.begin), part.size())), part.size()});
+    }
+
+    m_handle.writeAt(bytes.begin, std::span(buffer, bytes.size()));
+    if (m_sync) // starts the disk now, rather than all at once at the end
+        ::sync_file_range(m_handle.descriptor(), bytes.begin, bytes.size(), SYNC_FILE_RANGE_WRITE);
+    if (--m_chunksLeft == 0)
+        complete();
+    return bytes.size();
+}
+
+void OutputWriter::complete() {
+    std::vector<std::uint32_t> crcs(m_file.records.size());
+    for (const std::vector<PartialCrc>& chunk : m_crcsByChunk)
+        for (const PartialCrc& part : chunk)
+            crcs[part.record] = combineCrc32(crcs[part.record], part.crc, part.bytes);
+    for (const FileImage::Copy& copy : m_image.copies)
+        if (copy.storage->crc && !m_checksummed.empty() && *copy.storage->crc != crcs[copy.record])
+            fail("{} is damaged: the bytes from {} do not match their CRC", *copy.storage->path, copy.storage->offset);
+    for (const FileImage::CrcField& field : m_image.crcFields)
+        m_handle.writeAt(field.offset, std::as_bytes(std::span(&crcs[field.record], 1)));
+    if (m_sync)
+        m_handle.sync();
+    m_handle.close();
+}
+
+} // namespace shardscope

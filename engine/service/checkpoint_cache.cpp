@@ -1,0 +1,102 @@
+#include "engine/checkpoint/open.h"
+#include "engine/service/context.h"
+#include "engine/service/messages/checkpoint.h"
+#include "engine/support/text.h"
+
+#include <chrono>
+#include <list>
+
+namespace shardscope {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+std::optional<FileStamp> stampIfAny(const fs::path& path) try { return stampOf(path); } catch (const Error&) {
+    return std::nullopt;
+}
+
+/// These change when a file or a checkpoint comes or goes.
+std::vector<std::optional<FileStamp>> folderStamps(const CheckpointRef& checkpoint, const Layout& layout) {
+    std::vector stamps{stampIfAny(checkpoint.path), stampIfAny(layout.folder),
+                       stampIfAny(layout.folder.parent_path() / "latest")};
+    if (!layout.tag.empty())
+        stamps.push_back(stampIfAny(layout.folder.parent_path()));
+    for (const std::string& folder : checkpoint.otherFolders)
+        stamps.push_back(stampIfAny(folder));
+    return stamps;
+}
+
+} // namespace
+
+struct CheckpointCache::Entries {
+    struct Entry {
+        /// With the text of its rules and names.
+        CheckpointRef checkpoint;
+        /// Held while it is opened, so that simultaneous requests read the headers once.
+        std::timed_mutex opening;
+        std::shared_ptr<const Layout> layout;
+        std::vector<std::optional<FileStamp>> folders;
+        Clock::time_point checked;
+
+        bool isCurrent() {
+            if (!layout || folders != folderStamps(checkpoint, *layout))
+                return false;
+            // A view's burst of requests must not ask a parallel file system about thousands of files each.
+            if (layout->files.size() > 256 && Clock::now() - checked < std::chrono::seconds(2))
+                return true;
+            checked = Clock::now();
+            return std::ranges::all_of(layout->files, [](const File& file) {
+                return stampIfAny(file.path) ==
+                       (file.status == FileStatus::Missing ? std::nullopt : std::optional(file.stamp));
+            });
+        }
+    };
+
+    std::shared_ptr<Entry> obtain(const CheckpointRef& checkpoint) {
+        constexpr std::size_t capacity = 6;
+        const std::scoped_lock lock(mutex);
+        const auto known =
+            std::ranges::find_if(recent, [&](const auto& entry) { return entry->checkpoint == checkpoint; });
+        if (known == recent.end())
+            recent.emplace_front(std::make_shared<Entry>())->checkpoint = checkpoint;
+        else
+            recent.splice(recent.begin(), recent, known);
+        recent.resize(std::min(recent.size(), capacity));
+        return recent.front();
+    }
+
+    std::mutex mutex;
+    std::list<std::shared_ptr<Entry>> recent;
+};
+
+std::string jsonTextOf(const std::string& pathOrText) {
+    if (pathOrText.empty() || trimmed(pathOrText).starts_with('{'))
+        return pathOrText;
+    const std::string text = readFile(pathOrText);
+    parseJson(text, pathOrText);
+    return validUtf8(text);
+}
+
+CheckpointCache::CheckpointCache() : m_entries(std::make_unique<Entries>()) {}
+
+CheckpointCache::~CheckpointCache() = default;
+
+std::shared_ptr<const Layout> CheckpointCache::open(const CheckpointRef& checkpoint, Task& task) {
+    const auto entry = m_entries->obtain(
+        {checkpoint.path, checkpoint.otherFolders, jsonTextOf(checkpoint.rules), jsonTextOf(checkpoint.names)});
+    std::unique_lock lock(entry->opening, std::defer_lock);
+    while (!lock.try_lock_for(std::chrono::milliseconds(50)))
+        task.checkCancelled();
+    if (!entry->isCurrent()) {
+        entry->layout.reset();
+        const OpenOptions options{{checkpoint.otherFolders.begin(), checkpoint.otherFolders.end()},
+                                  entry->checkpoint.rules,
+                                  entry->checkpoint.names};
+        entry->layout = std::make_shared<const Layout>(openCheckpoint(checkpoint.path, options, task));
+        entry->folders = folderStamps(checkpoint, *entry->layout);
+        entry->checked = Clock::now();
+    }
+    return entry->layout;
+}
+
+} // namespace shardscope

@@ -1,0 +1,155 @@
+// `merge` and `reshape`: the same plan and executor, with different targets.
+
+#include "engine/checkpoint/execute.h"
+#include "engine/checkpoint/formats/format.h"
+#include "engine/checkpoint/replicas.h"
+#include "engine/checkpoint/staging.h"
+#include "engine/service/checkpoint_operations.h"
+#include "engine/support/text.h"
+
+#include <chrono>
+
+namespace shardscope {
+namespace {
+
+TargetOptions targetOf(const MergeRequest& request, const Layout&) {
+    const std::string extension = lowerCase(fs::path(request.destination).extension().string());
+    TargetOptions options{.format = extension == ".safetensors"                                        ? "safetensors"
+                                    : extension == ".pt" || extension == ".pth" || extension == ".bin" ? "torch"
+                                                                                                       : "huggingface",
+                          .rules = jsonTextOf(request.source.rules),
+                          .optimizer = request.optimizer,
+                          .maxShardSize = request.maxShardSize,
+                          .trainableOnly = request.trainableOnly,
+                          .dropTied = request.dropTied};
+    if (!request.dtype.empty()) {
+        options.dtype = dtypeNamed(request.dtype);
+        if (!options.dtype || !canConvert(DType::Bool, *options.dtype) || !isFloating(*options.dtype))
+            refuse("--dtype takes fp32, bf16, fp16 or float64, not '{}'", request.dtype);
+    }
+    return options;
+}
+
+TargetOptions targetOf(const ReshapeRequest& request, const Layout& source) {
+    const std::string name = request.format.empty() ? source.format : lowerCase(request.format);
+    const auto format = std::ranges::find(formats(), name, &Format::name);
+    if (format != formats().end() && format->wholeTensors)
+        refuse("`reshape` writes sharded formats, so give --format deepspeed, universal, dcp or ort; `merge` writes {}",
+               format->description);
+    return {.format = name,
+            .dp = request.dp,
+            .tp = request.tp,
+            .pp = request.pp,
+            .ep = request.ep,
+            .zeroStage = request.zeroStage,
+            .subGroupSize = request.subGroupSize,
+            .maxGroupSize = request.maxGroupSize,
+            .partition = request.partition,
+            .rules = jsonTextOf(request.source.rules)};
+}
+
+template <class Request>
+std::shared_ptr<const Plan> planFor(const Request& request, const std::shared_ptr<const Layout>& source) {
+    const auto isIntended = [&](const Finding& finding) {
+        return finding.severity != Severity::Error ||
+               (finding.code == finding::missingOptimizer && request.write.allowLoss);
+    };
+    if (!std::ranges::all_of(source->findings, isIntended))
+        requireWhole(*source);
+    return std::make_shared<const Plan>(source, proposeTarget(*source, targetOf(request, *source)));
+}
+
+std::shared_ptr<const Layout> withMeans(const Layout& source, const std::vector<Finding>& differences) {
+    auto layout = std::make_shared<Layout>(source);
+    std::set<std::pair<std::string, std::string>> differing;
+    for (const Finding& finding : differences)
+        differing.emplace(finding.tensors.front(), finding.role);
+    for (Tensor& tensor : layout->tensors) {
+        for (Content& content : tensor.contents) {
+            if (!differing.contains({tensor.name, content.role}))
+                continue;
+            if (!isFloating(content.dtype))
+                refuse("the copies of {} are {}, which has no mean; give --replicas first", tensor.name,
+                       nameOf(content.dtype));
+            content.combine = Combine::Mean;
+        }
+    }
+    return layout;
+}
+
+std::string listed(const std::vector<std::string>& lines) {
+    constexpr std::size_t mostShown = 8;
+    std::string text;
+    for (std::size_t i = 0; i < std::min(lines.size(), mostShown); ++i)
+        text += "\n  " + lines[i];
+    return lines.size() > mostShown ? fmt::format("{}\n  and {} more", text, lines.size() - mostShown) : text;
+}
+
+template <class Request>
+ConversionReply convert(const Request& request, Context& context) {
+    const auto start = std::chrono::steady_clock::now();
+    const WriteOptions& write = request.write;
+    std::shared_ptr<const Plan> plan = planOf(request, context);
+    const ExecuteOptions options{
+        .memory = write.memory.value_or(ExecuteOptions().memory), .sync = write.sync, .force = write.force};
+    const Target& target = plan->target();
+    const fs::path destination = resolvedDestination(request.destination);
+    ConversionReply reply{.destination = destination,
+                          .format = target.layout.format,
+                          .topology = target.layout.topology,
+                          .diskBytes = plan->outputBytes(),
+                          .memoryBytes = bufferBytes(options),
+                          .settings = target.settings,
+                          .losses = target.losses,
+                          .warnings = target.warnings,
+                          .obstacles =
+                              destinationObstacles(plan->source(), destination, plan->outputBytes(), write.force)};
+    for (const File& file : target.layout.files)
+        reply.files.push_back({target.singleFile ? destination.filename().string() : file.name, file.stamp.size});
+    if (target.singleFile && fs::is_directory(destination) && !fs::is_empty(destination))
+        refuse("{} is a folder, and one file would replace it", destination.string());
+    if (!write.dryRun && !reply.obstacles.empty())
+        refuse("{}. {}", reply.obstacles.front().message, reply.obstacles.front().advice);
+    if (!write.dryRun && !write.allowLoss && !reply.losses.empty())
+        refuse("the output would lose:{}\nGive --allow-loss to write it all the same.", listed(reply.losses));
+
+    const std::vector<Finding> differences = compareReplicas(plan->source(), plan->inputs(), context.task);
+    std::vector<std::string> messages;
+    for (const Finding& finding : differences) {
+        messages.push_back(finding.message);
+        if (write.replicas == ReplicaChoice::Stop)
+            reply.obstacles.push_back(finding);
+        else
+            reply.warnings.push_back(fmt::format("{}; the {} is written", finding.message, nameOf(write.replicas)));
+    }
+    if (!write.dryRun) {
+        if (!reply.obstacles.empty())
+            fail("copies that should be equal are not:{}\n{}", listed(messages), differences.front().advice);
+        if (!differences.empty() && write.replicas == ReplicaChoice::Mean)
+            plan = planFor(request, withMeans(plan->source(), differences));
+        execute(*plan, destination, options, context.task);
+        reply.written = true;
+    }
+    reply.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return reply;
+}
+
+} // namespace
+
+std::shared_ptr<const Plan> planOf(const MergeRequest& request, Context& context) {
+    return planFor(request, context.open(request.source));
+}
+
+std::shared_ptr<const Plan> planOf(const ReshapeRequest& request, Context& context) {
+    return planFor(request, context.open(request.source));
+}
+
+ConversionReply handle(const MergeRequest& request, Context& context) {
+    return convert(request, context);
+}
+
+ConversionReply handle(const ReshapeRequest& request, Context& context) {
+    return convert(request, context);
+}
+
+} // namespace shardscope
