@@ -23,12 +23,18 @@ shardscope_views(shardscope_views
   SOURCES
     common/backend.cpp
     common/export.cpp
+    common/job_list.cpp
     common/page.cpp
+    common/paths.cpp
     common/plot.cpp
     common/selection.cpp
+    common/table.cpp
     common/theme.cpp
     common/widgets.cpp
-    common/workspace.cpp)
+    common/workspace.cpp
+    common/zoom_view.cpp)
 set(theme ${PROJECT_SOURCE_DIR}/resources/theme)
 qt_add_resources(shardscope_views theme PREFIX /theme BASE ${theme}
   FILES ${theme}/style.qss ${theme}/check.png ${theme}/down.png ${theme}/up.png)
+
+add_subdirectory(inspector)

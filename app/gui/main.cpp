@@ -89,7 +89,7 @@ int main(int argc, char** argv) {
         window.useSavedSettings();
     if (!path.isEmpty())
         window.workspace().open(QDir::current().absoluteFilePath(path).toStdString(), view);
-    else if (view.isEmpty() || view == "start" || view == "new_run")
+    else if (view.isEmpty() || view == "start" || view == "new_run" || view == "jobs")
         window.showView(view);
     else
         return complain("the view '" + view + "' needs a PATH");

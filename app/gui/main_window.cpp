@@ -3,6 +3,7 @@
 #include "app/gui/pages.h"
 #include "app/gui/start_page.h"
 #include "views/common/widgets.h"
+#include "views/inspector/inspector.h"
 
 #include <QDockWidget>
 #include <QDropEvent>
@@ -30,11 +31,15 @@ MainWindow::MainWindow(QStringList serveCommand)
     setAcceptDrops(true);
     resize(1600, 1000);
     addPages(addFileMenu());
+    addDock("summary_dock", tr("&Summary"), makeSummaryPanel(m_workspace));
+    addDock("tensors_dock", tr("&Tensors"), makeTensorTree(m_workspace));
     addViewMenu();
     addHelpMenu();
     followBackend();
     connect(&m_workspace, &Workspace::viewRequested, this, &MainWindow::showView);
     connect(&m_workspace.selection(), &Selection::changed, this, &MainWindow::updateTabs);
+    connect(&m_workspace.jobs(), &JobList::changed, this, &MainWindow::updateTabs);
+    resizeDocks({m_docks.front().widget}, {330}, Qt::Horizontal);
     showView("start");
     m_defaultLayout = saveState(layoutVersion);
 }
@@ -68,6 +73,26 @@ void MainWindow::addPages(const QList<QAction*>& startTiles) {
     auto* centre = new QWidget;
     centre->setLayout(column({m_tabStrip, {column({m_banner, {m_stack, 1}}, 10, 12), 1}}, 0));
     setCentralWidget(centre);
+}
+
+void MainWindow::addDock(const char* name, const QString& title, QWidget* content) {
+    const Dock dock{named(name, new QDockWidget(QString(title).remove('&').toUpper())), new QAction(title, this)};
+    dock.widget->setWidget(content);
+    dock.widget->setFeatures(QDockWidget::DockWidgetMovable);
+    dock.widget->setMinimumWidth(280);
+    dock.wanted->setCheckable(true);
+    dock.wanted->setChecked(true);
+    connect(dock.wanted, &QAction::triggered, this, &MainWindow::updateTabs);
+    addDockWidget(Qt::LeftDockWidgetArea, dock.widget);
+    m_docks.push_back(dock);
+}
+
+void MainWindow::restoreLayout() {
+    for (const Dock& dock : m_docks)
+        dock.wanted->setChecked(true);
+    restoreState(m_defaultLayout, layoutVersion);
+    updateTabs();
+    resizeDocks({m_docks.front().widget}, {330}, Qt::Horizontal);
 }
 
 void MainWindow::followBackend() {
@@ -122,10 +147,10 @@ QString MainWindow::message() const {
 
 void MainWindow::showView(const QString& name) {
     Page* wanted = page(name);
-    if (!wanted && currentPage()->available())
+    if (!wanted && currentPage()->available() && currentPage()->objectName() != "jobs")
         wanted = currentPage();
     for (const Tab& tab : m_tabs)
-        if (!wanted && tab.page->available())
+        if (!wanted && tab.page->available() && tab.page->objectName() != "jobs")
             wanted = tab.page;
     m_stack->setCurrentWidget(wanted ? wanted : page("start"));
     if (currentPage() == page("start"))
@@ -139,6 +164,7 @@ void MainWindow::updateTabs() {
         const bool current = tab.page == currentPage();
         const bool visible = current || tab.page->available();
         tab.button->setVisible(visible);
+        tab.button->setText(tab.page->windowTitle());
         tab.button->setChecked(current);
         tab.action->setVisible(visible);
         tab.action->setShortcut(visible && ++shown < 10 ? QKeySequence(QString("Ctrl+%1").arg(shown)) : QKeySequence());
@@ -147,6 +173,9 @@ void MainWindow::updateTabs() {
     }
     m_tabStrip->setVisible(shown > 0);
     const Selection& selection = m_workspace.selection();
+    const bool besideCheckpoint = selection.hasCheckpoint() && dynamic_cast<CheckpointPage*>(currentPage());
+    for (const Dock& dock : m_docks)
+        dock.widget->setVisible(besideCheckpoint && dock.wanted->isChecked());
     const QString subject = qt(selection.hasCheckpoint() ? selection.summary().path : selection.run());
     setWindowTitle(subject.isEmpty() ? "Shardscope" : subject + " – Shardscope");
 }
@@ -156,6 +185,8 @@ void MainWindow::useSavedSettings() {
     const QSettings settings;
     restoreGeometry(settings.value("window/geometry").toByteArray());
     restoreState(settings.value("window/layout").toByteArray(), layoutVersion);
+    for (const Dock& dock : m_docks)
+        dock.wanted->setChecked(settings.value("window/" + dock.widget->objectName(), true).toBool());
     updateTabs();
     connect(&m_workspace, &Workspace::opened, &m_recent, &RecentItems::add);
 }
@@ -165,6 +196,8 @@ void MainWindow::closeEvent(QCloseEvent* event) {
         QSettings settings;
         settings.setValue("window/geometry", saveGeometry());
         settings.setValue("window/layout", saveState(layoutVersion));
+        for (const Dock& dock : m_docks)
+            settings.setValue("window/" + dock.widget->objectName(), dock.wanted->isChecked());
     }
     QMainWindow::closeEvent(event);
 }

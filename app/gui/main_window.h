@@ -42,6 +42,14 @@ private:
         QAction* action;
     };
 
+    struct Dock {
+        QDockWidget* widget;
+        /// Whether the user wants it beside a checkpoint.
+        QAction* wanted;
+    };
+
+    void addDock(const char* name, const QString& title, QWidget* content);
+    void restoreLayout();
     void addPages(const QList<QAction*>& startTiles);
     void followBackend();
     void updateTabs();
@@ -58,6 +66,7 @@ private:
     Workspace m_workspace;
     RecentItems m_recent{"localhost"};
     std::vector<Tab> m_tabs;
+    std::vector<Dock> m_docks;
     QStackedWidget* m_stack;
     QWidget* m_tabStrip = nullptr;
     Banner* m_banner;

@@ -1,6 +1,7 @@
 #include "app/gui/main_window.h"
 
 #include "engine/support/text.h"
+#include "views/common/paths.h"
 #include "views/common/theme.h"
 #include "views/common/widgets.h"
 
@@ -59,20 +60,17 @@ void MainWindow::addRecentMenu(QMenu& file) {
 void MainWindow::addViewMenu() {
     QMenu& view = *menuBar()->addMenu(tr("&View"));
     QMenu& go = *menuBar()->addMenu(tr("&Go"));
-    for (QDockWidget* dock : findChildren<QDockWidget*>())
-        go.addActions(dock->widget()->actions());
+    for (const Dock& dock : m_docks)
+        go.addActions(dock.widget->widget()->actions());
     for (const Tab& tab : m_tabs) {
         view.addAction(tab.action);
         go.addSeparator();
         go.addActions(tab.page->actions());
     }
     view.addSeparator();
-    for (QDockWidget* dock : findChildren<QDockWidget*>())
-        view.addAction(dock->toggleViewAction());
-    view.addAction(tr("Restore &Layout"), this, [this] {
-        restoreState(m_defaultLayout, 1);
-        updateTabs();
-    });
+    for (const Dock& dock : m_docks)
+        view.addAction(dock.wanted);
+    view.addAction(tr("Restore &Layout"), this, &MainWindow::restoreLayout);
     view.addSeparator();
     QAction* dark = view.addAction(tr("&Dark Theme"), {"Ctrl+Shift+D"}, this, [this](bool on) {
         applyTheme(on);
@@ -95,8 +93,7 @@ void MainWindow::addHelpMenu() {
 
 void MainWindow::chooseAndOpen(const QString& title, bool folder) {
     const QString start = QFileInfo(m_recent.paths().value(0)).path();
-    const QString path = folder ? QFileDialog::getExistingDirectory(this, title, start)
-                                : QFileDialog::getOpenFileName(this, title, start);
+    const QString path = choosePath(m_workspace, this, title, folder ? PathChoice::Folder : PathChoice::File, start);
     if (!path.isEmpty())
         m_workspace.open(path.toStdString());
 }

@@ -62,9 +62,7 @@ StartPage::StartPage(Workspace& workspace, RecentItems& recent, const QList<QAct
     path->setObjectName("path");
     path->setPlaceholderText(tr("Type the path of a checkpoint or a run, or drop one on this window"));
     const auto openTyped = [this, path] {
-        QString typed = path->text().trimmed();
-        if (typed.startsWith("~/"))
-            typed.replace(0, 1, QDir::homePath());
+        const QString typed = path->text().trimmed();
         if (!typed.isEmpty())
             this->workspace().open(typed.toStdString());
     };

@@ -1,5 +1,7 @@
 #include "views/common/selection.h"
 
+#include <numeric>
+
 namespace shardscope {
 namespace {
 
@@ -13,14 +15,44 @@ Selection::Changes assign(T& member, T value, Selection::Change change) {
 
 } // namespace
 
-void Selection::setCheckpoint(CheckpointRef checkpoint, std::shared_ptr<const InspectReply> summary) {
+void Selection::setCheckpoint(CheckpointRef checkpoint, std::shared_ptr<const InspectReply> summary,
+                              std::shared_ptr<const CatalogReply> catalog) {
     if (!summary || (m_rank && *m_rank >= summary->topology.ranks()))
         m_rank.reset();
     if (checkpoint.path != m_checkpoint.path)
         m_element.reset();
     m_checkpoint = std::move(checkpoint);
     m_summary = std::move(summary);
-    announce(Checkpoint | Tensor | Rank | Element);
+    m_catalog = std::move(catalog);
+    m_findings = m_summary ? m_summary->findings : std::vector<Finding>();
+    m_deepChecked = false;
+    findTensor();
+    if (!m_tensorNumber) {
+        const auto& shapes = m_catalog->shapes;
+        const auto largest = std::ranges::max_element(shapes, {}, [](const std::vector<Index>& shape) {
+            return std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies());
+        });
+        m_tensor = shapes.empty() ? std::string() : m_catalog->names[largest - shapes.begin()];
+        m_element.reset();
+        findTensor();
+    }
+    announce(Checkpoint | Tensor | Rank | Element | Findings);
+}
+
+void Selection::findTensor() {
+    const std::vector<std::string>& names = m_catalog->names;
+    const auto found = std::ranges::find(names, m_tensor);
+    m_tensorNumber = found == names.end() ? std::nullopt : std::optional<int>(found - names.begin());
+}
+
+void Selection::setDeepFindings(std::vector<Finding> findings) {
+    m_findings = std::move(findings);
+    m_deepChecked = true;
+    announce(Findings);
+}
+
+void Selection::setSeries(std::string folder) {
+    announce(assign(m_series, std::move(folder), Series));
 }
 
 void Selection::setRun(std::string folder) {
@@ -42,7 +74,10 @@ void Selection::setRank(std::optional<int> rank) {
 
 void Selection::setElement(std::string tensor, std::string role, std::optional<Index> element) {
     m_element = element;
-    announce(assign(m_tensor, std::move(tensor), Tensor) | assign(m_role, std::move(role), Role) | Element);
+    const Changes changes = assign(m_tensor, std::move(tensor), Tensor) | assign(m_role, std::move(role), Role);
+    if (changes & Tensor)
+        findTensor();
+    announce(changes | Element);
 }
 
 void Selection::setBaseline(CheckpointRef checkpoint) {

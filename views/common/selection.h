@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/service/messages/checkpoint.h"
+#include "engine/service/messages/maps.h"
 
 #include <QObject>
 
@@ -22,7 +22,9 @@ public:
         Element = 32,
         Baseline = 64,
         Step = 128,
-        Everything = 255,
+        Series = 256,
+        Findings = 512,
+        Everything = 1023,
     };
     Q_DECLARE_FLAGS(Changes, Change)
 
@@ -30,6 +32,15 @@ public:
     const CheckpointRef& checkpoint() const { return m_checkpoint; }
     /// Without its list of tensors. Only if hasCheckpoint().
     const InspectReply& summary() const { return *m_summary; }
+    /// Its tensors; empty without a checkpoint.
+    const CatalogReply& catalog() const { return *m_catalog; }
+    /// The selected tensor's place in the catalog.
+    std::optional<int> tensorNumber() const { return m_tensorNumber; }
+    /// What is wrong with the checkpoint: by its headers, or by a check of every byte once deepChecked().
+    const std::vector<Finding>& findings() const { return m_findings; }
+    bool deepChecked() const { return m_deepChecked; }
+    /// A folder of several checkpoints, or empty.
+    const std::string& series() const { return m_series; }
     /// A run's folder, or empty. One of its checkpoints may be open beside it.
     const std::string& run() const { return m_run; }
     const std::string& tensor() const { return m_tensor; }
@@ -43,8 +54,13 @@ public:
     /// The cursor on plots of a run.
     std::optional<Index> step() const { return m_step; }
 
-    /// Views open a checkpoint through Workspace, which reads its summary first. A null summary closes it.
-    void setCheckpoint(CheckpointRef checkpoint, std::shared_ptr<const InspectReply> summary);
+    /// Views open a checkpoint through Workspace, which reads its summary first. The selected tensor stays if the
+    /// checkpoint has it; otherwise the largest is selected.
+    void setCheckpoint(CheckpointRef checkpoint, std::shared_ptr<const InspectReply> summary,
+                       std::shared_ptr<const CatalogReply> catalog);
+    void closeCheckpoint() { setCheckpoint({}, nullptr, std::make_shared<CatalogReply>()); }
+    void setDeepFindings(std::vector<Finding> findings);
+    void setSeries(std::string folder);
     void setRun(std::string folder);
     void setTensor(std::string name);
     void setRole(std::string role);
@@ -60,9 +76,15 @@ signals:
 
 private:
     void announce(Changes changes);
+    void findTensor();
 
     CheckpointRef m_checkpoint;
     std::shared_ptr<const InspectReply> m_summary;
+    std::shared_ptr<const CatalogReply> m_catalog = std::make_shared<CatalogReply>();
+    std::optional<int> m_tensorNumber;
+    std::vector<Finding> m_findings;
+    bool m_deepChecked = false;
+    std::string m_series;
     std::string m_run;
     std::string m_tensor;
     std::string m_role;

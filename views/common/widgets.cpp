@@ -3,12 +3,15 @@
 #include "engine/support/text.h"
 #include "views/common/theme.h"
 
+#include <QComboBox>
 #include <QEvent>
 #include <QHeaderView>
 #include <QIconEngine>
 #include <QPainter>
 #include <QScrollArea>
+#include <QSplitter>
 #include <QStyle>
+#include <QStyledItemDelegate>
 #include <QTreeView>
 
 #include <array>
@@ -146,14 +149,46 @@ QPushButton* makeButton(const QString& text, std::function<void()> onClick, cons
 QTreeView* makeTable(QAbstractItemModel* model) {
     auto* view = new QTreeView;
     view->setModel(model);
-    view->setRootIsDecorated(false);
-    view->setUniformRowHeights(true);
-    view->setAllColumnsShowFocus(true);
-    view->setEditTriggers(QAbstractItemView::NoEditTriggers);
-    view->setTextElideMode(Qt::ElideMiddle);
-    view->header()->setSectionsMovable(false);
-    view->header()->setResizeContentsPrecision(100);
+    styleAsTable(*view);
     return view;
+}
+
+void styleAsTable(QTreeView& view) {
+    view.setRootIsDecorated(false);
+    view.setUniformRowHeights(true);
+    view.setAllColumnsShowFocus(true);
+    view.setEditTriggers(QAbstractItemView::NoEditTriggers);
+    view.setTextElideMode(Qt::ElideMiddle);
+    view.header()->setSectionsMovable(false);
+    view.header()->setResizeContentsPrecision(100);
+}
+
+QComboBox* makeChoice(const QString& name, const QStringList& items, std::function<void(int)> onChosen) {
+    auto* choice = new QComboBox;
+    choice->setObjectName(name);
+    choice->addItems(items);
+    choice->setSizeAdjustPolicy(QComboBox::AdjustToContents);
+    // The default delegate ignores the style sheet's padding.
+    choice->setItemDelegate(new QStyledItemDelegate(choice));
+    QObject::connect(choice, &QComboBox::activated, choice, std::move(onChosen));
+    return choice;
+}
+
+QPixmap swatchOf(const QColor& colour) {
+    QPixmap swatch(20, 20);
+    swatch.setDevicePixelRatio(2);
+    swatch.fill(Qt::transparent);
+    QPainter painter(&swatch);
+    painter.setRenderHint(QPainter::Antialiasing);
+    painter.setPen(Qt::NoPen);
+    painter.setBrush(colour);
+    painter.drawRoundedRect(QRectF(0, 0, 10, 10), 2.5, 2.5);
+    return swatch;
+}
+
+void drawPlaceholder(QPainter& painter, const QRect& area, const QString& text) {
+    painter.setPen(theme().muted);
+    painter.drawText(area.adjusted(24, 0, -24, 0), Qt::AlignCenter | Qt::TextWordWrap, text);
 }
 
 QScrollArea* makeScrolling(QLayout* content) {
@@ -192,6 +227,19 @@ QBoxLayout* row(std::initializer_list<LayoutItem> items, int spacing, int margin
 
 QBoxLayout* column(std::initializer_list<LayoutItem> items, int spacing, int margin) {
     return fill(makeBox(QBoxLayout::TopToBottom, spacing, margin), items);
+}
+
+QWidget* makeSplitter(Qt::Orientation direction, std::initializer_list<LayoutItem> widgets) {
+    auto* splitter = new QSplitter(direction);
+    splitter->setChildrenCollapsible(false);
+    QList<int> sizes;
+    for (const LayoutItem& item : widgets) {
+        splitter->addWidget(std::get<QWidget*>(item.content));
+        // Far more than there is, so that they shrink in proportion.
+        sizes << 1000 * item.stretch;
+    }
+    splitter->setSizes(sizes);
+    return splitter;
 }
 
 void clearLayout(QLayout* layout) {

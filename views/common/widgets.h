@@ -13,6 +13,7 @@
 #include <variant>
 
 class QAbstractItemModel;
+class QComboBox;
 class QScrollArea;
 class QTreeView;
 
@@ -30,6 +31,13 @@ QString numberText(double value, int digits = 4);
 /// A tooltip whose first line is a heading.
 QString toolTipText(const QStringList& lines);
 
+/// Names a widget, for tests and accessibility tools to find it.
+template <class Widget>
+Widget* named(const char* name, Widget* widget) {
+    widget->setObjectName(name);
+    return widget;
+}
+
 /// Picks a `look` of resources/theme/style.qss.
 void setLook(QWidget* widget, const char* look);
 /// Looks: display, title, heading, muted, caption, good, warning, bad.
@@ -40,7 +48,15 @@ QLabel* makeParagraph(const QString& text = {}, const char* look = "");
 QPushButton* makeButton(const QString& text, std::function<void()> onClick, const char* look = "");
 /// Flat, with whole-row selection and rows of one height. It serves for tables too.
 QTreeView* makeTable(QAbstractItemModel* model);
+void styleAsTable(QTreeView& view);
 QScrollArea* makeScrolling(QLayout* content);
+
+/// `onChosen` hears only of the user's choices.
+QComboBox* makeChoice(const QString& name, const QStringList& items, std::function<void(int)> onChosen);
+/// A small square of colour, as a key.
+QPixmap swatchOf(const QColor& colour);
+/// Says why a picture or a table is empty.
+void drawPlaceholder(QPainter& painter, const QRect& area, const QString& text);
 
 /// One line that gives up its middle when there is no room, for paths and tensor names.
 class ElidedLabel : public QLabel {
@@ -64,6 +80,8 @@ struct LayoutItem {
 };
 QBoxLayout* row(std::initializer_list<LayoutItem> items, int spacing = 8, int margin = 0);
 QBoxLayout* column(std::initializer_list<LayoutItem> items, int spacing = 8, int margin = 0);
+/// Widgets with handles between them. Their shares are how they divide the room at first.
+QWidget* makeSplitter(Qt::Orientation direction, std::initializer_list<LayoutItem> widgets);
 /// Deletes all that a layout holds.
 void clearLayout(QLayout* layout);
 

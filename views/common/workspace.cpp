@@ -1,6 +1,14 @@
 #include "views/common/workspace.h"
 
 namespace shardscope {
+namespace {
+
+template <class T>
+void append(std::vector<T>& list, std::vector<T>& more) {
+    list.insert(list.end(), std::make_move_iterator(more.begin()), std::make_move_iterator(more.end()));
+}
+
+} // namespace
 
 Workspace::Workspace(QStringList serveCommand) : m_backend(std::move(serveCommand)) {
     connect(&m_backend, &Backend::failed, this, &Workspace::failed);
@@ -8,42 +16,99 @@ Workspace::Workspace(QStringList serveCommand) : m_backend(std::move(serveComman
 }
 
 void Workspace::open(const std::string& path, const QString& view) {
-    if (view == "run" || view == "compression")
-        openRun(path, view);
-    else
-        openCheckpoint({.path = path}, view);
+    emit opening(QString::fromStdString(path));
+    m_opening = m_backend.send(IdentifyRequest{path}, [this, view](const IdentifyReply& found) {
+        const bool viewOfRun = view == "run" || view == "compression";
+        if (found.kind == PathKind::Config) {
+            emit configRequested(QString::fromStdString(found.path));
+            emit viewRequested("new_run");
+        } else if (viewOfRun || (found.kind == PathKind::Run && view.isEmpty())) {
+            openRun(found.path, viewOfRun ? view : "run");
+        } else {
+            const bool isRun = found.kind == PathKind::Run;
+            const QString first = view.isEmpty() && found.kind == PathKind::Series ? "steps" : view;
+            m_selection.setRun(isRun ? found.path : std::string());
+            m_selection.setSeries(found.series);
+            // The list of steps is of use even if the newest cannot be opened.
+            if (first == "steps")
+                emit viewRequested(first);
+            load({.path = isRun && !found.series.empty() ? found.series : found.path}, first, found.path);
+        }
+    });
 }
 
 void Workspace::openCheckpoint(const CheckpointRef& checkpoint, const QString& view) {
     emit opening(QString::fromStdString(checkpoint.path));
-    m_opening = m_backend.send(
-        InspectRequest{.checkpoint = checkpoint, .tensorLimit = 0}, [this, checkpoint, view](InspectReply summary) {
-            m_selection.setCheckpoint(checkpoint, std::make_shared<InspectReply>(std::move(summary)));
-            emit opened(QString::fromStdString(checkpoint.path));
-            emit viewRequested(view);
+    load(checkpoint, view, checkpoint.path);
+    findSeries(m_selection.run().empty() ? checkpoint.path : m_selection.run());
+}
+
+void Workspace::findSeries(const std::string& path) {
+    m_findingSeries = m_backend.send(
+        IdentifyRequest{path}, [this](const IdentifyReply& found) { m_selection.setSeries(found.series); },
+        // Opening the path says what is wrong with it.
+        [](const QString&) {});
+}
+
+void Workspace::load(const CheckpointRef& checkpoint, const QString& view, const std::string& title) {
+    m_opening =
+        m_backend.send(InspectRequest{.checkpoint = checkpoint, .tensorLimit = 0}, [=, this](InspectReply summary) {
+            auto loading = std::make_shared<Loading>(Loading{checkpoint, view, title, std::move(summary)});
+            // A save folder's newest step may change while it is on screen.
+            loading->checkpoint.path = checkpoint.otherFolders.empty() ? loading->summary.path : checkpoint.path;
+            loadCatalog(loading);
         });
 }
 
+void Workspace::loadCatalog(const std::shared_ptr<Loading>& loading) {
+    const CatalogRequest request{.checkpoint = loading->checkpoint, .first = std::ssize(loading->catalog.names)};
+    m_opening = m_backend.send(request, [this, loading](CatalogReply page) {
+        CatalogReply& catalog = loading->catalog;
+        catalog.total = page.total;
+        append(catalog.names, page.names);
+        append(catalog.shapes, page.shapes);
+        append(catalog.layers, page.layers);
+        append(catalog.groups, page.groups);
+        append(catalog.lost, page.lost);
+        if (!page.names.empty() && std::ssize(catalog.names) < catalog.total) {
+            loadCatalog(loading);
+            return;
+        }
+        m_selection.setCheckpoint(loading->checkpoint, std::make_shared<InspectReply>(std::move(loading->summary)),
+                                  std::make_shared<CatalogReply>(std::move(catalog)));
+        emit opened(QString::fromStdString(loading->title));
+        emit viewRequested(loading->view);
+    });
+}
+
 void Workspace::openRun(const std::string& folder, const QString& view) {
-    if (folder != m_selection.run())
-        m_selection.setCheckpoint({}, nullptr);
+    if (folder != m_selection.run()) {
+        m_opening = {};
+        m_selection.closeCheckpoint();
+        m_selection.setSeries({});
+    }
     m_selection.setRun(folder);
+    findSeries(folder);
     emit opened(QString::fromStdString(folder));
     emit viewRequested(view);
 }
 
 void Workspace::reload() {
-    if (!m_selection.run().empty())
+    if (!m_selection.hasCheckpoint() || !m_selection.run().empty())
         m_selection.invalidate();
     if (m_selection.hasCheckpoint())
         openCheckpoint(m_selection.checkpoint());
+    else if (!m_selection.run().empty())
+        findSeries(m_selection.run());
 }
 
 void Workspace::close() {
     m_opening = {};
+    m_findingSeries = {};
     m_selection.setRun({});
+    m_selection.setSeries({});
     m_selection.setBaseline({});
-    m_selection.setCheckpoint({}, nullptr);
+    m_selection.closeCheckpoint();
     emit viewRequested({});
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "views/common/backend.h"
+#include "views/common/job_list.h"
 #include "views/common/selection.h"
 
 namespace shardscope {
@@ -13,6 +13,7 @@ public:
 
     Backend& backend() { return m_backend; }
     Selection& selection() { return m_selection; }
+    JobList& jobs() { return m_jobs; }
 
     /// Opens whatever is there, in place of what is open, and shows `view` or else the one that suits it.
     void open(const std::string& path, const QString& view = {});
@@ -28,13 +29,30 @@ signals:
     void viewRequested(const QString& name);
     /// Emit it to put a banner over the page.
     void failed(const QString& message);
+    /// A run's config was opened, for the page "new_run" to take.
+    void configRequested(const QString& path);
     void opening(const QString& path);
     void opened(const QString& path);
 
 private:
+    struct Loading {
+        CheckpointRef checkpoint;
+        QString view;
+        /// The path that was asked for.
+        std::string title;
+        InspectReply summary;
+        CatalogReply catalog = {};
+    };
+
+    void load(const CheckpointRef& checkpoint, const QString& view, const std::string& title);
+    void loadCatalog(const std::shared_ptr<Loading>& loading);
+    void findSeries(const std::string& path);
+
     Backend m_backend;
     Selection m_selection;
+    JobList m_jobs{m_backend};
     Pending m_opening;
+    Pending m_findingSeries;
 };
 
 } // namespace shardscope

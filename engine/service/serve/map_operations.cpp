@@ -1,0 +1,349 @@
+#include "engine/service/serve/map_operations.h"
+
+#include "engine/analysis/signal.h"
+#include "engine/checkpoint/open.h"
+#include "engine/checkpoint/plan.h"
+#include "engine/runs/run_folder.h"
+#include "engine/service/analysis_operations.h"
+#include "engine/service/checkpoint_operations.h"
+#include "engine/service/serve/atlas.h"
+#include "engine/support/text.h"
+
+#include <cmath>
+#include <map>
+#include <unordered_set>
+
+namespace shardscope {
+namespace {
+
+constexpr std::size_t maxFolderEntries = 20'000;
+constexpr int maxStrips = 1024;
+constexpr int maxColumns = 4096;
+constexpr Index maxRectangleNumbers = 1'000'000;
+constexpr std::size_t maxNonFinitePieces = 10'000;
+
+fs::path absolutePathOf(std::string path) {
+    if (const char* home = std::getenv("HOME"); home && (path.empty() || path == "~" || path.starts_with("~/")))
+        path.replace(0, 1, home);
+    while (path.size() > 1 && path.ends_with('/'))
+        path.pop_back();
+    std::error_code error;
+    if (!fs::exists(path, error))
+        refuse("{}: {}", path, error ? error.message() : "no such file or folder");
+    const bool hasDots =
+        std::ranges::any_of(fs::path(path), [](const fs::path& part) { return part == "." || part == ".."; });
+    return hasDots ? fs::canonical(path) : fs::absolute(path);
+}
+
+/// The nearest folder above a numbered checkpoint that holds more like it. A Trainer's steps lie two folders deep.
+std::string seriesAround(fs::path checkpoint) {
+    const auto numbered = [](const fs::path& path) {
+        return path.filename().string().find_first_of("0123456789") != std::string::npos;
+    };
+    for (int level = 0; level < 2 && numbered(checkpoint) && fs::is_directory(checkpoint); ++level) {
+        const std::string name = checkpoint.filename();
+        const std::string stem = name.substr(0, name.find_first_of("0123456789"));
+        checkpoint = checkpoint.parent_path();
+        std::error_code unreadable;
+        Index siblings = 0;
+        for (const fs::directory_entry& entry : fs::directory_iterator(checkpoint, unreadable))
+            siblings += numbered(entry.path()) && entry.path().filename().string().starts_with(stem) ? 1 : 0;
+        if (siblings > 1 && listCheckpoints(checkpoint).size() > 1)
+            return checkpoint;
+    }
+    return {};
+}
+
+std::string_view layerOf(std::string_view name) {
+    for (std::size_t begin = 0, end = 0; (end = name.find('.', begin)) != std::string_view::npos; begin = end + 1)
+        if (parseIndex(name.substr(begin, end - begin)))
+            return name.substr(0, end);
+    return name.substr(0, name.rfind('.'));
+}
+
+std::vector<int> lostTensors(const Atlas& atlas) {
+    std::vector<int> lost(atlas.tensors().size());
+    const std::vector<File>& files = atlas.layout().files;
+    for (FileId file = 0; file < std::ssize(files); ++file)
+        if (files[file].status != FileStatus::Ok)
+            for (const LocatedPiece& located : atlas.pieces().in(file))
+                lost[atlas.numberOf(*located.tensor)] = 1;
+    return lost;
+}
+
+TensorInfo infoOf(const Tensor& tensor) {
+    TensorInfo info{tensor.name, nameOf(tensor.kind), tensor.shape, tensor.aliases, tensor.group};
+    for (const Content& content : tensor.contents)
+        info.roles.push_back({content.role, std::string(nameOf(content.dtype)),
+                              bytesOf(content.dtype, elementsOf(tensor.shape)), std::ssize(content.replicas)});
+    if (const Content* best = tensor.bestWeights())
+        info.source = best->role;
+    return info;
+}
+
+std::size_t indexIn(std::vector<std::string>& names, const std::string& name) {
+    const std::size_t index = std::ranges::find(names, name) - names.begin();
+    if (index == names.size())
+        names.push_back(name);
+    return index;
+}
+
+Index coveredElements(const PieceInfo& piece) {
+    Index elements = 0;
+    for (std::size_t at = 0; at < piece.rectangles.size(); at += 4)
+        elements += piece.rectangles[at + 2] * piece.rectangles[at + 3];
+    return elements;
+}
+
+void addNonFinitePieces(const Atlas& atlas, const SignalStatistics& statistics, std::vector<PieceInfo>& pieces) {
+    std::unordered_set<int> ranks;
+    for (const RankSummary& rank : statistics.ranks)
+        if (rank.summary.nans + rank.summary.infinities > 0)
+            ranks.insert(rank.rank);
+    const Tensor& tensor = atlas.tensorNamed(statistics.tensor);
+    forEachPieceOf(tensor, *tensor.find(statistics.signal), [&](const LocatedPiece& located) {
+        if (located.replica == 0 && pieces.size() < maxNonFinitePieces &&
+            ranks.contains(atlas.layout().files[located.piece.address.file].rank))
+            pieces.push_back(atlas.describe(located));
+    });
+}
+
+struct Bands {
+    int ranksPerBand;
+    std::vector<FlowBand> bands;
+};
+
+Bands bandsOf(const Atlas& atlas, int most) {
+    Bands result{static_cast<int>(ceilDiv(atlas.rankCount(), most))};
+    for (int begin = 0; begin < atlas.rankCount(); begin += result.ranksPerBand) {
+        FlowBand band{begin, std::min(begin + result.ranksPerBand, atlas.rankCount())};
+        for (int rank = band.rankBegin; rank < band.rankEnd; ++rank)
+            band.bytes += atlas.rows()[rank].bytes;
+        const int row = atlas.rowToShow({band.rankBegin, band.rankEnd});
+        band.strip = atlas.strip(row, {0, atlas.rows()[row].bytes}, 400);
+        result.bands.push_back(std::move(band));
+    }
+    return result;
+}
+
+} // namespace
+
+IdentifyReply handle(const IdentifyRequest& request, Context&) {
+    const fs::path path = absolutePathOf(request.path);
+    if (const RunFolder run(path); fs::exists(run.attemptFolder(1))) {
+        const bool saved = fs::is_directory(run.checkpoints()) && !listCheckpoints(run.checkpoints()).empty();
+        return {path, PathKind::Run, saved ? run.checkpoints().string() : std::string()};
+    }
+    const std::string name = lowerCase(path.filename().string());
+    if (!fs::is_directory(path))
+        return {path,
+                name.ends_with(".json") && !name.ends_with(".index.json") ? PathKind::Config : PathKind::Checkpoint};
+    if (listCheckpoints(path).size() > 1)
+        return {path, PathKind::Series, path};
+    return {path, PathKind::Checkpoint, seriesAround(path)};
+}
+
+ListFolderReply handle(const ListFolderRequest& request, Context& context) {
+    ListFolderReply reply{.path = absolutePathOf(request.path)};
+    std::error_code error;
+    const fs::directory_iterator entries(reply.path, error);
+    if (error)
+        refuse("{}: {}", reply.path, error.message());
+    for (const fs::directory_entry& entry : entries) {
+        context.task.checkCancelled();
+        reply.complete = reply.folders.size() + reply.files.size() < maxFolderEntries;
+        if (!reply.complete)
+            break;
+        if (std::string name = entry.path().filename(); !name.starts_with('.'))
+            (entry.is_directory(error) ? reply.folders : reply.files).push_back(std::move(name));
+    }
+    std::ranges::sort(reply.folders, naturalLess);
+    std::ranges::sort(reply.files, naturalLess);
+    return reply;
+}
+
+CatalogReply handle(const CatalogRequest& request, Context& context) {
+    const auto atlas = Atlas::of(context.open(request.checkpoint));
+    CatalogReply reply{.total = std::ssize(atlas->tensors())};
+    const std::vector<int> lost = lostTensors(*atlas);
+    std::string_view previous;
+    int layer = -1;
+    for (Index number = 0; number < reply.total && std::ssize(reply.names) < request.limit; ++number) {
+        const Tensor& tensor = *atlas->tensors()[number];
+        const std::string_view name = layerOf(tensor.name);
+        if (std::exchange(previous, name) != name || number == 0)
+            ++layer;
+        if (number < request.first)
+            continue;
+        reply.names.push_back(tensor.name);
+        reply.shapes.push_back(tensor.shape);
+        reply.layers.push_back(layer);
+        reply.groups.push_back(tensor.group.value_or(-1));
+        reply.lost.push_back(lost[number]);
+    }
+    return reply;
+}
+
+ShardRowsReply handle(const ShardRowsRequest& request, Context& context) {
+    const auto atlas = Atlas::of(context.open(request.checkpoint));
+    return {atlas->rows(), atlas->kinds()};
+}
+
+ShardMapReply handle(const ShardMapRequest& request, Context& context) {
+    if (request.strips < 1 || request.strips > maxStrips || request.columns < 1 || request.columns > maxColumns)
+        refuse("a shard map has 1 to {} strips and 1 to {} columns", maxStrips, maxColumns);
+    const auto atlas = Atlas::of(context.open(request.checkpoint));
+    const Index rowCount = std::ssize(atlas->rows());
+    const Range rows = intersect(Range{request.rowBegin, request.rowEnd.value_or(rowCount)}, {0, rowCount});
+    const Index longest = std::ranges::max(atlas->rows(), {}, &MapRow::bytes).bytes;
+    const Range bytes = intersect(Range{request.begin, request.end.value_or(longest)}, {0, longest});
+
+    const Index step = std::max<Index>(1, ceilDiv(rows.size(), request.strips));
+    // Groups start at multiples of their size, so that panning does not change which row stands for them.
+    const Index first = rows.begin / step * step;
+    ShardMapReply reply{static_cast<int>(first), static_cast<int>(step), bytes.begin, bytes.end};
+    reply.strips.resize(rows.empty() ? 0 : ceilDiv(rows.end - first, step));
+    parallelFor(std::ssize(reply.strips), [&](Index strip, int) {
+        context.task.checkCancelled();
+        const Range group{first + strip * step, std::min(first + (strip + 1) * step, rowCount)};
+        reply.strips[strip] = atlas->strip(atlas->rowToShow(group), bytes, request.columns);
+    });
+    return reply;
+}
+
+PieceAtReply handle(const PieceAtRequest& request, Context& context) {
+    const auto atlas = Atlas::of(context.open(request.checkpoint));
+    if (request.row < 0 || request.row >= std::ssize(atlas->rows()))
+        refuse("the shard map has no row {}", request.row);
+    return {atlas->pieceAt(request.row, request.position)};
+}
+
+TensorPiecesReply handle(const TensorPiecesRequest& request, Context& context) {
+    const auto atlas = Atlas::of(context.open(request.checkpoint));
+    const Tensor& tensor = atlas->tensorNamed(request.tensor);
+    TensorPiecesReply reply{infoOf(tensor), signalsOf(tensor)};
+    Index numbers = 0;
+    for (const Content& content : tensor.contents) {
+        forEachPieceOf(tensor, content, [&](const LocatedPiece& located) {
+            context.task.checkCancelled();
+            if (std::ssize(reply.pieces) >= request.limit || numbers >= maxRectangleNumbers) {
+                reply.complete = false;
+                return;
+            }
+            PieceInfo piece = atlas->describe(located);
+            numbers += std::ssize(piece.rectangles);
+            reply.complete = reply.complete && coveredElements(piece) == piece.elements;
+            if (piece.elements > 0)
+                reply.pieces.push_back(std::move(piece));
+        });
+    }
+    return reply;
+}
+
+RanksReply handle(const RanksRequest& request, Context& context) {
+    const auto atlas = Atlas::of(context.open(request.checkpoint));
+    const Layout& layout = atlas->layout();
+    RanksReply reply;
+    for (const ContentKind& kind : atlas->kinds())
+        indexIn(reply.roles, kind.role);
+    reply.ranks.assign(atlas->rankCount(), {.bytesByRole = std::vector<Index>(reply.roles.size())});
+    const auto loadOf = [&](const File& file) -> RankLoad& { return reply.ranks[std::max(file.rank, 0)]; };
+    for (const File& file : layout.files) {
+        loadOf(file).bytes += file.stamp.size;
+        loadOf(file).files += file.status == FileStatus::Missing ? 0 : 1;
+        worsen(loadOf(file).status, file);
+    }
+    for (const Tensor& tensor : layout.tensors) {
+        context.task.checkCancelled();
+        for (const Content& content : tensor.contents) {
+            const std::size_t role = indexIn(reply.roles, content.role);
+            forEachPieceOf(tensor, content, [&](const LocatedPiece& located) {
+                if (located.piece.address.record >= 0)
+                    loadOf(layout.files[located.piece.address.file]).bytesByRole[role] +=
+                        bytesOf(content.dtype, located.piece.range.size());
+            });
+        }
+    }
+    return reply;
+}
+
+RankContentsReply handle(const RankContentsRequest& request, Context& context) {
+    const auto atlas = Atlas::of(context.open(request.checkpoint));
+    if (request.rank < 0 || request.rank >= atlas->rankCount())
+        refuse("there is no rank {}; the last is {}", request.rank, atlas->rankCount() - 1);
+    std::map<int, Holding> holdings;
+    std::map<std::pair<const Content*, std::size_t>, Index> elementsOfReplica;
+    const std::vector<File>& files = atlas->layout().files;
+    for (FileId file = 0; file < std::ssize(files); ++file) {
+        if (files[file].rank != request.rank)
+            continue;
+        context.task.checkCancelled();
+        for (const LocatedPiece& located : atlas->pieces().in(file)) {
+            Holding& holding = holdings[atlas->numberOf(*located.tensor)];
+            indexIn(holding.roles, located.content->role);
+            holding.bytes += bytesOf(located.content->dtype, located.piece.range.size());
+            Index& elements = elementsOfReplica[{located.content, located.replica}];
+            for (const Block& block : blocksIn(*located.part->slice, located.piece.range))
+                elements += elementsOf(block.box.size);
+            const Index all = std::max<Index>(elementsOf(located.tensor->shape), 1);
+            holding.share = std::max(holding.share, static_cast<double>(elements) / static_cast<double>(all));
+        }
+    }
+    RankContentsReply reply{.tensorCount = std::ssize(holdings)};
+    for (auto& [number, holding] : holdings)
+        reply.holdings.emplace_back(std::move(holding)).tensor = number;
+    std::ranges::stable_sort(reply.holdings, std::greater(), &Holding::bytes);
+    reply.holdings.resize(std::clamp<Index>(request.limit, 0, reply.tensorCount));
+    return reply;
+}
+
+MeasuresReply handle(const MeasuresRequest& request, Context& context) {
+    const auto atlas = Atlas::of(context.open(request.checkpoint));
+    StatisticsRequest scan{.checkpoint = request.checkpoint};
+    for (const ContentKind& kind : atlas->kinds())
+        indexIn(scan.signalNames, kind.role);
+    MeasuresReply reply;
+    const std::vector<double> unknown(atlas->tensors().size(), std::nan(""));
+    for (const std::string& role : scan.signalNames)
+        reply.roles.push_back({role, unknown, unknown});
+    for (const SignalStatistics& statistics : handle(scan, context).tensors) {
+        if (!statistics.error.empty())
+            continue;
+        const Summary& summary = statistics.summary;
+        const int number = atlas->numberOf(atlas->tensorNamed(statistics.tensor));
+        RoleMeasures& measures = reply.roles[indexIn(scan.signalNames, statistics.signal)];
+        measures.rms[number] = summary.rms;
+        measures.largest[number] = std::max(-summary.min, summary.max);
+        reply.nonFiniteValues += summary.nans + summary.infinities;
+        if (summary.nans + summary.infinities > 0 && scan.tensors.size() < maxNonFinitePieces &&
+            (scan.tensors.empty() || scan.tensors.back() != statistics.tensor))
+            scan.tensors.push_back(statistics.tensor);
+    }
+    // Only these tensors are read again, to learn the ranks.
+    scan.perRank = true;
+    if (!scan.tensors.empty())
+        for (const SignalStatistics& statistics : handle(scan, context).tensors)
+            addNonFinitePieces(*atlas, statistics, reply.nonFinite);
+    return reply;
+}
+
+PlanFlowReply handle(const PlanFlowRequest& request, Context& context) {
+    if (request.bands < 1 || request.bands > maxStrips)
+        refuse("a flow has 1 to {} bands", maxStrips);
+    const auto numbering = Atlas::of(context.open(request.conversion.source()));
+    const std::shared_ptr<const Plan> plan =
+        request.conversion.visit([&](const auto& conversion) { return planOf(conversion, context); });
+    context.task.checkCancelled();
+    Bands sources = bandsOf(Atlas({plan, &plan->source()}, numbering.get()), request.bands);
+    Bands targets = bandsOf(Atlas({plan, &plan->target().layout}, numbering.get()), request.bands);
+    context.task.checkCancelled();
+    std::map<std::pair<int, int>, Index> totals;
+    for (const Flow& flow : plan->flows())
+        totals[{flow.sourceRank / sources.ranksPerBand, flow.targetRank / targets.ranksPerBand}] += flow.bytes;
+    PlanFlowReply reply{std::move(sources.bands), std::move(targets.bands)};
+    for (const auto& [bands, bytes] : totals)
+        reply.flows.push_back({bands.first, bands.second, bytes});
+    return reply;
+}
+
+} // namespace shardscope

@@ -1,0 +1,28 @@
+#pragma once
+
+// Paths on the machine that serves the window.
+
+#include <QLineEdit>
+
+namespace shardscope {
+
+class Workspace;
+
+enum class PathChoice { Folder, File, NewName };
+
+/// Asks in a dialog; empty if the user gives up.
+QString choosePath(Workspace& workspace, QWidget* parent, const QString& title, PathChoice choice,
+                   const QString& start);
+
+/// A line for a path, with a button that browses. It emits editingFinished() after browsing too.
+class PathField : public QWidget {
+public:
+    PathField(Workspace& workspace, const QString& name, const QString& title, PathChoice choice);
+    QLineEdit* edit() const { return m_edit; }
+    std::string path() const;
+
+private:
+    QLineEdit* m_edit;
+};
+
+} // namespace shardscope

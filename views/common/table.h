@@ -1,0 +1,64 @@
+#pragma once
+
+#include "views/common/export.h"
+#include "views/common/widgets.h"
+
+#include <QTreeView>
+
+namespace shardscope {
+
+struct Cell {
+    QString text;
+    /// What it sorts and exports as, if not its text.
+    QVariant raw = {};
+    /// The length of a bar behind the text, from 0 to 1.
+    std::optional<double> bar = {};
+    std::optional<Tone> tone = {};
+    QColor swatch = {};
+};
+
+Cell countCell(Index count);
+Cell bytesCell(Index bytes);
+/// Blank without a value. With `largest`, it has a bar of its share of that.
+Cell numberCell(std::optional<double> value, double largest = 0);
+
+struct Column {
+    enum Alignment { Left, Right };
+    QString title;
+    /// In pixels; 0 takes the spare room.
+    int width;
+    Alignment alignment;
+    std::function<Cell(int row)> cell;
+    QString help = {};
+};
+
+/// A sortable table that asks for cells as it needs them, so rows cost nothing until they are seen. Ctrl+C copies a
+/// row. Rows are always numbered as the caller has them, however they are sorted.
+class TableView : public QTreeView {
+public:
+    TableView(const QString& name, std::vector<Column> columns);
+
+    /// Call it whenever the data behind the columns has changed.
+    void setRowCount(int count);
+    /// Shown while there are no rows.
+    void setPlaceholder(const QString& text);
+    std::optional<int> currentRow() const;
+    void setCurrentRow(std::optional<int> row);
+    Table table() const { return tableOf(*model()); }
+
+    /// A click, or Enter.
+    std::function<void(int row)> onPicked;
+    /// A double click. If it is set, Enter comes here instead.
+    std::function<void(int row)> onOpened;
+
+protected:
+    void keyPressEvent(QKeyEvent* event) override;
+    void paintEvent(QPaintEvent* event) override;
+
+private:
+    class Model;
+    Model* m_model;
+    QString m_placeholder;
+};
+
+} // namespace shardscope

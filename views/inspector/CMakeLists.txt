@@ -1,0 +1,21 @@
+shardscope_views(shardscope_inspector
+  SOURCES
+    compare_page.cpp
+    conversion_form.cpp
+    flow_view.cpp
+    heatmap.cpp
+    jobs_page.cpp
+    map_colours.cpp
+    optimizer_page.cpp
+    partitions_page.cpp
+    parts.cpp
+    rank_grid.cpp
+    reshape_page.cpp
+    rule_editor.cpp
+    shard_map.cpp
+    shards_page.cpp
+    steps_page.cpp
+    summary_panel.cpp
+    tensor_page.cpp
+    tensor_parts.cpp
+    tensor_tree.cpp)

@@ -1,0 +1,184 @@
+#include "engine/service/messages/analysis.h"
+#include "engine/support/text.h"
+#include "views/common/paths.h"
+#include "views/common/table.h"
+#include "views/inspector/inspector.h"
+#include "views/inspector/parts.h"
+
+#include <QCheckBox>
+
+#include <cmath>
+
+namespace shardscope {
+namespace {
+
+class ComparePage : public CheckpointPage {
+public:
+    explicit ComparePage(Workspace& workspace) : CheckpointPage(workspace, "compare", tr("Compare")) {
+        m_other->edit()->setPlaceholderText(
+            tr("The path of another checkpoint, in any format and on any number of ranks"));
+        const auto start = [this] {
+            if (m_other->path() == selection().baseline().path)
+                compare();
+            else
+                selection().setBaseline({.path = m_other->path()});
+        };
+        for (QLineEdit* field : {m_other->edit(), m_absolute, m_relative})
+            connect(field, &QLineEdit::returnPressed, this, start);
+        connect(m_weightsOnly, &QCheckBox::clicked, this, start);
+        for (QLineEdit* field : {m_absolute, m_relative}) {
+            field->setPlaceholderText("0");
+            field->setFixedWidth(80);
+        }
+        auto* form =
+            new Card(tr("Compare with"),
+                     {row({{m_other, 1}, named("start_comparing", makeButton(tr("Compare"), start, "primary"))}),
+                      row({makeLabel(tr("Absolute tolerance"), "muted"), m_absolute,
+                           makeLabel(tr("Relative tolerance"), "muted"), m_relative, m_weightsOnly, Stretch{}},
+                          10)});
+        auto* differences = new Card(tr("Tensors that differ"), {m_table});
+        differences->setNote(tr("Double-click one to see the difference, element by element."));
+        setLayout(column({form, m_verdict, m_remarks, {differences, 1}}));
+        m_table->onPicked = [this](int row) { select(m_differences[row]); };
+        m_table->onOpened = [this](int row) {
+            select(m_differences[row]);
+            emit this->workspace().viewRequested("tensor");
+        };
+    }
+
+    Table table() const override { return m_table->table(); }
+
+protected:
+    void refresh(Selection::Changes changes) override {
+        if (changes & Selection::Baseline)
+            m_other->edit()->setText(qt(selection().baseline().path));
+        if (changes & (Selection::Baseline | Selection::Checkpoint))
+            compare();
+    }
+
+private:
+    TableView* makeDifferenceTable() {
+        const auto at = [this](int row) -> const TensorDifference& { return m_differences[row]; };
+        const auto figure = [at](double TensorDifference::* member) {
+            return [at, member](int row) {
+                return at(row).mismatch.empty() ? Cell{numberText(at(row).*member, 6), at(row).*member} : Cell();
+            };
+        };
+        return new TableView(
+            "differences",
+            {{tr("Tensor"), 0, Column::Left,
+              [at](int row) {
+                  return Cell{qt(at(row).name) + (at(row).mismatch.empty() ? "" : ": " + qt(at(row).mismatch))};
+              }},
+             {tr("Role"), 110, Column::Left, [at](int row) { return Cell{qt(at(row).role)}; }},
+             {tr("Differing"), 110, Column::Right,
+              [at](int row) {
+                  Cell cell = countCell(at(row).differing);
+                  cell.bar = static_cast<double>(at(row).differing) /
+                             static_cast<double>(std::max<Index>(elementCount(at(row).shape), 1));
+                  return at(row).mismatch.empty() ? cell : Cell();
+              },
+              tr("Elements that are not equal; the bar is their share")},
+             {tr("Largest difference"), 140, Column::Right,
+              [this, at](int row) {
+                  return at(row).mismatch.empty() ? numberCell(at(row).maxAbsolute, m_largest) : Cell();
+              }},
+             {tr("At"), 110, Column::Right,
+              [at](int row) { return Cell{at(row).mismatch.empty() ? indexText(at(row).maxAbsoluteAt) : QString()}; }},
+             {tr("Here"), 116, Column::Right, figure(&TensorDifference::a)},
+             {tr("There"), 116, Column::Right, figure(&TensorDifference::b)},
+             {tr("Largest relative"), 120, Column::Right, figure(&TensorDifference::maxRelative)}});
+    }
+
+    static std::optional<double> toleranceIn(const QLineEdit& field) {
+        bool isNumber = true;
+        const double value = field.text().trimmed().isEmpty() ? 0 : field.text().toDouble(&isNumber);
+        return isNumber && value >= 0 ? std::optional(value) : std::nullopt;
+    }
+
+    void compare() {
+        m_comparing = {};
+        m_table->setRowCount(0);
+        m_table->setPlaceholder({});
+        m_verdict->hide();
+        m_remarks->hide();
+        if (!selection().hasCheckpoint() || selection().baseline().path.empty()) {
+            m_table->setPlaceholder(
+                tr("Name another checkpoint above. Tensors are matched by name, however they are sharded."));
+            return;
+        }
+        const std::optional<double> absolute = toleranceIn(*m_absolute);
+        const std::optional<double> relative = toleranceIn(*m_relative);
+        if (!absolute || !relative) {
+            m_verdict->showMessage(Tone::Bad, tr("A tolerance is a number such as 1e-6."));
+            return;
+        }
+        m_verdict->showMessage(Tone::Note, tr("Comparing every value…"), tr("Cancel"), [this] {
+            m_comparing = {};
+            m_verdict->hide();
+        });
+        m_comparing = backend().send(
+            DiffRequest{selection().checkpoint(), selection().baseline(), *absolute, *relative,
+                        m_weightsOnly->isChecked()},
+            [this](DiffReply diff) { report(std::move(diff)); },
+            [this](const QString& error) { m_verdict->showMessage(Tone::Bad, error); });
+    }
+
+    void report(DiffReply diff) {
+        const QString compared =
+            tr("%1 with %2")
+                .arg(countedText(diff.tensorsCompared, "tensor"), countedText(diff.elementsCompared, "value"));
+        QStringList lines{diff.identical ? tr("Equal, bit for bit: %1.").arg(compared)
+                          : diff.equal   ? tr("Equal within the tolerance: %1.").arg(compared)
+                                         : tr("Not equal. Of %1, %2 differ.")
+                                             .arg(countedText(diff.tensorsCompared, "tensor"),
+                                                  countText(std::ssize(diff.differences)))};
+        if (!diff.onlyInA.empty())
+            lines << tr("Only here: ") + qt(joinFirst(diff.onlyInA));
+        if (!diff.onlyInB.empty())
+            lines << tr("Only there: ") + qt(joinFirst(diff.onlyInB));
+        std::vector<std::string> settings;
+        for (const SettingDifference& setting : diff.settings)
+            settings.push_back(tr("%1 is %2 here and %3 there")
+                                   .arg(qt(setting.name), jsonText(setting.a), jsonText(setting.b))
+                                   .toStdString() +
+                               (setting.scope.empty() ? "" : " (" + setting.scope + ")"));
+        if (!settings.empty())
+            lines << qt(joinFirst(settings, 4));
+        m_verdict->showMessage(diff.equal ? Tone::Good : Tone::Warning, lines.join('\n'));
+        if (!diff.notes.empty())
+            m_remarks->showMessage(Tone::Note, qt(joinFirst(diff.notes, 4)));
+
+        m_differences = std::move(diff.differences);
+        m_largest = 0;
+        for (const TensorDifference& difference : m_differences)
+            m_largest = std::isfinite(difference.maxAbsolute) ? std::max(m_largest, difference.maxAbsolute) : m_largest;
+        m_table->setRowCount(static_cast<int>(m_differences.size()));
+        m_table->setPlaceholder(tr("None."));
+    }
+
+    void select(const TensorDifference& difference) {
+        const std::optional<Index> element =
+            difference.mismatch.empty() ? elementAt(difference.maxAbsoluteAt, difference.shape) : std::nullopt;
+        selection().setElement(difference.name, difference.role == "weight" ? std::string() : difference.role, element);
+    }
+
+    std::vector<TensorDifference> m_differences;
+    double m_largest = 0;
+    PathField* m_other = new PathField(workspace(), "other", tr("Compare With"), PathChoice::Folder);
+    QLineEdit* m_absolute = named("absolute", new QLineEdit);
+    QLineEdit* m_relative = named("relative", new QLineEdit);
+    QCheckBox* m_weightsOnly = named("weights_only", new QCheckBox(tr("Weights only")));
+    Banner* m_verdict = named("comparison", new Banner);
+    Banner* m_remarks = new Banner;
+    TableView* m_table = makeDifferenceTable();
+    Pending m_comparing;
+};
+
+} // namespace
+
+Page* makeComparePage(Workspace& workspace) {
+    return new ComparePage(workspace);
+}
+
+} // namespace shardscope

@@ -1,0 +1,31 @@
+#pragma once
+
+// The views of a checkpoint. The window takes over what these return.
+
+#include "views/common/page.h"
+
+namespace shardscope {
+
+Page* makeStepsPage(Workspace& workspace);
+Page* makeShardsPage(Workspace& workspace);
+Page* makePartitionsPage(Workspace& workspace);
+Page* makeTensorPage(Workspace& workspace);
+Page* makeOptimizerPage(Workspace& workspace);
+Page* makeComparePage(Workspace& workspace);
+Page* makeReshapePage(Workspace& workspace);
+Page* makeJobsPage(Workspace& workspace);
+
+QWidget* makeSummaryPanel(Workspace& workspace);
+QWidget* makeTensorTree(Workspace& workspace);
+
+/// A page that has the summary and the tensor tree beside it.
+class CheckpointPage : public Page {
+public:
+    using Page::Page;
+
+protected:
+    /// Adds a command to the Go menu, which works while this page is in front.
+    QAction* addCommand(const char* name, const QString& text, const QKeySequence& keys, std::function<void()> act);
+};
+
+} // namespace shardscope

@@ -1,0 +1,86 @@
+#pragma once
+
+// Words, colours and small widgets that several views of a checkpoint share.
+
+#include "engine/service/messages/maps.h"
+#include "views/common/widgets.h"
+
+#include <QScrollArea>
+
+namespace shardscope {
+
+class Workspace;
+
+Index elementCount(const std::vector<Index>& shape);
+std::vector<Index> indexOfElement(Index element, const std::vector<Index>& shape);
+/// Negative positions count from the end. Nothing if it is no index into the shape.
+std::optional<Index> elementAt(const std::vector<Index>& index, const std::vector<Index>& shape);
+
+/// "37 × 12", or "scalar".
+QString shapeText(const std::vector<Index>& shape);
+/// "[3, 7]".
+QString indexText(const std::vector<Index>& index);
+/// "1 file", "2,000 files".
+QString countedText(Index count, std::string_view noun);
+/// "4 data × 2 tensor", leaving out degrees of 1.
+QString topologyText(const Topology& topology);
+/// The last part of a path.
+QString leafText(const std::string& path);
+/// A value of a reply, short enough for a cell.
+QString jsonText(const Json& value);
+/// Which elements a piece holds: a range of the flattened tensor, or rows and columns.
+QString elementsText(const PieceInfo& piece);
+/// Where in its file.
+QString byteRangeText(const PieceInfo& piece);
+/// For a tooltip.
+QStringList pieceLines(const PieceInfo& piece);
+
+QColor roleColour(std::string_view role);
+QColor colourOf(ByteUse use);
+/// Stripes over an area, so that colour is not its only mark.
+void hatch(QPainter& painter, const QRectF& area, const QColor& colour, Qt::BrushStyle style = Qt::BDiagPattern);
+
+/// One line of keys to a picture's colours.
+class Legend : public QWidget {
+public:
+    struct Key {
+        QString text;
+        QColor colour;
+        Qt::BrushStyle hatching = Qt::NoBrush;
+    };
+
+    Legend();
+    /// With two labels, the sequential scale between them comes first.
+    void setKeys(std::vector<Key> keys, QStringList scale = {});
+    QStringList texts() const;
+
+protected:
+    void paintEvent(QPaintEvent* event) override;
+
+private:
+    std::vector<Key> m_keys;
+    QStringList m_scale;
+};
+
+/// Findings with their advice. A click on one lands on its elements, or else its tensor or rank.
+class FindingList : public QScrollArea {
+public:
+    FindingList(Workspace& workspace, int maxHeight);
+    /// Findings about another checkpoint than the open one lead nowhere.
+    void setLinked(bool linked) { m_linked = linked; }
+    /// `allClear` is shown if there are none.
+    void setFindings(const std::vector<Finding>& findings, const QString& allClear = {});
+
+protected:
+    void resizeEvent(QResizeEvent* event) override;
+
+private:
+    void fitHeight();
+
+    Workspace& m_workspace;
+    QBoxLayout* m_list;
+    int m_maxHeight;
+    bool m_linked = true;
+};
+
+} // namespace shardscope

@@ -1,0 +1,51 @@
+#pragma once
+
+// What the tensor view has around its heatmap.
+
+#include "views/inspector/heatmap.h"
+
+class QComboBox;
+class QSpinBox;
+
+namespace shardscope {
+
+class Plot;
+
+/// Counts are on a log axis, so that a bin of one value shows. Dragging across it picks a range of values.
+class HistogramView : public QWidget {
+public:
+    explicit HistogramView(std::function<void(double low, double high)> onRange);
+    /// What lies outside the scale is greyed.
+    void setHistogram(const Histogram& histogram, const ColourScale& scale);
+
+private:
+    Plot* m_plot;
+};
+
+/// Picks the two axes that are drawn, and a position along the others. It hides itself for fewer than three axes.
+class SliceBar : public QWidget {
+public:
+    explicit SliceBar(std::function<void()> onChanged);
+
+    void setShape(const std::vector<Index>& shape);
+    /// Columns by rows.
+    QSizeF matrixSize() const;
+    void describeIn(TileRequest& request) const;
+    /// The index of the element at a column and row.
+    std::vector<Index> indexAt(QPointF cell) const;
+    /// Nothing if the element lies in another slice.
+    std::optional<QPointF> cellOf(const std::vector<Index>& index) const;
+    void moveTo(const std::vector<Index>& index);
+
+private:
+    void showAxes();
+
+    std::function<void()> m_onChanged;
+    std::vector<Index> m_shape;
+    /// Negative if the tensor has too few axes.
+    int m_rowAxis = -2;
+    int m_columnAxis = -1;
+    std::vector<QSpinBox*> m_positions;
+};
+
+} // namespace shardscope
