@@ -1,5 +1,6 @@
 add_subdirectory(support)
 add_subdirectory(checkpoint)
+add_subdirectory(analysis)
 add_subdirectory(runs)
 add_subdirectory(service)
 add_subdirectory(service/serve)

@@ -2,9 +2,11 @@ find_package(CLI11 REQUIRED)
 
 shardscope_program(shardscope
   SOURCES
+    analysis_commands.cpp
     command_line.cpp
     convert_commands.cpp
     inspect_command.cpp
+    inspect_values.cpp
     main.cpp
     terminal.cpp
   LIBRARIES shardscope_service CLI11::CLI11)

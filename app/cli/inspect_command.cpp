@@ -1,4 +1,5 @@
 #include "app/cli/checkpoint_commands.h"
+#include "app/cli/inspect_values.h"
 #include "app/cli/request.h"
 #include "engine/checkpoint/region.h"
 #include "engine/service/checkpoint_operations.h"
@@ -84,16 +85,20 @@ void printTensors(const InspectReply& reply) {
 Command inspectCommand() {
     struct State {
         InspectRequest request;
+        ValueOptions values;
         bool all = false;
         bool json = false;
     };
     const auto state = std::make_shared<State>();
-    return {"inspect", "Show a checkpoint's format, step, topology, tensors and bytes",
-            withOpenOptions({{"PATH", &state->request.checkpoint.path, "A checkpoint's folder, or one file in it"},
-                             {"--all", &state->all, "List every tensor"},
-                             jsonOption(state->json)},
+    return {"inspect", "Show a checkpoint's format, step, topology and tensors, or their statistics and values",
+            withOpenOptions(state->values.after(
+                                {{"PATH", &state->request.checkpoint.path, "A checkpoint's folder, or one file in it"},
+                                 {"--all", &state->all, "List every tensor"},
+                                 jsonOption(state->json)}),
                             state->request.checkpoint),
             [state] {
+                if (state->values.given())
+                    return state->values.print(state->request.checkpoint, state->json);
                 if (!state->all && !state->json)
                     state->request.tensorLimit = tensorsShown;
                 const InspectReply reply = perform(state->request);

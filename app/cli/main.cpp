@@ -1,6 +1,9 @@
+#include "app/cli/analysis_commands.h"
 #include "app/cli/checkpoint_commands.h"
 
 #include <sys/resource.h>
+
+#include <csignal>
 
 int main(int argc, char** argv) {
     using namespace shardscope::cli;
@@ -9,10 +12,11 @@ int main(int argc, char** argv) {
         files.rlim_cur = std::max<rlim_t>(files.rlim_cur, std::min<rlim_t>(files.rlim_max, 1 << 16));
         ::setrlimit(RLIMIT_NOFILE, &files);
     }
+    // A file that outgrows `ulimit -f` is then an error like a full disk, after which we clean up.
+    std::signal(SIGXFSZ, SIG_IGN);
     const std::vector<Command> commands{
-        inspectCommand(),
-        mergeCommand(),
-        reshapeCommand(),
+        inspectCommand(), mergeCommand(), reshapeCommand(), verifyCommand(),
+        latestCommand(),  diffCommand(),  doctorCommand(),
     };
     return runCommandLine(commands, argc, argv);
 }

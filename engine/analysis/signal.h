@@ -31,6 +31,13 @@ std::optional<Signal> findSignal(const Layout& layout, const Tensor& tensor, std
 /// As findSignal(), but refuses with the names that the tensor has.
 Signal requireSignal(const Layout& layout, const Tensor& tensor, std::string_view name);
 
+/// By name or alias; refuses a name that the checkpoint does not have.
+const Tensor& requireTensor(const Layout& layout, std::string_view name);
+/// Makes the signal that of one replica, which must exist.
+void chooseReplica(Signal& signal, std::optional<Index> replica);
+/// The same signal of a tensor of another checkpoint, to subtract. A master and a weight stand in for each other.
+Signal counterpartOf(const Signal& signal, const Layout& other, const Tensor* tensor);
+
 /// A number among the hyperparameters of the tensor's group, such as "eps".
 std::optional<double> hyperparameterOf(const Layout& layout, const Tensor& tensor, std::string_view key);
 /// The group's eps, or Adam's default.
@@ -52,6 +59,26 @@ public:
 private:
     TensorReader m_reader;
     std::vector<float> m_second;
+};
+
+/// Reads a range of a tensor's signals. A role that several of them need is read once. One per thread.
+class ChunkReader {
+public:
+    explicit ChunkReader(SourceFiles& files) : m_reader(files) {}
+
+    void moveTo(Range range, std::optional<std::size_t> replica = {});
+    /// Valid until the next moveTo().
+    std::span<const float> read(const Tensor& tensor, const Content& content);
+    /// A derived signal is valid until the next one is read.
+    std::span<const float> read(const Signal& signal);
+
+private:
+    TensorReader m_reader;
+    Range m_range;
+    std::optional<std::size_t> m_replica;
+    std::vector<const Content*> m_loaded;
+    std::vector<std::vector<float>> m_buffers;
+    std::vector<float> m_derived;
 };
 
 } // namespace shardscope

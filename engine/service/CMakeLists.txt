@@ -4,7 +4,8 @@ target_link_libraries(shardscope_messages INTERFACE shardscope_support)
 
 shardscope_library(shardscope_service LAYER service
   SOURCES
+    analysis_operations.cpp
     checkpoint_cache.cpp
     conversion.cpp
     inspection.cpp
-  PUBLIC shardscope_checkpoint shardscope_messages)
+  PUBLIC shardscope_analysis shardscope_checkpoint shardscope_messages)

@@ -1,3 +1,4 @@
+#include "engine/analysis/verify.h"
 #include "engine/checkpoint/formats/split_rules.h"
 #include "engine/service/checkpoint_operations.h"
 
@@ -76,8 +77,7 @@ void countBytes(const Layout& layout, InspectReply& reply) {
 InspectReply handle(const InspectRequest& request, Context& context) {
     const std::shared_ptr<const Layout> layout = context.open(request.checkpoint);
     const TrainingState& state = layout->state;
-    InspectReply reply{.path = layout->files.size() == 1 && layout->tag.empty() ? layout->files.front().path
-                                                                                : layout->folder,
+    InspectReply reply{.path = pathOf(*layout),
                        .format = layout->format,
                        .flavour = layout->flavour,
                        .producer = layout->producer,

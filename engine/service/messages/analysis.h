@@ -72,14 +72,15 @@ struct CheckpointVerdict {
     Topology topology;
     Index storedBytes = 0;
     bool whole = false;
-    /// Why it is not whole, in one line.
+    bool hasOptimizer = false;
+    /// Why it is not whole or was passed over, in one line.
     std::string reason;
     std::vector<Finding> findings;
-    SHARDSCOPE_FIELDS(path, format, step, topology, storedBytes, whole, reason, findings)
+    SHARDSCOPE_FIELDS(path, format, step, topology, storedBytes, whole, hasOptimizer, reason, findings)
 };
 
 struct LatestReply {
-    /// The newest whole checkpoint; empty if there is none.
+    /// The newest whole checkpoint, with optimizer state if any whole one has it. Empty if there is none.
     std::string path;
     std::optional<Index> step;
     /// Newest first: those that were passed over, then the chosen one, then with `all` the older ones.

@@ -1,0 +1,142 @@
+#include "engine/analysis/doctor.h"
+
+#include "engine/analysis/damage.h"
+#include "engine/analysis/diagnosis.h"
+#include "engine/analysis/latest.h"
+#include "engine/analysis/verify.h"
+#include "engine/checkpoint/open.h"
+#include "engine/support/text.h"
+
+#include <cmath>
+#include <map>
+
+namespace shardscope {
+namespace {
+
+struct Patient {
+    CheckpointRef checkpoint;
+    std::optional<Index> step;
+    /// Why it does not open; otherwise empty.
+    std::string error;
+};
+
+std::vector<Patient> listPatients(const DoctorRequest& request, const OpenFunction& open) {
+    std::vector<Patient> patients;
+    for (const CheckpointRef& given : request.checkpoints) {
+        const std::vector<fs::path> paths = given.otherFolders.empty() && fs::is_directory(given.path)
+                                                ? listCheckpoints(given.path)
+                                                : std::vector<fs::path>();
+        if (paths.size() < 2) {
+            patients.push_back({given, open(given)->state.step});
+            continue;
+        }
+        for (const fs::path& path : paths) {
+            Patient& patient = patients.emplace_back(Patient{given});
+            patient.checkpoint.path = path.string();
+            patient.error = lossIn(false, [&] { patient.step = open(patient.checkpoint)->state.step; });
+            if (!patient.error.empty())
+                patient.step = numberInName(path.filename().string());
+        }
+    }
+    if (std::ranges::all_of(patients, [](const Patient& patient) { return patient.step.has_value(); }))
+        std::ranges::stable_sort(patients, {}, &Patient::step);
+    return patients;
+}
+
+/// A model full of NaN would bury every other finding, so all but the first few of a kind become one.
+std::vector<Finding> condensed(std::vector<Finding> findings) {
+    constexpr Index mostOfAKind = 10;
+    struct Kind {
+        Index count = 0;
+        std::size_t rest = 0;
+    };
+    std::map<std::pair<std::string, Severity>, Kind> kinds;
+    std::vector<Finding> kept;
+    for (Finding& finding : findings) {
+        Kind& kind = kinds[{finding.code, finding.severity}];
+        if (++kind.count <= mostOfAKind + 1) {
+            kind.rest = kept.size();
+            kept.push_back(std::move(finding));
+            continue;
+        }
+        Finding& rest = kept[kind.rest];
+        if (!finding.tensors.empty() && (rest.tensors.empty() || rest.tensors.back() != finding.tensors.front()))
+            rest.tensors.push_back(finding.tensors.front());
+        rest = {.severity = rest.severity,
+                .code = finding.code,
+                .message = fmt::format("{} more findings of this kind", formatCount(kind.count - mostOfAKind)),
+                .advice = finding.advice,
+                .tensors = std::move(rest.tensors)};
+    }
+    return kept;
+}
+
+std::optional<Finding> suddenChange(const std::vector<LayerChange>& changes, const CheckpointHealth& before) {
+    constexpr double suddenScore = 10;
+    if (changes.size() < 3 || changes.front().score < suddenScore || std::isinf(changes.front().score))
+        return std::nullopt;
+    const LayerChange& change = changes.front();
+    return Finding{.severity = Severity::Warning,
+                   .code = "sudden_change",
+                   .message = fmt::format("since {}, layer {} changed {:.3g} times as much as the median layer",
+                                          before.step ? fmt::format("step {}", *before.step) : before.path,
+                                          change.layer, change.score),
+                   .advice = "If the loss spiked in between, start looking here, and resume from before it.",
+                   .tensors = {change.tensor}};
+}
+
+void append(std::vector<Finding>& findings, const std::vector<Finding>& more) {
+    findings.insert(findings.end(), more.begin(), more.end());
+}
+
+} // namespace
+
+DoctorReply consultDoctor(const DoctorRequest& request, const OpenFunction& open, Task& task) {
+    if (request.checkpoints.empty())
+        refuse("no checkpoint is given");
+    DoctorReply reply{.healthy = true};
+    std::shared_ptr<const Layout> earlier;
+    Index earlierIndex = 0;
+    for (const Patient& patient : listPatients(request, open)) {
+        CheckpointHealth health{.path = patient.checkpoint.path, .step = patient.step};
+        if (patient.error.empty()) {
+            const std::shared_ptr<const Layout> layout = open(patient.checkpoint);
+            const Examination examination = examine(*layout, layout->whole() ? earlier.get() : nullptr, task);
+            const std::vector<Layer> layers = layersOf(examination);
+            health.path = pathOf(*layout).string();
+            for (const Layer& layer : layers)
+                health.layers.push_back(layer.statistics);
+            std::vector<Finding> found = diagnoseValues(*layout, examination);
+            append(found, checkReplicas(*layout, contentsOf(*layout), task).findings);
+            append(found, diagnoseTraining(*layout, examination, layers));
+            if (earlier && layout->whole()) {
+                const CheckpointHealth& before = reply.checkpoints[earlierIndex];
+                reply.intervals.push_back(
+                    {earlierIndex, std::ssize(reply.checkpoints), rankChanges(before.layers, layers)});
+                if (const std::optional<Finding> finding = suddenChange(reply.intervals.back().layers, before))
+                    found.push_back(*finding);
+            }
+            health.findings = layout->findings;
+            append(health.findings, condensed(std::move(found)));
+            if (layout->whole()) {
+                earlier = layout;
+                earlierIndex = std::ssize(reply.checkpoints);
+            }
+        } else {
+            health.findings = {{.code = "unreadable_checkpoint",
+                                .message = patient.error,
+                                .advice = "Use another checkpoint of the series."}};
+        }
+        rankFindings(health.findings);
+        health.healthy = !hasError(health.findings);
+        reply.healthy = reply.healthy && health.healthy;
+        if (reply.healthy) {
+            reply.lastHealthyPath = health.path;
+            reply.lastHealthyStep = health.step;
+        }
+        reply.checkpoints.push_back(std::move(health));
+    }
+    return reply;
+}
+
+} // namespace shardscope

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "engine/checkpoint/layout.h"
+#include "engine/service/messages/analysis.h"
+#include "engine/support/task.h"
+
+namespace shardscope {
+
+/// Everything but the verdict on resuming.
+VerifyReply verifyCheckpoint(const Layout& layout, bool deep, Task& task);
+
+/// Whether the job that the request describes can resume, if it describes one. `rules` is JSON text, or empty.
+std::optional<ResumeVerdict> judgeResumption(const std::shared_ptr<const Layout>& layout, bool whole,
+                                             const VerifyRequest& request, const std::string& rules);
+
+/// Whether there is more than weights to resume from.
+bool holdsOptimizer(const Layout& layout);
+/// The checkpoint's folder, or its only file.
+fs::path pathOf(const Layout& layout);
+/// "dp 4, tp 2, ZeRO stage 1"; axes of one rank are left out.
+std::string describeTopology(const Topology& topology);
+
+} // namespace shardscope

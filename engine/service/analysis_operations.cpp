@@ -1,0 +1,76 @@
+#include "engine/service/analysis_operations.h"
+
+#include "engine/analysis/diff.h"
+#include "engine/analysis/doctor.h"
+#include "engine/analysis/latest.h"
+#include "engine/analysis/probe.h"
+#include "engine/analysis/statistics.h"
+#include "engine/analysis/values.h"
+#include "engine/analysis/verify.h"
+
+namespace shardscope {
+namespace {
+
+std::shared_ptr<const Layout> openIfGiven(const std::optional<CheckpointRef>& checkpoint, Context& context) {
+    return checkpoint ? context.open(*checkpoint) : nullptr;
+}
+
+/// A probe, and the layouts that it points into.
+struct OpenProbe {
+    OpenProbe(const SignalRef& values, Context& context)
+        : layout(context.open(values.checkpoint)), baseline(openIfGiven(values.baseline, context)),
+          probe(*layout, baseline.get(), values) {}
+
+    std::shared_ptr<const Layout> layout;
+    std::shared_ptr<const Layout> baseline;
+    Probe probe;
+};
+
+} // namespace
+
+VerifyReply handle(const VerifyRequest& request, Context& context) {
+    const std::shared_ptr<const Layout> layout = context.open(request.checkpoint);
+    VerifyReply reply = verifyCheckpoint(*layout, request.deep, context.task);
+    reply.resume = judgeResumption(layout, reply.whole, request, jsonTextOf(request.checkpoint.rules));
+    return reply;
+}
+
+LatestReply handle(const LatestRequest& request, Context& context) {
+    return findLatest(request, context.task);
+}
+
+DiffReply handle(const DiffRequest& request, Context& context) {
+    const std::shared_ptr<const Layout> a = context.open(request.a);
+    return compareCheckpoints(*a, *context.open(request.b), request, context.task);
+}
+
+StatisticsReply handle(const StatisticsRequest& request, Context& context) {
+    const std::shared_ptr<const Layout> layout = context.open(request.checkpoint);
+    return computeStatistics(*layout, openIfGiven(request.baseline, context).get(), request, context.task);
+}
+
+ValuesReply handle(const ValuesRequest& request, Context& context) {
+    return readValues(*context.open(request.checkpoint), request);
+}
+
+DoctorReply handle(const DoctorRequest& request, Context& context) {
+    return consultDoctor(
+        request, [&](const CheckpointRef& checkpoint) { return context.open(checkpoint); }, context.task);
+}
+
+TileReply handle(const TileRequest& request, Context& context) {
+    OpenProbe opened(request.values, context);
+    return drawTile(opened.probe, request, context.task);
+}
+
+PickReply handle(const PickRequest& request, Context& context) {
+    OpenProbe opened(request.values, context);
+    return pickElement(opened.probe, request);
+}
+
+SearchReply handle(const SearchRequest& request, Context& context) {
+    OpenProbe opened(request.values, context);
+    return searchElement(opened.probe, request, context.task);
+}
+
+} // namespace shardscope
