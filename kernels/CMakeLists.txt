@@ -7,3 +7,9 @@ shardscope_library(shardscope_statistics_kernels LAYER kernels
   PRIVATE PkgConfig::Highway)
 # With fused multiply-adds, a difference could be within the tolerance on one machine and not on another.
 target_compile_options(shardscope_statistics_kernels PRIVATE -ffp-contract=off)
+
+shardscope_library(shardscope_optimizer_kernels LAYER kernels
+  SOURCES optimizer_highway.cpp optimizer_scalar.cpp
+  PRIVATE PkgConfig::Highway)
+# Without fused multiply-adds every instruction set gives the same bits, and memory is the limit anyway.
+target_compile_options(shardscope_optimizer_kernels PRIVATE -ffp-contract=off)

@@ -35,3 +35,7 @@ function(shardscope_interop_test file)
 endfunction()
 
 add_subdirectory(support)
+add_subdirectory(kernels)
+if(SHARDSCOPE_TRAINING)
+  add_subdirectory(training)
+endif()

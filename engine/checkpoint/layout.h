@@ -161,7 +161,6 @@ inline constexpr std::string_view missingRule = "missing_rule";
 inline constexpr std::string_view missingOptimizer = "missing_optimizer";
 } // namespace finding
 
-inline constexpr int maxRanks = 1 << 17;
 inline constexpr Index maxTensors = 10'000'000;
 
 /// What only one format's reader and writer share.

@@ -4,6 +4,7 @@
 
 #include "engine/support/file.h"
 #include "engine/support/finding.h"
+#include "engine/support/topology.h"
 
 namespace shardscope {
 
@@ -188,8 +189,6 @@ struct ZeroConfig {
 
 /// What `train --device` takes. A RunConfig never holds Auto.
 SHARDSCOPE_ENUM(DeviceChoice, Auto, Cpu, Cuda);
-
-inline constexpr int maxRanks = 65'536;
 
 struct RunConfig {
     int ranks = 1;

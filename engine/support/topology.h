@@ -4,6 +4,8 @@
 
 namespace shardscope {
 
+inline constexpr int maxRanks = 1 << 17;
+
 /// A rank's place along the data, tensor and pipeline axes.
 struct Coordinates {
     int dp = 0;

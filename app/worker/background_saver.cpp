@@ -1,0 +1,64 @@
+#include "app/worker/background_saver.h"
+
+namespace shardscope::training {
+
+using namespace std::chrono_literals;
+
+BackgroundSaver::BackgroundSaver(const Engine& engine, fs::path folder, RankReporter& reporter)
+    : m_engine(engine), m_folder(std::move(folder)), m_reporter(reporter) {
+    if (engine.state().world.rank() == 0)
+        Snapshot::discardUnpublished(m_folder);
+    engine.state().world.barrier();
+}
+
+void BackgroundSaver::start() {
+    finish();
+    m_stopwatch = {};
+    m_step = m_engine.counters().steps;
+    Snapshot snapshot = m_engine.snapshot();
+    m_tag = snapshot.tag();
+    m_work = std::async(std::launch::async, [this, snapshot = std::move(snapshot)]() mutable {
+        const Snapshot freedWhenWritten = std::move(snapshot);
+        Task task([this](const Progress&) { m_progressed = true; });
+        freedWhenWritten.write(m_folder, task);
+    });
+}
+
+bool BackgroundSaver::writing() {
+    if (m_work.valid() && m_work.wait_for(0s) == std::future_status::ready)
+        m_work.get();
+    return m_work.valid() && !m_tag.empty();
+}
+
+void BackgroundSaver::publish() {
+    const std::string tag = std::exchange(m_tag, {});
+    if (tag.empty() || m_engine.state().world.rank() != 0)
+        return;
+    m_work = std::async(std::launch::async, [this, tag] {
+        Snapshot::publish(m_folder, tag);
+        m_reporter.record(CheckpointEvent{m_step, tag, m_stopwatch.seconds()});
+        if (const Index keep = m_engine.state().config.keepCheckpoints; keep > 0)
+            Snapshot::prune(m_folder, tag, keep);
+    });
+}
+
+void BackgroundSaver::await() {
+    if (!m_work.valid())
+        return;
+    // A slow disk is no stall, for as long as it takes bytes.
+    while (m_work.wait_for(200ms) != std::future_status::ready)
+        if (m_progressed.exchange(false))
+            m_reporter.enter("save", m_engine.counters().steps);
+    m_work.get();
+}
+
+void BackgroundSaver::finish() {
+    await();
+    if (m_tag.empty())
+        return;
+    m_engine.state().world.barrier();
+    publish();
+    await();
+}
+
+} // namespace shardscope::training

@@ -1,0 +1,76 @@
+// One training rank: `mpirun shardscope-worker RUN_FOLDER`.
+
+#include "app/worker/training_run.h"
+#include "engine/support/text.h"
+#include "engine/training/collectives/mpi_transport.h"
+#include "engine/training/cuda_backend.h"
+
+#include <malloc.h>
+
+using namespace shardscope;
+using namespace shardscope::training;
+
+namespace {
+
+volatile std::sig_atomic_t stopSignal = 0;
+
+/// Every step frees and allocates the same tensors; giving their pages back would fault them in again each time.
+void keepFreedMemory() {
+    ::mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    ::mallopt(M_TRIM_THRESHOLD, 1 << 30);
+}
+
+/// Without libtorch's C++ backtrace.
+std::string messageOf(const std::exception& error) {
+    const auto* torchError = dynamic_cast<const c10::Error*>(&error);
+    return torchError != nullptr ? torchError->what_without_backtrace() : error.what();
+}
+
+void runRank(const RunFolder& folder) {
+    const Attempt attempt = folder.lastAttempt();
+    const RunConfig config = configOf(attempt);
+    const Cluster cluster(config);
+    const Communicator& world = cluster.world();
+    if (world.size() != attempt.ranks)
+        refuse("the run needs {}, and {} were started", counted(attempt.ranks, "rank"), world.size());
+    RankReporter reporter(folder, attempt.number, world.rank());
+    world.traffic().observer = [&](std::string_view name) {
+        name.empty() ? reporter.endCollective() : reporter.beginCollective(name);
+    };
+    // Outside the try block, because unwinding it would wait for ranks and disks that may never answer.
+    std::optional<TrainingRun> run;
+    try {
+        run.emplace(folder, attempt, config, cluster, reporter);
+        reporter.record(run->run(stopSignal));
+    } catch (const std::exception& error) {
+        fmt::print(stderr, "shardscope-worker, rank {}: {}\n", world.rank(), messageOf(error));
+        reporter.record(EndEvent{run ? run->stepsDone() : attempt.resumeStep, RunState::Failed, messageOf(error)});
+        abortMpi(1);
+    }
+}
+
+} // namespace
+
+int main(int argc, char** argv) {
+    const std::string_view argument = argc == 2 ? argv[1] : "";
+    try {
+        if (argument == "--devices") {
+            fmt::print("{}\n", toText(toJson(cuda::report())));
+            return 0;
+        }
+        if (argument.empty() || argument.starts_with('-')) {
+            fmt::print(argument == "--help" ? stdout : stderr,
+                       "Usage: shardscope-worker RUN_FOLDER | --devices\n"
+                       "One rank of a run. `shardscope train` starts these through mpirun.\n");
+            return argument == "--help" ? 0 : 2;
+        }
+        for (const int signal : {SIGTERM, SIGINT, SIGUSR1})
+            std::signal(signal, [](int) { stopSignal = 1; });
+        keepFreedMemory();
+        runRank(RunFolder(argument));
+        return 0;
+    } catch (const std::exception& error) {
+        fmt::print(stderr, "shardscope-worker: {}\n", messageOf(error));
+        abortMpi(2);
+    }
+}

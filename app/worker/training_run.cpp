@@ -1,0 +1,196 @@
+#include "app/worker/training_run.h"
+
+#include "engine/training/device.h"
+
+#include <ATen/ops/from_blob.h>
+#include <unistd.h>
+
+#include <fstream>
+
+namespace shardscope::training {
+namespace {
+
+Index residentBytes() {
+    Index mapped = 0;
+    Index pages = 0;
+    std::ifstream("/proc/self/statm") >> mapped >> pages;
+    return pages * ::getpagesize();
+}
+
+bool isMultiple(Index step, Index interval) {
+    return interval > 0 && step % interval == 0;
+}
+
+Initializer initializerOf(const LanguageModel& model, const Attempt& attempt, const RunConfig& config) {
+    if (attempt.resume.empty() && config.model.pretrained.empty())
+        return model.initializer();
+    return [](const std::string&, at::IntArrayRef) { return at::Tensor(); };
+}
+
+} // namespace
+
+TrainingRun::TrainingRun(const RunFolder& folder, const Attempt& attempt, const RunConfig& config,
+                         const Cluster& cluster, RankReporter& reporter)
+    : m_folder(folder), m_attempt(attempt), m_config(config), m_world(cluster.world()), m_reporter(reporter),
+      m_batches(config), m_model(config, cluster),
+      m_engine(m_model.module(), config, cluster, initializerOf(m_model, attempt, config)),
+      m_saver(m_engine, folder.checkpoints(), reporter) {
+    m_engine.onPhase = [this](std::string_view phase) { enter(phase, stepsDone() + 1); };
+}
+
+void TrainingRun::enter(std::string_view phase, Index step) {
+    Index& peak = m_peaks[std::exchange(m_phase, phase)];
+    peak = std::max(peak, takePeakBytes(m_engine.state().device));
+    m_reporter.enter(phase, step);
+}
+
+at::Tensor TrainingRun::windows(std::vector<Index> tokens) const {
+    return at::from_blob(tokens.data(), {std::ssize(tokens)}, at::kLong)
+        .to(m_engine.state().device, at::kLong, false, true)
+        .view({-1, m_config.data.sequenceLength + 1});
+}
+
+void TrainingRun::load() {
+    enter("load", m_attempt.resumeStep);
+    ResumeResult resumed;
+    if (!m_attempt.resume.empty())
+        resumed = m_engine.resume(m_attempt.resume);
+    else if (!m_config.model.pretrained.empty())
+        m_engine.loadWeights(m_config.model.pretrained);
+
+    StartEvent start{stepsDone(), describe(m_engine.state().device)};
+    for (const Parameter& parameter : m_engine.state().parameters) {
+        start.tensors.push_back(parameter.name);
+        start.elements.push_back(parameter.size);
+    }
+    m_reporter.record(start);
+    if (m_world.rank() == 0)
+        for (const std::string& note : resumed.notes)
+            m_reporter.record(LogEvent{stepsDone(), Severity::Note, note});
+    if (std::optional<FreezeEvent>& freeze = resumed.optimizer.freeze)
+        report({.freeze = freeze}, freeze->step);
+}
+
+void TrainingRun::report(OptimizerReport report, Index step) {
+    const auto record = [&](auto& event) {
+        event.step = step;
+        m_reporter.record(event);
+    };
+    if (report.compression)
+        record(*report.compression);
+    if (report.variance && m_world.rank() == 0)
+        record(*report.variance);
+    if (report.freeze && m_world.rank() == 0)
+        record(*report.freeze);
+}
+
+void TrainingRun::train() {
+    const Index step = stepsDone() + 1;
+    const bool diagnose = isMultiple(step, m_config.diagnosticsInterval);
+    const Traffic& traffic = m_world.traffic();
+    const double communicated = traffic.communicationSeconds;
+    const double waited = traffic.waitingSeconds;
+    const Stopwatch stopwatch;
+
+    const BatchConfig& batch = m_config.batch;
+    for (Index micro = 0; micro < batch.accumulation; ++micro) {
+        const Index first = m_engine.counters().samples + (micro * m_world.size() + m_world.rank()) * batch.micro;
+        m_engine.accumulate([&] { return m_model.loss(windows(m_batches.training(first, batch.micro))); });
+    }
+    const StepResult result = m_engine.step(diagnose);
+    std::optional<ExpertEvent> experts = m_model.router() ? m_model.router()->takeLoad(diagnose) : std::nullopt;
+
+    StepEvent event{.step = step,
+                    .loss = result.loss,
+                    .lr = result.learningRate,
+                    .gradNorm = result.gradientNorm,
+                    .skipped = result.skipped,
+                    .compressed = result.optimizer.compressed,
+                    .seconds = stopwatch.seconds(),
+                    .communication = traffic.communicationSeconds - communicated,
+                    .waiting = traffic.waitingSeconds - waited,
+                    .bytesSent = traffic.trainingBytes,
+                    .diagnosticBytes = traffic.otherBytes};
+    event.compute = std::max(0.0, event.seconds - event.communication - event.waiting);
+    if (m_config.precision == Precision::Fp16)
+        event.lossScale = result.lossScale;
+    m_reporter.record(event);
+    report(result.optimizer, step);
+    if (experts && m_world.rank() == 0) {
+        experts->step = step;
+        m_reporter.record(*experts);
+    }
+}
+
+void TrainingRun::validate() {
+    const Index total = m_batches.validationWindows();
+    const Index micro = m_config.batch.micro;
+    double sum = 0;
+    m_model.setTraining(false);
+    for (Index round = 0; round < total; round += micro * m_world.size()) {
+        enter("validate", stepsDone());
+        // A rank that has no windows left still takes part in the collectives of stage 3 and of the experts.
+        const Index first = round + m_world.rank() * micro;
+        const Index count = std::clamp(total - first, Index{0}, micro);
+        const at::Tensor batch = windows(count > 0 ? m_batches.validation(first, count) : m_batches.validation(0, 1));
+        sum += m_engine.evaluate([&] { return m_model.loss(batch); }).item<double>() * static_cast<double>(count);
+    }
+    m_model.setTraining(true);
+    const double loss = m_world.sum(std::vector{sum}).front() / static_cast<double>(total);
+    if (m_world.rank() == 0)
+        m_reporter.record(ValidationEvent{stepsDone(), loss});
+}
+
+void TrainingRun::reportMemory() {
+    enter(m_phase, stepsDone());
+    MemoryEvent memory = m_engine.memory();
+    memory.step = stepsDone();
+    for (const char* phase : {"forward", "backward", "step", "save"})
+        if (m_peaks.contains(phase))
+            memory.phases.push_back({phase, m_peaks[phase]});
+    memory.resident = residentBytes();
+    if (!m_engine.state().device.is_cpu())
+        memory.device = std::ranges::max(memory.phases, {}, &PhaseMemory::bytes).bytes;
+    m_peaks.clear();
+    m_reporter.record(memory);
+}
+
+TrainingRun::Orders TrainingRun::agree(bool signalled) {
+    const auto requested = [&](RunRequest request) {
+        return m_world.rank() == 0 && m_folder.takeRequest(m_attempt.number, request) ? 1.0 : 0.0;
+    };
+    const std::vector<double> votes = m_world.sum(std::vector{requested(RunRequest::Save), requested(RunRequest::Stop),
+                                                              signalled ? 1.0 : 0.0, m_saver.writing() ? 1.0 : 0.0});
+    if (votes[3] == 0)
+        m_saver.publish();
+    return {votes[0] > 0, votes[1] > 0 ? "stopped on request" : votes[2] > 0 ? "stopped by a signal" : ""};
+}
+
+EndEvent TrainingRun::run(const volatile std::sig_atomic_t& stopSignal) {
+    load();
+    const Index first = stepsDone() + 1;
+    std::string stopReason;
+    while (stepsDone() < m_config.steps && stopReason.empty()) {
+        train();
+        const Index step = stepsDone();
+        const Orders orders = agree(stopSignal != 0);
+        stopReason = step == m_attempt.until ? fmt::format("reached step {}, as asked", step) : orders.stopReason;
+        const bool last = step == m_config.steps || !stopReason.empty();
+        // The save comes first: after a signal, time may be short.
+        if (last || orders.save || isMultiple(step, m_config.saveInterval)) {
+            enter("save", step);
+            m_saver.start();
+        }
+        if (last)
+            m_saver.finish();
+        if (last || isMultiple(step, m_config.data.validationInterval))
+            validate();
+        if (last || step == first || isMultiple(step, m_config.diagnosticsInterval))
+            reportMemory();
+    }
+    if (stepsDone() >= m_config.steps)
+        return {stepsDone(), RunState::Finished};
+    return {stepsDone(), RunState::Stopped, stopReason};
+}
+
+} // namespace shardscope::training

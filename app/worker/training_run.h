@@ -1,0 +1,50 @@
+#pragma once
+
+#include "app/worker/background_saver.h"
+#include "app/worker/token_file.h"
+#include "engine/training/models/language_model.h"
+
+#include <csignal>
+
+namespace shardscope::training {
+
+/// One rank's share of one attempt of a run.
+class TrainingRun {
+public:
+    TrainingRun(const RunFolder& folder, const Attempt& attempt, const RunConfig& config, const Cluster& cluster,
+                RankReporter& reporter);
+
+    /// Until the last step, a request, or `stopSignal` being set on any rank. The last step done is saved.
+    EndEvent run(const volatile std::sig_atomic_t& stopSignal);
+    Index stepsDone() const { return m_engine.counters().steps; }
+
+private:
+    struct Orders {
+        bool save = false;
+        std::string stopReason;
+    };
+
+    void load();
+    void train();
+    void validate();
+    Orders agree(bool signalled);
+    void report(OptimizerReport report, Index step);
+    void reportMemory();
+    void enter(std::string_view phase, Index step);
+    at::Tensor windows(std::vector<Index> tokens) const;
+
+    const RunFolder& m_folder;
+    const Attempt& m_attempt;
+    const RunConfig& m_config;
+    const Communicator& m_world;
+    RankReporter& m_reporter;
+    const Batches m_batches;
+    LanguageModel m_model;
+    Engine m_engine;
+    BackgroundSaver m_saver;
+    std::string m_phase;
+    /// Since the last MemoryEvent.
+    std::map<std::string, Index> m_peaks;
+};
+
+} // namespace shardscope::training

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "engine/training/collectives/transport.h"
+
+namespace shardscope::training {
+
+struct MpiWorld {
+    std::shared_ptr<Transport> transport;
+    /// Among the ranks of this host.
+    int localRank = 0;
+    int localRanks = 1;
+};
+
+/// Once per process. Without a launcher the world is this one rank.
+MpiWorld startMpi();
+/// Waits for every rank to do the same.
+void finishMpi();
+/// Ends every rank.
+[[noreturn]] void abortMpi(int status);
+
+} // namespace shardscope::training

@@ -1,0 +1,53 @@
+#pragma once
+
+// What a communication library has to provide. Everything else uses Communicator.
+
+#include "engine/support/arithmetic.h"
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <vector>
+
+namespace shardscope::training {
+
+/// MPI counts in `int`. Callers cut larger buffers.
+inline constexpr Index maxCollectiveElements = (Index{1} << 31) - 1;
+
+/// Tensors are flat and contiguous, on the training device or on the CPU. Reductions are sums.
+struct Collective {
+    enum class Kind : std::uint8_t {
+        AllReduce,     ///< In place.
+        ReduceScatter, ///< In place: this rank's part gets the sum, and the other parts are spoiled.
+        AllGather,     ///< In place: every part gets its owner's values.
+        AllToAll,      ///< Part r goes to rank r, and part r of `output` comes from it.
+    };
+    Kind kind = Kind::AllReduce;
+    at::Tensor buffer;
+    /// The elements of each rank's part, which lie end to end. They may differ, and may be 0.
+    std::vector<Index> counts;
+    at::Tensor output;
+    std::vector<Index> outputCounts;
+};
+
+/// A collective under way. It keeps its tensors alive.
+class Transfer {
+public:
+    virtual ~Transfer() = default;
+    /// Later work sees the result. Returns the seconds of this call that went on waiting for a slower rank.
+    virtual double wait() = 0;
+};
+
+/// A group of ranks. All of them start the same collectives in the same order.
+class Transport {
+public:
+    virtual ~Transport() = default;
+    virtual int rank() const = 0;
+    virtual int size() const = 0;
+    /// With `overlap` the caller computes before it waits. Groups of one rank never get here.
+    virtual std::unique_ptr<Transfer> start(Collective collective, bool overlap) = 0;
+    /// The ranks that give the same color, in their order here.
+    virtual std::shared_ptr<Transport> split(int color) = 0;
+};
+
+} // namespace shardscope::training

@@ -1,0 +1,95 @@
+#include "engine/training/device.h"
+
+#include "engine/training/cuda_backend.h"
+
+#include <ATen/Context.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <atomic>
+
+namespace shardscope::training {
+namespace {
+
+/// Each block starts with its size, in a header that keeps libtorch's alignment.
+class CountingAllocator final : public c10::Allocator {
+public:
+    c10::DataPtr allocate(std::size_t bytes) override {
+        if (bytes == 0)
+            return {nullptr, nullptr, &release, at::kCPU};
+        auto* header = static_cast<Index*>(c10::alloc_cpu(bytes + headerWords * sizeof(Index)));
+        *header = static_cast<Index>(bytes);
+        const Index now = live += *header;
+        for (Index seen = peak; seen < now && !peak.compare_exchange_weak(seen, now);) {
+        }
+        return {header + headerWords, header + headerWords, &release, at::kCPU};
+    }
+
+    c10::DeleterFnPtr raw_deleter() const override { return &release; }
+    void copy_data(void* to, const void* from, std::size_t bytes) const override { default_copy_data(to, from, bytes); }
+
+    static inline std::atomic<Index> live = 0;
+    static inline std::atomic<Index> peak = 0;
+
+private:
+    static constexpr int headerWords = 64 / sizeof(Index);
+
+    static void release(void* data) {
+        if (data == nullptr)
+            return;
+        Index* header = static_cast<Index*>(data) - headerWords;
+        live -= *header;
+        c10::free_cpu(header);
+    }
+};
+
+template <class Use>
+auto withGenerator(at::Device device, Use use) {
+    at::Generator generator = at::globalContext().defaultGenerator(device);
+    const std::lock_guard lock(generator.mutex());
+    return use(generator);
+}
+
+} // namespace
+
+at::ScalarType scalarTypeOf(Precision precision) {
+    return precision == Precision::Fp32 ? at::kFloat : precision == Precision::Bf16 ? at::kBFloat16 : at::kHalf;
+}
+
+std::string describe(at::Device device) {
+    return device.is_cpu() ? "cpu" : fmt::format("{} ({})", device.str(), cuda::nameOf(device));
+}
+
+kernels::Numbers numbersOf(const at::Tensor& tensor, Index from) {
+    using enum kernels::FloatType;
+    const at::ScalarType type = tensor.scalar_type();
+    return {static_cast<std::byte*>(tensor.data_ptr()) + from * tensor.element_size(),
+            type == at::kFloat ? F32 : (type == at::kHalf ? F16 : BF16)};
+}
+
+void runPass(at::Device device, const kernels::Pass& pass) {
+    device.is_cpu() ? kernels::runVectorized(pass) : cuda::run(device, pass);
+}
+
+void countHostTensors() {
+    static auto* allocator = new CountingAllocator; // tensors may outlive any static object
+    c10::SetCPUAllocator(allocator, 1);
+}
+
+Index takePeakBytes(at::Device device) {
+    return device.is_cpu() ? CountingAllocator::peak.exchange(CountingAllocator::live) : cuda::takePeakBytes(device);
+}
+
+void seedRandom(at::Device device, std::uint64_t seed) {
+    withGenerator(device, [&](at::Generator& generator) { generator.set_current_seed(seed); });
+}
+
+at::Tensor randomState(at::Device device) {
+    return withGenerator(device, [](at::Generator& generator) { return generator.get_state(); });
+}
+
+void setRandomState(at::Device device, const at::Tensor& state) {
+    withGenerator(device, [&](at::Generator& generator) { generator.set_state(state); });
+}
+
+} // namespace shardscope::training

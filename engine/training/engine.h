@@ -1,0 +1,99 @@
+#pragma once
+
+#include "engine/training/gradient_reducer.h"
+#include "engine/training/optimizers/optimizer.h"
+#include "engine/training/parameter_gatherer.h"
+#include "engine/training/schedules.h"
+
+namespace shardscope::training {
+
+class Snapshot;
+
+/// How far training has come.
+struct Counters {
+    /// Skipped ones included.
+    Index steps = 0;
+    Index skippedSteps = 0;
+    Index samples = 0;
+    /// The scheduler's last_batch_iteration.
+    Index schedulerIteration = -1;
+    LossScaler scaler;
+};
+
+struct StepResult {
+    /// The mean over the micro-batches of all ranks.
+    double loss = 0;
+    /// Of the first group.
+    double learningRate = 0;
+    /// Before clipping. Once gradients stay local, the root mean square of the ranks' norms.
+    double gradientNorm = 0;
+    double lossScale = 1;
+    bool skipped = false;
+    OptimizerReport optimizer;
+};
+
+struct ResumeResult {
+    OptimizerReport optimizer;
+    /// What could not be restored exactly.
+    std::vector<std::string> notes;
+};
+
+/// Data-parallel training of any module, with ZeRO. Every rank makes the same calls:
+///
+///     for (Index micro = 0; micro < config.batch.accumulation; ++micro)
+///         engine.accumulate([&] { return lossOf(model, nextBatch()); });
+///     engine.step();
+class Engine {
+public:
+    using Loss = std::function<at::Tensor()>;
+
+    /// Of the config it uses what DeepSpeed's keys set, and `seed` and `moe`. The model must outlive the engine. Its
+    /// parameters move to the cluster's device and the config's precision.
+    Engine(torch::nn::Module& model, const RunConfig& config, const Cluster& cluster, const Initializer& initial = {});
+    Engine(ModelParts model, const RunConfig& config, const Cluster& cluster, const Initializer& initial = {});
+    ~Engine();
+
+    /// The forward and backward pass of one micro-batch. `loss` returns its mean loss.
+    void accumulate(const Loss& loss);
+    /// After `config.batch.accumulation` micro-batches. Throws if the gradients are not finite and skipping the step
+    /// cannot help. With `diagnose`, a 1-bit optimizer reports its errors.
+    StepResult step(bool diagnose = false);
+    /// A forward pass without gradients.
+    at::Tensor evaluate(const Loss& forward);
+
+    /// A copy of what this rank has to write, which stays valid while training goes on.
+    Snapshot snapshot() const;
+    /// Writes `folder`/global_stepN and `folder`/latest, and returns when all ranks have.
+    void save(const fs::path& folder) const;
+    /// From any whole checkpoint of the same model, whatever its ranks, stage or format. Before the first step.
+    ResumeResult resume(const fs::path& checkpoint);
+    /// Only the weights, as from a Hugging Face folder.
+    void loadWeights(const fs::path& checkpoint);
+
+    const ModelState& state() const { return m_state; }
+    const Optimizer& optimizer() const { return *m_optimizer; }
+    const Counters& counters() const { return m_counters; }
+    /// The bytes of the engine's own tensors, at their peak so far.
+    MemoryEvent memory() const;
+    /// Told "forward", "backward" and "step" as each begins.
+    std::function<void(std::string_view)> onPhase = [](std::string_view) {};
+
+private:
+    at::Tensor callBlock(std::size_t block, const TensorFunction& forward, const at::Tensor& input);
+    at::Tensor callCheckpointed(std::size_t block, const TensorFunction& forward, const at::Tensor& input);
+    /// The loss, and the squared norm of the unscaled gradient.
+    std::pair<double, double> measureGradients();
+    void publishMasters();
+
+    const ModelParts m_model;
+    ModelState m_state;
+    const RunConfig& m_config;
+    ParameterGatherer m_gatherer;
+    GradientReducer m_reducer;
+    std::unique_ptr<Optimizer> m_optimizer;
+    Counters m_counters;
+    Index m_microBatches = 0;
+    at::Tensor m_lossSum;
+};
+
+} // namespace shardscope::training

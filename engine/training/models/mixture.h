@@ -1,0 +1,42 @@
+#pragma once
+
+#include "engine/runs/events.h"
+#include "engine/training/cluster.h"
+#include "engine/training/model_parts.h"
+
+namespace shardscope::training {
+
+/// Top-k routing for the mixture layers of a model. No token is dropped, and every rank runs every one of its experts
+/// and enters the same collectives, even with no token for them.
+class Router {
+public:
+    Router(const MoeConfig& config, const Communicator& world);
+
+    /// The global numbers of this rank's experts start here.
+    int firstExpert() const { return m_peers.rank() * localExperts(); }
+    int localExperts() const { return m_config.experts / m_config.epSize; }
+    /// Returns the number of a new layer.
+    std::size_t addLayer();
+
+    /// `tokens` is [count, width] and `gate` is [experts, width]. The balancing loss joins the backward pass unasked.
+    at::Tensor mix(std::size_t layer, const at::Tensor& tokens, const at::Tensor& gate,
+                   const std::vector<TensorFunction>& experts, const BlockLink& link);
+
+    /// The load of the training passes since the last call. With `wanted`, which all ranks agree on, it is summed.
+    std::optional<ExpertEvent> takeLoad(bool wanted);
+    /// Evaluation does not count as load.
+    bool training = true;
+
+private:
+    at::Tensor runExperts(const at::Tensor& sorted, const at::Tensor& load,
+                          const std::vector<TensorFunction>& experts) const;
+
+    MoeConfig m_config;
+    Communicator m_world;
+    /// The ranks that together hold each expert once.
+    Communicator m_peers;
+    std::vector<std::vector<Index>> m_load;
+    std::vector<at::Tensor> m_losses;
+};
+
+} // namespace shardscope::training

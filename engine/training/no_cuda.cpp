@@ -1,0 +1,34 @@
+#include "engine/training/cuda_backend.h"
+
+namespace shardscope::training::cuda {
+namespace {
+
+constexpr auto reason = "shardscope-worker was built without CUDA";
+
+} // namespace
+
+DeviceReport report() {
+    return {.problem = reason};
+}
+
+at::Device select(int, int) {
+    refuse(reason);
+}
+
+std::shared_ptr<Transport> connect(std::shared_ptr<Transport>, at::Device, const RunConfig&) {
+    refuse(reason);
+}
+
+std::string nameOf(at::Device) {
+    refuse(reason);
+}
+
+void run(at::Device, const kernels::Pass&) {
+    refuse(reason);
+}
+
+Index takePeakBytes(at::Device) {
+    refuse(reason);
+}
+
+} // namespace shardscope::training::cuda

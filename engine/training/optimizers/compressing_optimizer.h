@@ -1,0 +1,38 @@
+#pragma once
+
+#include "engine/training/optimizers/compressed_mean.h"
+
+namespace shardscope::training {
+
+/// What the three 1-bit optimizers share. Their counter starts at 1, where DeepSpeed's dry run leaves it, so that
+/// `freeze_step` means the same here.
+class CompressingOptimizer : public Optimizer {
+public:
+    CompressingOptimizer(ModelState& state, CompressedMean::Scheme scheme);
+
+    ExtraState extraState() const override;
+    Index bufferBytes() const override;
+
+protected:
+    /// Both moments from the summed gradient and then the weights, without bias correction.
+    void warmUp(const FlatGroup& group, const StepInputs& inputs) const;
+    /// From the config and from the variance as it is now. One bit cannot say zero, so an element without variance
+    /// would move by about scale / epsilon.
+    FreezeEvent findMasks();
+    std::optional<VarianceEvent> measureVariance(const StepInputs& inputs) const;
+    /// From one of the parameter's elements on; null if none is masked.
+    const std::uint8_t* maskOf(const Parameter& parameter, Index from = 0) const;
+    static at::Tensor gradientOf(const Parameter& parameter) { return parameter.inWhole(parameter.group->gradients); }
+
+    /// Those of groups that freeze, by group.
+    const std::vector<const Parameter*> m_compressed;
+    CompressedMean m_mean;
+    /// By Parameter::index; undefined where nothing is masked.
+    std::vector<at::Tensor> m_masks;
+};
+
+std::unique_ptr<Optimizer> makeOneBitAdam(ModelState& state);
+std::unique_ptr<Optimizer> makeOneBitLamb(ModelState& state);
+std::unique_ptr<Optimizer> makeZeroOneAdam(ModelState& state);
+
+} // namespace shardscope::training

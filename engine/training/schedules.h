@@ -1,0 +1,25 @@
+#pragma once
+
+// The learning rate and the loss scale over time, by DeepSpeed's rules.
+
+#include "engine/runs/config.h"
+
+namespace shardscope::training {
+
+/// For a group whose own rate is `base`. `iteration` is DeepSpeed's last_batch_iteration: -1 for the first update.
+double learningRateAt(const SchedulerConfig& scheduler, double base, Index iteration);
+
+struct LossScaler {
+    double scale = 1;
+    Index iteration = 0;
+    Index lastOverflow = -1;
+    int hysteresis = 1;
+    Index overflowsInARow = 0;
+    SHARDSCOPE_FIELDS(scale, iteration, lastOverflow, hysteresis, overflowsInARow)
+
+    static LossScaler initial(const LossScaleConfig& config);
+    /// After every fp16 step. False if it overflowed and no scale is left to try.
+    [[nodiscard]] bool update(const LossScaleConfig& config, bool overflow);
+};
+
+} // namespace shardscope::training

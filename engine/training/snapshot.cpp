@@ -1,0 +1,285 @@
+#include "engine/training/snapshot.h"
+
+#include "engine/checkpoint/execute.h"
+#include "engine/checkpoint/formats/deepspeed/loss_scaler.h"
+#include "engine/checkpoint/open.h"
+#include "engine/checkpoint/staging.h"
+#include "engine/support/text.h"
+#include "engine/training/side_file.h"
+
+#include <set>
+
+namespace shardscope::training {
+namespace {
+
+constexpr std::string_view tagPrefix = "global_step";
+constexpr std::string_view hiddenSuffix = ".ranks.shardscope-partial";
+
+fs::path hiddenFolder(const fs::path& folder, const std::string& tag) {
+    return folder / fmt::format(".{}{}", tag, hiddenSuffix);
+}
+
+at::Tensor copyToHost(const at::Tensor& tensor) {
+    return tensor.detach().to(at::kCPU, tensor.scalar_type(), false, true, at::MemoryFormat::Contiguous);
+}
+
+/// Describes the whole job's state as a Layout, in which only the pieces that this rank holds have a place.
+class Describer {
+public:
+    Describer(const ModelState& state, const ExtraState& extra) : m_state(state), m_extra(extra) {
+        const RunConfig& config = state.config;
+        layout->topology = {.dp = state.world.size(), .ep = config.moe.epSize, .zeroStage = config.zero.stage};
+        layout->state.groups.resize(state.settings.size());
+        addTrainable();
+        for (const Parameter& parameter : state.frozen)
+            addWhole(add(parameter.name, TensorKind::Frozen, parameter.tensor, parameter.aliases), parameter.tensor);
+        for (const auto& [name, tensor] : state.buffers)
+            addWhole(add(name, TensorKind::Buffer, tensor, {}), tensor);
+    }
+
+    const std::shared_ptr<Layout> layout = std::make_shared<Layout>();
+    /// One for each of the layout's files.
+    std::vector<at::Tensor> memory;
+
+private:
+    Tensor& add(const std::string& name, TensorKind kind, const at::Tensor& like, std::vector<std::string> aliases) {
+        return layout->tensors.emplace_back(Tensor{name, kind, like.sizes().vec(), std::move(aliases)});
+    }
+
+    void place(Tensor& tensor, std::string_view role, const at::Tensor& values, Index begin, bool held = true) {
+        std::vector<Piece> pieces;
+        if (held && values.numel() > 0) {
+            const auto bytes = static_cast<Index>(values.nbytes());
+            pieces.push_back({{begin, begin + values.numel()}, {static_cast<FileId>(memory.size()), 0}});
+            layout->files.push_back({.name = tensor.name, .stamp = {bytes}, .records = {{0, bytes}}});
+            memory.push_back(values);
+        }
+        tensor.content(role, dtypeOf(values)).replicas = {{{wholeSlice(tensor.shape), Placement::listed(pieces)}}};
+    }
+
+    void addWhole(Tensor& tensor, const at::Tensor& values) { place(tensor, role::weight, values, 0); }
+
+    void addParameter(const Parameter& parameter, const std::string& name) {
+        const FlatGroup& group = *parameter.group;
+        const bool held = name == parameter.name;
+        layout->state.groups[group.source].members.push_back(layout->tensors.size());
+        Tensor& tensor = add(name, TensorKind::Trainable, parameter.tensor, parameter.aliases);
+        tensor.group = static_cast<int>(group.source);
+        const Index begin = parameter.owned.begin;
+        if (group.weights.defined())
+            place(tensor, role::weight, parameter.inWhole(group.weights), 0, held);
+        else
+            place(tensor, role::weight, parameter.in(group.weightShard), begin);
+        if (m_state.config.zero.stage > 0 || !group.master.is_same(group.weightShard))
+            place(tensor, role::master, parameter.in(group.master), begin, held);
+        place(tensor, role::expAvg, parameter.in(group.expAvg), begin, held);
+        place(tensor, role::expAvgSq, parameter.in(group.expAvgSq), begin, held);
+        if (const auto shared = m_extra.shared.find(parameter.index); shared != m_extra.shared.end())
+            for (const auto& [role, values] : shared->second)
+                place(tensor, role, values, begin);
+        if (const auto scalars = m_extra.scalars.find(parameter.index); scalars != m_extra.scalars.end())
+            tensor.scalars = py::fromJson(scalars->second);
+    }
+
+    /// A layer's local experts stand for those of every expert rank.
+    void addTrainable() {
+        const MoeConfig& moe = m_state.config.moe;
+        const int local = moe.experts / moe.epSize;
+        const auto& parameters = m_state.parameters;
+        for (auto first = parameters.begin(); first != parameters.end();) {
+            if (!first->group->experts) {
+                addParameter(*first, first->name);
+                ++first;
+                continue;
+            }
+            const auto last =
+                std::find_if(first, parameters.end(), [](const Parameter& p) { return !p.group->experts; });
+            for (int expertRank = 0; expertRank < moe.epSize; ++expertRank)
+                for (auto at = first; at != last; ++at)
+                    addParameter(*at, withExpert(at->name, expertRank * local + *expertOf(at->name) % local));
+            first = last;
+        }
+    }
+
+    const ModelState& m_state;
+    const ExtraState& m_extra;
+};
+
+py::Value hyperparametersOf(const RunConfig& config, const GroupSettings& group, const Counters& counters) {
+    const OptimizerConfig& optimizer = config.optimizer;
+    py::Items items{{"lr", learningRateAt(config.scheduler, group.learningRate, counters.schedulerIteration)},
+                    {"betas", py::makeTuple({optimizer.beta1, optimizer.beta2})},
+                    {"eps", optimizer.epsilon},
+                    {"weight_decay", group.weightDecay},
+                    {"bias_correction", optimizer.biasCorrection}};
+    if (optimizer.kind == OptimizerKind::Lamb || optimizer.kind == OptimizerKind::OneBitLamb)
+        items.insert(items.end(),
+                     {{"max_grad_norm", 0.0}, {"max_coeff", optimizer.maxCoeff}, {"min_coeff", optimizer.minCoeff}});
+    if (group.nonFreeze)
+        items.emplace_back("non_freeze", true);
+    return py::makeDict(std::move(items));
+}
+
+py::Value lossScalerOf(const LossScaleConfig& config, const LossScaler& scaler) {
+    return deepspeed::makeLossScaler({.scale = scaler.scale,
+                                      .dynamic = config.fixed == 0,
+                                      .iteration = scaler.iteration,
+                                      .lastOverflow = scaler.lastOverflow,
+                                      .window = config.window,
+                                      .minimum = config.minimum,
+                                      .delayedShift = config.hysteresis,
+                                      .hysteresis = scaler.hysteresis,
+                                      .consecutiveHysteresis = config.consecutiveHysteresis});
+}
+
+void describeProgress(TrainingState& saved, const ModelState& state, Index optimizerStep, const Counters& counters) {
+    const RunConfig& config = state.config;
+    saved.step = counters.steps;
+    for (std::size_t group = 0; group < saved.groups.size(); ++group) {
+        saved.groups[group].hyperparameters = hyperparametersOf(config, state.settings[group], counters);
+        saved.groups[group].step = optimizerStep;
+    }
+    if (config.precision == Precision::Fp16) {
+        saved.lossScale = counters.scaler.scale;
+        saved.lossScaler = lossScalerOf(config.lossScale, counters.scaler);
+    }
+    // Also without a scheduler, so that a run can take one up when it resumes.
+    saved.scheduler = py::makeDict({{"last_batch_iteration", counters.schedulerIteration}});
+    saved.other = py::makeDict({{"skipped_steps", counters.skippedSteps}, {"global_samples", counters.samples}});
+    if (!config.deepspeed.isObject())
+        return;
+    py::Value used = py::fromJson(config.deepspeed);
+    // We ignore this key, and readers of the files would believe it.
+    if (const py::Value zero = used["zero_optimization"]; zero.isMapping())
+        used = used.with("zero_optimization", zero.without({"round_robin_gradients"}));
+    saved.other = saved.other.with("ds_config", used);
+}
+
+/// An expert's weights have a file of their own, which the first rank that holds them writes.
+int writerOf(const Plan& plan, FileId file, const MoeConfig& moe) {
+    const File& target = plan.target().layout.files[file];
+    if (moe.experts == 0 || target.name.find("_expert_") == std::string::npos)
+        return target.rank;
+    return expertOf(plan.fillsOf(file).at(0).tensor->name).value() / (moe.experts / moe.epSize);
+}
+
+/// With these, a merged checkpoint is a model folder that transformers loads.
+void writeModelFiles(const ModelConfig& model, const fs::path& tagFolder) {
+    if (model.huggingFace.isObject())
+        replaceFile(tagFolder / "config.json", toText(model.huggingFace, true) + '\n');
+    if (model.pretrained.empty())
+        return;
+    for (const char* name : {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt",
+                             "special_tokens_map.json", "generation_config.json"})
+        if (fs::is_regular_file(model.pretrained / name))
+            replaceFile(tagFolder / name, readFile(model.pretrained / name));
+}
+
+} // namespace
+
+struct Snapshot::Content {
+    std::string tag;
+    int rank = 0;
+    ModelConfig model;
+    std::optional<Plan> plan;
+    std::vector<FileId> files;
+    std::vector<at::Tensor> copies;
+    std::vector<NamedTensor> local;
+    Json values;
+};
+
+Snapshot::Snapshot(const ModelState& state, const Optimizer& optimizer, const Counters& counters) {
+    const RunConfig& config = state.config;
+    const auto content = std::make_shared<Content>();
+    content->tag = fmt::format("{}{}", tagPrefix, counters.steps);
+    content->rank = state.world.rank();
+    content->model = config.model;
+
+    const ExtraState extra = optimizer.extraState();
+    const Describer described(state, extra);
+    Layout& layout = *described.layout;
+    layout.tag = content->tag;
+    describeProgress(layout.state, state, optimizer.counter(), counters);
+    TargetOptions options{.format = "deepspeed"};
+    if (config.zero.stage == 3)
+        options.subGroupSize = config.zero.subGroupSize;
+    if (config.moe.experts > 0)
+        options.maxGroupSize = config.moe.maxGroupSize;
+    const Plan& plan = content->plan.emplace(described.layout, proposeTarget(layout, options));
+
+    // Only what goes into this rank's files is copied.
+    std::set<FileId> sources;
+    const std::vector<File>& targets = plan.target().layout.files;
+    for (FileId file = 0; file < std::ssize(targets); ++file) {
+        if (writerOf(plan, file, config.moe) != content->rank)
+            continue;
+        content->files.push_back(file);
+        for (const Fill& fill : plan.fillsOf(file))
+            fill.content->replicas.front().front().placement.forEachPiece(
+                [&](const Piece& piece) { sources.insert(piece.address.file); });
+    }
+    for (const FileId source : sources) {
+        content->copies.push_back(copyToHost(described.memory[source]));
+        layout.files[source].memory = static_cast<const std::byte*>(content->copies.back().data_ptr());
+    }
+
+    for (const auto& [name, tensor] : extra.local)
+        content->local.push_back({name, copyToHost(tensor)});
+    const Traffic& traffic = state.world.traffic();
+    content->values = Json::Object{{"step", counters.steps},           {"ranks", state.world.size()},
+                                   {"stage", config.zero.stage},       {"optimizer", toJson(config.optimizer.kind)},
+                                   {"optimizer_state", extra.values},  {"bytes_sent", traffic.trainingBytes},
+                                   {"other_bytes", traffic.otherBytes}};
+    if (config.precision == Precision::Fp16)
+        content->values.set("loss_scaler", toJson(counters.scaler));
+    m_content = content;
+}
+
+const std::string& Snapshot::tag() const {
+    return m_content->tag;
+}
+
+void Snapshot::write(const fs::path& folder, Task& task) const {
+    const Content& content = *m_content;
+    const fs::path hidden = hiddenFolder(folder, content.tag);
+    fs::create_directories(hidden / content.tag);
+    writeFiles(*content.plan, content.files, hidden, {.memory = Index{32} << 20}, task);
+    SideFile::write(SideFile::pathIn(hidden / content.tag, content.rank), content.local, content.values);
+    if (content.rank == 0)
+        writeModelFiles(content.model, hidden / content.tag);
+    syncPath(hidden / content.tag);
+}
+
+void Snapshot::publish(const fs::path& folder, const std::string& tag) {
+    const fs::path hidden = hiddenFolder(folder, tag);
+    Staging staging(folder / tag);
+    fs::rename(hidden / tag, staging.output());
+    staging.publish(true, true);
+    fs::remove_all(hidden);
+    requireWhole(openCheckpoint(folder / tag));
+    replaceFile(folder / "latest", tag);
+}
+
+void Snapshot::discardUnpublished(const fs::path& folder) {
+    std::error_code missing;
+    for (const fs::path& path : std::vector<fs::path>(fs::directory_iterator(folder, missing), {}))
+        if (path.string().ends_with(hiddenSuffix))
+            fs::remove_all(path);
+}
+
+void Snapshot::prune(const fs::path& folder, const std::string& tag, Index keep) {
+    std::vector<std::string> older;
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder))
+        if (const std::string name = entry.path().filename().string();
+            name.starts_with(tagPrefix) && parseIndex(name.substr(tagPrefix.size())) && naturalLess(name, tag))
+            older.push_back(name);
+    std::ranges::sort(older, naturalLess);
+    for (Index at = 0; at < std::ssize(older) - (keep - 1); ++at) {
+        // Hidden first, so that no half of it is ever seen.
+        const fs::path hidden = hiddenFolder(folder, older[at]);
+        fs::rename(folder / older[at], hidden);
+        fs::remove_all(hidden);
+    }
+}
+
+} // namespace shardscope::training

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "engine/support/task.h"
+#include "engine/training/engine.h"
+
+namespace shardscope::training {
+
+/// One rank's part of a checkpoint in DeepSpeed's format, copied to host memory. Any thread may write it.
+class Snapshot {
+public:
+    Snapshot(const ModelState& state, const Optimizer& optimizer, const Counters& counters);
+
+    /// "global_step100".
+    const std::string& tag() const;
+    /// Every rank writes its files into a hidden folder of the save folder.
+    void write(const fs::path& folder, Task& task) const;
+
+    /// One rank, once all have written: names the checkpoint, checks that it is whole, and points `latest` to it.
+    static void publish(const fs::path& folder, const std::string& tag);
+    /// One rank, while none writes: removes what killed writers have left.
+    static void discardUnpublished(const fs::path& folder);
+    /// Removes the oldest checkpoints before `tag`, which is whole, until `keep` are left with it.
+    static void prune(const fs::path& folder, const std::string& tag, Index keep);
+
+private:
+    struct Content;
+    std::shared_ptr<const Content> m_content;
+};
+
+} // namespace shardscope::training

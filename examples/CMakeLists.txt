@@ -1,0 +1,3 @@
+shardscope_program(own_module SOURCES own_module.cpp LIBRARIES shardscope_training)
+shardscope_uses_training(own_module)
+set_target_properties(own_module PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)

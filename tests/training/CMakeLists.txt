@@ -1,0 +1,3 @@
+shardscope_program(training_probe SOURCES training_probe.cpp LIBRARIES shardscope_training)
+shardscope_uses_training(training_probe)
+set_target_properties(training_probe PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

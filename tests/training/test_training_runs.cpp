@@ -1,0 +1,286 @@
+// Whole runs of tiny models through `shardscope train`. tests/interop/test_training.py compares them with PyTorch.
+
+#include "engine/runs/rank_reporter.h"
+#include "engine/support/text.h"
+#include "tests/support/testing.h"
+#include "tests/training/saved_values.h"
+
+#include <csignal>
+#include <future>
+#include <numeric>
+
+using namespace shardscope;
+using namespace shardscope::testing;
+
+namespace {
+
+constexpr auto baseConfig = R"({
+    "model": {"model_type": "gpt2", "n_layer": 2, "n_embd": 18, "n_head": 3, "n_positions": 12, "vocab_size": 131},
+    "data": {"train": "text.txt", "sequence_length": 8, "validation_sequences": 7},
+    "steps": 12, "train_batch_size": 12, "gradient_accumulation_steps": 2, "diagnostics_interval": 2,
+    "optimizer": {"type": "AdamW", "params": {"lr": 3e-3, "eps": 1e-6, "weight_decay": 0.1},
+                  "param_groups": [{"params": ["*.bias", "*ln_*"], "weight_decay": 0}]},
+    "scheduler": {"type": "WarmupCosineLR", "params": {"warmup_num_steps": 3, "warmup_type": "linear"}},
+    "zero_optimization": {"reduce_bucket_size": 1000, "stage3_param_persistence_threshold": 20, "sub_group_size": 900}
+})";
+
+using Settings = std::vector<std::string>;
+
+Settings operator+(Settings first, const Settings& second) {
+    first.insert(first.end(), second.begin(), second.end());
+    return first;
+}
+
+Settings stage(int number) {
+    return {fmt::format("zero_optimization.stage={}", number)};
+}
+
+const Settings oneBitAdam{"optimizer.type=OneBitAdam", "optimizer.params.freeze_step=5"};
+const Settings experts{"moe.num_experts=4", "moe.top_k=2", "moe.max_group_size=3000", "zero_optimization.stage=2"};
+const Settings dropout{"model.resid_pdrop=0.1", "model.attn_pdrop=0.1"};
+
+/// A run in a folder of its own.
+class Run {
+public:
+    explicit Run(Settings settings) : m_settings(std::move(settings)) {
+        std::string text;
+        for (int line = 0; line < 300; ++line)
+            text += fmt::format("{} times {} is {}.\n", line % 17, line % 13, line % 17 * (line % 13));
+        replaceFile(m_scratch / "text.txt", text);
+        replaceFile(m_scratch / "config.json", baseConfig);
+    }
+
+    Outcome attempt(int ranks, const Settings& flags = {}) const {
+        Settings words{"train", m_scratch / "config.json", "--out", folder().path(), "--device", "cpu"};
+        for (const std::string& setting : m_settings)
+            words = words + Settings{"--set", setting};
+        return runShardscope(words + Settings{"--ranks", std::to_string(ranks)} + flags);
+    }
+
+    const Run& train(int ranks, const Settings& flags = {}) const {
+        if (const Outcome outcome = attempt(ranks, flags); outcome.status != 0)
+            fail("{}{}", outcome.output, outcome.errors);
+        return *this;
+    }
+
+    RunFolder folder() const { return RunFolder(m_scratch / "run"); }
+    fs::path checkpoint(int step) const { return folder().checkpoints() / fmt::format("global_step{}", step); }
+    SavedValues end() const { return savedValues(folder().checkpoints()); }
+
+    /// Of all attempts.
+    template <class Body>
+    std::vector<Body> events(int rank = 0) const {
+        std::vector<Body> found;
+        for (int attempt = 1; attempt <= folder().attemptCount(); ++attempt)
+            if (fs::exists(folder().eventFile(attempt, rank)))
+                for (const Event& event : parseEvents(readFile(folder().eventFile(attempt, rank))).events)
+                    if (const auto* body = std::get_if<Body>(&event.body))
+                        found.push_back(*body);
+        return found;
+    }
+
+    SavedValues losses() const {
+        SavedValues losses{{"validation", {static_cast<float>(events<ValidationEvent>().back().loss)}}};
+        for (const StepEvent& step : events<StepEvent>())
+            losses["training"].push_back(static_cast<float>(step.loss));
+        return losses;
+    }
+
+    Index parameters() const {
+        const std::vector<Index> elements = events<StartEvent>().front().elements;
+        return std::accumulate(elements.begin(), elements.end(), Index{0});
+    }
+
+private:
+    Scratch m_scratch;
+    Settings m_settings;
+};
+
+bool near(double got, double wanted, double share) {
+    return std::abs(got - wanted) <= share * wanted;
+}
+
+} // namespace
+
+class TestTrainingRuns : public QObject {
+    Q_OBJECT
+
+    const Run m_single{{}};
+
+private slots:
+    void initTestCase() { m_single.train(1); }
+
+    void ranksAndStagesChangeOnlyRoundingMemoryAndTraffic_data() {
+        QTest::addColumn<int>("zeroStage");
+        for (const int number : {0, 1, 2, 3})
+            QTest::addRow("stage %d", number) << number;
+    }
+
+    void ranksAndStagesChangeOnlyRoundingMemoryAndTraffic() {
+        QFETCH(int, zeroStage);
+        const Run run(stage(zeroStage));
+        run.train(3);
+        QVERIFY(distance(run.losses(), m_single.losses()) < 1e-5);
+        QVERIFY(distance(run.end(), m_single.end()) < 1e-4);
+
+        const double whole = 4.0 * static_cast<double>(run.parameters());
+        const auto share = [&](int from) { return zeroStage >= from ? whole / 3 : whole; };
+        const MemoryEvent memory = run.events<MemoryEvent>(1).back();
+        QVERIFY(near(memory.optimizer, 2 * share(1), 0.01));
+        QVERIFY(near(memory.gradients, share(2), 0.01));
+        QVERIFY(near(memory.weights, share(3), 0.01));
+        // Passes around the ring in a step of two micro-batches. Stage 3 gathers most blocks twice for each.
+        const double passes = static_cast<double>(run.events<StepEvent>(1).back().bytesSent) / 12 / (whole * 2 / 3);
+        QVERIFY2(zeroStage == 3 ? passes > 3 && passes < 6 : near(passes, zeroStage == 2 ? 3 : 2, 0.01),
+                 std::to_string(passes).c_str());
+    }
+
+    void resumingChangesNoBit_data() {
+        QTest::addColumn<Settings>("settings");
+        QTest::newRow("ZeRO-3, bf16, dropout, recomputed")
+            << stage(3) + dropout + Settings{"bf16.enabled=true", "activation_checkpointing=true"};
+        QTest::newRow("ZeRO-2, fp16 that overflows")
+            << stage(2) + Settings{"fp16.enabled=true", "fp16.initial_scale_power=19", "fp16.loss_scale_window=2"};
+        QTest::newRow("experts, fp32 gradients")
+            << experts + Settings{"moe.ep_size=2", "bf16.enabled=true", "data_types.grad_accum_dtype=fp32"};
+        QTest::newRow("1-bit Adam, ZeRO-1, bf16") << oneBitAdam + stage(1) + Settings{"bf16.enabled=true"};
+        QTest::newRow("1-bit LAMB, bf16") << oneBitAdam + Settings{"optimizer.type=OneBitLamb", "bf16.enabled=true"};
+        QTest::newRow("0/1 Adam between synchronisations, bf16")
+            << Settings{"optimizer.type=ZeroOneAdam", "optimizer.params.var_freeze_step=5", "bf16.enabled=true",
+                        "optimizer.params.var_update_scaler=3", "optimizer.params.local_step_scaler=1"};
+    }
+
+    void resumingChangesNoBit() {
+        QFETCH(Settings, settings);
+        const Run unbroken(settings + Settings{"save_interval=4"});
+        const Run broken(settings);
+        unbroken.train(2);
+        broken.train(2, {"--until", "8"}).train(2, {"--resume"});
+        QCOMPARE(distance(broken.losses(), unbroken.losses()), 0.0);
+        // The unbroken run went on training while it wrote step 8.
+        QCOMPARE(distance(savedValues(broken.checkpoint(8)), savedValues(unbroken.checkpoint(8))), 0.0);
+        QCOMPARE(distance(broken.end(), unbroken.end()), 0.0);
+        for (const int rank : {0, 1}) {
+            const StepEvent got = broken.events<StepEvent>(rank).back();
+            const StepEvent wanted = unbroken.events<StepEvent>(rank).back();
+            QCOMPARE(got.bytesSent, wanted.bytesSent);
+            QCOMPARE(got.lossScale, wanted.lossScale);
+        }
+        const std::vector<StepEvent> steps = unbroken.events<StepEvent>();
+        QCOMPARE(steps.front().skipped, steps.front().lossScale.has_value());
+        QVERIFY(steps.back().loss < steps.front().loss);
+    }
+
+    void resumingReshardsOnLoad() {
+        const Run run({});
+        run.train(3, {"--set", stage(3)[0], "--until", "4"})
+            .train(2, {"--set", stage(0)[0], "--until", "8", "--resume"})
+            .train(3, {"--set", stage(2)[0], "--resume"});
+        QVERIFY(distance(run.losses(), m_single.losses()) < 1e-5);
+        QVERIFY(distance(run.end(), m_single.end()) < 1e-4);
+    }
+
+    void recomputingRepeatsDropoutAndRouting() {
+        const Settings model = experts + dropout + Settings{"moe.ep_size=2"};
+        const Run kept(model);
+        const Run recomputed(model + Settings{"activation_checkpointing=true"});
+        QVERIFY(distance(kept.train(2).end(), recomputed.train(2).end()) < 1e-5);
+        QCOMPARE(recomputed.events<ExpertEvent>().back().tokens, kept.events<ExpertEvent>().back().tokens);
+        const auto forwardPeak = [](const Run& run) { return run.events<MemoryEvent>().back().phases.front().bytes; };
+        QVERIFY(forwardPeak(recomputed) < forwardPeak(kept));
+    }
+
+    void expertParallelismChangesOnlyRounding() {
+        const Run whole(experts + Settings{"train_batch_size=8"});
+        const Run spread(experts + Settings{"train_batch_size=8", "moe.step_by_group=false"});
+        whole.train(4);
+        spread.train(4, {"--set", "moe.ep_size=2", "--until", "6"}).train(4, {"--set", "moe.ep_size=4", "--resume"});
+        QVERIFY(distance(spread.losses(), whole.losses()) < 1e-5);
+        QVERIFY(distance(spread.end(), whole.end()) < 1e-4);
+        const std::vector<Index> load = spread.events<ExpertEvent>().back().tokens.at(1);
+        QCOMPARE(std::accumulate(load.begin(), load.end(), Index{0}), 8 * 8 * 2);
+    }
+
+    void expertsWithoutTokensHangNobody() {
+        const Run run({"moe.num_experts=16", "moe.ep_size=2", "zero_optimization.stage=2", "data.sequence_length=1",
+                       "train_batch_size=4"});
+        QVERIFY(std::isfinite(run.train(2).events<ValidationEvent>().back().loss));
+        QVERIFY(std::ranges::count(run.events<ExpertEvent>().back().tokens.front(), 0) >= 12);
+    }
+
+    void oneBitAdamMasksCompressesAndReports() {
+        const Run run(oneBitAdam + Settings{R"(optimizer.exp_avg_mask=[{"params": "*wte.weight", "rows": [0, 2]}])"});
+        run.train(2);
+        const FreezeEvent freeze = run.events<FreezeEvent>().at(0);
+        const std::vector<std::string> names = run.events<StartEvent>().front().tensors;
+        const auto masked = [&](const char* name) {
+            return freeze.masked.at(std::ranges::find(names, name) - names.begin());
+        };
+        QCOMPARE(freeze.step, 4);
+        QVERIFY(masked("transformer.wte.weight") >= 2 * 18);
+        QCOMPARE(masked("transformer.wpe.weight"), 4 * 18);        // positions beyond the sequence
+        QVERIFY(masked("transformer.h.0.attn.c_attn.bias") >= 18); // the keys'
+
+        const std::vector<StepEvent> steps = run.events<StepEvent>();
+        QVERIFY(!steps[3].compressed && steps[4].compressed);
+        QVERIFY(steps[0].bytesSent > 25 * (steps[11].bytesSent - steps[10].bytesSent));
+        const CompressionEvent compression = run.events<CompressionEvent>(1).back();
+        QVERIFY(compression.cosine > 0.2 && compression.cosine < 1);
+        QVERIFY(compression.workerError[0] > 0 && compression.serverError[0] > 0 && compression.norm[0] > 0);
+        const std::vector<float> momentum = run.end().at("exp_avg:transformer.wpe.weight");
+        QCOMPARE(std::ranges::count(momentum, 0.0F), 4 * 18);
+    }
+
+    void groupsThatNeverFreezeKeepWarmingUp() {
+        const Run frozen(oneBitAdam + stage(1) +
+                         Settings{R"(optimizer.param_groups=[{"params": "*", "non_freeze": true}])"});
+        const Run warm(oneBitAdam + Settings{"optimizer.params.freeze_step=100"});
+        QVERIFY(distance(frozen.train(2).end(), warm.train(2).end()) < 1e-4);
+    }
+
+    void hopelessRunsStopAndSayWhy() {
+        const Outcome overflow =
+            Run({"fp16.enabled=true", "fp16.initial_scale_power=3", "model.initializer_range=3e4"}).attempt(2);
+        QCOMPARE(overflow.status, 1);
+        VERIFY_CONTAINS(overflow.output + overflow.errors, "The forward pass itself overflows");
+        const Outcome diverged = Run({"optimizer.params.lr=1e30"}).attempt(2);
+        QCOMPARE(diverged.status, 1);
+        VERIFY_CONTAINS(diverged.output + diverged.errors, "training diverged");
+    }
+
+    void retentionKeepsTheNewest() {
+        const Run run({"save_interval=1", "keep_checkpoints=2", "zero_optimization.stage=1"});
+        std::vector<std::string> names;
+        for (const fs::directory_entry& entry : fs::directory_iterator(run.train(2).folder().checkpoints()))
+            names.push_back(entry.path().filename());
+        std::ranges::sort(names);
+        QCOMPARE(join(names, " "), std::string("global_step11 global_step12 latest"));
+        QCOMPARE(run.events<CheckpointEvent>().size(), 12U);
+    }
+
+    void aSignalToOneRankSavesAndStopsAll() {
+        const Run run({"steps=100000", "zero_optimization.stage=2"});
+        auto outcome = std::async(std::launch::async, [&] { return run.attempt(2); });
+        QTRY_VERIFY_WITH_TIMEOUT(!run.events<StepEvent>(1).empty(), 120'000);
+        ::kill(static_cast<pid_t>(readPulse(run.folder().pulseFile(1, 1))->process.pid), SIGTERM);
+        QCOMPARE(outcome.get().status, 0);
+        const EndEvent end = run.events<EndEvent>().at(0);
+        QCOMPARE(end.state, RunState::Stopped);
+        QCOMPARE(openCheckpoint(run.folder().checkpoints()).state.step, end.step);
+    }
+
+    void damagedStateIsNotResumed() {
+        const Run run(oneBitAdam);
+        run.train(2, {"--until", "8"});
+        const fs::path side = run.checkpoint(8) / "shardscope_rank_1.safetensors";
+        std::string bytes = readFile(side);
+        bytes.back() ^= 1;
+        replaceFile(side, bytes);
+        const Outcome outcome = run.attempt(2, {"--resume"});
+        QCOMPARE(outcome.status, 1);
+        VERIFY_CONTAINS(outcome.output + outcome.errors, "shardscope_rank_1.safetensors is damaged");
+    }
+};
+
+QTEST_GUILESS_MAIN(TestTrainingRuns)
+#include "test_training_runs.moc"
