@@ -1,0 +1,57 @@
+"""What a PyTorch user would run in place of verify --deep, diff and doctor, and an independent check of a merge."""
+
+import sys
+import zipfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+
+def tensors_in(value):
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def load(file):
+    return list(tensors_in(torch.load(file, weights_only=False)))
+
+
+def shards(folder):
+    return sorted(Path(folder).rglob("*.pt"))
+
+
+def verify(folder):
+    for file in shards(folder):
+        with zipfile.ZipFile(file) as archive:
+            assert archive.testzip() is None
+
+
+def diff(a, b):
+    for first, second in zip(shards(a), shards(b), strict=True):
+        assert all(torch.equal(x, y) for x, y in zip(load(first), load(second), strict=True))
+
+
+def doctor(folder):
+    for file in shards(folder):
+        state = torch.load(file, weights_only=False)
+        for tensor in tensors_in(state):
+            if tensor.is_floating_point() and tensor.numel():
+                assert tensor.norm().isfinite() and tensor.min() <= tensor.max()
+        for moments in state.get("optimizer_state_dict", {}).get("base_optimizer_state", {}).get("state", {}).values():
+            assert (moments["exp_avg"] / (moments["exp_avg_sq"].sqrt() + 1e-8)).abs().max() < 29
+
+
+def same_weights(ours, theirs):
+    merged = load_file(ours)
+    expected = {name: value for file in Path(theirs).glob("*.bin") for name, value in torch.load(file).items()}
+    assert merged.keys() == expected.keys()
+    # zero_to_fp32.py turns integer buffers into floats.
+    assert all(torch.equal(value.float(), expected[name].float()) for name, value in merged.items())
+
+
+if __name__ == "__main__":
+    {job.__name__: job for job in (verify, diff, doctor, same_weights)}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,162 @@
+"""Converting and checking checkpoints of 305M parameters that DeepSpeed wrote."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import measure
+from measure import ROOT, Job, Table
+
+DENSE = "--dp 4 --width 1280 --layers 40 --vocab 32000"
+CASES = {
+    "zero2": f"--stage 2 {DENSE}",
+    "zero3": f"--stage 3 {DENSE}",
+    "3d": "--model pipe --stage 1 --bf16-optimizer 1 --dp 1 --tp 2 --pp 2 --width 1024 --layers 12 --vocab 32000",
+}
+MOST_RESIDENT_MB = 256
+PEERS = [sys.executable, ROOT / "tests/bench/peers.py"]
+
+
+def checkpoint(options, name):
+    folder = options.work / name
+    if not (folder / "case.json").exists():
+        oracle = [sys.executable, ROOT / "tests/interop/ds_oracle.py", "save", folder, "--expected", "0"]
+        measure.run(Job(oracle + CASES[name].split()))
+    return folder / "checkpoint"
+
+
+def report(table, work, ours, limit, peer, most, peer_target=False):
+    ratio = ours.seconds / limit.seconds
+    target, met = (f"{most}x the limit", ratio <= most and ours.resident_mb <= MOST_RESIDENT_MB) if most else ("", True)
+    if most and peer_target and peer and peer.seconds >= 12.5 * limit.seconds:
+        target, met = target + ", 10x the peer", met and peer.seconds >= 10 * ours.seconds
+    table.row(
+        work,
+        f"{ours.seconds:.2f} s",
+        f"{ours.cpu:.2f} s",
+        f"{ours.resident_mb:.0f} MB",
+        f"{limit.seconds:.2f} s",
+        f"{ratio:.2f}x",
+        f"{peer.seconds / ours.seconds:.1f}x" if peer else "",
+        target=target,
+        met=met,
+    )
+
+
+def new_table(title, limit):
+    return Table(title, "Work", "Time", "CPU", "Resident", limit, "Time / limit", "Faster than the peer")
+
+
+def time_conversion(options, source, command, output, synced=False, cold=False):
+    """Our sample, and that of copying what we wrote."""
+    copy = options.work / "copy"
+    ours = Job(
+        [options.shardscope, command[0], source, output, *command[1:], *([] if synced else ["--no-sync"])],
+        output,
+        (source,),
+    )
+    script = 'cp -r --reflink=never --sparse=never "$0" "$1"' + (' && sync -f "$1"' if synced else "")
+    samples = measure.best([ours, Job(["sh", "-c", script, output, copy], copy, (output,))], options.repeats, cold)
+    measure.remove(copy)
+    measure.run(
+        Job([options.shardscope, "diff", source, output, *(["--weights-only"] if command[0] == "merge" else [])])
+    )
+    return samples
+
+
+def peer_merge(options, source, ours):
+    theirs = options.work / "peer"
+    sample = measure.run(Job([sys.executable, "-m", "deepspeed.utils.zero_to_fp32", source, theirs], theirs, (source,)))
+    measure.run(Job([*PEERS, "same_weights", ours, theirs]))
+    measure.remove(theirs)
+    return sample
+
+
+def peer_universal(options, source, ours):
+    theirs = options.work / "peer"
+    convert = [
+        sys.executable,
+        "-m",
+        "deepspeed.checkpoint.ds_to_universal",
+        "--input_folder",
+        source / "global_step3",
+        "--output_folder",
+        theirs / "universal",
+        "--num_extract_workers",
+        "2",
+        "--num_merge_workers",
+        "2",
+        "--inject_missing_state",
+    ]
+    sample = measure.run(Job(convert, theirs, (source,)))
+    diff = subprocess.run([options.shardscope, "diff", ours, theirs / "universal", "--json"], capture_output=True)
+    reply = json.loads(diff.stdout)
+    assert reply["tensors_compared"] > 400 and not reply["differences"], reply["differences"][:3]
+    measure.remove(theirs)
+    return sample
+
+
+def conversions(options):
+    table = new_table("Converting, with --no-sync and a warm cache", "`cp` of the output")
+    merged, reshaped = options.work / "merged.safetensors", options.work / "reshaped"
+    for name, other_stage in (("zero2", "3"), ("zero3", "2")):
+        source = checkpoint(options, name)
+        samples = time_conversion(options, source, ["merge"], merged)
+        peer = None if options.no_peers else peer_merge(options, source, merged)
+        report(table, f"{name}: `merge`", *samples, peer, 1.25, True)
+        peer = None
+        for flags in (["--format", "universal", "--allow-loss"], ["--dp", "6"], ["--zero-stage", other_stage]):
+            samples = time_conversion(options, source, ["reshape", *flags], reshaped)
+            peer = peer or (None if options.no_peers else peer_universal(options, source, reshaped))
+            report(table, f"{name}: `reshape {' '.join(flags[:2])}`", *samples, peer, 1.25, True)
+    source = checkpoint(options, "3d")
+    for flags in (["--tp", "4", "--pp", "1"], ["--tp", "1", "--pp", "4"]):
+        samples = time_conversion(options, source, ["reshape", *flags], reshaped)
+        report(table, f"3d: `reshape {' '.join(flags)}`", *samples, None, 1.5)
+
+    table = new_table("Converting, synced or from a cold cache", "`cp`, the same way")
+    source = checkpoint(options, "zero2")
+    for command, output in ((["merge"], merged), (["reshape", "--dp", "6"], reshaped)):
+        for synced, label in ((True, "synced"), (False, "cold, `--no-sync`")):
+            samples = time_conversion(options, source, command, output, synced, cold=not synced)
+            report(table, f"zero2: `{' '.join(command)}`, {label}", *samples, None, None)
+        measure.remove(output)
+
+
+def checks(options):
+    table = new_table("Reading every byte", "One plain read")
+    source, twin = checkpoint(options, "zero2"), options.work / "twin"
+    shutil.copytree(source, twin, dirs_exist_ok=True)
+    for command, inputs in ((["verify", "--deep"], (source,)), (["diff"], (source, twin)), (["doctor"], (source,))):
+        ours = Job([options.shardscope, *command, *inputs], reads=inputs)
+        read = Job(["sh", "-c", 'cat "$@" >/dev/null', "read", *measure.files_in(*inputs)], reads=inputs)
+        peer = None if options.no_peers else measure.run(Job([*PEERS, command[0], *inputs], reads=inputs))
+        report(table, f"`{' '.join(command)}`", *measure.best([ours, read], options.repeats), peer, 2)
+        report(table, f"`{' '.join(command)}`, cold", *measure.best([ours, read], 1, cold=True), None, None)
+    measure.remove(twin)
+
+
+def headers(options):
+    table = Table("Reading headers", "Work", "Time", "Resident")
+    source, wide = checkpoint(options, "zero3"), options.work / "wide"
+    measure.run(Job([options.shardscope, "reshape", source, wide, "--dp", "1024", "--no-sync"], wide))
+    for path, ranks, most in ((source, "4", 0.05), (wide, "1,024", 2)):
+        for command in ("inspect", "verify", "latest"):
+            (ours,) = measure.best([Job([options.shardscope, command, path])], options.repeats)
+            table.row(
+                f"`{command}`, ZeRO-3 on {ranks} ranks",
+                f"{ours.seconds * 1000:.0f} ms",
+                f"{ours.resident_mb:.0f} MB",
+                target=f"{most * 1000:.0f} ms",
+                met=ours.seconds <= most,
+            )
+    measure.remove(wide)
+
+
+def run(options):
+    os.environ.update(DS_ACCELERATOR="cpu", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1")
+    conversions(options)
+    checks(options)
+    headers(options)
