@@ -27,6 +27,7 @@ shardscope_views(shardscope_views
     common/page.cpp
     common/paths.cpp
     common/plot.cpp
+    common/remote.cpp
     common/selection.cpp
     common/table.cpp
     common/theme.cpp

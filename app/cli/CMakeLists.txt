@@ -9,4 +9,5 @@ shardscope_program(shardscope
     inspect_values.cpp
     main.cpp
     terminal.cpp
-  LIBRARIES shardscope_service CLI11::CLI11)
+    window_commands.cpp
+  LIBRARIES shardscope_serve CLI11::CLI11)

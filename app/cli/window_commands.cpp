@@ -43,7 +43,7 @@ int openWindow(const GuiArguments& arguments) {
         if (!value.empty())
             words.push_back(flag + value);
     if (!arguments.path.empty())
-        words.push_back(fs::absolute(arguments.path));
+        words.push_back(arguments.path.starts_with('-') ? "./" + arguments.path : arguments.path);
     becomeProgram(std::move(words));
 }
 
@@ -61,9 +61,10 @@ Command guiCommand() {
     return {
         "gui",
         "Open the window on a checkpoint or a run",
-        {{"[PATH]", &arguments->path, "A checkpoint, a folder of checkpoints, a run, or a run's config"},
-         {"--view", &arguments->view, "shards, partitions, tensor, optimizer, reshape, steps, run or compression",
-          "NAME"},
+        {{"[PATH]", &arguments->path,
+          "A checkpoint, a folder of checkpoints, a run, or a run's config; also as HOST:PATH"},
+         {"--view", &arguments->view,
+          "shards, partitions, tensor, optimizer, reshape, compare, steps, jobs, run or compression", "NAME"},
          {"--screenshot", &arguments->screenshot, "Save the window as PNG or PDF and exit; needs no display", "FILE"},
          {"--theme", &arguments->theme, "light or dark", "NAME"}},
         [arguments] { return openWindow(*arguments); }};

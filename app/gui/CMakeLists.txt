@@ -1,6 +1,7 @@
 # A library, so that tests drive the real window.
 shardscope_views(shardscope_window LAYER app
   SOURCES
+    link_banner.cpp
     main_window.cpp
     main_window_menus.cpp
     pages.cpp

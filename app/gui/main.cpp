@@ -1,10 +1,10 @@
 #include "app/gui/main_window.h"
 #include "engine/support/text.h"
+#include "views/common/remote.h"
 #include "views/common/theme.h"
 
 #include <QApplication>
 #include <QCommandLineParser>
-#include <QDir>
 #include <QSettings>
 #include <QTimer>
 
@@ -61,6 +61,14 @@ int main(int argc, char** argv) {
     QApplication::setApplicationName("shardscope");
     QApplication::setApplicationVersion(QString::fromStdString(std::string(programVersion())));
 
+    if (qEnvironmentVariableIsSet(askingVariable)) {
+        applyTheme(wantsDarkTheme({}));
+        const std::optional<QString> answer = askForSsh(QApplication::arguments().value(1));
+        if (answer)
+            fmt::print("{}\n", answer->toStdString());
+        return answer ? 0 : 1;
+    }
+
     QCommandLineParser parser;
     parser.setApplicationDescription("The window of Shardscope.");
     parser.addHelpOption();
@@ -88,7 +96,7 @@ int main(int argc, char** argv) {
     if (!parser.isSet("screenshot"))
         window.useSavedSettings();
     if (!path.isEmpty())
-        window.workspace().open(QDir::current().absoluteFilePath(path).toStdString(), view);
+        window.workspace().openAddress(path, view);
     else if (view.isEmpty() || view == "start" || view == "new_run" || view == "jobs")
         window.showView(view);
     else

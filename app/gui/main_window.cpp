@@ -1,8 +1,9 @@
 #include "app/gui/main_window.h"
 
+#include "app/gui/link_banner.h"
 #include "app/gui/pages.h"
 #include "app/gui/start_page.h"
-#include "views/common/widgets.h"
+#include "views/common/remote.h"
 #include "views/inspector/inspector.h"
 
 #include <QDockWidget>
@@ -26,7 +27,7 @@ QString droppedPath(const QMimeData& data) {
 
 MainWindow::MainWindow(QStringList serveCommand)
     : m_workspace(std::move(serveCommand)), m_stack(new QStackedWidget), m_banner(new Banner(true)),
-      m_progress(new QProgressBar) {
+      m_link(new LinkBanner(m_workspace)), m_progress(new QProgressBar) {
     setWindowIcon(logo(128));
     setAcceptDrops(true);
     resize(1600, 1000);
@@ -71,7 +72,7 @@ void MainWindow::addPages(const QList<QAction*>& startTiles) {
     m_tabStrip->setLayout(tabs);
 
     auto* centre = new QWidget;
-    centre->setLayout(column({m_tabStrip, {column({m_banner, {m_stack, 1}}, 10, 12), 1}}, 0));
+    centre->setLayout(column({m_tabStrip, {column({m_link, m_banner, {m_stack, 1}}, 10, 12), 1}}, 0));
     setCentralWidget(centre);
 }
 
@@ -104,6 +105,10 @@ void MainWindow::followBackend() {
     statusBar()->setContentsMargins(8, 0, 12, 0);
     statusBar()->addPermanentWidget(activity);
     statusBar()->addPermanentWidget(m_progress);
+    QLabel* host = makeLabel({}, "heading");
+    statusBar()->addPermanentWidget(host);
+    connect(&m_workspace, &Workspace::connecting, host,
+            [host](const QString& name) { host->setText(name.isEmpty() ? name : tr("on %1").arg(name)); });
     const auto showActivity = [this, activity](const QString& text, double fraction) {
         activity->setText(text);
         m_progress->setRange(0, fraction < 0 ? 0 : 1000);
@@ -117,20 +122,14 @@ void MainWindow::followBackend() {
     });
     connect(&backend, &Backend::becameIdle, this, [showActivity] { showActivity({}, 0); });
     connect(&m_workspace, &Workspace::opening, this, [this, showActivity](const QString& path) {
-        if (m_workspace.backend().alive())
-            m_banner->hide();
+        m_banner->hide();
         showActivity(tr("Opening %1").arg(path.right(80)), -1);
     });
-    connect(&m_workspace, &Workspace::failed, this,
-            [this](const QString& text) { m_banner->showMessage(Tone::Bad, text); });
-    connect(&backend, &Backend::died, this, [this](const QString& reason) {
-        m_banner->showMessage(Tone::Bad,
-                              tr("The process that reads checkpoints (shardscope serve) has stopped: %1. "
-                                 "Jobs and runs are not affected.")
-                                  .arg(reason),
-                              tr("Restart"), [this] { m_workspace.backend().restart(); });
+    connect(&m_workspace, &Workspace::failed, this, [this](const QString& text) {
+        // Otherwise the link's banner has the cause.
+        if (m_workspace.backend().alive())
+            m_banner->showMessage(Tone::Bad, text);
     });
-    connect(&backend, &Backend::restarted, m_banner, &QWidget::hide);
 }
 
 Page* MainWindow::page(const QString& name) const {
@@ -142,7 +141,7 @@ Page* MainWindow::currentPage() const {
 }
 
 QString MainWindow::message() const {
-    return m_banner->text();
+    return m_link->failing() ? m_link->text() : m_banner->text();
 }
 
 void MainWindow::showView(const QString& name) {
@@ -177,7 +176,7 @@ void MainWindow::updateTabs() {
     for (const Dock& dock : m_docks)
         dock.widget->setVisible(besideCheckpoint && dock.wanted->isChecked());
     const QString subject = qt(selection.hasCheckpoint() ? selection.summary().path : selection.run());
-    setWindowTitle(subject.isEmpty() ? "Shardscope" : subject + " – Shardscope");
+    setWindowTitle(subject.isEmpty() ? "Shardscope" : Address{m_workspace.host(), subject}.text() + " – Shardscope");
 }
 
 void MainWindow::useSavedSettings() {
@@ -188,7 +187,8 @@ void MainWindow::useSavedSettings() {
     for (const Dock& dock : m_docks)
         dock.wanted->setChecked(settings.value("window/" + dock.widget->objectName(), true).toBool());
     updateTabs();
-    connect(&m_workspace, &Workspace::opened, &m_recent, &RecentItems::add);
+    connect(&m_workspace, &Workspace::opened, this,
+            [this](const QString& path) { m_recent.add(Address{m_workspace.host(), path}.text()); });
 }
 
 void MainWindow::closeEvent(QCloseEvent* event) {
@@ -208,7 +208,7 @@ void MainWindow::dragEnterEvent(QDragEnterEvent* event) {
 }
 
 void MainWindow::dropEvent(QDropEvent* event) {
-    m_workspace.open(droppedPath(*event->mimeData()).toStdString());
+    m_workspace.openAddress(droppedPath(*event->mimeData()));
     // Never a move: the file manager would delete what was dropped.
     event->setDropAction(Qt::CopyAction);
     event->accept();

@@ -12,6 +12,7 @@ class QStackedWidget;
 namespace shardscope {
 
 class Banner;
+class LinkBanner;
 
 class MainWindow : public QMainWindow {
     Q_OBJECT
@@ -60,16 +61,19 @@ private:
     void addViewMenu();
     void addHelpMenu();
     void chooseAndOpen(const QString& title, bool folder);
+    void chooseHost();
     void exportPicture();
     void exportTable();
 
     Workspace m_workspace;
-    RecentItems m_recent{"localhost"};
+    RecentItems m_recent;
+    Pending m_browsing;
     std::vector<Tab> m_tabs;
     std::vector<Dock> m_docks;
     QStackedWidget* m_stack;
     QWidget* m_tabStrip = nullptr;
     Banner* m_banner;
+    LinkBanner* m_link;
     QProgressBar* m_progress;
     QByteArray m_defaultLayout;
     bool m_savesSettings = false;

@@ -2,11 +2,13 @@
 
 #include "engine/support/text.h"
 #include "views/common/paths.h"
+#include "views/common/remote.h"
 #include "views/common/theme.h"
 #include "views/common/widgets.h"
 
 #include <QDockWidget>
 #include <QFileDialog>
+#include <QInputDialog>
 #include <QMenuBar>
 #include <QMessageBox>
 #include <QSettings>
@@ -27,6 +29,9 @@ QList<QAction*> MainWindow::addFileMenu() {
         "open", tr("&Open Checkpoint…"), QKeySequence::Open, [this] { chooseAndOpen(tr("Open Checkpoint"), true); },
         tr("One checkpoint or a folder of them: DeepSpeed, PyTorch, safetensors and more."));
     add("open_file", tr("Open &File…"), {"Ctrl+Shift+O"}, [this] { chooseAndOpen(tr("Open File"), false); });
+    QAction* remote = add(
+        "connect", tr("Open on a &Host…"), {"Ctrl+Shift+H"}, [this] { chooseHost(); },
+        tr("Work on a cluster through your own ssh. Only summaries cross the link."));
     QAction* newRun = add(
         "new_run", tr("&New Run…"), QKeySequence::New, [this] { showView("new_run"); },
         tr("Train a model on several ranks, with ZeRO or a 1-bit optimizer."));
@@ -41,7 +46,7 @@ QList<QAction*> MainWindow::addFileMenu() {
     file.addSeparator();
     add("close", tr("&Close"), {"Ctrl+W"}, [this] { m_workspace.close(); });
     add("quit", tr("&Quit"), {"Ctrl+Q"}, [this] { close(); });
-    return {open, newRun, attach};
+    return {open, remote, newRun, attach};
 }
 
 void MainWindow::addRecentMenu(QMenu& file) {
@@ -51,7 +56,7 @@ void MainWindow::addRecentMenu(QMenu& file) {
         int number = 0;
         for (const QString& path : m_recent.paths())
             menu->addAction(QString("&%1  ").arg(++number) + QString(path).replace('&', "&&"), this,
-                            [this, path] { m_workspace.open(path.toStdString()); });
+                            [this, path] { m_workspace.openAddress(path); });
         menu->addSeparator();
         menu->addAction(tr("&Clear"), &m_recent, &RecentItems::clear)->setEnabled(number > 0);
     });
@@ -92,10 +97,30 @@ void MainWindow::addHelpMenu() {
 }
 
 void MainWindow::chooseAndOpen(const QString& title, bool folder) {
-    const QString start = QFileInfo(m_recent.paths().value(0)).path();
+    const Address last = Address::parse(m_recent.paths().value(0));
+    const QString start = last.host == m_workspace.host() ? last.path.section('/', 0, -2) : QString();
     const QString path = choosePath(m_workspace, this, title, folder ? PathChoice::Folder : PathChoice::File, start);
     if (!path.isEmpty())
         m_workspace.open(path.toStdString());
+}
+
+void MainWindow::chooseHost() {
+    QStringList hosts;
+    for (const QString& path : m_recent.paths())
+        hosts << Address::parse(path).host;
+    hosts.removeAll("");
+    hosts.removeDuplicates();
+    bool chosen = false;
+    const QString host =
+        QInputDialog::getItem(this, tr("Open on a Host"), tr("The host, as ssh takes it, or nothing for this machine:"),
+                              hosts, 0, true, &chosen);
+    if (!chosen || !m_workspace.connectTo(host.trimmed()))
+        return;
+    // The browser waits for the login, and any prompt or banner that it brings.
+    m_browsing = m_workspace.backend().send(ListFolderRequest{}, [this](const ListFolderReply&) {
+        QMetaObject::invokeMethod(
+            this, [this] { chooseAndOpen(tr("Open Checkpoint or Run"), true); }, Qt::QueuedConnection);
+    });
 }
 
 void MainWindow::exportPicture() {

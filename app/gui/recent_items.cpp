@@ -4,10 +4,8 @@
 
 namespace shardscope {
 
-RecentItems::RecentItems(const QString& host) : m_key("recent/" + host) {}
-
 QStringList RecentItems::paths() const {
-    return QSettings().value(m_key).toStringList();
+    return QSettings().value("recent").toStringList();
 }
 
 void RecentItems::add(const QString& path) {
@@ -24,7 +22,7 @@ void RecentItems::forget(const QString& path) {
 }
 
 void RecentItems::store(const QStringList& paths) {
-    QSettings().setValue(m_key, paths);
+    QSettings().setValue("recent", paths);
     emit changed();
 }
 

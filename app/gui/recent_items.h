@@ -9,9 +9,7 @@ namespace shardscope {
 class RecentItems : public QObject {
     Q_OBJECT
 public:
-    /// Each host has its own list.
-    explicit RecentItems(const QString& host);
-
+    /// Those on other machines are "host:path".
     QStringList paths() const;
     void add(const QString& path);
     void forget(const QString& path);
@@ -22,8 +20,6 @@ signals:
 
 private:
     void store(const QStringList& paths);
-
-    QString m_key;
 };
 
 } // namespace shardscope

@@ -60,17 +60,17 @@ StartPage::StartPage(Workspace& workspace, RecentItems& recent, const QList<QAct
 
     auto* path = new QLineEdit;
     path->setObjectName("path");
-    path->setPlaceholderText(tr("Type the path of a checkpoint or a run, or drop one on this window"));
+    path->setPlaceholderText(tr("Type the path or host:path of a checkpoint or a run, or drop one on this window"));
     const auto openTyped = [this, path] {
         const QString typed = path->text().trimmed();
         if (!typed.isEmpty())
-            this->workspace().open(typed.toStdString());
+            this->workspace().openAddress(typed);
     };
     connect(path, &QLineEdit::returnPressed, this, openTyped);
     setFocusProxy(path);
 
     auto* middle = new QWidget;
-    middle->setMaximumWidth(820);
+    middle->setMaximumWidth(940);
     middle->setLayout(
         column({Stretch{}, row({mark, {name, 1}}, 18), actions, row({{path, 1}, makeButton(tr("Open"), openTyped)}),
                 new Card(tr("Recent"), {m_list}), Stretch{}, Stretch{}},
@@ -86,8 +86,7 @@ void StartPage::listRecent() {
         auto* where = new ElidedLabel("muted");
         where->setText(path);
         QPushButton* open = makeButton(
-            QDir(path).dirName().left(60).replace('&', "&&"), [this, path] { workspace().open(path.toStdString()); },
-            "link");
+            QDir(path).dirName().left(60).replace('&', "&&"), [this, path] { workspace().openAddress(path); }, "link");
         QPushButton* forget = makeButton(tr("Forget"), [this, path] { m_recent.forget(path); }, "link");
         m_list->addLayout(row({open, {where, 1}, forget}));
     }

@@ -8,6 +8,9 @@ if(SHARDSCOPE_GUI)
   shardscope_test(test_window OWN_HEADERS SOURCES test_window.cpp LIBRARIES shardscope_window_driver
     PROGRAMS shardscope-gui LABELS window)
 
+  shardscope_test(test_remote OWN_HEADERS SOURCES test_remote.cpp LIBRARIES shardscope_window_driver
+    PROGRAMS shardscope LABELS window cluster)
+
   shardscope_program(bench_window SOURCES ../bench/bench_window.cpp LIBRARIES shardscope_window_driver)
   set_target_properties(bench_window PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 endif()

@@ -21,14 +21,16 @@ public:
         connect(m_process, &QProcess::readyReadStandardError, m_process,
                 [this] { m_lastWords = (m_lastWords + m_process->readAllStandardError()).right(1000); });
         connect(m_process, &QProcess::finished, m_process, [this](int status, QProcess::ExitStatus how) {
-            lose(how == QProcess::CrashExit ? tr("it was killed or crashed")
-                                            : tr("it exited with status %1").arg(status));
+            if (how == QProcess::CrashExit)
+                lose(tr("was killed or crashed"));
+            else
+                lose(tr("exited with status %1").arg(status), status);
         });
         m_thread.start();
         post([this, command = backend.m_command] {
             m_process->start(command.value(0), command.mid(1));
             if (!m_process->waitForStarted())
-                lose(tr("%1 did not start: %2").arg(command.value(0), m_process->errorString()));
+                lose(tr("did not start (%1: %2)").arg(command.value(0), m_process->errorString()));
             m_processId = m_process->processId();
         });
     }
@@ -72,7 +74,10 @@ private:
     }
 
     void receive(const Frame& frame) {
-        m_greeted = true;
+        if (frame.type == FrameType::Hello && !std::exchange(m_greeted, true))
+            toGui([&backend = m_backend, version = frame.body["program"]] {
+                backend.greet(version.isString() ? QString::fromStdString(version.string()) : QString());
+            });
         const auto decoder = m_decoders.find(frame.id);
         if (decoder == m_decoders.end())
             return;
@@ -94,12 +99,14 @@ private:
     void skip(const std::string& reason) {
         // A login shell may print before the greeting; another version of the protocol is not such noise.
         if (m_greeted || reason.find("protocol version") != std::string::npos)
-            lose(QString::fromStdString(reason));
+            lose(tr("is not understood: %1").arg(QString::fromStdString(reason)));
     }
 
-    void lose(const QString& reason) {
+    void lose(const QString& reason, int status = -1) {
         const QString words = QString::fromUtf8(m_lastWords).trimmed();
-        toGui([&backend = m_backend, text = words.isEmpty() ? reason : reason + ": " + words] { backend.lose(text); });
+        toGui([&backend = m_backend, status, text = reason + (words.isEmpty() ? "." : ": " + words)] {
+            backend.lose(text, status);
+        });
     }
 
     Backend& m_backend;
@@ -151,7 +158,19 @@ qint64 Backend::processId() const {
 void Backend::restart() {
     m_link = std::make_unique<Link>(*this);
     m_alive = true;
-    emit restarted();
+    m_calls.clear();
+}
+
+void Backend::switchTo(QStringList command) {
+    m_command = std::move(command);
+    m_interrupted = false;
+    restart();
+}
+
+void Backend::greet(const QString& version) {
+    emit connected(version);
+    if (std::exchange(m_interrupted, false))
+        emit restarted();
 }
 
 Pending Backend::start(std::string_view operation, Json body, Decoder decode, Call call) {
@@ -201,10 +220,11 @@ void Backend::deliver(std::int64_t id, void* reply, const QString& error) {
         emit becameIdle();
 }
 
-void Backend::lose(const QString& reason) {
+void Backend::lose(const QString& reason, int status) {
     if (!std::exchange(m_alive, false))
         return;
-    emit died(reason);
+    m_interrupted = true;
+    emit died(reason, status);
     for (const std::int64_t last = m_lastId; !m_calls.empty() && m_calls.begin()->first <= last;)
         deliver(m_calls.begin()->first, nullptr, tr("shardscope serve has stopped"));
 }

@@ -64,6 +64,8 @@ public:
     qint64 processId() const;
     /// Starts a new child, after died().
     void restart();
+    /// Starts another command in the child's place. Requests in flight are dropped.
+    void switchTo(QStringList command);
 
 signals:
     /// A request without a handler of its own has failed.
@@ -72,7 +74,11 @@ signals:
     void progressed(const shardscope::ProgressBody& progress);
     void becameIdle();
     /// Requests in flight fail, and so do new ones until restart().
-    void died(const QString& reason);
+    /// `reason` goes on from "it"; `status` is the child's exit status, or -1.
+    void died(const QString& reason, int status);
+    /// A child has greeted, with its version of Shardscope.
+    void connected(const QString& version);
+    /// Follows connected() if a child died before.
     void restarted();
 
 private:
@@ -90,13 +96,15 @@ private:
     void deliverProgress(std::int64_t id, const ProgressBody& progress);
     /// Without a reply, it delivers the error.
     void deliver(std::int64_t id, void* reply, const QString& error);
-    void lose(const QString& reason);
+    void greet(const QString& version);
+    void lose(const QString& reason, int status);
 
     QStringList m_command;
     std::unique_ptr<Link> m_link;
     std::map<std::int64_t, Call> m_calls;
     std::int64_t m_lastId = 0;
     bool m_alive = true;
+    bool m_interrupted = false;
 };
 
 } // namespace shardscope

@@ -6,7 +6,7 @@ JobList::JobList(Backend& backend) : m_backend(backend) {
     m_timer.setSingleShot(true);
     m_timer.setInterval(200);
     connect(&m_timer, &QTimer::timeout, this, &JobList::poll);
-    connect(&backend, &Backend::restarted, this, &JobList::poll);
+    connect(&backend, &Backend::connected, this, &JobList::poll);
     poll();
 }
 

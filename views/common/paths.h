@@ -19,9 +19,11 @@ class PathField : public QWidget {
 public:
     PathField(Workspace& workspace, const QString& name, const QString& title, PathChoice choice);
     QLineEdit* edit() const { return m_edit; }
+    /// "host:path" is taken too, for the host that serves the window.
     std::string path() const;
 
 private:
+    const Workspace& m_workspace;
     QLineEdit* m_edit;
 };
 

@@ -15,6 +15,11 @@ Selection::Changes assign(T& member, T value, Selection::Change change) {
 
 } // namespace
 
+const InspectReply& Selection::summary() const {
+    static const InspectReply blank;
+    return m_summary ? *m_summary : blank;
+}
+
 void Selection::setCheckpoint(CheckpointRef checkpoint, std::shared_ptr<const InspectReply> summary,
                               std::shared_ptr<const CatalogReply> catalog) {
     if (!summary || (m_rank && *m_rank >= summary->topology.ranks()))

@@ -30,8 +30,8 @@ public:
 
     bool hasCheckpoint() const { return m_summary != nullptr; }
     const CheckpointRef& checkpoint() const { return m_checkpoint; }
-    /// Without its list of tensors. Only if hasCheckpoint().
-    const InspectReply& summary() const { return *m_summary; }
+    /// Without its list of tensors; blank without a checkpoint.
+    const InspectReply& summary() const;
     /// Its tensors; empty without a checkpoint.
     const CatalogReply& catalog() const { return *m_catalog; }
     /// The selected tensor's place in the catalog.

@@ -1,5 +1,7 @@
 #include "views/common/workspace.h"
 
+#include "views/common/remote.h"
+
 namespace shardscope {
 namespace {
 
@@ -10,14 +12,44 @@ void append(std::vector<T>& list, std::vector<T>& more) {
 
 } // namespace
 
-Workspace::Workspace(QStringList serveCommand) : m_backend(std::move(serveCommand)) {
+Workspace::Workspace(QStringList serveCommand) : m_localCommand(std::move(serveCommand)), m_backend(m_localCommand) {
     connect(&m_backend, &Backend::failed, this, &Workspace::failed);
-    connect(&m_backend, &Backend::restarted, this, &Workspace::reload);
+    connect(&m_backend, &Backend::becameIdle, this, [this] {
+        if (m_backend.alive())
+            m_unanswered.reset();
+    });
+    connect(&m_backend, &Backend::restarted, this, [this] {
+        if (const auto wanted = m_unanswered)
+            open(wanted->first, wanted->second);
+        else
+            reload();
+    });
+}
+
+bool Workspace::connectTo(const QString& host) try {
+    if (host == m_host && m_backend.alive())
+        return true;
+    const QStringList command = host.isEmpty() ? m_localCommand : remoteServeCommand(host);
+    close();
+    m_host = host;
+    m_backend.switchTo(command);
+    emit connecting(host);
+    return true;
+} catch (const Error& error) {
+    emit failed(error.what());
+    return false;
+}
+
+void Workspace::openAddress(const QString& text, const QString& view) {
+    if (const Address address = Address::parse(text); connectTo(address.host))
+        open(address.path.toStdString(), view);
 }
 
 void Workspace::open(const std::string& path, const QString& view) {
     emit opening(QString::fromStdString(path));
+    m_unanswered = {path, view};
     m_opening = m_backend.send(IdentifyRequest{path}, [this, view](const IdentifyReply& found) {
+        m_unanswered.reset();
         const bool viewOfRun = view == "run" || view == "compression";
         if (found.kind == PathKind::Config) {
             emit configRequested(QString::fromStdString(found.path));
@@ -105,6 +137,7 @@ void Workspace::reload() {
 void Workspace::close() {
     m_opening = {};
     m_findingSeries = {};
+    m_unanswered.reset();
     m_selection.setRun({});
     m_selection.setSeries({});
     m_selection.setBaseline({});

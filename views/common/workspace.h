@@ -15,6 +15,15 @@ public:
     Selection& selection() { return m_selection; }
     JobList& jobs() { return m_jobs; }
 
+    /// The machine that all paths below are on; empty for this one.
+    const QString& host() const { return m_host; }
+    /// The `shardscope` of this machine.
+    QString localProgram() const { return m_localCommand.value(0); }
+    /// Closes what is open, unless that host serves already. False, after failed(), for what is no host's name.
+    bool connectTo(const QString& host);
+    /// A path on this machine, or "host:path".
+    void openAddress(const QString& address, const QString& view = {});
+
     /// Opens whatever is there, in place of what is open, and shows `view` or else the one that suits it.
     void open(const std::string& path, const QString& view = {});
     /// An open run stays open beside it. Without a `view`, the current one stays if it can.
@@ -31,6 +40,7 @@ signals:
     void failed(const QString& message);
     /// A run's config was opened, for the page "new_run" to take.
     void configRequested(const QString& path);
+    void connecting(const QString& host);
     void opening(const QString& path);
     void opened(const QString& path);
 
@@ -48,6 +58,10 @@ private:
     void loadCatalog(const std::shared_ptr<Loading>& loading);
     void findSeries(const std::string& path);
 
+    QStringList m_localCommand;
+    QString m_host;
+    /// The path and view that open() was last asked for, until `serve` has answered.
+    std::optional<std::pair<std::string, QString>> m_unanswered;
     Backend m_backend;
     Selection m_selection;
     JobList m_jobs{m_backend};

@@ -1,9 +1,9 @@
 #include "engine/service/serve/map_operations.h"
 
+#include "engine/analysis/layers.h"
 #include "engine/analysis/signal.h"
 #include "engine/checkpoint/open.h"
 #include "engine/checkpoint/plan.h"
-#include "engine/runs/run_folder.h"
 #include "engine/service/analysis_operations.h"
 #include "engine/service/checkpoint_operations.h"
 #include "engine/service/serve/atlas.h"
@@ -52,13 +52,6 @@ std::string seriesAround(fs::path checkpoint) {
             return checkpoint;
     }
     return {};
-}
-
-std::string_view layerOf(std::string_view name) {
-    for (std::size_t begin = 0, end = 0; (end = name.find('.', begin)) != std::string_view::npos; begin = end + 1)
-        if (parseIndex(name.substr(begin, end - begin)))
-            return name.substr(0, end);
-    return name.substr(0, name.rfind('.'));
 }
 
 std::vector<int> lostTensors(const Atlas& atlas) {
@@ -130,10 +123,9 @@ Bands bandsOf(const Atlas& atlas, int most) {
 
 IdentifyReply handle(const IdentifyRequest& request, Context&) {
     const fs::path path = absolutePathOf(request.path);
-    if (const RunFolder run(path); fs::exists(run.attemptFolder(1))) {
-        const bool saved = fs::is_directory(run.checkpoints()) && !listCheckpoints(run.checkpoints()).empty();
-        return {path, PathKind::Run, saved ? run.checkpoints().string() : std::string()};
-    }
+    if (const fs::path saves = path / "checkpoints"; fs::is_directory(path / "attempts/1"))
+        return {path, PathKind::Run,
+                fs::is_directory(saves) && !listCheckpoints(saves).empty() ? saves.string() : std::string()};
     const std::string name = lowerCase(path.filename().string());
     if (!fs::is_directory(path))
         return {path,

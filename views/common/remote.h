@@ -1,0 +1,40 @@
+#pragma once
+
+// Another machine is reached through the user's own `ssh`. Its command line holds the host's name and fixed words only:
+// paths travel inside requests.
+
+#include <QObject>
+#include <QStringList>
+
+#include <functional>
+
+namespace shardscope {
+
+struct Address {
+    /// As `ssh` takes it, perhaps with "user@"; empty for this machine.
+    QString host;
+    QString path;
+
+    /// As `scp` reads it: "host:path" has no slash before its colon. A local file of that name comes first.
+    static Address parse(const QString& text);
+    QString text() const;
+};
+
+/// How `ssh` reports that it could not connect, and a shell that it could not find the program.
+inline constexpr int sshFailedStatus = 255;
+inline constexpr int programAbsentStatus = 127;
+/// Set for the `shardscope-gui` that `ssh` starts to ask the user something.
+inline constexpr const char* askingVariable = "SHARDSCOPE_ASKPASS";
+
+/// Runs `shardscope serve` there. Throws Error for what is no host's name.
+QStringList remoteServeCommand(const QString& host);
+
+/// Copies `program` and the libraries that it needs, but for the C library, to ~/.local/share/shardscope on the host.
+/// `onDone` gets the reason for a failure, or nothing. Destroying `owner` stops it.
+void copyProgramTo(const QString& host, const QString& program, QObject* owner,
+                   std::function<void(const QString& error)> onDone);
+
+/// Shows a prompt of `ssh` in a dialog. Nothing if the user declines.
+std::optional<QString> askForSsh(const QString& prompt);
+
+} // namespace shardscope
