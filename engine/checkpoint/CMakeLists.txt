@@ -16,6 +16,10 @@ shardscope_library(shardscope_checkpoint LAYER engine
     dtype.cpp
     execute.cpp
     formats/coverage.cpp
+    formats/dcp/entries.cpp
+    formats/dcp/megatron_reader.cpp
+    formats/dcp/reader.cpp
+    formats/dcp/writer.cpp
     formats/deepspeed/assembly.cpp
     formats/deepspeed/job.cpp
     formats/deepspeed/job_groups.cpp
@@ -34,11 +38,15 @@ shardscope_library(shardscope_checkpoint LAYER engine
     formats/note.cpp
     formats/optimizer_defaults.cpp
     formats/optimizer_state.cpp
+    formats/ort/reader.cpp
+    formats/ort/writer.cpp
     formats/registry.cpp
     formats/split_rules.cpp
     formats/state_dict.cpp
     formats/target_builder.cpp
     formats/tensor_slices.cpp
+    formats/universal/reader.cpp
+    formats/universal/writer.cpp
     formats/whole/reader.cpp
     formats/whole/writer.cpp
     layout.cpp

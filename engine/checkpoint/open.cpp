@@ -143,7 +143,7 @@ fs::path existing(const fs::path& path) {
 } // namespace
 
 Layout openCheckpoint(const fs::path& path, const OpenOptions& options, Task& task) {
-    Located located = locate(existing(path));
+    Located located = locate(enclosingCheckpoint(existing(path)));
     const fs::path name = located.listing.folder.filename();
     for (const fs::path& other : options.otherFolders) {
         const fs::path folder = existing(other);

@@ -21,14 +21,22 @@ public:
     std::string path() const { return m_file ? m_file->path().string() : std::string(); }
 
     std::string read(Index offset, Index bytes) const {
-        if (offset < 0 || bytes < 0 || offset > m_size || bytes > m_size - offset)
-            refuse("it is cut short: it has {} bytes, and {} more are expected at byte {}", m_size, bytes, offset);
+        check(offset, bytes);
         return m_file ? m_file->readAt(m_base + offset, bytes) : std::string(m_memory.substr(offset, bytes));
+    }
+    ByteSource part(Index offset, Index bytes) const {
+        check(offset, bytes);
+        return m_file ? ByteSource(*m_file, m_base + offset, bytes) : ByteSource(m_memory.substr(offset, bytes));
     }
     /// As many of the bytes as there are.
     std::string readUpTo(Index offset, Index bytes) const { return read(offset, std::min(bytes, m_size - offset)); }
 
 private:
+    void check(Index offset, Index bytes) const {
+        if (offset < 0 || bytes < 0 || offset > m_size || bytes > m_size - offset)
+            refuse("it is cut short: it has {} bytes, and {} more are expected at byte {}", m_size, bytes, offset);
+    }
+
     const FileHandle* m_file = nullptr;
     std::string_view m_memory;
     Index m_base = 0;

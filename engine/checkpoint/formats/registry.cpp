@@ -1,6 +1,9 @@
 #include "engine/checkpoint/formats/registry.h"
 
+#include "engine/checkpoint/formats/dcp/dcp.h"
 #include "engine/checkpoint/formats/deepspeed/deepspeed.h"
+#include "engine/checkpoint/formats/ort/ort.h"
+#include "engine/checkpoint/formats/universal/universal.h"
 #include "engine/checkpoint/formats/whole/whole.h"
 #include "engine/support/text.h"
 
@@ -8,6 +11,10 @@ namespace shardscope {
 
 const std::vector<Format>& formats() {
     static const std::vector<Format> all{
+        {"universal", "DeepSpeed universal", universal::recognises, universal::read, universal::write},
+        {"megatron", "Megatron torch_dist", dcp::recognisesMegatron, dcp::read, nullptr},
+        {"dcp", "PyTorch DCP", dcp::recognises, dcp::read, dcp::write},
+        {"ort", "ONNX Runtime .ort.pt", ort::recognises, ort::read, ort::write},
         {"deepspeed", "DeepSpeed (ZeRO 0-3, pipeline, tensor and expert parallel)", deepspeed::recognises,
          deepspeed::read, deepspeed::write},
         {"huggingface", "Hugging Face folders", whole::recognisesFolder, whole::read, whole::writeFolder, true},
@@ -26,6 +33,10 @@ const std::vector<TagMarker>& tagMarkers() {
     static const std::vector<TagMarker> all{
         {"latest", itself}, {"latest_universal", itself}, {"latest_checkpointed_iteration.txt", iteration}};
     return all;
+}
+
+fs::path enclosingCheckpoint(const fs::path& path) {
+    return universal::enclosing(path);
 }
 
 bool isCheckpointFileName(std::string_view name) {

@@ -13,6 +13,9 @@ struct TagMarker {
 };
 const std::vector<TagMarker>& tagMarkers();
 
+/// For a path deep inside a checkpoint's folder, that folder; otherwise the path itself.
+fs::path enclosingCheckpoint(const fs::path& path);
+
 /// Whether a lone file of this name is likely a checkpoint.
 bool isCheckpointFileName(std::string_view name);
 

@@ -320,6 +320,37 @@ py::Value Job::clientStateOf(Coordinates at) const {
     return state;
 }
 
+py::Value Job::modelRoot(Coordinates at, py::Items items) const {
+    items.insert(items.end(), {{"lr_scheduler", source.state.scheduler},
+                               {"global_steps", source.state.step.value_or(0)},
+                               {"dp_world_size", topology.dp},
+                               {"mp_world_size", topology.tp * topology.pp},
+                               {"checkpoint_parallel_dimensions",
+                                py::makeDict({{"pp_degree", topology.pp}, {"tp_degree", topology.tp}})},
+                               {"ds_version", writtenVersion}});
+    std::vector<std::string_view> taken;
+    for (const auto& [key, value] : items)
+        taken.push_back(key.string());
+    const py::Value client = clientStateOf(at).without(taken);
+    items.insert(items.end(), client.items().begin(), client.items().end());
+    if (!client.find("skipped_steps"))
+        items.emplace_back("skipped_steps", 0);
+    return py::makeDict(std::move(items));
+}
+
+py::Items Job::wrapperItems() const {
+    py::Items items;
+    if (!bf16Optimizer)
+        items = {{"loss_scaler", lossScaler()},
+                 {"dynamic_loss_scale", lossScale.dynamic},
+                 {"overflow", false},
+                 {"zero_stage", py::makeCall(py::makeGlobal("deepspeed.runtime.zero.config", "ZeroStageEnum"),
+                                             {*topology.zeroStage})}};
+    if (!isStage3() && !saved.gradientClipping.isNone())
+        items.emplace_back("clip_grad", saved.gradientClipping);
+    return items;
+}
+
 void write(TargetBuilder& builder) {
     const Job job(builder, false);
     for (int pp = 0; pp < job.topology.pp; ++pp) {

@@ -80,7 +80,10 @@ public:
     std::vector<Local> localsOf(Coordinates at) const;
     RankGroups groupsOf(Coordinates at) const;
     py::Value clientStateOf(Coordinates at) const;
-    py::Value lossScaler() const;
+    /// A model file: the items, the counters and sizes that every loader reads, and the user's keys.
+    py::Value modelRoot(Coordinates at, py::Items items) const;
+    /// The scaler, stage and clipping, as an optimizer wrapper saves them.
+    py::Items wrapperItems() const;
     /// Fills the placement with the local tensor's values in that role. Moments that it lacks stay zero.
     void place(const Local& local, std::string_view role, DType dtype, Placement placement, std::size_t copy = 0,
                std::size_t copies = 1) const;
@@ -94,6 +97,8 @@ public:
 private:
     std::size_t indexOf(const Tensor& tensor) const { return &tensor - source.tensors.data(); }
     std::optional<Local> localOf(const Tensor& tensor, Coordinates at) const;
+
+    py::Value lossScaler() const;
 
     // job.cpp
     void chooseTopology();
@@ -118,8 +123,8 @@ private:
 };
 
 // model_writer.cpp
-/// Writes the model, layer and expert files of one model-parallel rank. Returns its first model file.
-FileId writeModel(const Job& job, Coordinates at, const RankGroups& groups);
+/// Writes the model, layer and expert files of one model-parallel rank.
+void writeModel(const Job& job, Coordinates at, const RankGroups& groups);
 
 // optimizer_writer.cpp
 void writeShards(const Job& job, Coordinates at, const RankGroups& groups);

@@ -9,27 +9,18 @@ public:
         : m_job(job), m_builder(job.builder), m_at(at), m_groups(groups), m_locals(job.localsOf(at)),
           m_model(job.modelRank(at)) {}
 
-    FileId run() {
+    void run() {
         const bool hasLayerFiles = m_job.pipeline && m_job.expertLayers.empty();
         m_file = m_job.addFile(m_job.isStage3() ? rankModelFileName(0, m_model) : modelFileName(m_model), m_at);
         const py::Value module = hasLayerFiles ? py::Value() : moduleDict();
         py::Items root = layoutItems(module);
         if (!m_job.expertLayers.empty())
             root.emplace_back("num_experts", writeExperts());
-        const py::Value client = m_job.clientStateOf(m_at);
-        for (const auto& item : client.items())
-            if (!item.first.isString() || std::ranges::none_of(root, [&](const auto& own) {
-                    return own.first.isString() && own.first.string() == item.first.string();
-                }))
-                root.push_back(item);
-        if (!client.find("skipped_steps"))
-            root.emplace_back("skipped_steps", 0);
-        m_builder.appendArchive(m_file, py::makeDict(std::move(root)));
+        m_builder.appendArchive(m_file, m_job.modelRoot(m_at, std::move(root)));
         if (m_job.isStage3())
             addOtherRanks();
         if (hasLayerFiles)
             writeLayers();
-        return m_file;
     }
 
 private:
@@ -114,20 +105,13 @@ private:
         // A loader that finds fragments wants one for each of its frozen parameters, so none are better than a guess.
         const bool listsFrozen = topology.zeroStage >= 2 && !m_job.universal && !fragments.empty();
         const bool isWrapped = !m_job.hasShards && !m_job.universal && !m_job.groups.empty();
-        return {
-            {"module", module},
-            {"buffer_names", py::makeList(std::move(buffers))},
-            {"optimizer", isWrapped ? wrappedOptimizer(m_job, m_file, m_groups) : py::Value()},
-            {"param_shapes", parameterShapes()},
-            {"frozen_param_shapes", listsFrozen ? py::makeOrderedDict(std::move(frozenShapes)) : py::Value()},
-            {"shared_params", py::makeDict(std::move(ties))},
-            {"frozen_param_fragments", listsFrozen ? py::makeOrderedDict(std::move(fragments)) : py::Value()},
-            {"lr_scheduler", m_job.source.state.scheduler},
-            {"global_steps", m_job.source.state.step.value_or(0)},
-            {"dp_world_size", topology.dp},
-            {"mp_world_size", topology.tp * topology.pp},
-            {"checkpoint_parallel_dimensions", py::makeDict({{"pp_degree", topology.pp}, {"tp_degree", topology.tp}})},
-            {"ds_version", writtenVersion}};
+        return {{"module", module},
+                {"buffer_names", py::makeList(std::move(buffers))},
+                {"optimizer", isWrapped ? wrappedOptimizer(m_job, m_file, m_groups) : py::Value()},
+                {"param_shapes", parameterShapes()},
+                {"frozen_param_shapes", listsFrozen ? py::makeOrderedDict(std::move(frozenShapes)) : py::Value()},
+                {"shared_params", py::makeDict(std::move(ties))},
+                {"frozen_param_fragments", listsFrozen ? py::makeOrderedDict(std::move(fragments)) : py::Value()}};
     }
 
     void addOtherRanks() const {
@@ -226,8 +210,8 @@ private:
 
 } // namespace
 
-FileId writeModel(const Job& job, Coordinates at, const RankGroups& groups) {
-    return ModelWriter(job, at, groups).run();
+void writeModel(const Job& job, Coordinates at, const RankGroups& groups) {
+    ModelWriter(job, at, groups).run();
 }
 
 } // namespace shardscope::deepspeed

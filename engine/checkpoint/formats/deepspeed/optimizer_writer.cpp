@@ -36,10 +36,6 @@ std::vector<Vector> vectorsOf(const std::vector<std::vector<Local>>& shares) {
     return vectors.empty() ? std::vector<Vector>{{std::string(role::master), DType::F32}} : vectors;
 }
 
-py::Value stageValue(int stage) {
-    return py::makeCall(py::makeGlobal("deepspeed.runtime.zero.config", "ZeroStageEnum"), {stage});
-}
-
 py::Value stateDict(py::Items state, py::Value groups) {
     return py::makeDict({{"state", py::makeDict(std::move(state))}, {"param_groups", std::move(groups)}});
 }
@@ -144,14 +140,7 @@ private:
                 mappings.push_back(mappingOf(group, partition));
         }
         const py::Value base = stateDict(std::move(states), flatParameterGroups(m_groups));
-        py::Items items;
-        if (!m_job.bf16Optimizer)
-            items = {{"loss_scaler", m_job.lossScaler()},
-                     {"dynamic_loss_scale", m_job.lossScale.dynamic},
-                     {"overflow", false},
-                     {"zero_stage", stageValue(*m_job.topology.zeroStage)}};
-        if (!m_job.isStage3() && !m_job.saved.gradientClipping.isNone())
-            items.emplace_back("clip_grad", m_job.saved.gradientClipping);
+        py::Items items = m_job.wrapperItems();
         if (m_job.isStage3())
             items.insert(items.end(), {{"partition_count", m_job.topology.dp},
                                        {"optimizer_state_dict", base},

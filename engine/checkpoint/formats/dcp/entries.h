@@ -1,0 +1,41 @@
+#pragma once
+
+// The entries of `.metadata`, each with the torch.save archives that hold it.
+
+#include "engine/checkpoint/formats/dcp/dcp.h"
+#include "engine/checkpoint/formats/layout_builder.h"
+
+namespace shardscope::dcp {
+
+struct Chunk {
+    Box box;
+    FileId file = 0;
+    Range bytes;
+    /// None unless its file is intact. The records of its tensors count from `firstRecord`.
+    py::Value root;
+    std::int32_t firstRecord = 0;
+};
+
+struct Entry {
+    std::string key;
+    Path path;
+    /// Empty for a pickled value, which has one chunk.
+    std::optional<DType> dtype;
+    Shape shape;
+    std::vector<Chunk> chunks;
+    /// Of a tensor that Megatron stored flattened.
+    std::optional<Shape> originalShape;
+
+    /// Of a pickled value, or a tensor in one chunk.
+    py::Value value() const { return chunks.size() == 1 ? chunks.front().root : py::Value(); }
+};
+
+/// Also sets the number of ranks, and reports data files that the metadata does not know.
+std::vector<Entry> readEntries(LayoutBuilder& builder);
+
+/// Of the chunk, or of the part of it that an index into its leading axes selects.
+Placement placementOf(const LayoutBuilder& builder, const Chunk& chunk, const Shape& leading = {});
+
+void readMegatron(LayoutBuilder& builder, const std::vector<Entry>& entries);
+
+} // namespace shardscope::dcp
