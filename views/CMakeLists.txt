@@ -39,3 +39,4 @@ qt_add_resources(shardscope_views theme PREFIX /theme BASE ${theme}
   FILES ${theme}/style.qss ${theme}/check.png ${theme}/down.png ${theme}/up.png)
 
 add_subdirectory(inspector)
+add_subdirectory(console)

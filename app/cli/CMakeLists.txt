@@ -5,9 +5,12 @@ shardscope_program(shardscope
     analysis_commands.cpp
     command_line.cpp
     convert_commands.cpp
+    demo_command.cpp
     inspect_command.cpp
     inspect_values.cpp
     main.cpp
+    run_commands.cpp
     terminal.cpp
+    train_command.cpp
     window_commands.cpp
   LIBRARIES shardscope_serve CLI11::CLI11)

@@ -1,5 +1,6 @@
 #include "app/cli/analysis_commands.h"
 #include "app/cli/checkpoint_commands.h"
+#include "app/cli/run_commands.h"
 #include "app/cli/window_commands.h"
 
 #include <sys/resource.h>
@@ -16,8 +17,9 @@ int main(int argc, char** argv) {
     // A file that outgrows `ulimit -f` is then an error like a full disk, after which we clean up.
     std::signal(SIGXFSZ, SIG_IGN);
     const std::vector<Command> commands{
-        guiCommand(),    inspectCommand(), mergeCommand(),  reshapeCommand(), verifyCommand(),
-        latestCommand(), diffCommand(),    doctorCommand(), serveCommand(),   jobCommand(),
+        guiCommand(),  inspectCommand(),   mergeCommand(), reshapeCommand(), verifyCommand(), latestCommand(),
+        diffCommand(), doctorCommand(),    trainCommand(), statusCommand(),  saveCommand(),   stopCommand(),
+        demoCommand(), superviseCommand(), serveCommand(), jobCommand(),
     };
     return runCommandLine(commands, argc, argv);
 }

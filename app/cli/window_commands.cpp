@@ -17,6 +17,7 @@ struct GuiArguments {
     std::string view;
     std::string screenshot;
     std::string theme;
+    std::vector<std::string> compare;
 };
 
 [[noreturn]] void becomeProgram(std::vector<std::string> words) {
@@ -42,6 +43,8 @@ int openWindow(const GuiArguments& arguments) {
          {std::pair{"--view=", arguments.view}, {"--screenshot=", arguments.screenshot}, {"--theme=", arguments.theme}})
         if (!value.empty())
             words.push_back(flag + value);
+    for (const std::string& run : arguments.compare)
+        words.push_back("--compare=" + run);
     if (!arguments.path.empty())
         words.push_back(arguments.path.starts_with('-') ? "./" + arguments.path : arguments.path);
     becomeProgram(std::move(words));
@@ -66,6 +69,7 @@ Command guiCommand() {
          {"--view", &arguments->view,
           "shards, partitions, tensor, optimizer, reshape, compare, steps, jobs, run or compression", "NAME"},
          {"--screenshot", &arguments->screenshot, "Save the window as PNG or PDF and exit; needs no display", "FILE"},
+         {"--compare", &arguments->compare, "Another run to overlay on the run; may be repeated", "RUN"},
          {"--theme", &arguments->theme, "light or dark", "NAME"}},
         [arguments] { return openWindow(*arguments); }};
 }

@@ -8,6 +8,7 @@ shardscope_views(shardscope_window LAYER app
     recent_items.cpp
     start_page.cpp
   LIBRARIES
+    shardscope_console
     shardscope_inspector)
 
 shardscope_program(shardscope-gui SOURCES main.cpp LIBRARIES shardscope_window)

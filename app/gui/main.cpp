@@ -2,6 +2,7 @@
 #include "engine/support/text.h"
 #include "views/common/remote.h"
 #include "views/common/theme.h"
+#include "views/console/console.h"
 
 #include <QApplication>
 #include <QCommandLineParser>
@@ -76,7 +77,9 @@ int main(int argc, char** argv) {
     parser.addPositionalArgument("path", "A checkpoint, a folder of checkpoints, or a run.");
     parser.addOptions({{"view", "The view to show first.", "name"},
                        {"screenshot", "Save a picture of the window and exit.", "file"},
-                       {"theme", "light or dark.", "name"}});
+                       {"theme", "light or dark.", "name"},
+                       {"compare", "Another run to overlay.", "run"},
+                       {"checkpoint", "A checkpoint to open beside the run.", "path"}});
     parser.process(application);
     const QString view = parser.value("view").toLower();
     const QString themeName = parser.value("theme").toLower();
@@ -101,6 +104,13 @@ int main(int argc, char** argv) {
         window.showView(view);
     else
         return complain("the view '" + view + "' needs a PATH");
+    for (const QString& other : parser.values("compare"))
+        compareWithRun(*window.page("run"), other);
+    if (parser.isSet("checkpoint"))
+        QObject::connect(
+            &window.workspace(), &Workspace::viewRequested, &window,
+            [&] { window.workspace().openCheckpoint({.path = parser.value("checkpoint").toStdString()}); },
+            Qt::SingleShotConnection);
     window.show();
     return parser.isSet("screenshot") ? takeScreenshot(window, view, parser.value("screenshot")) : QApplication::exec();
 }

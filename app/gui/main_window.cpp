@@ -3,6 +3,7 @@
 #include "app/gui/link_banner.h"
 #include "app/gui/pages.h"
 #include "app/gui/start_page.h"
+#include "engine/service/messages/planned_run.h"
 #include "views/common/remote.h"
 #include "views/inspector/inspector.h"
 
@@ -161,7 +162,10 @@ void MainWindow::updateTabs() {
     int shown = 0;
     for (const Tab& tab : m_tabs) {
         const bool current = tab.page == currentPage();
-        const bool visible = current || tab.page->available();
+        // A checkpoint that is only planned has a layout, but no values.
+        const bool needsValues = dynamic_cast<CheckpointPage*>(tab.page) && tab.page->objectName() != "partitions";
+        const bool planned = isPlannedRun(m_workspace.selection().checkpoint().path);
+        const bool visible = current || (tab.page->available() && !(planned && needsValues));
         tab.button->setVisible(visible);
         tab.button->setText(tab.page->windowTitle());
         tab.button->setChecked(current);

@@ -156,6 +156,8 @@ void readOptimizer(ConfigSection& root, RunConfig& config) {
     if (!keys.present()) {
         optimizer.learningRate = trainerLearningRate;
         keys.report(Severity::Note, "auto_value", "", "not given, so it is AdamW with a learning rate of 5e-05");
+    } else if (keys.raw("type").isNull()) {
+        keys.report(Severity::Warning, "auto_value", "type", "not given, so it is AdamW");
     }
     optimizer.kind = static_cast<OptimizerKind>(
         keys.choice("type", {"Adam", "AdamW", "Lamb", "OneBitAdam", "OneBitLamb", "ZeroOneAdam"}, 1));

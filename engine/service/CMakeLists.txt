@@ -8,4 +8,5 @@ shardscope_library(shardscope_service LAYER service
     checkpoint_cache.cpp
     conversion.cpp
     inspection.cpp
-  PUBLIC shardscope_analysis shardscope_checkpoint shardscope_messages)
+    run_operations.cpp
+  PUBLIC shardscope_analysis shardscope_checkpoint shardscope_launcher shardscope_messages)

@@ -1,4 +1,5 @@
 #include "engine/checkpoint/open.h"
+#include "engine/runs/launch/planned_layout.h"
 #include "engine/service/context.h"
 #include "engine/service/messages/checkpoint.h"
 #include "engine/support/text.h"
@@ -41,6 +42,8 @@ struct CheckpointCache::Entries {
         bool isCurrent() {
             if (!layout || folders != folderStamps(checkpoint, *layout))
                 return false;
+            if (isPlannedRun(checkpoint.path))
+                return true;
             // A view's burst of requests must not ask a parallel file system about thousands of files each.
             if (layout->files.size() > 256 && Clock::now() - checked < std::chrono::seconds(2))
                 return true;
@@ -92,7 +95,9 @@ std::shared_ptr<const Layout> CheckpointCache::open(const CheckpointRef& checkpo
         const OpenOptions options{{checkpoint.otherFolders.begin(), checkpoint.otherFolders.end()},
                                   entry->checkpoint.rules,
                                   entry->checkpoint.names};
-        entry->layout = std::make_shared<const Layout>(openCheckpoint(checkpoint.path, options, task));
+        entry->layout = std::make_shared<const Layout>(isPlannedRun(checkpoint.path)
+                                                           ? plannedLayout(checkpoint.path)
+                                                           : openCheckpoint(checkpoint.path, options, task));
         entry->folders = folderStamps(checkpoint, *entry->layout);
         entry->checked = Clock::now();
     }

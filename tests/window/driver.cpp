@@ -11,6 +11,12 @@
 namespace shardscope::testing {
 
 Driver::Driver(const fs::path& path, const QString& view) : window({programPath().c_str(), "serve"}) {
+    // The offscreen platform remarks on every hint that a desktop would take.
+    static const QtMessageHandler passOn =
+        qInstallMessageHandler([](QtMsgType type, const QMessageLogContext& context, const QString& text) {
+            if (!text.startsWith("This plugin does not support"))
+                passOn(type, context, text);
+        });
     window.show();
     if (!path.empty())
         window.workspace().open(path, view);
@@ -43,7 +49,7 @@ QWidget* Driver::findShown(const QString& name, const std::function<bool(QWidget
 std::string Driver::textIn(const QString& name) {
     QWidget* widget = name.isEmpty() ? &window : find<QWidget>(name);
     QStringList texts;
-    for (const QLabel* label : widget->findChildren<QLabel*>() << qobject_cast<QLabel*>(widget))
+    for (const QLabel* label : widget->findChildren<QLabel*>() + QList{qobject_cast<QLabel*>(widget)})
         if (label && label->isVisible())
             texts << label->text();
     return texts.join('\n').toStdString();

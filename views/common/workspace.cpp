@@ -1,5 +1,7 @@
 #include "views/common/workspace.h"
 
+#include "engine/service/messages/planned_run.h"
+#include "engine/service/messages/runs.h"
 #include "views/common/remote.h"
 
 namespace shardscope {
@@ -51,7 +53,22 @@ void Workspace::open(const std::string& path, const QString& view) {
     m_opening = m_backend.send(IdentifyRequest{path}, [this, view](const IdentifyReply& found) {
         m_unanswered.reset();
         const bool viewOfRun = view == "run" || view == "compression";
-        if (found.kind == PathKind::Config) {
+        const bool savedNothing =
+            found.kind == PathKind::Config || (found.kind == PathKind::Run && found.series.empty());
+        if (view == "partitions" && savedNothing) {
+            const bool isRun = found.kind == PathKind::Run;
+            const RunSpec spec =
+                isRun ? RunSpec{.out = found.path, .resume = ""} : RunSpec{.configs = {found.path}, .ranks = 2};
+            m_selection.setRun(isRun ? found.path : std::string());
+            if (!isRun)
+                emit configRequested(QString::fromStdString(found.path));
+            m_opening = m_backend.send(PlanRunRequest{spec}, [this, view, path = found.path](const RunPlan& plan) {
+                if (plan.config.isNull())
+                    emit failed(QString::fromStdString(plan.findings.front().message));
+                else
+                    load({.path = pathOf(PlannedRun{path, plan.config, plan.ranks})}, view, path);
+            });
+        } else if (found.kind == PathKind::Config) {
             emit configRequested(QString::fromStdString(found.path));
             emit viewRequested("new_run");
         } else if (viewOfRun || (found.kind == PathKind::Run && view.isEmpty())) {
@@ -87,7 +104,8 @@ void Workspace::load(const CheckpointRef& checkpoint, const QString& view, const
         m_backend.send(InspectRequest{.checkpoint = checkpoint, .tensorLimit = 0}, [=, this](InspectReply summary) {
             auto loading = std::make_shared<Loading>(Loading{checkpoint, view, title, std::move(summary)});
             // A save folder's newest step may change while it is on screen.
-            loading->checkpoint.path = checkpoint.otherFolders.empty() ? loading->summary.path : checkpoint.path;
+            if (checkpoint.otherFolders.empty() && !isPlannedRun(checkpoint.path))
+                loading->checkpoint.path = loading->summary.path;
             loadCatalog(loading);
         });
 }
@@ -108,7 +126,8 @@ void Workspace::loadCatalog(const std::shared_ptr<Loading>& loading) {
         }
         m_selection.setCheckpoint(loading->checkpoint, std::make_shared<InspectReply>(std::move(loading->summary)),
                                   std::make_shared<CatalogReply>(std::move(catalog)));
-        emit opened(QString::fromStdString(loading->title));
+        if (!isPlannedRun(loading->title))
+            emit opened(QString::fromStdString(loading->title));
         emit viewRequested(loading->view);
     });
 }

@@ -1,4 +1,5 @@
 #include "engine/service/messages/analysis.h"
+#include "engine/service/messages/planned_run.h"
 #include "views/common/theme.h"
 #include "views/inspector/inspector.h"
 #include "views/inspector/parts.h"
@@ -119,6 +120,8 @@ private:
 
     void showVerdict() {
         const Selection& selection = m_workspace.selection();
+        if (isPlannedRun(selection.checkpoint().path))
+            return m_verdict->showMessage(Tone::Note, tr("Planned: nothing is saved yet"));
         const Index errors = std::ranges::count(selection.findings(), Severity::Error, &Finding::severity);
         const Index warnings = std::ranges::count(selection.findings(), Severity::Warning, &Finding::severity);
         if (errors > 0) {

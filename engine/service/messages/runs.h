@@ -111,8 +111,10 @@ struct RunStatus {
     std::string activity;
     /// Why it stopped, failed or waits.
     std::string message;
-    /// Another trainer writes this folder: it can be watched, not steered, and `state` is judged by the files' age.
+    /// Another trainer writes this folder: it can be watched, not steered, and `state` is judged by its files' age.
     bool foreign = false;
+    /// All steps are counts of samples, which is what DeepSpeed's own monitor records.
+    bool countsSamples = false;
     std::string description;
     Index step = 0;
     /// 0 if it is not known.
@@ -128,8 +130,8 @@ struct RunStatus {
     DeviceChoice device = DeviceChoice::Cpu;
     std::string slurmJob;
     std::vector<RankStatus> rankStatus;
-    SHARDSCOPE_FIELDS(path, state, activity, message, foreign, description, step, steps, loss, valLoss, bytesSent,
-                      secondsPerStep, checkpoint, attempt, ranks, device, slurmJob, rankStatus)
+    SHARDSCOPE_FIELDS(path, state, activity, message, foreign, countsSamples, description, step, steps, loss, valLoss,
+                      bytesSent, secondsPerStep, checkpoint, attempt, ranks, device, slurmJob, rankStatus)
 };
 
 /// The run is a process of its own, which outlives the one that serves this.
@@ -187,7 +189,7 @@ struct RunCheckpoint {
     SHARDSCOPE_FIELDS(step, path, damage)
 };
 
-struct RankLoad {
+struct RankUsage {
     int rank = 0;
     std::string device;
     /// Seconds, averaged over its last steps.
@@ -215,7 +217,7 @@ struct RunReport {
     std::vector<Index> resumes;
     std::optional<Index> freezeStep;
     bool compresses = false;
-    std::vector<RankLoad> ranks;
+    std::vector<RankUsage> ranks;
     std::optional<Prediction> prediction;
     std::optional<ExpertEvent> experts;
     /// The last 500 lines, oldest first, and the end of what mpirun and the ranks printed.
@@ -245,7 +247,8 @@ struct ErrorMap {
     std::vector<Index> columns;
     /// Row by row.
     std::vector<float> values;
-    SHARDSCOPE_FIELDS(rows, columns, values)
+    bool byTensor = false;
+    SHARDSCOPE_FIELDS(rows, columns, values, byTensor)
 };
 
 struct RankError {
@@ -310,8 +313,8 @@ struct CompressionRequest {
     StepWindow window;
     /// Whose errors the map of a run shows.
     int rank = 0;
-    /// A row for each tensor, not for each layer.
-    bool byTensor = false;
+    /// A row for each tensor, not for each layer; by default if there are few.
+    std::optional<bool> byTensor;
     SHARDSCOPE_FIELDS(run, checkpoint, window, rank, byTensor)
 };
 

@@ -4,6 +4,8 @@
 #include "engine/analysis/signal.h"
 #include "engine/checkpoint/open.h"
 #include "engine/checkpoint/plan.h"
+#include "engine/runs/run_folder.h"
+#include "engine/runs/watch/foreign_run.h"
 #include "engine/service/analysis_operations.h"
 #include "engine/service/checkpoint_operations.h"
 #include "engine/service/serve/atlas.h"
@@ -130,7 +132,11 @@ IdentifyReply handle(const IdentifyRequest& request, Context&) {
     if (!fs::is_directory(path))
         return {path,
                 name.ends_with(".json") && !name.ends_with(".index.json") ? PathKind::Config : PathKind::Checkpoint};
-    if (listCheckpoints(path).size() > 1)
+    const std::size_t checkpoints = listCheckpoints(path).size();
+    // One model with its training logs beside it is a checkpoint first.
+    if (checkpoints != 1 && ForeignRun::hasScalars(path))
+        return {path, PathKind::Run, checkpoints > 1 ? path.string() : std::string()};
+    if (checkpoints > 1)
         return {path, PathKind::Series, path};
     return {path, PathKind::Checkpoint, seriesAround(path)};
 }

@@ -1,5 +1,6 @@
 #include "engine/service/analysis_operations.h"
 #include "engine/service/checkpoint_operations.h"
+#include "engine/service/run_operations.h"
 #include "engine/service/serve/jobs.h"
 #include "engine/service/serve/map_operations.h"
 #include "engine/service/serve/server.h"
@@ -36,6 +37,15 @@ Operations servedOperations() {
     addOperation<RankContentsRequest>(operations);
     addOperation<MeasuresRequest>(operations);
     addOperation<PlanFlowRequest>(operations);
+
+    addOperation<PlanRunRequest>(operations);
+    addOperation<StartRunRequest>(operations);
+    addOperation<RunStatusRequest>(operations);
+    addOperation<SteerRunRequest>(operations);
+    addOperation<RunReportRequest>(operations);
+    addOperation<CompressionRequest>(operations);
+    addOperation<RunPresetsRequest>(operations);
+    addOperation<ConfigFileRequest>(operations);
     return operations;
 }
 

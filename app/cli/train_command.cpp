@@ -1,0 +1,226 @@
+#include "app/cli/request.h"
+#include "app/cli/run_commands.h"
+#include "engine/runs/config_reader.h"
+#include "engine/runs/launch/run_plan.h"
+#include "engine/runs/launch/supervisor.h"
+#include "engine/runs/watch/event_file.h"
+#include "engine/support/text.h"
+
+#include <thread>
+
+namespace shardscope::cli {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct TrainArguments {
+    RunSpec spec;
+    std::string device = "auto";
+    bool detach = false;
+    bool dryRun = false;
+    bool json = false;
+    bool useSlurm = false;
+    SlurmOptions slurm;
+    std::optional<int> nodes;
+    std::optional<int> gpus;
+
+    RunSpec completeSpec() const {
+        RunSpec whole = spec;
+        try {
+            whole.device = enumFromName<DeviceChoice>(device);
+        } catch (const Error& error) {
+            refuse("--device: {}", error.what());
+        }
+        if (useSlurm)
+            whole.slurm = {slurm.partition, nodes.value_or(1), gpus.value_or(0), slurm.time, slurm.account};
+        else if (nodes || gpus || !(slurm.partition + slurm.time + slurm.account).empty())
+            refuse("--partition, --nodes, --gpus, --time and --account need --slurm");
+        return whole;
+    }
+};
+
+/// Prints rank 0's news, a line at a time.
+class ProgressPrinter {
+public:
+    ProgressPrinter(const RunFolder& run, const Attempt& attempt)
+        : m_run(run), m_config(configOf(attempt)), m_events(run.eventFile(attempt.number, 0)) {}
+
+    void operator()() try {
+        while (m_events.hasMore())
+            for (const Event& event : m_events.read())
+                std::visit([this](const auto& body) { print(body); }, event.body);
+        std::fflush(stdout);
+    } catch (const std::system_error&) {
+        return; // The terminal has hung up, and the run must still get to save.
+    }
+
+private:
+    void say(Index step, const std::string& text) const {
+        printLine(fmt::format("step {:>{}}/{}  {}", step, std::to_string(m_config.steps).size(), m_config.steps, text));
+    }
+
+    void print(const StepEvent& step) {
+        m_seconds += step.seconds;
+        ++m_steps;
+        if (step.step % m_config.stepsPerPrint != 0 && step.step != m_config.steps)
+            return;
+        say(step.step, fmt::format("loss {:.4f}  lr {:.2e}  {:.0f} ms a step  sent {}{}", step.loss, step.lr,
+                                   1000 * m_seconds / m_steps, formatBytes(step.bytesSent),
+                                   step.skipped ? "  (overflow: skipped)" : ""));
+        m_seconds = m_steps = 0;
+    }
+    void print(const ValidationEvent& validation) const {
+        say(validation.step, fmt::format("validation loss {:.4f}", validation.loss));
+    }
+    void print(const FreezeEvent& freeze) const { say(freeze.step, "the variance is frozen"); }
+    void print(const CheckpointEvent& saved) const {
+        say(saved.step, "saved " + (m_run.checkpoints() / saved.tag).string());
+    }
+    static void print(const LogEvent& line) { printNotice(fmt::format("{}: {}", nameOf(line.severity), line.message)); }
+    template <class Other>
+    static void print(const Other&) {}
+
+    RunFolder m_run;
+    RunConfig m_config;
+    EventTail m_events;
+    double m_seconds = 0;
+    double m_steps = 0;
+};
+
+/// Through the queue and every requeue. Ctrl-C leaves the job alone.
+void followSlurmJob(const RunFolder& run, bool quiet) {
+    std::optional<ProgressPrinter> printer;
+    RunStatus last;
+    for (;; std::this_thread::sleep_for(500ms)) {
+        const RunStatus status = briefStatusOf(run);
+        if (!quiet && status.attempt != last.attempt)
+            printer.emplace(run, run.attempt(status.attempt));
+        if (printer)
+            (*printer)();
+        if (status.state != RunState::Running)
+            return;
+        if (status.activity != last.activity)
+            printNotice(fmt::format("Slurm job {} is {}", status.slurmJob, status.activity));
+        last = status;
+    }
+}
+
+void printPrediction(const RunPlan& plan) {
+    const Prediction& chosen = *plan.prediction;
+    printTable(
+        {{"Run", fmt::format("{}, on {} ({})", plan.description, counted(plan.ranks, "rank"), nameOf(plan.device))},
+         {"Parameters", formatCount(chosen.parameters)},
+         {"Steps", fmt::format("{} to {}, of {} each", plan.firstStep + 1, plan.lastStep,
+                               counted(chosen.tokensPerStep, "token"))},
+         {"Checkpoint", formatBytes(chosen.checkpointBytes)}},
+        "ll");
+    printLine("\nPredicted for each rank (* is this config):");
+    std::vector<std::vector<std::string>> rows{
+        {"ZeRO", "weights", "gradients", "optimizer", "buffers", "activations", "peak memory", "sent a step"}};
+    if (chosen.compressedBytesPerStep)
+        rows[0].emplace_back("compressed");
+    for (const Prediction& stage : plan.stages) {
+        const MemoryPrediction& memory = stage.memory;
+        std::vector<std::string>& row = rows.emplace_back();
+        row.push_back(fmt::format("{}{}", stage.zeroStage, stage.zeroStage == chosen.zeroStage ? " *" : ""));
+        for (const Index bytes : {memory.weights, memory.gradients, memory.optimizer, memory.buffers,
+                                  memory.activations, memory.peak, stage.bytesPerStep})
+            row.push_back(formatBytes(bytes));
+        if (stage.compressedBytesPerStep)
+            row.push_back(formatBytes(*stage.compressedBytesPerStep));
+    }
+    printTable(rows, "lrrrrrrrr");
+}
+
+int dryRun(const RunPlan& plan, bool json) {
+    if (json) {
+        printJson(toJson(plan));
+    } else {
+        if (plan.prediction)
+            printPrediction(plan);
+        if (!plan.script.empty())
+            printLine("\n" + plan.script);
+        std::vector<Finding> findings = plan.findings;
+        std::erase_if(findings, [](const Finding& finding) { return finding.severity == Severity::Error; });
+        if (plan.prediction && !findings.empty())
+            printLine();
+        printFindings(findings);
+    }
+    refuseErrors(plan.findings);
+    return 0;
+}
+
+int train(const TrainArguments& arguments) {
+    const RunSpec spec = arguments.completeSpec();
+    const RunPlan plan = planRun(spec);
+    if (arguments.dryRun)
+        return dryRun(plan, arguments.json);
+    for (const Finding& finding : plan.findings)
+        if (finding.severity != Severity::Error)
+            printNotice(fmt::format("{}: {}{}{}", nameOf(finding.severity), finding.message,
+                                    finding.advice.empty() ? "" : ". ", finding.advice));
+    const RunFolder run(spec.out);
+    if (arguments.detach)
+        launchDetached(run, addAttempt(spec, plan));
+    const RunStatus status = arguments.detach ? statusOf(run) : trainInForeground(spec, plan, arguments.json);
+    if (arguments.json)
+        printJson(toJson(status));
+    else
+        printStatus(status);
+    if (status.state == RunState::Failed)
+        fail("{}", status.message);
+    return 0;
+}
+
+} // namespace
+
+RunStatus trainInForeground(const RunSpec& spec, const RunPlan& plan, bool quiet) {
+    const Attempt attempt = addAttempt(spec, plan);
+    const RunFolder run(spec.out);
+    if (!quiet)
+        printLine(fmt::format("Training {} on {} ({}){}", plan.description, counted(plan.ranks, "rank"),
+                              nameOf(plan.device), plan.resume.empty() ? "" : ", from " + plan.resume));
+    if (attempt.slurm) {
+        launchDetached(run, attempt);
+        followSlurmJob(run, quiet);
+    } else {
+        supervise(run, attempt, quiet ? std::function<void()>() : ProgressPrinter(run, attempt));
+    }
+    return statusOf(run);
+}
+
+Command trainCommand() {
+    const auto arguments = std::make_shared<TrainArguments>();
+    RunSpec& spec = arguments->spec;
+    SlurmOptions& slurm = arguments->slurm;
+    return {
+        "train",
+        "Train a model on one or more ranks",
+        {{"[CONFIG]", &spec.configs, "DeepSpeed configs; later ones override earlier ones"},
+         {"--out", &spec.out, "The run's folder", "RUN"},
+         {"--ranks", &spec.ranks, "Number of ranks; by default one, one for each GPU, or as before"},
+         {"--device", &arguments->device, "auto (the default), cpu or cuda", "NAME"},
+         {"--set", &spec.set, "Override a key; may be repeated", "KEY.PATH=VALUE"},
+         {"--until", &spec.until, "Save at this step and stop; the schedule is unchanged", "STEP"},
+         {"--resume", &spec.resume, "Go on from the run's newest whole checkpoint, or from this one", "[CHECKPOINT]"},
+         {"--detach", &arguments->detach, "Return at once, and leave the run going"},
+         {"--dry-run", &arguments->dryRun, "Check the config, and predict memory and traffic; write nothing"},
+         jsonOption(arguments->json),
+         {"--hostfile", &spec.hostfile, "Hosts that share RUN, as lines of 'NAME slots=N'", "FILE"},
+         {"--slurm", &arguments->useSlurm, "Submit the run as a Slurm job; --dry-run shows its script"},
+         {"--partition", &slurm.partition, "Slurm partition", "NAME"},
+         {"--nodes", &arguments->nodes, "Slurm nodes"},
+         {"--gpus", &arguments->gpus, "GPUs on each Slurm node"},
+         {"--time", &slurm.time, "Slurm time limit, near which the run saves and is requeued", "LIMIT"},
+         {"--account", &slurm.account, "Slurm account", "NAME"}},
+        [arguments] { return train(*arguments); }};
+}
+
+Command superviseCommand() {
+    const auto folder = std::make_shared<std::string>();
+    return {"supervise", "", {{"RUN", folder.get(), "The run's folder"}}, [folder] {
+                return superviseDetached(RunFolder(*folder)).state == RunState::Failed ? 1 : 0;
+            }};
+}
+
+} // namespace shardscope::cli

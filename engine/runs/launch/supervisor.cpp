@@ -1,0 +1,231 @@
+#include "engine/runs/launch/supervisor.h"
+
+#include "engine/runs/launch/mpirun.h"
+#include "engine/runs/launch/run_plan.h"
+#include "engine/runs/launch/slurm.h"
+#include "engine/runs/launch/watchdog.h"
+#include "engine/runs/watch/event_file.h"
+#include "engine/runs/watch/tensorboard.h"
+#include "engine/support/text.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <csignal>
+#include <thread>
+
+namespace shardscope {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+std::atomic<int> lastSignal = 0;
+std::atomic<int> interrupts = 0;
+
+class SignalCatcher {
+public:
+    SignalCatcher() {
+        lastSignal = interrupts = 0;
+        for (auto& [number, previous] : m_handlers) {
+            previous = std::signal(number, [](int caught) {
+                lastSignal = caught;
+                interrupts += caught == SIGINT ? 1 : 0;
+            });
+            // As under nohup.
+            if (previous == SIG_IGN && number == SIGHUP)
+                std::signal(number, SIG_IGN);
+        }
+    }
+    ~SignalCatcher() {
+        for (const auto& [number, previous] : m_handlers)
+            std::signal(number, previous);
+    }
+
+private:
+    std::array<std::pair<int, void (*)(int)>, 4> m_handlers{{{SIGINT, {}}, {SIGTERM, {}}, {SIGHUP, {}}, {SIGUSR1, {}}}};
+};
+
+/// The last lines that say something: mpirun frames its messages with dashes.
+std::string lastWords(const std::string& output) {
+    std::vector<std::string> lines = split(output, '\n');
+    std::erase_if(lines, [](const std::string& line) { return line.find_first_not_of("- \r") == std::string::npos; });
+    lines.erase(lines.begin(), lines.end() - std::min<Index>(std::ssize(lines), 12));
+    return lines.empty() ? "" : "; the output ends with:\n  " + join(lines, "\n  ");
+}
+
+class Supervisor {
+public:
+    Supervisor(const RunFolder& run, const Attempt& attempt)
+        : m_run(run), m_attempt(attempt), m_config(configOf(attempt)),
+          m_watchdog(attempt.ranks, m_config.timeoutSeconds), m_events(run.eventFile(attempt.number, 0)),
+          m_mpirun(prepareMpirun(run, attempt, m_config)) {}
+
+    ~Supervisor() { endRanks(); }
+
+    RunOutcome watch(const std::function<void()>& onTick) {
+        if (!m_config.tensorboard.empty())
+            m_tensorBoard.emplace(m_run.path() / m_config.tensorboard, m_attempt);
+        // Each look reads a file of every rank.
+        const std::chrono::milliseconds interval(std::max(100, 2 * m_attempt.ranks));
+        for (auto last = Clock::now();;) {
+            const std::optional<ExitStatus> exit = m_mpirun.waitFor(interval);
+            m_pulses = readPulses(m_run, m_attempt);
+            mirrorEvents();
+            if (onTick)
+                onTick();
+            if (exit)
+                return judge(*exit);
+            // Time that this process slept through, as in a suspended laptop, does not count against the ranks.
+            const auto passed = std::min<Clock::duration>(Clock::now() - last, interval + 1s);
+            last = Clock::now();
+            if (std::optional<RunOutcome> outcome = look(std::chrono::duration<double>(passed).count()))
+                return *outcome;
+        }
+    }
+
+private:
+    std::optional<RunOutcome> look(double seconds) {
+        if (interrupts > 1 || m_run.takeRequest(m_attempt.number, RunRequest::Kill))
+            return RunOutcome{.state = RunState::Stopped,
+                              .message = "killed on request, without saving",
+                              .ranks = rankStatusOf(m_pulses)};
+        if (lastSignal != 0 && !std::exchange(m_askedToStop, true))
+            requestStop(m_run, m_attempt.number);
+        if (m_sinceTouch += seconds; m_sinceTouch > 5) {
+            m_sinceTouch = 0;
+            std::error_code ignored;
+            fs::last_write_time(m_run.supervisorFile(m_attempt.number), fs::file_time_type::clock::now(), ignored);
+        }
+        if (m_firstDead.empty())
+            for (int rank = 0; const std::optional<Pulse>& pulse : m_pulses) {
+                if (pulse && livenessOf(pulse->process) == Liveness::Gone && !endOf(m_run, m_attempt.number, rank))
+                    m_firstDead.push_back(rank);
+                ++rank;
+            }
+        std::optional<RunOutcome> stall = m_watchdog.observe(m_pulses, seconds);
+        // The dead are silent too, and mpirun may hang while it clears up after them.
+        if (stall && (!m_firstDead.empty() || outcomeFromEvents(m_run, m_attempt, m_pulses)))
+            return judge(std::nullopt);
+        return stall;
+    }
+
+    RunOutcome judge(const std::optional<ExitStatus>& exit) const {
+        const std::string output = tailOfFile(m_run.outputFile(m_attempt.number), 64 << 10);
+        const MpirunComplaint complaint = readComplaint(output);
+        const std::optional<RunOutcome> reported = outcomeFromEvents(m_run, m_attempt, m_pulses);
+        if (reported && reported->state != RunState::Failed)
+            return *reported;
+        if (!complaint.lostHost.empty()) {
+            std::vector<int> lost;
+            const auto shortName = [](const std::string& host) { return host.substr(0, host.find('.')); };
+            for (const RankStatus& rank : rankStatusOf(m_pulses))
+                if (shortName(rank.host) == shortName(complaint.lostHost))
+                    lost.push_back(rank.rank);
+            return blame(m_pulses, lost, fmt::format("was lost: {} no longer answers", complaint.lostHost));
+        }
+        // Ranks that lose a peer may fail in turn, so one that was killed without a word comes first.
+        if (const std::optional<int> rank = complaint.killedRank;
+            rank && *rank < m_attempt.ranks && !endOf(m_run, m_attempt.number, *rank)) {
+            const bool outOfMemory = complaint.signal.starts_with("9 ");
+            return blame(
+                m_pulses, {*rank},
+                fmt::format("died: killed by signal {}{}", complaint.signal,
+                            outOfMemory ? ", which is also how the kernel ends a process when memory runs out" : ""));
+        }
+        if (reported)
+            return *reported;
+        if (!m_firstDead.empty())
+            return blame(m_pulses, m_firstDead, "died" + lastWords(output));
+        return blame(m_pulses, {},
+                     fmt::format("ended early: mpirun {}{}", exit ? exit->description() : "hung", lastWords(output)));
+    }
+
+    void mirrorEvents() {
+        if (!m_tensorBoard)
+            return;
+        try {
+            while (m_events.hasMore())
+                m_tensorBoard->write(m_events.read());
+        } catch (const Error& error) {
+            fmt::print(stderr, "shardscope: no more TensorBoard scalars: {}\n", error.what());
+            m_tensorBoard.reset();
+        }
+    }
+
+    void endRanks() {
+        std::vector<ProcessId> processes = descendantsOf(m_mpirun.id());
+        for (const std::optional<Pulse>& pulse : readPulses(m_run, m_attempt))
+            if (pulse) {
+                signalProcess(pulse->process, SIGKILL);
+                processes.push_back(pulse->process);
+            }
+        // Only mpirun can reach the other hosts, and remove its shared memory.
+        m_mpirun.signal(SIGTERM);
+        m_mpirun.waitFor(10s);
+        for (const ProcessId& process : processes)
+            for (int tries = 0; tries < 100 && signalProcess(process, SIGKILL); ++tries)
+                std::this_thread::sleep_for(20ms);
+    }
+
+    const RunFolder& m_run;
+    const Attempt& m_attempt;
+    RunConfig m_config;
+    Watchdog m_watchdog;
+    EventTail m_events;
+    std::optional<TensorBoardWriter> m_tensorBoard;
+    ChildProcess m_mpirun;
+    Pulses m_pulses;
+    std::vector<int> m_firstDead;
+    bool m_askedToStop = false;
+    double m_sinceTouch = 0;
+};
+
+Attempt addRequeuedAttempt(const RunFolder& run, const Attempt& last) {
+    RunSpec spec = specToResume(run, last);
+    spec.until = last.until;
+    // Until its first save, it goes back to the checkpoint that it started from.
+    if (!last.resume.empty() && fs::is_empty(run.checkpoints()))
+        spec.resume = last.resume;
+    const Attempt attempt = addAttempt(spec, planRun(spec));
+    replaceFile(slurmJobFile(run, attempt.number), slurmJobOf(run, last.number) + '\n');
+    return attempt;
+}
+
+} // namespace
+
+RunOutcome supervise(const RunFolder& run, const Attempt& attempt, const std::function<void()>& onTick) {
+    const SignalCatcher catcher;
+    replaceFile(run.supervisorFile(attempt.number), toText(toJson(currentProcess())) + '\n');
+    RunOutcome outcome;
+    try {
+        outcome = Supervisor(run, attempt).watch(onTick);
+    } catch (const std::exception& error) {
+        outcome = {.state = RunState::Failed, .message = error.what()};
+    }
+    // Slurm signals the job before it requeues it, for the time limit or for another job.
+    outcome.mayReturn = attempt.slurm && lastSignal != 0 && outcome.state != RunState::Finished;
+    writeOutcome(run, attempt.number, outcome);
+    return outcome;
+}
+
+RunOutcome superviseDetached(const RunFolder& run) {
+    Attempt attempt = run.lastAttempt();
+    if (run.supervisor(attempt.number) || fs::exists(run.outcomeFile(attempt.number))) {
+        const char* job = std::getenv("SLURM_JOB_ID");
+        if (job == nullptr || slurmJobOf(run, attempt.number) != job)
+            refuse("attempt {} of {} has been started before", attempt.number, run.path().string());
+        if (!fs::exists(run.outcomeFile(attempt.number)))
+            writeOutcome(
+                run, attempt.number,
+                {.state = RunState::Failed, .message = "Slurm ended the job and requeued it", .mayReturn = true});
+        attempt = addRequeuedAttempt(run, attempt);
+    }
+    RunOutcome outcome = supervise(run, attempt);
+    if (attempt.slurm && lastSignal == SIGUSR1 && outcome.state == RunState::Stopped &&
+        statusOf(run).step != attempt.until)
+        requeueSlurmJob(slurmJobOf(run, attempt.number));
+    return outcome;
+}
+
+} // namespace shardscope

@@ -1,0 +1,265 @@
+#include "engine/runs/watch/foreign_run.h"
+
+#include "engine/checkpoint/open.h"
+#include "engine/runs/watch/tensorboard.h"
+#include "engine/support/text.h"
+
+#include <algorithm>
+#include <array>
+
+namespace shardscope {
+namespace {
+
+constexpr std::size_t maxEntries = 50'000;
+constexpr std::size_t maxTags = 2000;
+constexpr std::size_t maxLogLines = 500;
+constexpr double liveSeconds = 600;
+
+struct KnownSeries {
+    const char* name;
+    /// The Trainer's in TensorBoard and in its state, Megatron's, Megatron-DeepSpeed's, and DeepSpeed's.
+    std::vector<std::string> tags;
+};
+
+const std::array<KnownSeries, 5> knownSeries{{
+    {"loss", {"train/loss", "loss", "lm loss", "lm-loss-training/lm loss", "Train/Samples/train_loss"}},
+    {"val_loss", {"eval/loss", "eval_loss", "lm loss validation", "lm-loss-validation/lm loss validation"}},
+    {"lr",
+     {"train/learning_rate", "learning_rate", "learning-rate", "learning-rate/learning-rate", "Train/Samples/lr"}},
+    {"grad_norm", {"train/grad_norm", "grad_norm", "grad-norm", "grad-norm/grad-norm"}},
+    {"loss_scale",
+     {"train/loss_scale", "loss_scale", "loss-scale", "loss-scale/loss-scale", "Train/Samples/loss_scale"}},
+}};
+
+bool isBySamples(std::string_view tag) {
+    return tag.starts_with("Train/Samples/");
+}
+
+/// Megatron repeats each scalar over other axes.
+bool isRepeat(std::string_view tag) {
+    return tag.ends_with(" vs samples") || tag.ends_with(" vs tokens");
+}
+
+struct Contents {
+    /// Oldest first: their names start with the time.
+    std::vector<fs::path> eventFiles;
+    fs::path trainerState;
+    std::vector<fs::path> checkpoints;
+};
+
+Contents survey(const fs::path& folder) {
+    Contents found;
+    std::error_code error;
+    std::size_t seen = 0;
+    for (fs::recursive_directory_iterator entry(folder, fs::directory_options::skip_permission_denied, error), end;
+         !error && entry != end && ++seen < maxEntries; entry.increment(error)) {
+        const std::string name = entry->path().filename().string();
+        const bool isCheckpoint =
+            entry->is_directory() &&
+            (name.starts_with("global_step") || name.starts_with("iter_") || name.starts_with("checkpoint-"));
+        if (isCheckpoint)
+            found.checkpoints.push_back(entry->path());
+        else if (name.find("tfevents") != std::string::npos && entry->is_regular_file())
+            found.eventFiles.push_back(entry->path());
+        if (isCheckpoint || name.starts_with('.') || entry.depth() >= 3)
+            entry.disable_recursion_pending();
+    }
+    std::ranges::sort(found.eventFiles, naturalLess, [](const fs::path& path) { return path.filename().string(); });
+    std::ranges::sort(found.checkpoints, naturalLess, [](const fs::path& path) { return path.string(); });
+    std::vector<fs::path> places = found.checkpoints;
+    places.push_back(folder);
+    for (const fs::path& place : places)
+        if (const fs::path state = place / "trainer_state.json"; fs::is_regular_file(state, error))
+            if (found.trainerState.empty() || fs::last_write_time(state) >= fs::last_write_time(found.trainerState))
+                found.trainerState = state;
+    return found;
+}
+
+std::size_t fingerprintOf(const fs::path& folder, bool everyFile) {
+    std::error_code error;
+    const auto stamp = [&](const fs::path& path) {
+        return static_cast<std::size_t>(fs::last_write_time(path, error).time_since_epoch().count());
+    };
+    std::size_t sum = stamp(folder);
+    for (fs::recursive_directory_iterator entry(folder, error), end; everyFile && !error && entry != end;
+         entry.increment(error))
+        sum += std::hash<std::string>()(fmt::format("{} {}", entry->path().string(), stamp(entry->path())));
+    return sum;
+}
+
+double secondsOf(const FileStamp& stamp) {
+    return static_cast<double>(stamp.modifiedNs) / 1e9;
+}
+
+} // namespace
+
+bool ForeignRun::hasScalars(const fs::path& folder) {
+    const Contents contents = survey(folder);
+    return !contents.eventFiles.empty() || !contents.trainerState.empty();
+}
+
+void ForeignRun::update(Task& task) {
+    const Contents contents = survey(m_folder);
+    if (contents.eventFiles.empty() && contents.trainerState.empty() && contents.checkpoints.empty())
+        refuse("{} is not a run: {}", m_folder.string(),
+               fs::exists(m_folder)
+                   ? "it has no attempts/1/attempt.json, TensorBoard file, trainer_state.json or checkpoint"
+                   : "there is no such folder");
+    for (const fs::path& path : contents.eventFiles)
+        readEventFile(path, m_eventFiles[path], task);
+    if (!contents.trainerState.empty())
+        readTrainerState(contents.trainerState);
+    std::erase_if(m_verdicts, [&](const auto& entry) { return !fs::exists(entry.first); });
+    for (const fs::path& path : contents.checkpoints)
+        verify(path, m_verdicts[path], task);
+}
+
+void ForeignRun::say(Severity severity, std::string message) {
+    if (m_log.size() < maxLogLines)
+        m_log.push_back({.time = secondsSinceEpoch(), .severity = severity, .message = std::move(message)});
+}
+
+void ForeignRun::readEventFile(const fs::path& path, EventFile& file, Task& task) {
+    const FileHandle handle = FileHandle::openToRead(path);
+    const FileStamp stamp = handle.stamp();
+    const std::string name = path.lexically_relative(m_folder).string();
+    m_lastWritten = std::max(m_lastWritten, secondsOf(stamp));
+    for (Index block = 4 << 20; !file.lost && file.offset < stamp.size;) {
+        task.checkCancelled();
+        const ParsedScalars parsed =
+            parseTensorBoard(handle.readAt(file.offset, std::min(block, stamp.size - file.offset)));
+        if (file.offset == 0 && parsed.consumedBytes > 0)
+            say(Severity::Note, "Reading " + name);
+        bool wentBack = false;
+        for (const Scalar& scalar : parsed.scalars) {
+            if (isRepeat(scalar.tag) || (m_series.size() >= maxTags && !m_series.contains(scalar.tag)))
+                continue;
+            Series& series = m_series[scalar.tag];
+            if (!series.empty() && scalar.step < series.steps().back() && !std::exchange(wentBack, true))
+                say(Severity::Warning, fmt::format("{} goes back to step {}, and replaces what came before from there",
+                                                   name, scalar.step));
+            series.append(scalar.step, scalar.value);
+        }
+        file.offset += parsed.consumedBytes;
+        if (parsed.damagedRecords > 0)
+            say(Severity::Warning,
+                fmt::format("{}: left out {} with a wrong checksum", name, counted(parsed.damagedRecords, "record")));
+        if (file.lost = parsed.lost; file.lost)
+            say(Severity::Warning, fmt::format("{} is damaged at byte {}, and is not read further", name, file.offset));
+        const bool nextIsWhole = parsed.nextRecordBytes > 0 && file.offset + parsed.nextRecordBytes <= stamp.size;
+        // What is this large is a graph or a picture.
+        if (nextIsWhole && parsed.nextRecordBytes > block)
+            file.offset += parsed.nextRecordBytes;
+        else if (parsed.consumedBytes == 0)
+            break;
+    }
+}
+
+void ForeignRun::readTrainerState(const fs::path& path) {
+    const FileStamp stamp = stampOf(path);
+    if (std::exchange(m_trainerState, stamp) == stamp)
+        return;
+    m_lastWritten = std::max(m_lastWritten, secondsOf(stamp));
+    try {
+        const Json state = parseJson(readFile(path), path.string());
+        m_steps = state["max_steps"].isNull() ? 0 : state["max_steps"].integer();
+        // The Trainer's TensorBoard files say the same, and sooner.
+        if (m_series.contains("train/loss"))
+            return;
+        for (const Json& entry : state["log_history"].array()) {
+            const Index step = std::clamp<Index>(entry["step"].integer(), 0, Index{1} << 50);
+            for (const auto& [key, value] : entry.object())
+                if (value.isNumber() && key != "step" && m_series.size() < maxTags)
+                    m_series[key].append(step, value.number());
+        }
+    } catch (const Error& error) {
+        say(Severity::Warning, fmt::format("cannot use {}: {}", path.string(), error.what()));
+    }
+}
+
+void ForeignRun::verify(const fs::path& path, Verdict& verdict, Task& task) {
+    // A whole checkpoint is looked at again only if files come or go, and a damaged one whenever any is written to.
+    const bool wasWhole = !verdict.checkpoint.path.empty() && verdict.checkpoint.damage.empty();
+    if (verdict.fingerprint == fingerprintOf(path, !wasWhole))
+        return;
+    const std::array fingerprints{fingerprintOf(path, true), fingerprintOf(path, false)};
+    const std::string name = path.filename().string();
+    Verdict fresh{{parseIndex(name.substr(name.find_last_not_of("0123456789") + 1)).value_or(0), path.string()}};
+    try {
+        const Layout layout = openCheckpoint(path, {}, task);
+        fresh.checkpoint.step = layout.state.step.value_or(fresh.checkpoint.step);
+        if (const std::optional<double> samples = py::scalarOf(layout.state.other["global_samples"]))
+            fresh.samples = static_cast<Index>(*samples);
+        requireWhole(layout);
+    } catch (const Error& error) {
+        task.checkCancelled();
+        fresh.checkpoint.damage = error.what();
+    }
+    const bool whole = fresh.checkpoint.damage.empty();
+    if (verdict.checkpoint.path.empty() || whole != wasWhole)
+        say(whole ? Severity::Note : Severity::Warning,
+            whole ? name + " is whole" : fmt::format("{} is not whole, or not yet: {}", name, fresh.checkpoint.damage));
+    fresh.fingerprint = fingerprints[whole ? 1 : 0];
+    verdict = std::move(fresh);
+}
+
+bool ForeignRun::countsSamples() const {
+    return !m_series.empty() &&
+           std::ranges::all_of(m_series, [](const auto& entry) { return isBySamples(entry.first); });
+}
+
+std::vector<std::pair<std::string, const Series*>> ForeignRun::shownSeries() const {
+    std::map<std::string, const Series*> rest;
+    const bool samples = countsSamples();
+    for (const auto& [tag, series] : m_series)
+        if (isBySamples(tag) == samples)
+            rest.emplace(tag, &series);
+    std::vector<std::pair<std::string, const Series*>> shown;
+    for (const KnownSeries& known : knownSeries) {
+        const auto tag = std::ranges::find_if(known.tags, [&](const std::string& each) { return rest.contains(each); });
+        if (tag != known.tags.end())
+            shown.emplace_back(known.name, rest.extract(*tag).mapped());
+    }
+    for (const auto& [tag, series] : rest)
+        shown.emplace_back("tag/" + tag, series);
+    return shown;
+}
+
+RunReport ForeignRun::report(const StepWindow& window) const {
+    RunReport report{.status = {.path = m_folder.string(),
+                                .foreign = true,
+                                .countsSamples = countsSamples(),
+                                .description = "Another trainer's run"},
+                     .log = m_log,
+                     .settings = Json::Object()};
+    RunStatus& status = report.status;
+    for (const auto& [name, series] : shownSeries()) {
+        report.curves.push_back(series->summarize(name, window));
+        status.step = std::max(status.step, series->steps().back());
+        if (name == "loss" || name == "val_loss")
+            (name == "loss" ? status.loss : status.valLoss) = series->values().back();
+    }
+    for (const auto& [path, verdict] : m_verdicts) {
+        if (status.countsSamples && !verdict.samples)
+            continue;
+        RunCheckpoint& checkpoint = report.checkpoints.emplace_back(verdict.checkpoint);
+        checkpoint.step = status.countsSamples ? *verdict.samples : checkpoint.step;
+    }
+    std::ranges::stable_sort(report.checkpoints, {}, &RunCheckpoint::step);
+    for (const RunCheckpoint& checkpoint : report.checkpoints) {
+        status.step = std::max(status.step, checkpoint.step);
+        if (checkpoint.damage.empty())
+            status.checkpoint = checkpoint.path;
+    }
+    status.steps = status.countsSamples ? 0 : m_steps;
+    status.state = status.steps > 0 && status.step >= status.steps     ? RunState::Finished
+                   : secondsSinceEpoch() - m_lastWritten < liveSeconds ? RunState::Running
+                                                                       : RunState::Stopped;
+    if (status.state == RunState::Running)
+        status.activity = "training";
+    else if (status.state == RunState::Stopped)
+        status.message = fmt::format("no scalar has been written in the last {:.0f} minutes", liveSeconds / 60);
+    return report;
+}
+
+} // namespace shardscope

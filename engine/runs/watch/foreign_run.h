@@ -1,0 +1,54 @@
+#pragma once
+
+#include "engine/runs/watch/series.h"
+#include "engine/support/task.h"
+
+#include <map>
+
+namespace shardscope {
+
+/// The folder of a DeepSpeed, Megatron or Trainer run: its TensorBoard scalars or trainer_state.json, and its
+/// checkpoints. update() reads only what is new.
+class ForeignRun {
+public:
+    explicit ForeignRun(fs::path folder) : m_folder(std::move(folder)) {}
+
+    /// Whether the folder has something to plot.
+    static bool hasScalars(const fs::path& folder);
+
+    /// Refuses a folder that has neither scalars nor checkpoints.
+    void update(Task& task);
+    RunReport report(const StepWindow& window) const;
+
+private:
+    struct EventFile {
+        Index offset = 0;
+        bool lost = false;
+    };
+    struct Verdict {
+        RunCheckpoint checkpoint;
+        std::optional<Index> samples;
+        /// Of the names, sizes and times of its files when it was verified.
+        std::size_t fingerprint = 0;
+    };
+
+    void readEventFile(const fs::path& path, EventFile& file, Task& task);
+    void readTrainerState(const fs::path& path);
+    void verify(const fs::path& path, Verdict& verdict, Task& task);
+    void say(Severity severity, std::string message);
+    /// By the names that our own runs give them, where there is one.
+    std::vector<std::pair<std::string, const Series*>> shownSeries() const;
+    bool countsSamples() const;
+
+    fs::path m_folder;
+    std::map<fs::path, EventFile> m_eventFiles;
+    std::optional<FileStamp> m_trainerState;
+    std::map<std::string, Series> m_series;
+    std::map<fs::path, Verdict> m_verdicts;
+    std::vector<LogLine> m_log;
+    Index m_steps = 0;
+    /// Seconds since 1970.
+    double m_lastWritten = 0;
+};
+
+} // namespace shardscope

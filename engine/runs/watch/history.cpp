@@ -1,0 +1,232 @@
+#include "engine/runs/watch/history.h"
+
+#include "engine/runs/config_reader.h"
+#include "engine/runs/launch/prediction.h"
+#include "engine/support/text.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace shardscope {
+namespace {
+
+constexpr std::size_t maxLogLines = 500;
+constexpr std::size_t recentStepCount = 50;
+constexpr Index nearEndBytes = 256 << 10;
+
+template <class... Handlers>
+struct Overloaded : Handlers... {
+    using Handlers::operator()...;
+};
+template <class... Handlers>
+Overloaded(Handlers...) -> Overloaded<Handlers...>;
+
+} // namespace
+
+double totalNorm(const std::vector<float>& norms) {
+    double sum = 0;
+    for (const double norm : norms)
+        sum += norm * norm;
+    return std::sqrt(sum);
+}
+
+void RunHistory::update(Task& task) {
+    // A folder that was deleted and used again is another run.
+    const int count = m_run.lastAttempt().number;
+    if (m_attempt.number > count ||
+        (m_attempt.number > 0 && m_run.attempt(m_attempt.number).started != m_attempt.started))
+        *this = RunHistory(m_run.path());
+    readAttempt(task);
+    while (m_attempt.number < count) {
+        beginAttempt(m_attempt.number + 1);
+        readAttempt(task);
+    }
+}
+
+void RunHistory::beginAttempt(int number) {
+    Attempt attempt = m_run.attempt(number);
+    CheckedConfig checked = checkConfig(attempt.config, attempt.ranks, attempt.device);
+    m_prediction = hasErrors(checked.findings) ? Prediction() : predict(checked.config);
+    const std::vector<LogLine> lines = log();
+    m_log.assign(lines.begin(), lines.end());
+    m_attempt = std::move(attempt);
+    m_config = std::move(checked.config);
+
+    const Index step = m_attempt.resumeStep;
+    for (auto& [name, values] : series)
+        values.dropAfter(step);
+    checkpointTags.erase(checkpointTags.upper_bound(step), checkpointTags.end());
+    std::erase_if(resumes, [&](Index resumed) { return resumed >= step; });
+    if (step > 0)
+        resumes.push_back(step);
+    if (freeze && freeze->step > step)
+        freeze.reset();
+    experts.reset();
+    ranks.resize(static_cast<std::size_t>(m_attempt.ranks));
+    m_tails.clear();
+    for (RankHistory& rank : ranks) {
+        std::erase_if(rank.compression, [&](const CompressionEvent& event) { return event.step > step; });
+        rank.recentSteps.clear();
+        rank.memory.reset();
+        m_tails.emplace_back(m_run.eventFile(number, static_cast<int>(m_tails.size())));
+    }
+
+    const auto addNote = [&](Severity severity, std::string message) {
+        addLine({m_attempt.started, step, std::nullopt, severity, std::move(message)});
+    };
+    addNote(Severity::Note,
+            fmt::format("Attempt {}: {} on {}{}", number, describe(m_config), counted(m_attempt.ranks, "rank"),
+                        step > 0 ? ", from " + m_attempt.resume : ""));
+    for (const Finding& finding : m_attempt.findings)
+        addNote(finding.severity, finding.message + (finding.advice.empty() ? "" : ". " + finding.advice));
+}
+
+void RunHistory::readAttempt(Task& task) {
+    Index total = 0;
+    for (std::size_t rank = 0; rank < m_tails.size(); ++rank) {
+        if (rank >= detailedRanks)
+            m_tails[rank].skipToLast(nearEndBytes);
+        total += m_tails[rank].unread();
+    }
+    const bool slow = total > 16 << 20;
+    if (slow)
+        task.begin("Reading the run's events", total);
+    for (int rank = 0; EventTail & tail : m_tails) {
+        for (Index unread = tail.unread(); unread > 0;) {
+            // Of the other ranks' steps, only the last are of use.
+            const bool withSteps = rank == 0 || unread <= 2 * EventTail::blockBytes;
+            for (const Event& event : tail.read(withSteps))
+                add(rank, event);
+            const Index done = std::min(unread, EventTail::blockBytes);
+            unread -= done;
+            slow ? task.advance(done) : task.checkCancelled();
+        }
+        ++rank;
+    }
+}
+
+void RunHistory::addLine(LogLine line) {
+    m_log.push_back(std::move(line));
+    if (m_log.size() > maxLogLines)
+        m_log.pop_front();
+}
+
+std::vector<LogLine> RunHistory::log() const {
+    std::vector<LogLine> lines(m_log.begin(), m_log.end());
+    std::ranges::stable_sort(lines, {}, &LogLine::time);
+    for (int rank = 0; const EventTail& tail : m_tails) {
+        if (tail.damagedLines() > 0)
+            lines.push_back({lines.back().time, lines.back().step, rank, Severity::Warning,
+                             fmt::format("{} of the event file cannot be read: {}",
+                                         counted(tail.damagedLines(), "line"), tail.firstDamage())});
+        ++rank;
+    }
+    return lines;
+}
+
+void RunHistory::add(int rank, const Event& event) {
+    RankHistory& own = ranks[static_cast<std::size_t>(rank)];
+    const auto say = [&](Index step, Severity severity, std::string message) {
+        addLine({event.time, step, rank, severity, std::move(message)});
+    };
+    std::visit(
+        Overloaded{
+            [&](const StartEvent& start) {
+                if (own.tensors != start.tensors)
+                    own.compression.clear();
+                own.device = start.device;
+                own.tensors = start.tensors;
+                own.elements = start.elements;
+            },
+            [&](const StepEvent& step) {
+                own.recentSteps.push_back(step);
+                if (own.recentSteps.size() > recentStepCount)
+                    own.recentSteps.pop_front();
+                if (rank == 0)
+                    addStep(step);
+            },
+            [&](const ValidationEvent& validation) { series["val_loss"].append(validation.step, validation.loss); },
+            [&](const MemoryEvent& memory) {
+                own.memory = memory;
+                if (memory.device && rank < detailedRanks)
+                    series[fmt::format("device_memory/{}", rank)].append(memory.step,
+                                                                         static_cast<double>(*memory.device));
+            },
+            [&](const CompressionEvent& compression) { addCompression(rank, compression); },
+            [&](const VarianceEvent& variance) { series["variance"].append(variance.step, variance.norm); },
+            [&](const FreezeEvent& frozen) {
+                if (!freeze)
+                    say(frozen.step, Severity::Note, "The variance is frozen");
+                freeze = frozen;
+            },
+            [&](const ExpertEvent& load) {
+                experts = load;
+                series["balancing_loss"].append(load.step, load.balancingLoss);
+            },
+            [&](const CheckpointEvent& saved) {
+                checkpointTags[saved.step] = saved.tag;
+                say(saved.step, Severity::Note, fmt::format("Saved {} in {:.2f} s", saved.tag, saved.seconds));
+            },
+            [&](const LogEvent& line) { say(line.step, line.severity, line.message); },
+            [&](const EndEvent& end) {
+                if (end.state == RunState::Failed)
+                    say(end.step, Severity::Error, end.message);
+                else if (rank == 0)
+                    say(end.step, Severity::Note,
+                        end.state == RunState::Finished ? "Finished" : "Ended: " + end.message);
+            }},
+        event.body);
+}
+
+void RunHistory::addStep(const StepEvent& step) {
+    const auto append = [&](std::string_view name, std::optional<double> value) {
+        if (!value)
+            return;
+        auto found = series.find(name);
+        (found != series.end() ? found->second : series[std::string(name)]).append(step.step, *value);
+    };
+    // The last value before this step, if that is the one just before.
+    const auto before = [&](std::string_view name) -> std::optional<double> {
+        const auto found = series.find(name);
+        if (found != series.end() && !found->second.empty() && found->second.steps().back() == step.step - 1)
+            return found->second.values().back();
+        return step.step == 1 ? std::optional(0.0) : std::nullopt;
+    };
+    const auto total = static_cast<double>(step.bytesSent);
+    const std::optional<double> totalBefore = before("bytes_sent");
+    if (totalBefore && total >= *totalBefore) {
+        const double sent = total - *totalBefore;
+        append("bytes_per_step", sent);
+        if (m_config.optimizer.compresses() && !step.skipped) {
+            append(step.compressed ? "compressed/bytes" : "plain/bytes", sent);
+            append(step.compressed ? "compressed/compute" : "plain/compute", step.compute);
+        }
+    }
+    if (m_config.optimizer.compresses()) {
+        const double plain =
+            step.compressed ? static_cast<double>(m_prediction.bytesPerStep) : total - totalBefore.value_or(total);
+        append("bytes_uncompressed", before("bytes_uncompressed").value_or(total - plain) + plain);
+    }
+    append("bytes_sent", total);
+    append("loss", step.loss);
+    append("lr", step.lr);
+    append("grad_norm", step.gradNorm);
+    append("loss_scale", step.lossScale);
+    if (step.seconds > 0)
+        append("tokens_per_second", static_cast<double>(m_prediction.tokensPerStep) / step.seconds);
+}
+
+void RunHistory::addCompression(int rank, const CompressionEvent& event) {
+    std::vector<CompressionEvent>& kept = ranks[static_cast<std::size_t>(rank)].compression;
+    while (!kept.empty() && (rank >= detailedRanks || kept.back().step >= event.step))
+        kept.pop_back();
+    kept.push_back(event);
+    if (rank >= detailedRanks)
+        return;
+    series[fmt::format("worker_error/{}", rank)].append(event.step, totalNorm(event.workerError));
+    series[fmt::format("server_error/{}", rank)].append(event.step, totalNorm(event.serverError));
+    if (rank == 0 && event.cosine)
+        series["cosine"].append(event.step, *event.cosine);
+}
+
+} // namespace shardscope

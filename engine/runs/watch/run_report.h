@@ -1,0 +1,14 @@
+#pragma once
+
+// A process keeps the histories of the last few runs that it was asked about, so that it reads each event once.
+
+#include "engine/service/messages/runs.h"
+#include "engine/support/task.h"
+
+namespace shardscope {
+
+/// Of one of our runs, or of another trainer's folder.
+RunReport reportOnRun(const fs::path& folder, const StepWindow& window, Task& task);
+CompressionReport reportOnCompression(const CompressionRequest& request, Task& task);
+
+} // namespace shardscope

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "engine/service/messages/runs.h"
+
+#include <limits>
+#include <span>
+
+namespace shardscope {
+
+/// Values by step, with summaries of blocks of them, so that a curve costs its buckets and not its steps.
+class Series {
+public:
+    /// A step that comes again, as after a resume, replaces all from there on.
+    void append(Index step, double value);
+    void dropAfter(Index step);
+
+    bool empty() const { return m_steps.empty(); }
+    std::span<const Index> steps() const { return m_steps; }
+    std::span<const double> values() const { return m_values; }
+
+    /// With the nearest value beyond each end of the window, so that a line reaches the plot's edges.
+    Curve summarize(std::string name, const StepWindow& window) const;
+
+private:
+    struct Bucket {
+        double low = std::numeric_limits<double>::infinity();
+        double high = -std::numeric_limits<double>::infinity();
+        double sum = 0;
+        Index finite = 0;
+        std::optional<Index> firstNonFinite;
+        void add(Index step, double value);
+        void add(const Bucket& later);
+    };
+    static constexpr std::size_t blockSize = 64;
+
+    Bucket summaryOf(std::size_t begin, std::size_t end) const;
+    std::size_t positionOf(Index step) const;
+
+    std::vector<Index> m_steps;
+    std::vector<double> m_values;
+    /// Whole blocks only.
+    std::vector<Bucket> m_blocks;
+};
+
+/// Refuses a window that no plot would ask for.
+void requireSensible(const StepWindow& window);
+
+} // namespace shardscope

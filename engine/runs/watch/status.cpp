@@ -1,0 +1,257 @@
+#include "engine/runs/watch/status.h"
+
+#include "engine/runs/config_reader.h"
+#include "engine/runs/launch/prediction.h"
+#include "engine/runs/launch/slurm.h"
+#include "engine/runs/launch/watchdog.h"
+#include "engine/runs/watch/event_file.h"
+#include "engine/support/text.h"
+
+#include <algorithm>
+#include <csignal>
+#include <thread>
+
+namespace shardscope {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Index anyStep = std::numeric_limits<Index>::max();
+
+fs::path stoppingMark(const RunFolder& run, int attempt) {
+    return run.attemptFolder(attempt) / "stopping";
+}
+
+std::optional<RunOutcome> readOutcome(const RunFolder& run, int attempt) {
+    const fs::path file = run.outcomeFile(attempt);
+    if (!fs::exists(file))
+        return std::nullopt;
+    return fromJson<RunOutcome>(parseJson(readFile(file), file.string()));
+}
+
+/// A process on another host shows that it lives by writing to its file.
+bool seemsAlive(const ProcessId& process, const fs::path& file) {
+    const Liveness liveness = livenessOf(process);
+    return liveness == Liveness::Alive ||
+           (liveness == Liveness::Unknown && fs::file_time_type::clock::now() - fs::last_write_time(file) < 3min);
+}
+
+/// The newest record that no later attempt has gone back on.
+template <class Body>
+std::optional<Body> newest(const RunFolder& run, const Attempt& last) {
+    Index maxStep = anyStep;
+    for (int number = last.number; number > 0 && maxStep > 0; --number) {
+        if (std::optional<Body> found = findLast<Body>(run.eventFile(number, 0), maxStep))
+            return found;
+        maxStep = std::min(maxStep, run.attempt(number).resumeStep);
+    }
+    return std::nullopt;
+}
+
+void readProgress(const RunFolder& run, const Attempt& attempt, RunStatus& status) {
+    status.step = attempt.resumeStep;
+    if (const auto step = newest<StepEvent>(run, attempt)) {
+        status.step = std::max(status.step, step->step);
+        status.loss = step->loss;
+        status.bytesSent = step->bytesSent;
+    }
+    double seconds = 0;
+    double steps = 0;
+    for (const Event& event : parseEvents(tailOfFile(run.eventFile(attempt.number, 0), 16 << 10)).events)
+        if (const auto* step = std::get_if<StepEvent>(&event.body)) {
+            seconds += step->seconds;
+            ++steps;
+        }
+    if (steps > 0)
+        status.secondsPerStep = seconds / steps;
+}
+
+std::optional<QueueEntry> queueEntryOf(const RunStatus& status) {
+    return status.slurmJob.empty() ? std::nullopt : askQueue(status.slurmJob);
+}
+
+void markQueued(RunStatus& status, const std::optional<QueueEntry>& entry) {
+    status.state = RunState::Running;
+    status.activity = "queued";
+    status.message = !entry                    ? "Slurm cannot be asked from here"
+                     : entry->reason == "None" ? ""
+                                               : "Slurm gives the reason " + entry->reason;
+}
+
+/// Nothing while it runs; `status` then says what it is doing.
+std::optional<RunOutcome> judgeOpenAttempt(const RunFolder& run, const Attempt& attempt, RunStatus& status) {
+    const Pulses pulses = readPulses(run, attempt);
+    status.rankStatus = rankStatusOf(pulses);
+    status.activity = fs::exists(stoppingMark(run, attempt.number)) ? "stopping"
+                      : status.step > attempt.resumeStep            ? "training"
+                                                                    : "starting";
+    const std::optional<ProcessId> supervisor = run.supervisor(attempt.number);
+    if (supervisor && seemsAlive(*supervisor, run.supervisorFile(attempt.number)))
+        return std::nullopt;
+    for (int rank = 0; rank < attempt.ranks; ++rank)
+        if (const auto& pulse = pulses[static_cast<std::size_t>(rank)];
+            pulse && seemsAlive(pulse->process, run.pulseFile(attempt.number, rank)))
+            return std::nullopt;
+    if (std::optional<RunOutcome> outcome = outcomeFromEvents(run, attempt, pulses))
+        return outcome;
+    if (supervisor) {
+        RunOutcome outcome =
+            blame(pulses, {}, "has vanished, as when its machine restarts or all its processes are killed");
+        outcome.mayReturn = attempt.slurm.has_value();
+        return outcome;
+    }
+    if (!status.slurmJob.empty()) {
+        if (const std::optional<QueueEntry> entry = queueEntryOf(status); !entry || !entry->state.empty()) {
+            markQueued(status, entry);
+            return std::nullopt;
+        }
+        return RunOutcome{.message = fmt::format("Slurm job {} ended before the run started. {}", status.slurmJob,
+                                                 trimmed(tailOfFile(run.path() / "slurm.log", 1000)))};
+    }
+    if (secondsSinceEpoch() - attempt.started < 150)
+        return std::nullopt;
+    return RunOutcome{.message = "the run never started. " + tailOfFile(run.outputFile(attempt.number), 1000)};
+}
+
+/// For a run whose supervisor cannot do it.
+void killDirectly(const RunFolder& run, const Attempt& attempt) {
+    const Pulses pulses = readPulses(run, attempt);
+    for (const std::optional<Pulse>& pulse : pulses)
+        if (pulse)
+            signalProcess(pulse->process, SIGKILL);
+    writeOutcome(
+        run, attempt.number,
+        {.state = RunState::Stopped, .message = "killed on request, without saving", .ranks = rankStatusOf(pulses)});
+}
+
+void ask(const RunFolder& run, const RunStatus& status, RunRequest action) {
+    const std::optional<ProcessId> supervisor = run.supervisor(status.attempt);
+    if (status.activity == "queued") {
+        if (action == RunRequest::Save)
+            refuse("the run is still in Slurm's queue, and has nothing new to save");
+        cancelSlurmJob(status.slurmJob);
+        writeOutcome(run, status.attempt, {.state = RunState::Stopped, .message = "cancelled in Slurm's queue"});
+    } else if (action == RunRequest::Stop) {
+        requestStop(run, status.attempt);
+    } else if (action == RunRequest::Kill && supervisor && livenessOf(*supervisor) == Liveness::Gone) {
+        killDirectly(run, run.attempt(status.attempt));
+    } else {
+        run.request(status.attempt, action);
+    }
+}
+
+} // namespace
+
+void writeOutcome(const RunFolder& run, int attempt, const RunOutcome& outcome) {
+    replaceFile(run.outcomeFile(attempt), toText(toJson(outcome), true) + '\n');
+}
+
+Pulses readPulses(const RunFolder& run, const Attempt& attempt) {
+    Pulses pulses;
+    for (int rank = 0; rank < attempt.ranks; ++rank)
+        pulses.push_back(readPulse(run.pulseFile(attempt.number, rank)));
+    return pulses;
+}
+
+std::vector<RankStatus> rankStatusOf(const Pulses& pulses) {
+    std::vector<RankStatus> ranks;
+    for (const std::optional<Pulse>& pulse : pulses) {
+        const auto rank = static_cast<int>(ranks.size());
+        ranks.push_back(pulse ? RankStatus{rank, pulse->process.host, pulse->process.pid, pulse->step, pulse->phase,
+                                           pulse->collective, pulse->collectives, pulse->inCollective}
+                              : RankStatus{rank});
+    }
+    return ranks;
+}
+
+std::optional<Event> endOf(const RunFolder& run, int attempt, int rank) {
+    return findLastEvent(run.eventFile(attempt, rank), EndEvent::type, anyStep, 256 << 10);
+}
+
+std::optional<RunOutcome> outcomeFromEvents(const RunFolder& run, const Attempt& attempt, const Pulses& pulses) {
+    std::optional<RunOutcome> failure;
+    double failedAt = 0;
+    std::vector<EndEvent> ends;
+    for (int rank = 0; rank < attempt.ranks; ++rank) {
+        const std::optional<Event> event = endOf(run, attempt.number, rank);
+        if (!event)
+            continue;
+        const EndEvent& end = ends.emplace_back(std::get<EndEvent>(event->body));
+        if (end.state == RunState::Failed && (!failure || event->time < failedAt)) {
+            failure = blame(pulses, {rank}, "failed: " + end.message);
+            failedAt = event->time;
+        }
+    }
+    if (failure || std::ssize(ends) < attempt.ranks)
+        return failure;
+    return RunOutcome{.state = ends[0].state, .message = ends[0].message, .ranks = rankStatusOf(pulses)};
+}
+
+RunStatus briefStatusOf(const RunFolder& run) {
+    const Attempt attempt = run.lastAttempt();
+    const RunConfig config = checkConfig(attempt.config, attempt.ranks, attempt.device).config;
+    RunStatus status{.path = run.path().string(),
+                     .description = describe(config),
+                     .steps = config.steps,
+                     .attempt = attempt.number,
+                     .ranks = attempt.ranks,
+                     .device = attempt.device,
+                     .slurmJob = slurmJobOf(run, attempt.number)};
+    std::optional<RunOutcome> outcome = readOutcome(run, attempt.number);
+    readProgress(run, attempt, status);
+    if (!outcome && (outcome = judgeOpenAttempt(run, attempt, status))) {
+        // It may have ended just now, and then its supervisor knows better.
+        outcome = readOutcome(run, attempt.number).value_or(*outcome);
+        readProgress(run, attempt, status);
+    }
+    if (!outcome)
+        return status;
+    status.state = outcome->state;
+    status.activity.clear();
+    status.message = std::move(outcome->message);
+    status.rankStatus = std::move(outcome->ranks);
+    if (outcome->mayReturn)
+        if (const std::optional<QueueEntry> entry = queueEntryOf(status); entry && !entry->state.empty())
+            markQueued(status, entry);
+    return status;
+}
+
+RunStatus statusOf(const RunFolder& run) {
+    RunStatus status = briefStatusOf(run);
+    const Attempt attempt = run.attempt(status.attempt);
+    if (const auto validation = newest<ValidationEvent>(run, attempt))
+        status.valLoss = validation->loss;
+    if (const auto saved = newest<CheckpointEvent>(run, attempt); saved && fs::exists(run.checkpoints() / saved->tag))
+        status.checkpoint = (run.checkpoints() / saved->tag).string();
+    return status;
+}
+
+void requestStop(const RunFolder& run, int attempt) {
+    FileHandle::openToWrite(stoppingMark(run, attempt)).close();
+    run.request(attempt, RunRequest::Stop);
+}
+
+RunStatus steer(const RunFolder& run, RunRequest action, bool wait, Task& task) {
+    const RunStatus before = statusOf(run);
+    if (before.state != RunState::Running) {
+        if (action == RunRequest::Save)
+            refuse("the run has {}, and has nothing new to save", nameOf(before.state));
+        return before;
+    }
+    ask(run, before, action);
+    task.begin(action == RunRequest::Save ? "Waiting for the checkpoint" : "Waiting for the run to stop");
+    for (;; std::this_thread::sleep_for(100ms)) {
+        task.checkCancelled();
+        const RunStatus status = briefStatusOf(run);
+        const auto checkpoint =
+            findLast<CheckpointEvent>(run.eventFile(before.attempt, 0), anyStep, EventTail::blockBytes);
+        const bool saved = checkpoint && checkpoint->step >= before.step &&
+                           !fs::exists(run.requestFile(before.attempt, RunRequest::Save));
+        if (wait && status.state == RunState::Failed)
+            fail("{}", status.message);
+        if (!wait || status.state != RunState::Running || (action == RunRequest::Save && saved))
+            return statusOf(run);
+    }
+}
+
+} // namespace shardscope

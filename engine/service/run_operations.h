@@ -1,0 +1,17 @@
+#pragma once
+
+#include "engine/service/context.h"
+#include "engine/service/messages/runs.h"
+
+namespace shardscope {
+
+RunPlan handle(const PlanRunRequest& request, Context& context);
+RunStatus handle(const StartRunRequest& request, Context& context);
+RunStatus handle(const RunStatusRequest& request, Context& context);
+RunStatus handle(const SteerRunRequest& request, Context& context);
+RunReport handle(const RunReportRequest& request, Context& context);
+CompressionReport handle(const CompressionRequest& request, Context& context);
+RunPresetsReply handle(const RunPresetsRequest& request, Context& context);
+ConfigText handle(const ConfigFileRequest& request, Context& context);
+
+} // namespace shardscope

@@ -1,0 +1,212 @@
+// Training across hosts and under Slurm. It needs root: it moves into namespaces of its own, makes a second host there,
+// and starts Slurm's daemons, so nothing that it does can be reached from outside.
+
+#include "engine/runs/rank_reporter.h"
+#include "engine/support/text.h"
+#include "tests/runs/run_fixtures.h"
+
+#include <QTemporaryDir>
+
+#include <sched.h>
+
+#include <csignal>
+#include <cstring>
+
+using namespace shardscope;
+using namespace shardscope::testing;
+using namespace std::chrono_literals;
+
+namespace {
+
+std::string execute(const std::vector<std::string>& words) {
+    const CapturedOutput output = runAndCapture({.arguments = words}, 120s);
+    if (!output.status || !output.status->succeeded())
+        fail("{} failed: {}", join(words, " "), output.text);
+    return output.text;
+}
+
+} // namespace
+
+class TestCluster : public QObject {
+    Q_OBJECT
+
+    Scratch m_scratch;
+    /// Neither Slurm nor Open MPI takes a space in the paths of its own files.
+    QTemporaryDir m_system;
+    std::unique_ptr<ChildProcess> m_secondHost;
+    std::vector<std::unique_ptr<ChildProcess>> m_daemons;
+    std::unique_ptr<RunGuard> m_guard;
+    fs::path m_run;
+    std::string m_config;
+
+    std::string systemFile(std::string_view name, std::string_view content = {}) const {
+        const fs::path path = fs::path(m_system.path().toStdString()) / name;
+        if (!content.empty())
+            replaceFile(path, content);
+        return path;
+    }
+
+    void onSecondHost(const std::string& command) const {
+        execute({"nsenter", "-t", std::to_string(m_secondHost->id().pid), "-n", "-u", "sh", "-ec", command});
+    }
+
+    void startSlurm() {
+        const std::string config = systemFile("slurm.conf", fmt::format(R"(ClusterName=test
+SlurmctldHost=node-a
+AuthType=auth/none
+CredType=cred/none
+AuthInfo=cred_expire=5
+SlurmUser=root
+StateSaveLocation={0}
+SlurmdSpoolDir={0}/spool
+SlurmctldPidFile={0}/slurmctld.pid
+SlurmdPidFile={0}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MailProg=/bin/true
+SchedulerParameters=batch_sched_delay=0,sched_interval=2
+SlurmdParameters=config_overrides
+NodeName=node-a CPUs=4
+PartitionName=open Nodes=node-a Default=YES State=UP
+PartitionName=closed Nodes=node-a State=DOWN
+)",
+                                                                        m_system.path().toStdString()));
+        qputenv("SLURM_CONF", config.c_str());
+        for (const char* daemon : {"/usr/sbin/slurmctld", "/usr/sbin/slurmd"})
+            m_daemons.push_back(std::make_unique<ChildProcess>(
+                ProcessOptions{.arguments = {daemon, "-D"}, .output = systemFile("slurm.log")}));
+        if (!waitFor([] { return runAndCapture({.arguments = {"sinfo", "-ho%t"}}, 30s).text.starts_with("idle\n"); },
+                     90))
+            fail("Slurm did not come up:\n{}", readFile(systemFile("slurm.log")));
+    }
+
+    Outcome train(std::vector<std::string> words) const {
+        words.insert(words.begin(), {"train", m_config, "--out", m_run});
+        return runShardscope(words);
+    }
+
+    Json statusWhen(const std::function<bool(const Json&)>& condition) const {
+        Json status;
+        if (!waitFor([&] { return condition(status = statusOfRun(m_run)) || status["state"] == "failed"; }))
+            fail("waited in vain; the status is {}", toText(status));
+        return status;
+    }
+
+    Json statusInAttempt(Index attempt) const {
+        return statusWhen([&](const Json& now) { return now["attempt"] == attempt && now["activity"] == "training"; });
+    }
+
+private slots:
+    void initTestCase() {
+        m_config = writeTinyConfig(m_scratch / "config.json");
+        execute({"mount", "--make-rprivate", "/"});
+        execute({"mount", "--bind", systemFile("hosts", "127.0.0.1 localhost\n10.77.0.1 node-a\n10.77.0.2 node-b\n"),
+                 "/etc/hosts"});
+        m_secondHost =
+            std::make_unique<ChildProcess>(ProcessOptions{.arguments = {"unshare", "-n", "-u", "sleep", "900"}});
+        const int pid = m_secondHost->id().pid;
+        QVERIFY(waitFor([&] { return fs::read_symlink(fmt::format("/proc/{}/exe", pid)).filename() == "sleep"; }, 30));
+        execute({"sh", "-ec",
+                 fmt::format("hostname node-a; ip link set lo up; ip link add wire type veth peer name wire netns {};"
+                             "ip address add 10.77.0.1/24 dev wire; ip link set wire up",
+                             pid)});
+        onSecondHost("hostname node-b; ip link set lo up; ip address add 10.77.0.2/24 dev wire; ip link set wire up");
+        // In place of ssh.
+        const std::string agent =
+            systemFile("agent", fmt::format("#!/bin/sh\nshift\nexec nsenter -t {} -n -u sh -c \"$*\"\n", pid));
+        fs::permissions(agent, fs::perms::owner_all);
+        qputenv("OMPI_MCA_plm_rsh_agent", agent.c_str());
+    }
+
+    void init() {
+        m_run = m_scratch / fmt::format("{} 'run' 100%j", QTest::currentTestFunction());
+        m_guard = std::make_unique<RunGuard>(m_run);
+    }
+
+    void cleanupTestCase() {
+        m_guard.reset();
+        for (const auto& daemon : m_daemons) {
+            daemon->signal(SIGTERM);
+            daemon->waitFor(10s);
+        }
+    }
+
+    void namesTheRankBehindACutLinkAndResumesOnOneHost() {
+        replaceFile(m_scratch / "my hosts", "node-a slots=1\r\nnode-b slots=1\r\n");
+        const Outcome started = train(
+            {"--hostfile", m_scratch / "my hosts", "--set", "steps=1e6", "--set", "timeout_seconds=20", "--detach"});
+        QVERIFY2(started.status == 0, started.errors.c_str());
+        const Json running = statusInAttempt(1);
+        QCOMPARE(running["message"].string(), "");
+        QCOMPARE(running["rank_status"].array().at(1)["host"].string(), "node-b");
+        const Index saved = runShardscope({"save", m_run, "--json"}).json()["step"].integer();
+
+        ProcessId remote = readPulse(RunFolder(m_run).pulseFile(1, 1)).value().process;
+        remote.host = hostName();
+        onSecondHost("ip link set wire down");
+        const Json failed = statusWhen([](const Json&) { return false; });
+        VERIFY_CONTAINS(failed["message"].string(), "rank 1 on node-b was lost");
+        const bool remoteEnded = waitFor([&] { return livenessOf(remote) == Liveness::Gone; }, 60);
+        signalProcess(remote, SIGKILL);
+        onSecondHost("ip link set wire up");
+        QVERIFY(remoteEnded);
+
+        const Outcome resumed = runShardscope(
+            {"train", "--out", m_run, "--resume", "--ranks", "1", "--until", std::to_string(saved + 5), "--json"});
+        QVERIFY2(resumed.status == 0, resumed.errors.c_str());
+        QCOMPARE(resumed.json()["step"].integer(), saved + 5);
+        QVERIFY(RunFolder(m_run).lastAttempt().resumeStep > 0);
+    }
+
+    void followsAJobToItsEnd() {
+        startSlurm();
+        const Outcome outcome = train({"--slurm", "--ranks", "2", "--time", "10"});
+        QVERIFY2(outcome.status == 0, (outcome.output + outcome.errors).c_str());
+        VERIFY_CONTAINS(outcome.output, "step 20/20");
+        VERIFY_CONTAINS(outcome.output, "finished");
+    }
+
+    void passesOnSlurmsRefusal() {
+        const Outcome outcome = train({"--slurm", "--partition", "absent"});
+        QCOMPARE(outcome.status, 1);
+        VERIFY_CONTAINS(outcome.errors, "invalid partition");
+    }
+
+    void cancelsAQueuedJob() {
+        const Json queued = train({"--slurm", "--partition", "closed", "--detach", "--json"}).json();
+        QCOMPARE(queued["activity"].string(), "queued");
+        QCOMPARE(runShardscope({"stop", m_run, "--json"}).json()["state"].string(), "stopped");
+        QCOMPARE(execute({"squeue", "-h", "-j", queued["slurm_job"].string()}), "");
+    }
+
+    void savesNearTheTimeLimitAndResumesOnRequeue() {
+        const std::string job =
+            train({"--slurm", "--ranks", "2", "--set", "steps=1e6", "--detach", "--json"}).json()["slurm_job"].string();
+        const Index before = statusInAttempt(1)["step"].integer();
+        // What the script's --signal line has Slurm do as the limit nears.
+        execute({"scancel", "--batch", "--signal=USR1", job});
+        QCOMPARE(statusInAttempt(2)["slurm_job"].string(), job);
+        const Index resumed = RunFolder(m_run).lastAttempt().resumeStep;
+        QVERIFY(resumed >= before);
+
+        // Without a warning, as when another job takes the node.
+        execute({"scontrol", "requeue", job});
+        QVERIFY(waitFor([&] { return statusOfRun(m_run)["attempt"] == 3; }));
+        QCOMPARE(statusInAttempt(3)["state"].string(), "running");
+        QVERIFY(RunFolder(m_run).lastAttempt().resumeStep >= resumed);
+        QCOMPARE(runShardscope({"stop", m_run, "--json"}).json()["state"].string(), "stopped");
+        QVERIFY(waitFor([&] { return execute({"squeue", "-h", "-j", job}).empty(); }, 60));
+    }
+};
+
+int main(int argc, char** argv) {
+    if (::unshare(CLONE_NEWNET | CLONE_NEWUTS | CLONE_NEWNS) != 0) {
+        fmt::print("skipped: cannot make namespaces, which needs root: {}\n", std::strerror(errno));
+        return 77;
+    }
+    const QCoreApplication application(argc, argv);
+    TestCluster test;
+    return QTest::qExec(&test, argc, argv);
+}
+
+#include "test_cluster.moc"

@@ -1,0 +1,278 @@
+// All that happens before launch: configs, their checks, and the predictions.
+
+#include "engine/runs/config_document.h"
+#include "engine/runs/config_reader.h"
+#include "engine/runs/config_text.h"
+#include "engine/runs/launch/examples.h"
+#include "engine/runs/launch/mpirun.h"
+#include "engine/runs/launch/prediction.h"
+#include "engine/runs/launch/preflight.h"
+#include "engine/runs/launch/slurm.h"
+#include "engine/support/text.h"
+#include "tests/runs/run_fixtures.h"
+
+using namespace shardscope;
+using namespace shardscope::testing;
+
+namespace {
+
+CheckedConfig check(const std::vector<std::string>& assignments, int ranks = 2,
+                    DeviceChoice device = DeviceChoice::Cpu) {
+    return checkConfig(tinyConfig(assignments), ranks, device);
+}
+
+std::vector<std::string> wordsOf(const char* text) {
+    return *text ? split(text, ' ') : std::vector<std::string>();
+}
+
+} // namespace
+
+class TestRunConfig : public QObject {
+    Q_OBJECT
+private slots:
+    void readsAConfigAsPeopleWriteIt() {
+        const Scratch scratch;
+        replaceFile(scratch / "c.json", "\xEF\xBB\xBF{ // comment\r\n \"steps\": 5, \"steps\": 4e1, /* more */\r\n"
+                                        "\"data\": {\"train\": \"my text.txt\",}, \"train_batch_size\": \"auto\",\r\n"
+                                        "\"model\": {\"model_type\": \"GPT2\", \"n_embd\": 48, \"n_head\": 4},"
+                                        "\"optimizer\": {\"type\": \"adamw\", \"params\": {\"lr\": \"auto\"}},"
+                                        "\"zero_optimization\": {\"stage\": 3, \"reduce_bucket_size\": \"auto\","
+                                        "\"sub_group_size\": 5e8, \"offload_param\": {\"device\": \"cpu\"}},}");
+        std::vector<Finding> findings;
+        const CheckedConfig checked = checkConfig(readConfigFile(scratch / "c.json", findings), 3);
+        QVERIFY2(!hasErrors(checked.findings), textOf(checked.findings).c_str());
+        const RunConfig& config = checked.config;
+        QCOMPARE(config.steps, 40);
+        QCOMPARE(config.data.train, fs::canonical(scratch.path()) / "my text.txt");
+        QCOMPARE(config.batch.total, 24);
+        QCOMPARE(config.optimizer.learningRate, 5e-5);
+        QCOMPARE(config.zero.reduceBucketSize, 48 * 48);
+        QCOMPARE(toText(config.deepspeed["zero_optimization"]["sub_group_size"]), "500000000");
+        VERIFY_CONTAINS(textOf(findings), "steps: given twice");
+        VERIFY_CONTAINS(textOf(checked.findings), "zero_optimization.offload_param: ignored");
+        VERIFY_CONTAINS(textOf(checked.findings), "optimizer.params.lr: \"auto\" is 0.00005");
+    }
+
+    void loadsPublicConfigs() {
+        if (!fs::exists(publicPath("configs")))
+            QSKIP("the public files are absent");
+        int count = 0;
+        for (const fs::directory_entry& entry : fs::directory_iterator(publicPath("configs"))) {
+            std::vector<Finding> findings;
+            Json document = readConfigFile(entry.path(), findings);
+            const Json ours = tinyConfig();
+            for (const char* key : {"model", "data", "steps"})
+                document.set(key, ours[key]);
+            const CheckedConfig checked = checkConfig(document, 2);
+            QVERIFY2(!hasErrors(checked.findings), (entry.path().string() + textOf(checked.findings)).c_str());
+            for (const auto& [key, value] : flattenConfig(document))
+                if (key.find("offload_optimizer") != std::string::npos)
+                    VERIFY_CONTAINS(textOf(checked.findings), "offload_optimizer: ignored");
+            ++count;
+        }
+        QVERIFY(count > 0);
+    }
+
+    void reportsWhatIsWrong_data() {
+        QTest::addColumn<QByteArray>("assignments");
+        QTest::addColumn<QByteArray>("expected");
+        const auto add = [](const char* assignments, const char* expected) {
+            QTest::newRow(assignments) << QByteArray(assignments) << QByteArray(expected);
+        };
+        add("optimizer.type=OneBitAdam", "error bad_combination: zero_optimization.stage");
+        add("optimizer.type=OneBitLamb zero_optimization.stage=1", "error bad_combination: zero_optimization.stage");
+        add("optimizer.type=ZeroOneAdam zero_optimization.stage=1", "error bad_combination: zero_optimization.stage");
+        add("optimizer.type=OneBitAdam zero_optimization.stage=1", "note own_design");
+        add("moe.num_experts=4 zero_optimization.stage=3", "error bad_combination");
+        add("moe.num_experts=4 moe.ep_size=4", "error bad_value: moe.ep_size: 4 must divide both the 2 ranks");
+        add("optimizer.type=null", "warning auto_value: optimizer.type: not given");
+        add("optimizer.type=SGD", "'SGD' is not supported");
+        add("train_batch_size=7", "Choose a batch that 2 divides");
+        add("optimizer.params.amsgrad=true", "error unsupported_key: optimizer.params.amsgrad");
+        add("zero_optimization.zero_quantized_weights=true", "error unsupported_key");
+        add("curriculum_learning.enabled=true", "error unsupported_key: curriculum_learning");
+        add("fp16.enabled=true bf16.enabled=true", "choose one");
+        add("optimizer.params.lr=-1", "optimizer.params.lr: must be at least 0");
+        add("steps=1.5", "error bad_value: steps");
+        add("model.n_head=3", "3 heads do not divide");
+        add("data.sequence_length=32", "more than the model's 31 positions");
+        add("gradient_cliping=1", "warning unknown_key: gradient_cliping: ignored: no such key is known here Did you "
+                                  "mean gradient_clipping?");
+        add("optimizer.type=OneBitAdam zero_optimization.stage=0 scheduler.params.warmup_type=null",
+            "warning steep_warmup");
+        add("optimizer.type=OneBitAdam zero_optimization.stage=0", "warning never_compresses");
+        add("optimizer.params.comm_backend_name=nccl", "note backend_fallback");
+        add("optimizer.param_groups=[{\"params\":\"*.bais\"}]", "'*.bais' matches no parameter");
+    }
+
+    void reportsWhatIsWrong() {
+        QFETCH(QByteArray, assignments);
+        QFETCH(QByteArray, expected);
+        QCOMPARE(textOf(check({}).findings), "");
+        VERIFY_CONTAINS(textOf(check(wordsOf(assignments)).findings), expected.toStdString());
+    }
+
+    void derivesTheBatchAsDeepSpeedDoes() {
+        const BatchConfig batch = check({"train_batch_size=24", "train_micro_batch_size_per_gpu=3"}).config.batch;
+        QCOMPARE(batch.accumulation, 4);
+        QCOMPARE(check({"train_batch_size=null", "train_micro_batch_size_per_gpu=3", "gradient_accumulation_steps=5"})
+                     .config.batch.total,
+                 30);
+    }
+
+    void examplesHaveNoWarnings() {
+        const std::vector<ConfigText> presets = examplePresets(examplePath(""));
+        QCOMPARE(presets.size(), 7U);
+        for (const ConfigText& preset : presets) {
+            std::vector<Finding> findings;
+            const CheckedConfig checked = checkConfig(parseConfig(preset.text, preset.name, "/elsewhere", findings), 2);
+            findings = checked.findings;
+            checkData(checked.config, findings);
+            std::erase_if(findings, [](const Finding& finding) { return finding.severity == Severity::Note; });
+            QCOMPARE(textOf(findings), "");
+        }
+    }
+
+    void editsTextInPlace_data() {
+        QTest::addColumn<QByteArray>("before");
+        QTest::addColumn<QByteArray>("assignment");
+        QTest::addColumn<QByteArray>("after");
+        const auto add = [](const char* name, QByteArray before, QByteArray assignment, QByteArray after) {
+            QTest::newRow(name) << before << assignment << after;
+        };
+        add("replace", "{/* \"a\": { */ \"s\": \"}\\\"\", \"a\": {\"b\": 1/*x*/}}", "a.b=2",
+            "{/* \"a\": { */ \"s\": \"}\\\"\", \"a\": {\"b\": 2/*x*/}}");
+        add("last duplicate", R"({"a": 1, "a": [2, {"a": 3}]})", "a=4", R"({"a": 1, "a": 4})");
+        add("append", "{\r\n  \"a\": 1 // one\r\n}", "b.c=true",
+            "{\r\n  \"a\": 1, // one\r\n  \"b\": {\"c\": true}\r\n}");
+        add("trailing comma", R"({"a": 1,})", "b=2", R"({"a": 1, "b": 2})");
+        add("empty", "{}", "a=1", R"({"a": 1})");
+        add("over a scalar", R"({"a": true})", "a.b=1", R"({"a": {"b": 1}})");
+        add("remove a line", "{\n  \"a\": 1,\n  \"b\": 2\n}", "b=null", "{\n  \"a\": 1\n}");
+        add("remove duplicates", R"({"a": 1, "b": 2, "a": 3})", "a=null", R"({"b": 2})");
+        add("remove nothing", R"({"a": 1})", "b.c=null", R"({"a": 1})");
+    }
+
+    void editsTextInPlace() {
+        QFETCH(QByteArray, before);
+        QFETCH(QByteArray, assignment);
+        QFETCH(QByteArray, after);
+        const std::vector<std::string> sides = split(assignment.toStdString(), '=');
+        QCOMPARE(withConfigValue(before.toStdString(), sides[0], parseJson(sides[1], "value")), after.toStdString());
+    }
+
+    void keepsPathsRightWhenAConfigMoves() {
+        const std::string text = R"({"data": {"train": "a.txt", "validation": "/b.txt"}})";
+        QCOMPARE(moveConfigText(text, "/from", "/from"), text);
+        QCOMPARE(moveConfigText(text, "/from", "/to"), R"({"data": {"train": "/from/a.txt", "validation": "/b.txt"}})");
+    }
+
+    /// GPT-2's 124,439,808 parameters at 2 + 2 + 12 bytes, and traffic of 2, 2, 2 and at most 3 times the model.
+    void predictsZerosFormulas() {
+        constexpr double parameters = 124'439'808;
+        const std::array memory{16.0, 4 + 12.0 / 8, 2 + 14.0 / 8, 16.0 / 8};
+        for (std::size_t stage = 0; stage < 4; ++stage) {
+            const Prediction predicted =
+                predict(check({"model=null", "model.model_type=gpt2", "train_batch_size=8", "bf16.enabled=true",
+                               fmt::format("zero_optimization.stage={}", stage)},
+                              8)
+                            .config);
+            QCOMPARE(predicted.parameters, parameters);
+            QCOMPARE(predicted.memory.weights + predicted.memory.gradients + predicted.memory.optimizer,
+                     parameters * memory[stage]);
+            const double models = static_cast<double>(predicted.bytesPerStep) / (parameters * 2 * 7 / 8);
+            QVERIFY(stage < 3 ? models == 2 : models > 2.5 && models < 3);
+        }
+    }
+
+    void warnsOfSlowSixteenBitProducts() {
+        const auto findingsOn = [](const char* key, const char* flags) {
+            std::vector<Finding> findings;
+            checkCpu(check({key}).config, flags, findings);
+            return textOf(findings);
+        };
+        VERIFY_CONTAINS(findingsOn("bf16.enabled=true", "flags: avx2 f16c"), "this CPU has no bf16 instructions");
+        VERIFY_CONTAINS(findingsOn("fp16.enabled=true", "flags: f16c avx512_bf16"), "no fp16 instructions");
+        QCOMPARE(findingsOn("bf16.enabled=true", "flags: avx512_bf16"), "");
+        QCOMPARE(findingsOn("bf16.enabled=false", "flags: sse2"), "");
+    }
+
+    void choosesAndChecksDevices() {
+        const DeviceReport one{.gpus = {{"H100", Index{80} << 30}}};
+        std::vector<Finding> findings;
+        QCOMPARE(chooseDevice(DeviceChoice::Auto, 1, one, findings), DeviceChoice::Cuda);
+        QCOMPARE(chooseDevice(DeviceChoice::Auto, 1, {}, findings), DeviceChoice::Cpu);
+        checkGpus(check({}, 1, DeviceChoice::Cuda).config, one, findings);
+        QCOMPARE(textOf(findings), "");
+        QCOMPARE(chooseDevice(DeviceChoice::Auto, 2, one, findings), DeviceChoice::Cpu);
+        checkGpus(check({}, 2, DeviceChoice::Cuda).config, one, findings);
+        checkGpus(check({"optimizer.params.comm_backend_name=mpi"}, 2, DeviceChoice::Cuda).config, one, findings);
+        checkGpus(check({}, 2, DeviceChoice::Cuda).config, {.problem = "libtorch is CPU-only"}, findings);
+        for (const char* expected : {"warning gpus_unused", "error too_few_gpus", "warning shared_gpus",
+                                     "error no_gpu: device: CUDA cannot be used: libtorch is CPU-only"})
+            VERIFY_CONTAINS(textOf(findings), expected);
+    }
+
+    void suggestsAStageThatFits() {
+        RunPlan plan;
+        for (const Index peak : {4000, 3000, 2000, 1000})
+            plan.stages.push_back({.zeroStage = static_cast<int>(plan.stages.size()), .memory = {.peak = peak}});
+        plan.prediction = plan.stages[0];
+        std::vector<Finding> findings;
+        checkMemory(plan, 4000, findings);
+        QVERIFY(findings.empty());
+        checkMemory(plan, 2500, findings);
+        VERIFY_CONTAINS(textOf(findings), "ZeRO stage 2 would need");
+    }
+
+    void checksTheData() {
+        const Scratch scratch;
+        const auto findingsOn = [&](const char* name, const std::string& content) {
+            if (!content.empty())
+                replaceFile(scratch / name, content);
+            std::vector<Finding> findings;
+            checkData(check({"data.train=" + (scratch / name).string()}).config, findings);
+            return textOf(findings);
+        };
+        VERIFY_CONTAINS(findingsOn("absent.txt", ""), "error bad_data: data.train: cannot open");
+        VERIFY_CONTAINS(findingsOn("short.txt", "too short"), "short.txt has 9 tokens");
+        VERIFY_CONTAINS(findingsOn("odd.bin", std::string(1001, '\0')), "no whole number of 2-byte ids");
+        VERIFY_CONTAINS(findingsOn("large.bin", std::string(1000, '\1')), "holds the token 257");
+        VERIFY_CONTAINS(findingsOn("packed.gz", std::string(1000, '\0')), "does not look like UTF-8 text");
+        VERIFY_CONTAINS(findingsOn("text.npy", std::string(1000, 'a')), "is no NumPy file");
+        QCOMPARE(findingsOn("fine.bin", std::string(1000, '\0')), "");
+    }
+
+    void readsHostFiles() {
+        const Scratch scratch;
+        const auto read = [&](std::string_view text) {
+            replaceFile(scratch / "hosts", text);
+            std::string found;
+            for (const HostSlots& host : readHostfile(scratch / "hosts"))
+                found += fmt::format("{}:{} ", host.host, host.ranks);
+            return found;
+        };
+        QCOMPARE(read("\xEF\xBB\xBF# two\r\nnode-1.lab\tslots = 8 # GPUs\r\n\r\nb\r\nb"), "node-1.lab:8 b:2 ");
+        VERIFY_CONTAINS(errorOf([&] { read("a\n-oProxyCommand=x slots=1"); }), "hosts:2: expected a line such as");
+        VERIFY_CONTAINS(errorOf([&] { read("a slots=0"); }), "hosts:1:");
+        VERIFY_CONTAINS(errorOf([&] { read("# none"); }), "names no host");
+    }
+
+    void writesABatchScriptThatKeepsTextAsText() {
+        const RunFolder run("/runs/it's $HOME\n#SBATCH --x");
+        const std::string script = slurmScript({"gpu", 2, 4, "1-12", "lab"}, 8, run);
+        for (const char* line :
+             {"--nodes=2\n", "--ntasks-per-node=4\n", "--gres=gpu:4\n", "--partition=gpu\n", "--account=lab\n",
+              "--time=1-12\n", "--signal=B:USR1@600\n", "--job-name=it_s__HOME__SBATCH_--x\n"})
+            VERIFY_CONTAINS(script, line);
+        VERIFY_CONTAINS(script, shellQuoted(run.path().string()));
+        VERIFY_CONTAINS(errorOf([&] { slurmScript({.partition = "a\nrm x"}, 1, run); }),
+                        "no name of a Slurm partition");
+        VERIFY_CONTAINS(errorOf([&] { slurmScript({.time = "soon"}, 1, run); }), "is not like");
+        VERIFY_CONTAINS(errorOf([&] { slurmScript({.time = "2:00"}, 1, run); }), "120 seconds");
+        VERIFY_CONTAINS(errorOf([&] { slurmScript({.nodes = 2}, 3, run); }), "cannot be spread evenly");
+    }
+};
+
+QTEST_GUILESS_MAIN(TestRunConfig)
+#include "test_run_config.moc"

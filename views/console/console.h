@@ -1,0 +1,16 @@
+#pragma once
+
+// The pages that start and watch training runs.
+
+#include "views/common/page.h"
+
+namespace shardscope {
+
+Page* makeRunPage(Workspace& workspace);
+Page* makeCompressionPage(Workspace& workspace);
+Page* makeNewRunPage(Workspace& workspace);
+
+/// Overlays another run on the page that makeRunPage() made.
+void compareWithRun(Page& runPage, const QString& path);
+
+} // namespace shardscope

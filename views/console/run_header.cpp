@@ -1,0 +1,157 @@
+#include "views/console/run_header.h"
+
+#include "views/console/bar_chart.h"
+#include "views/inspector/parts.h"
+
+#include <QMessageBox>
+#include <QProgressBar>
+#include <QSpinBox>
+
+namespace shardscope {
+namespace {
+
+QString capitalized(std::string_view text) {
+    const QString whole = qt(text);
+    return whole.left(1).toUpper() + whole.mid(1);
+}
+
+QString optionalText(std::optional<double> value) {
+    return value ? numberText(*value) : QString();
+}
+
+} // namespace
+
+Figure::Figure(const QString& name, const QString& caption)
+    : m_caption(makeLabel(caption, "caption")), m_value(makeLabel("–", "title")) {
+    m_value->setObjectName(name);
+    setLayout(column({m_caption, m_value}, 0));
+    setMinimumWidth(64);
+}
+
+void Figure::setValue(const QString& value) {
+    m_value->setText(value.isEmpty() ? "–" : value);
+}
+
+RunHeader::RunHeader(Backend& backend, std::function<void()> onChanged)
+    : m_backend(backend), m_onChanged(std::move(onChanged)), m_progress(new QProgressBar),
+      m_save(makeButton(tr("Save Now"), [this] { steer(RunRequest::Save); })),
+      m_stop(makeButton(tr("Save and Stop"), [this] { steer(RunRequest::Stop); })),
+      m_kill(makeButton(tr("Kill…"), [this] { steer(RunRequest::Kill); })),
+      m_resumeButton(makeButton(tr("Resume"), [this] { resume(); }, "primary")), m_ranks(new QSpinBox) {
+    setLook(this, "card");
+    for (const auto& [widget, name] :
+         std::initializer_list<std::pair<QWidget*, const char*>>{{m_save, "save"},
+                                                                 {m_stop, "stop"},
+                                                                 {m_kill, "kill"},
+                                                                 {m_resumeButton, "resume"},
+                                                                 {m_ranks, "resume_ranks"},
+                                                                 {m_state, "state"},
+                                                                 {m_verdict, "run_verdict"},
+                                                                 {m_refusal, "run_refusal"}})
+        widget->setObjectName(name);
+    m_ranks->setRange(1, maxRanks);
+    m_ranks->setPrefix(tr("ranks: "));
+    m_ranks->setToolTip(tr("The checkpoint is resharded as it loads"));
+    m_progress->setRange(0, 1000);
+    m_description->setSizePolicy(QSizePolicy::Ignored, QSizePolicy::Preferred);
+    setLayout(column({row({{column({row({m_name, row({m_icon, m_state}, 5), Stretch()}, 14), m_description}, 1), 1},
+                           m_step,
+                           m_loss,
+                           m_validation,
+                           m_stepTime,
+                           m_left,
+                           m_sent,
+                           row({m_save, m_stop, m_kill, m_ranks, m_resumeButton})},
+                          22),
+                      m_progress, m_verdict, m_refusal}));
+    layout()->setContentsMargins(16, 10, 16, 12);
+    setSizePolicy(QSizePolicy::Preferred, QSizePolicy::Maximum);
+    setReport({});
+}
+
+void RunHeader::setReport(const RunReport& report) {
+    if (report.status.path != m_status.path || report.status.attempt != m_status.attempt) {
+        m_ranks->setValue(report.status.ranks);
+        m_refusal->hide();
+    }
+    const RunStatus& status = m_status = report.status;
+    m_resume = report.resume;
+    m_name->setText(leafText(status.path));
+    m_name->setToolTip(toolTipText({qt(status.path)}));
+    QStringList facts{qt(status.description)};
+    if (status.ranks > 0)
+        facts << countedText(status.ranks, "rank") +
+                     (status.device == DeviceChoice::Cuda ? tr(" on GPUs") : tr(" on CPUs"));
+    if (!status.slurmJob.empty())
+        facts << tr("Slurm job %1").arg(qt(status.slurmJob));
+    m_description->setText(facts.join("  ·  "));
+
+    const bool running = status.state == RunState::Running;
+    m_step->setCaption(status.countsSamples ? tr("Samples") : tr("Step"));
+    m_step->setValue(countText(status.step) + (status.steps > 0 ? " / " + countText(status.steps) : QString()));
+    m_loss->setValue(optionalText(status.loss));
+    m_validation->setValue(optionalText(status.valLoss));
+    m_stepTime->setValue(status.secondsPerStep ? durationText(*status.secondsPerStep) : QString());
+    m_left->setValue(durationText(status.secondsPerStep.value_or(0) * static_cast<double>(status.steps - status.step)));
+    m_sent->setValue(bytesText(status.bytesSent));
+    m_stepTime->setVisible(!status.foreign);
+    m_left->setVisible(running && status.secondsPerStep);
+    m_sent->setVisible(!status.foreign);
+    m_progress->setVisible(status.steps > 0);
+    m_progress->setValue(status.steps > 0 ? static_cast<int>(1000 * std::min(status.step, status.steps) / status.steps)
+                                          : 0);
+    showState();
+}
+
+void RunHeader::showState() {
+    const RunStatus& status = m_status;
+    const bool running = status.state == RunState::Running;
+    const bool ours = !status.foreign && !status.path.empty();
+    const bool stopping = status.activity == "stopping";
+    const Tone tone =
+        std::array{Tone::Note, Tone::Good, Tone::Warning, Tone::Bad}[static_cast<std::size_t>(status.state)];
+    m_icon->setPixmap(iconOf(tone).pixmap(16));
+    m_state->setText(status.path.empty() ? tr("Reading…")
+                                         : capitalized(running ? status.activity : nameOf(status.state)));
+    m_save->setVisible(ours && running && !stopping);
+    m_save->setEnabled(status.activity == "training");
+    m_stop->setVisible(ours && running && !stopping);
+    m_stop->setText(status.activity == "queued" ? tr("Cancel Job") : tr("Save and Stop"));
+    m_kill->setVisible(ours && stopping);
+    const bool resumable = ours && !running && status.state != RunState::Finished;
+    m_ranks->setVisible(resumable);
+    m_resumeButton->setVisible(resumable);
+    m_resumeButton->setEnabled(!m_pending.active());
+    if (status.state == RunState::Failed || (!status.message.empty() && (running || status.foreign)))
+        m_verdict->showMessage(status.state == RunState::Failed ? Tone::Bad : Tone::Note, capitalized(status.message));
+    else
+        m_verdict->hide();
+}
+
+void RunHeader::steer(RunRequest action) {
+    if (action == RunRequest::Kill &&
+        QMessageBox::question(this, tr("Kill the Run"),
+                              tr("The steps since its last checkpoint will be lost. Kill it?")) != QMessageBox::Yes)
+        return;
+    m_refusal->hide();
+    m_pending = m_backend.send(
+        SteerRunRequest{m_status.path, action}, [this](const RunStatus&) { m_onChanged(); },
+        [this](const QString& message) { showRefusal(message); });
+}
+
+void RunHeader::resume() {
+    RunSpec spec = m_resume;
+    spec.ranks = m_ranks->value();
+    m_refusal->hide();
+    m_resumeButton->setEnabled(false);
+    m_pending = m_backend.send(
+        StartRunRequest{spec}, [this](const RunStatus&) { m_onChanged(); },
+        [this](const QString& message) { showRefusal(message); });
+}
+
+void RunHeader::showRefusal(const QString& message) {
+    m_refusal->showMessage(Tone::Bad, capitalized(message.toStdString()));
+    m_resumeButton->setEnabled(true);
+}
+
+} // namespace shardscope

@@ -1,0 +1,262 @@
+#include "views/console/run_panels.h"
+
+#include "engine/support/text.h"
+#include "views/common/theme.h"
+#include "views/console/bar_chart.h"
+#include "views/inspector/parts.h"
+
+#include <QComboBox>
+#include <QDateTime>
+#include <QPlainTextEdit>
+#include <QScrollBar>
+
+#include <numeric>
+
+namespace shardscope {
+namespace {
+
+constexpr std::array phases{"", "forward", "backward", "step"};
+
+template <class T>
+const T& at(const std::vector<T>& items, int row) {
+    return items[static_cast<std::size_t>(row)];
+}
+
+template <class T>
+int countOf(const std::vector<T>& items) {
+    return static_cast<int>(items.size());
+}
+
+Cell optionalBytes(std::optional<Index> bytes) {
+    return bytes ? bytesCell(*bytes) : Cell();
+}
+
+Cell textCell(std::string_view text) {
+    return {qt(text)};
+}
+
+} // namespace
+
+LoadPanel::LoadPanel(const RunReport& report)
+    : m_report(report), m_time(new BarChart("time_split", durationText)), m_memory(new BarChart("memory", bytesLabel)),
+      m_experts(new BarChart("experts", [](double tokens) { return countedText(std::llround(tokens), "token"); })),
+      m_phase(
+          makeChoice("phase", {tr("Peak"), tr("Forward"), tr("Backward"), tr("Step")}, [this](int) { showMemory(); })),
+      m_expertCard(new Card(tr("Expert load"), {{m_experts, 1}})) {
+    auto* time = new Card(tr("Time of a step"), {{m_time, 1}});
+    time->setNote(tr("mean of the last 50"));
+    auto* memory = new Card(tr("Memory"), {{m_memory, 1}});
+    memory->addControls({m_phase});
+    setLayout(column({{time, 1}, {memory, 1}, {m_expertCard, 1}}));
+}
+
+void LoadPanel::refresh() {
+    showTime();
+    showMemory();
+    showExperts();
+}
+
+void LoadPanel::showTime() {
+    std::vector<BarChart::Row> rows;
+    std::vector<RankUsage> ranks = m_report.ranks;
+    // Of many, those that compute longest hold up the rest.
+    if (ranks.size() > 8)
+        std::ranges::stable_sort(ranks, std::greater(), &RankUsage::compute);
+    for (const RankUsage& rank : ranks)
+        if (rank.compute > 0)
+            rows.push_back({tr("rank %1").arg(rank.rank), {rank.compute, rank.communication, rank.waiting}});
+    m_time->setRows({tr("compute"), tr("communication"), tr("waiting")}, std::move(rows), tr("No step yet"));
+}
+
+void LoadPanel::showMemory() {
+    const std::string_view phase = phases[static_cast<std::size_t>(m_phase->currentIndex())];
+    std::vector<BarChart::Row> rows;
+    if (m_report.prediction && m_report.prediction->parameters > 0)
+        rows.push_back(
+            {.label = tr("predicted"), .values = memoryValues(m_report.prediction->memory, phase), .pale = true});
+    for (const RankUsage& rank : m_report.ranks)
+        if (rank.memory)
+            rows.push_back({tr("rank %1").arg(rank.rank), memoryValues(*rank.memory, phase)});
+    m_memory->setRows(memoryParts(), std::move(rows), tr("No step yet"));
+}
+
+void LoadPanel::showExperts() {
+    m_expertCard->setVisible(m_report.experts.has_value());
+    if (!m_report.experts)
+        return;
+    QStringList experts;
+    std::vector<BarChart::Row> rows;
+    for (const std::vector<Index>& tokens : m_report.experts->tokens) {
+        const std::vector<double> values(tokens.begin(), tokens.end());
+        const double mean = std::reduce(values.begin(), values.end()) / static_cast<double>(values.size());
+        rows.push_back({tr("mixture %1").arg(rows.size()), values,
+                        mean > 0 ? tr("%1× mean").arg(std::ranges::max(values) / mean, 0, 'f', 2) : QString()});
+        while (experts.size() < std::ssize(tokens))
+            experts << tr("expert %1").arg(experts.size());
+    }
+    m_expertCard->setNote(tr("step %1, and the busiest").arg(countText(m_report.experts->step)));
+    m_experts->setRows(experts, std::move(rows));
+}
+
+DetailTabs::DetailTabs(const RunReport& report, std::function<void(const std::string&)> openCheckpoint)
+    : m_report(report), m_log(makeLogTable()), m_ranks(makeRankTable()), m_memory(makeMemoryTable()),
+      m_output(new QPlainTextEdit) {
+    const auto saved = [this](int row) -> const RunCheckpoint& { return at(m_report.checkpoints, row); };
+    m_checkpoints = new TableView(
+        "run_checkpoints", {{tr("Step"), 90, Column::Right, [=](int row) { return countCell(saved(row).step); }},
+                            {tr("Folder"), 520, Column::Left, [=](int row) { return textCell(saved(row).path); }},
+                            {tr("State"), 0, Column::Left, [=](int row) {
+                                 const bool whole = saved(row).damage.empty();
+                                 return Cell{.text = whole ? tr("whole") : qt(saved(row).damage).simplified(),
+                                             .tone = whole ? Tone::Good : Tone::Bad};
+                             }}});
+    m_checkpoints->setPlaceholder(tr("Nothing is saved yet"));
+    m_checkpoints->onOpened = [=, open = std::move(openCheckpoint)](int row) { open(saved(row).path); };
+    m_settingsPage->setLayout(column({}));
+    m_output->setReadOnly(true);
+    m_output->setFont(fixedFont());
+    m_output->setPlaceholderText(tr("mpirun and the ranks have printed nothing"));
+    addTab(m_log, tr("Log"));
+    addTab(m_checkpoints, tr("Checkpoints"));
+    addTab(m_ranks, tr("Ranks"));
+    addTab(m_memory, tr("Memory by Phase"));
+    addTab(m_settingsPage, tr("Config"));
+    addTab(m_output, tr("Output"));
+    tabBar()->setDrawBase(false);
+}
+
+TableView* DetailTabs::makeLogTable() {
+    const auto line = [this](int row) -> const LogLine& { return at(m_report.log, row); };
+    const auto time = [=](int row) {
+        const auto seconds = static_cast<qint64>(std::clamp(line(row).time, 0.0, 1e11));
+        return Cell{QDateTime::fromSecsSinceEpoch(seconds).toString("MMM d HH:mm:ss"), line(row).time};
+    };
+    const auto message = [=](int row) {
+        const Severity severity = line(row).severity;
+        return Cell{.text = qt(line(row).message).simplified(),
+                    .tone = severity == Severity::Note ? std::nullopt : std::optional(toneOf(severity))};
+    };
+    return new TableView(
+        "run_log",
+        {{tr("Time"), 130, Column::Left, time},
+         {tr("Step"), 80, Column::Right, [=](int row) { return countCell(line(row).step); }},
+         {tr("Rank"), 60, Column::Right, [=](int row) { return line(row).rank ? countCell(*line(row).rank) : Cell(); }},
+         {tr("Message"), 0, Column::Left, message}});
+}
+
+TableView* DetailTabs::makeRankTable() {
+    const auto rank = [this](int row) -> const RankStatus& { return at(m_report.status.rankStatus, row); };
+    const auto phase = [=](int row) {
+        return Cell{.text = rank(row).phase.empty() ? tr("not started") : qt(rank(row).phase),
+                    .tone = rank(row).blamed ? std::optional(Tone::Bad) : std::nullopt};
+    };
+    const auto collective = [=](int row) {
+        const QString form = rank(row).inCollective ? tr("in %1 (no. %2)") : tr("after %1 (no. %2)");
+        return rank(row).collectives == 0 ? Cell()
+                                          : Cell{form.arg(qt(rank(row).collective), countText(rank(row).collectives))};
+    };
+    const auto device = [this](int row) {
+        return row < countOf(m_report.ranks) ? textCell(at(m_report.ranks, row).device) : Cell();
+    };
+    return new TableView("run_ranks",
+                         {{tr("Rank"), 60, Column::Right, [](int row) { return countCell(row); }},
+                          {tr("Host"), 180, Column::Left, [=](int row) { return textCell(rank(row).host); }},
+                          {tr("Process"), 90, Column::Right,
+                           [=](int row) { return Cell{QString::number(rank(row).pid), rank(row).pid}; }},
+                          {tr("Device"), 220, Column::Left, device},
+                          {tr("Step"), 90, Column::Right, [=](int row) { return countCell(rank(row).step); }},
+                          {tr("Phase"), 130, Column::Left, phase},
+                          {tr("Last collective"), 0, Column::Left, collective}});
+}
+
+TableView* DetailTabs::makeMemoryTable() {
+    // The first row is the prediction.
+    const auto memory = [this](int row) {
+        if (row > 0)
+            return at(m_report.ranks, row - 1).memory;
+        const MemoryPrediction& predicted = m_report.prediction->memory;
+        return std::optional(MemoryEvent{0, predicted.weights, predicted.gradients, predicted.optimizer,
+                                         predicted.buffers, predicted.phases});
+    };
+    std::vector<Column> columns{{QString(), 110, Column::Left, [](int row) {
+                                     return Cell{row == 0 ? tr("predicted") : tr("rank %1").arg(row - 1), row};
+                                 }}};
+    const auto add = [&](const QString& title, auto bytes) {
+        columns.push_back({title, 110, Column::Right, [=](int row) {
+                               const std::optional<MemoryEvent> event = memory(row);
+                               return event ? optionalBytes(std::invoke(bytes, *event)) : Cell();
+                           }});
+    };
+    add(tr("Weights"), &MemoryEvent::weights);
+    add(tr("Gradients"), &MemoryEvent::gradients);
+    add(tr("Optimizer"), &MemoryEvent::optimizer);
+    add(tr("Buffers"), &MemoryEvent::buffers);
+    for (const char* phase : {"forward", "backward", "step", "save"})
+        add(tr("Peak in %1").arg(phase), [phase](const MemoryEvent& event) { return peakOf(event.phases, phase); });
+    add(tr("Device"), &MemoryEvent::device);
+    add(tr("Process"),
+        [](const MemoryEvent& event) { return event.resident > 0 ? std::optional(event.resident) : std::nullopt; });
+    columns.push_back({QString(), 0, Column::Left, [](int) { return Cell(); }});
+    return new TableView("run_memory", std::move(columns));
+}
+
+void DetailTabs::refresh(const std::vector<const RunReport*>& compared) {
+    const std::pair log(m_report.log.size(), m_report.log.empty() ? 0 : m_report.log.back().time);
+    if (std::exchange(m_shownLog, log) != log) {
+        const bool atEnd = m_log->verticalScrollBar()->value() == m_log->verticalScrollBar()->maximum();
+        m_log->setRowCount(countOf(m_report.log));
+        if (atEnd)
+            m_log->scrollToBottom();
+    }
+    for (const auto& [table, rows] : {std::pair{m_checkpoints, countOf(m_report.checkpoints)},
+                                      {m_ranks, countOf(m_report.status.rankStatus)},
+                                      {m_memory, m_report.prediction ? countOf(m_report.ranks) + 1 : 0}}) {
+        if (table->model()->rowCount() != rows)
+            table->setRowCount(rows);
+        table->viewport()->update();
+    }
+    if (std::exchange(m_shownOutput, m_report.output) != m_report.output) {
+        m_output->setPlainText(qt(m_report.output));
+        m_output->moveCursor(QTextCursor::End);
+    }
+    for (int tab = indexOf(m_ranks); tab < count(); ++tab)
+        setTabVisible(tab, !m_report.status.foreign);
+    showSettings(compared);
+}
+
+void DetailTabs::showSettings(const std::vector<const RunReport*>& compared) {
+    std::vector<const RunReport*> runs{&m_report};
+    runs.insert(runs.end(), compared.begin(), compared.end());
+    std::vector<Json> shown;
+    for (const RunReport* run : runs)
+        shown.insert(shown.end(), {run->status.path, run->settings});
+    if (std::exchange(m_shownSettings, shown) == shown || !m_report.settings.isObject())
+        return;
+    qDeleteAll(m_settingsPage->findChildren<QTreeView*>());
+    m_settings.clear();
+    QSet<QString> seen;
+    for (const RunReport* owner : runs)
+        for (const auto& [key, ignored] : owner->settings.object()) {
+            Setting setting{qt(key)};
+            for (const RunReport* run : runs)
+                setting.values << (run->settings.find(key) ? qt(toText(run->settings[key])) : "–");
+            const bool differs = setting.values.count(setting.values[0]) < setting.values.size();
+            if (!seen.contains(setting.key) && (differs || compared.empty()))
+                m_settings.push_back(setting);
+            seen << setting.key;
+        }
+    std::vector<Column> columns{
+        {tr("Key"), 320, Column::Left, [this](int row) { return Cell{at(m_settings, row).key}; }}};
+    for (int run = 0; run < countOf(runs); ++run)
+        columns.push_back({leafText(at(runs, run)->status.path), run + 1 < countOf(runs) ? 260 : 0, Column::Left,
+                           [this, run](int row) { return Cell{at(m_settings, row).values[run]}; }});
+    auto* table = new TableView("run_settings", std::move(columns));
+    table->setPlaceholder(tr("The configs are the same"));
+    table->setRowCount(countOf(m_settings));
+    m_settingsPage->layout()->addWidget(table);
+    setTabText(indexOf(m_settingsPage), compared.empty() ? tr("Config") : tr("Config Differences"));
+    if (!compared.empty())
+        setCurrentWidget(m_settingsPage);
+}
+
+} // namespace shardscope

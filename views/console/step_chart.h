@@ -1,0 +1,125 @@
+#pragma once
+
+// Plots over a run's steps, which share one axis. This header includes QCustomPlot.
+
+#include "engine/service/messages/runs.h"
+#include "views/common/plot.h"
+#include "views/common/widgets.h"
+
+namespace shardscope {
+
+struct StepMark {
+    enum Kind { Checkpoint, Damaged, Resume, Freeze };
+    Kind kind;
+    Index step;
+    /// Of a checkpoint.
+    std::string path = {};
+};
+
+/// What the plots of a page share: the visible steps, the cursor and the marks.
+class StepAxis : public QObject {
+    Q_OBJECT
+public:
+    /// While it follows, the range is the whole run, and grows with it.
+    void setExtent(Index first, Index last);
+    void moveTo(QCPRange range);
+    void follow();
+    bool following() const { return m_following; }
+    QCPRange range() const { return m_range; }
+    /// What to ask for: with half a plot to spare on each side, for panning.
+    StepWindow window(int pixels) const;
+
+    void setCursor(std::optional<double> step);
+    std::optional<double> cursor() const { return m_cursor; }
+
+    std::vector<StepMark> marks;
+    /// "step" or "sample".
+    QString unit = tr("step");
+
+signals:
+    void rangeChanged();
+    /// By the user, so that other data is needed.
+    void moved();
+    void cursorMoved();
+    void checkpointClicked(const std::string& path);
+
+private:
+    QCPRange m_extent{0, 10};
+    QCPRange m_range{0, 10};
+    bool m_following = true;
+    std::optional<double> m_cursor;
+};
+
+/// Dragging pans, the wheel zooms, a double click shows all again, and a click on a checkpoint's mark opens it.
+class StepPlot : public Plot {
+public:
+    explicit StepPlot(StepAxis& axis);
+    /// Where a checkpoint's mark is drawn.
+    QPointF positionOf(const StepMark& mark) const;
+
+    /// Steps with a NaN or an infinity, which get a cross at the top.
+    std::vector<Index> nonFinite;
+    bool showsCheckpoints = false;
+    bool labelsMarks = false;
+    /// Shown in the middle, if it is not empty.
+    QString placeholder;
+    /// Called before each replot for a new range.
+    std::function<void()> onRangeChanged;
+
+protected:
+    void wheelEvent(QWheelEvent* event) override;
+    void mouseMoveEvent(QMouseEvent* event) override;
+    void mouseReleaseEvent(QMouseEvent* event) override;
+    void mouseDoubleClickEvent(QMouseEvent* event) override;
+    void leaveEvent(QEvent* event) override;
+
+private:
+    class Marks;
+    class Cursor;
+    const StepMark* checkpointAt(QPointF position) const;
+
+    StepAxis& m_axis;
+    bool m_syncing = false;
+};
+
+struct ChartLine {
+    Curve curve;
+    QString label;
+    /// As in Theme::series.
+    int colour = 0;
+    Qt::PenStyle style = Qt::SolidLine;
+    bool dots = false;
+};
+
+/// A card with curves. Its note gives their values under the cursor, or else the last.
+class StepChart : public Card {
+public:
+    enum Unit { Plain, Bytes, Percent };
+    /// With `fromZero`, the value axis starts there.
+    StepChart(StepAxis& axis, const QString& name, const QString& title, Unit unit = Plain, bool fromZero = false);
+
+    void setLines(std::vector<ChartLine> lines, const QString& placeholder = {});
+    const std::vector<ChartLine>& lines() const { return m_lines; }
+    StepPlot& plot() const { return *m_plot; }
+    /// Adds a switch to a logarithmic axis.
+    void offerLogScale();
+
+private:
+    void rebuild();
+    void fitValues();
+    void showValues();
+
+    StepAxis& m_axis;
+    Unit m_unit;
+    bool m_fromZero;
+    StepPlot* m_plot;
+    std::vector<ChartLine> m_lines;
+};
+
+/// Null if there is none.
+const Curve* findCurve(const std::vector<Curve>& curves, std::string_view name);
+
+/// Visible only while the axis does not follow the run.
+QWidget* makeFollowButton(StepAxis& axis);
+
+} // namespace shardscope
