@@ -72,6 +72,8 @@ void listWhatIsDropped(TargetBuilder& builder, bool keepsOptimizer) {
     else if (!nameless.empty() && builder.source.find(nameless.front())->find(role::master))
         builder.warn("the fp32 masters have no names, so the 16-bit weights are written; --names can give the names");
     for (const Finding& finding : builder.source.findings) {
+        if (finding.code == finding::unreadWeights && builder.options.trainableOnly && finding.file.empty())
+            continue; // frozen or tied parameters, which are not asked for
         const bool isState = finding.code == finding::unreadState;
         if (finding.code == finding::unreadWeights || finding.code == finding::missingOptimizer ||
             (isState && keepsOptimizer))

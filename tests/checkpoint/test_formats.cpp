@@ -274,6 +274,21 @@ private slots:
         QCOMPARE(reply["state"]["epoch"].integer(), 7);
     }
 
+    void ranksAreOrderedAsNumbers() {
+        const Outcome many = reshape(checkpointCase("zero2-bf16-dp3"), at("dp256"), {"--dp", "256"});
+        VERIFY_STATUS(many, 0);
+        QCOMPARE(reshape(at("dp256"), at("dp128"), {"--dp", "128", "--zero-stage", "3"}).status, 0);
+        QCOMPARE(differences(merged(at("dp128")), expectedOf("zero2-bf16-dp3")), "");
+
+        // 104 model-parallel ranks, each with one row of the vocabulary.
+        const Words rules{"--rules", R"({"rules": [{"pattern": "embed.weight", "split": 0, "vocabulary": true},
+                                                   {"pattern": ".*", "split": "replicated"}], "vocabulary_size": 37})"};
+        VERIFY_CONTAINS(
+            reshape(at("dp128"), at("tp104"), Words{"--dp", "1", "--tp", "104", "--zero-stage", "1"} + rules).errors,
+            "past 100");
+        QCOMPARE(differences(merged(at("tp104")), expectedOf("zero2-bf16-dp3")), "");
+    }
+
     void anUnknownFormatSaysWhatWasFound() {
         replaceFile(at("model.gguf"), "GGUF");
         const Outcome outcome = runShardscope({"inspect", m_scratch->path()});

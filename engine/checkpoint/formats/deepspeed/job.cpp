@@ -216,6 +216,9 @@ void Job::stateRequirements() const {
     for (const auto& [key, value] : source.state.other.items())
         if (!keepsRanks && key.isString() && key.string().find("rng") != std::string::npos)
             builder.warn("every rank gets the random state of rank 0");
+    if (topology.tp * topology.pp > 100)
+        builder.warn(
+            "DeepSpeed sorts model files as text, so past 100 model-parallel ranks it gives some ranks another's file");
     if (saved.hasSideFiles)
         builder.warn("each rank's own state in the side files (random state, local optimizer state) is not kept");
 }
