@@ -68,6 +68,20 @@ struct CheckpointCache::Entries {
         return recent.front();
     }
 
+    /// The window opens a save folder, and from then on names the step that it found there.
+    void shareWithItsFolder(const Entry& opened) {
+        CheckpointRef step = opened.checkpoint;
+        step.path = opened.layout->folder;
+        if (opened.layout->tag.empty() || !step.otherFolders.empty() || step == opened.checkpoint)
+            return;
+        const auto entry = obtain(step);
+        if (const std::unique_lock lock(entry->opening, std::try_to_lock); lock && !entry->layout) {
+            entry->layout = opened.layout;
+            entry->folders = folderStamps(step, *opened.layout);
+            entry->checked = opened.checked;
+        }
+    }
+
     std::mutex mutex;
     std::list<std::shared_ptr<Entry>> recent;
 };
@@ -100,6 +114,7 @@ std::shared_ptr<const Layout> CheckpointCache::open(const CheckpointRef& checkpo
                                                            : openCheckpoint(checkpoint.path, options, task));
         entry->folders = folderStamps(checkpoint, *entry->layout);
         entry->checked = Clock::now();
+        m_entries->shareWithItsFolder(*entry);
     }
     return entry->layout;
 }
