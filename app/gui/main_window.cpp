@@ -152,8 +152,9 @@ void MainWindow::showView(const QString& name) {
     for (const Tab& tab : m_tabs)
         if (!wanted && tab.page->available() && tab.page->objectName() != "jobs")
             wanted = tab.page;
+    const Page* before = currentPage();
     m_stack->setCurrentWidget(wanted ? wanted : page("start"));
-    if (currentPage() == page("start"))
+    if (currentPage() != before || !focusWidget())
         currentPage()->setFocus();
     updateTabs();
 }

@@ -67,6 +67,7 @@ StartPage::StartPage(Workspace& workspace, RecentItems& recent, const QList<QAct
             this->workspace().openAddress(typed);
     };
     connect(path, &QLineEdit::returnPressed, this, openTyped);
+    connect(&workspace, &Workspace::opened, path, &QLineEdit::clear);
     setFocusProxy(path);
 
     auto* middle = new QWidget;

@@ -59,7 +59,9 @@ Times sinceStart(Driver& driver, const Times& start) {
 /// All the way in and out again, at 60 notches a second, while answers arrive.
 void zoomThrough(Driver& driver, ZoomView& view, Figures& figures) {
     for (int notch = 0; notch < 90; ++notch) {
-        Driver::turnWheel(&view, view.plotArea().center(), notch < 45 ? 1 : -1);
+        // Near the left edge, where a row has its tensors rather than its headers.
+        const QRectF area = view.plotArea();
+        Driver::turnWheel(&view, {area.left() + area.width() / 12, area.center().y()}, notch < 45 ? 1 : -1);
         const Times start = Times::now();
         view.repaint();
         figures.slowestRepaint.reach(Times::now().since(start));

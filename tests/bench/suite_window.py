@@ -25,6 +25,13 @@ def sharded(options, name, elements, tensors, ranks, stage):
     return folder
 
 
+def merged(options, tensors):
+    path = options.work / "many-tensors.safetensors"
+    if not path.exists():
+        write_model(path, tensors * 64, tensors)
+    return path
+
+
 def matrix(options):
     path = options.work / "matrix.safetensors"
     if not path.exists():
@@ -56,7 +63,8 @@ def run(options):
     os.environ["XDG_STATE_HOME"] = str(options.work / "state")
     cases = {
         "1,024 ranks x 1,000 tensors": (sharded(options, "many-ranks", 1000 * 4096, 1000, 1024, 3), "shards"),
-        "100,000 tensors": (sharded(options, "many-tensors", 100_000 * 64, 100_000, 4, 2), "shards"),
+        "100,000 tensors, safetensors": (merged(options, 100_000), "shards"),
+        "100,000 tensors, ZeRO-2": (sharded(options, "many-tensors", 100_000 * 64, 100_000, 4, 2), "shards"),
         "32,000 x 4,096 heatmap": (matrix(options), "tensor"),
     }
     table = Table("The window at 1600 x 1000", "Work", "Clock", "CPU time")
@@ -70,7 +78,9 @@ def run(options):
         table.row(f"{name}: {figures['resident_mb']:.0f} MB resident", "", "", target="500 MB",
                   met=figures["resident_mb"] < 500)
         if view == "tensor":
-            found = len(figures["nans"]) == 2 and math.dist(figures["nans"], NAN) < 200 > math.dist(figures["peak"], OUTLIER)
+            # A cell spans some 200 rows.
+            found = len(figures["nans"]) == 2 and math.dist(figures["nans"], NAN) < 200
+            found = found and math.dist(figures["peak"], OUTLIER) < 200
             table.row(f"{name}: exact picture", *(f"{1000 * time:.0f} ms" for time in figures["exact_view"].values()),
                       target="a labelled preview first, then the outlier and the NaN",
                       met=found and figures["preview_labelled"])

@@ -287,8 +287,17 @@ private slots:
             for (const BandFlow& flow : plan.flows)
                 unexplained -= flow.target == rank ? flow.bytes : 0;
             QCOMPARE(unexplained, 0);
-            QCOMPARE(plan.targets[rank].bytes, written.ranks[rank].bytes);
+            const Index latestFile = rank == 0 ? std::ssize(readFile(scratch / "out/latest")) : 0;
+            QCOMPARE(plan.targets[rank].bytes, written.ranks[rank].bytes + latestFile);
         }
+    }
+
+    void aSaveFolderAndItsStepAreReadOnce() {
+        CheckpointCache checkpoints;
+        Task task;
+        const fs::path save = checkpointCase("zero2-bf16-dp3");
+        const auto layout = checkpoints.open({save}, task);
+        QCOMPARE(checkpoints.open({save / "global_step3"}, task), layout);
     }
 
     void theCatalogComesInPages() {

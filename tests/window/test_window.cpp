@@ -101,13 +101,13 @@ private slots:
     void opensADroppedFolder() {
         Session session;
         QMimeData data;
-        data.setUrls({QUrl::fromLocalFile(checkpointCase("dcp-fsdp2-dp3").c_str())});
+        data.setUrls({QUrl::fromLocalFile(checkpointCase("zero3-fp16-dp2").c_str())});
         QDragEnterEvent enter({400, 400}, Qt::CopyAction, &data, Qt::LeftButton, {});
         QDropEvent drop({400, 400}, Qt::CopyAction, &data, Qt::LeftButton, {});
         QApplication::sendEvent(&session.window, &enter);
         QApplication::sendEvent(&session.window, &drop);
         session.settle();
-        VERIFY_CONTAINS(session.textIn("summary"), "dcp");
+        VERIFY_CONTAINS(session.textIn("summary"), "ZeRO-3");
     }
 
     void everyViewShowsEveryFormat_data() {
@@ -269,6 +269,7 @@ private slots:
         const ColourScale full = map->scale();
         auto* histogram = session.find<QWidget>("histogram");
         QTest::mousePress(histogram, Qt::LeftButton, {}, histogram->rect().center());
+        QTest::mouseMove(histogram, histogram->rect().center() + QPoint(40, 5));
         QTest::mouseRelease(histogram, Qt::LeftButton, {}, histogram->rect().center() + QPoint(40, 5));
         QVERIFY(map->scale().high - map->scale().low < (full.high - full.low) / 4);
         session.click("auto_range");
@@ -465,6 +466,7 @@ private slots:
         session.waitFor([&] { return session.window.message().contains("has stopped"); }, "the banner");
         session.click("tab_tensor");
         session.clickButton("Restart");
+        session.waitFor([&] { return session.find<Heatmap>("heatmap")->tile() != nullptr; }, "the heatmap");
         QCOMPARE(session.window.message(), "");
         QCOMPARE(session.find<Heatmap>("heatmap")->tile()->reply.shape, (std::vector<Index>{12, 12}));
     }

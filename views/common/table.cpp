@@ -17,6 +17,7 @@ namespace shardscope {
 namespace {
 
 constexpr int barRole = rawValueRole + 1;
+constexpr int leastStretchedWidth = 130;
 
 class BarDelegate : public QStyledItemDelegate {
 public:
@@ -32,6 +33,18 @@ public:
         QColor colour = theme().accent;
         colour.setAlpha(theme().dark ? 64 : 44);
         painter->fillRect(area, colour);
+    }
+
+protected:
+    /// The style gives cells no room at their sides, as it does their headings.
+    void initStyleOption(QStyleOptionViewItem* option, const QModelIndex& index) const override {
+        QStyledItemDelegate::initStyleOption(option, index);
+        if (option->displayAlignment & Qt::AlignRight) {
+            option->text += QString(option->icon.isNull() ? 3 : 0, QChar::Nbsp);
+            option->decorationPosition = QStyleOptionViewItem::Right;
+        } else if (option->icon.isNull()) {
+            option->text.prepend(QChar::Nbsp);
+        }
     }
 };
 
@@ -162,11 +175,14 @@ TableView::TableView(const QString& name, std::vector<Column> columns) : m_model
     setItemDelegate(new BarDelegate(this));
     header()->setStretchLastSection(false);
     header()->setMinimumSectionSize(56);
-    for (int column = 0; column < m_model->columnCount({}); ++column) {
-        const int width = m_model->columns()[column].width;
-        header()->setSectionResizeMode(column, width > 0 ? QHeaderView::Interactive : QHeaderView::Stretch);
-        header()->resizeSection(column, width);
-    }
+    for (int column = 0; column < m_model->columnCount({}); ++column)
+        header()->resizeSection(column, m_model->columns()[column].width);
+    // Qt's own stretching would squeeze the names to nothing in a narrow window, rather than scroll.
+    connect(header(), &QHeaderView::geometriesChanged, this, [this] {
+        for (int column = 0; column < m_model->columnCount({}); ++column)
+            if (const int others = header()->length() - columnWidth(column); m_model->columns()[column].width == 0)
+                header()->resizeSection(column, std::max(leastStretchedWidth, viewport()->width() - others));
+    });
     header()->setSortIndicator(-1, Qt::AscendingOrder);
     header()->setSortIndicatorClearable(true);
     setSortingEnabled(true);

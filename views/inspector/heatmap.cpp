@@ -204,7 +204,8 @@ void Heatmap::paintEvent(QPaintEvent*) {
         drawCells(painter, *m_backdrop);
     drawCells(painter, *finest);
     drawValues(painter, *finest);
-    if (m_bordersShown)
+    // Close up, a lone owner's label would only cover a value.
+    if (m_bordersShown && (finest->owners.size() > 1 || view().size() == world()))
         drawOwners(painter, *finest);
     painter.setClipRect(plotArea().adjusted(-10, -10, 10, 10));
     painter.setRenderHint(QPainter::Antialiasing);

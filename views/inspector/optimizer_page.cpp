@@ -101,7 +101,7 @@ public:
         double reach = 1;
         for (int row = 0; row < rows; ++row)
             reach = std::max(reach, fillRow(cells, row));
-        m_map->setDataRange({-reach, reach});
+        m_map->setDataRange({-1.001 * reach, 1.001 * reach});
         const auto ratios = QSharedPointer<QCPAxisTickerText>::create();
         for (const double octaves : {-reach, 0.0, reach})
             ratios->addTick(octaves, numberText(std::exp2(octaves), 3));
@@ -235,7 +235,7 @@ OptimizerPage::OptimizerPage(Workspace& workspace) : CheckpointPage(workspace, "
     state->setRootIsDecorated(true);
     state->setIndentation(14);
     state->header()->resizeSection(0, 210);
-    QWidget* below = makeSplitter(Qt::Horizontal, {{m_groupsCard, 62}, {new Card(tr("Other state"), {state}), 38}});
+    QWidget* below = makeSplitter(Qt::Horizontal, {{m_groupsCard, 65}, {new Card(tr("Other state"), {state}), 35}});
     setLayout(column({m_findingsCard, {makeSplitter(Qt::Vertical, {{m_layersCard, 62}, {below, 38}}), 1}}));
 
     m_layerTable->onPicked = [this](int row) { selection().setTensor(m_layers[row].tensor); };
@@ -277,10 +277,14 @@ TableView* OptimizerPage::makeGroupTable() {
     std::vector<Column> columns{
         {tr("Group"), 58, Column::Right, [](int row) { return countCell(row); }},
         {tr("Tensors"), 70, Column::Right, [this](int row) { return countCell(m_groups[row].tensors); }},
-        {tr("Step"), 66, Column::Right,
+        {tr("Step"), 76, Column::Right,
          [this](int row) { return m_groups[row].step ? countCell(*m_groups[row].step) : Cell(); }}};
     for (const std::string_view key : usual)
-        columns.push_back({qt(key), key == "eps" ? 64 : 104, Column::Right, [this, key](int row) {
+        columns.push_back({qt(key),
+                           key == "eps"  ? 70
+                           : key == "lr" ? 100
+                                         : 112,
+                           Column::Right, [this, key](int row) {
                                const Json* value = m_groups[row].hyperparameters.find(key);
                                return Cell{!value              ? QString()
                                            : value->isNumber() ? numberText(value->number(), 5)

@@ -53,9 +53,10 @@ PartitionsPage::PartitionsPage(Workspace& workspace) : CheckpointPage(workspace,
     m_tensorCard->addControls({m_replica, m_role, zoomButtons(*m_regions)});
     m_table->setPlaceholder(tr("Click a rank to see what it holds."));
     setLayout(
-        column({makeSplitter(Qt::Vertical, {{makeSplitter(Qt::Horizontal, {{m_gridCard, 54}, {m_rankCard, 46}}), 48},
+        column({makeSplitter(Qt::Vertical, {{makeSplitter(Qt::Horizontal, {{m_gridCard, 44}, {m_rankCard, 56}}), 48},
                                             {m_tensorCard, 52}})}));
 
+    setFocusProxy(m_grid);
     m_grid->onPicked = [this](int rank) { selection().setRank(rank); };
     m_grid->onArranged = [this] { showLegend(); };
     m_table->onPicked = [this](int row) { selection().setTensor(nameOf(m_holdings[row]).toStdString()); };
@@ -78,8 +79,8 @@ TableView* PartitionsPage::makeHoldingTable() {
     return new TableView(
         "holdings",
         {{tr("Tensor"), 0, Column::Left, [this](int row) { return Cell{nameOf(m_holdings[row])}; }},
-         {tr("Roles"), 130, Column::Left, [this](int row) { return Cell{qt(join(m_holdings[row].roles, ", "))}; }},
-         {tr("Share"), 70, Column::Right,
+         {tr("Roles"), 250, Column::Left, [this](int row) { return Cell{qt(join(m_holdings[row].roles, ", "))}; }},
+         {tr("Share"), 74, Column::Right,
           [this](int row) {
               const double share = m_holdings[row].share;
               return Cell{QString::number(100 * share, 'g', 3) + '%', share, share};

@@ -136,7 +136,9 @@ QString topologyText(const Topology& topology) {
         if (degree > 1)
             degrees << countText(degree) + ' ' + name;
     const QString experts = topology.ep > 1 ? QObject::tr(", experts over %1").arg(topology.ep) : QString();
-    return (degrees.isEmpty() ? QObject::tr("one rank") : degrees.join(" × ")) + experts;
+    return (degrees.isEmpty() ? QObject::tr("one rank")
+                              : degrees.join(" × ") + (degrees.size() == 1 ? "-parallel" : "")) +
+           experts;
 }
 
 QString leafText(const std::string& path) {
@@ -202,6 +204,7 @@ QColor colourOf(ByteUse use) {
 }
 
 void hatch(QPainter& painter, const QRectF& area, const QColor& colour, Qt::BrushStyle style) {
+    painter.setRenderHint(QPainter::NonCosmeticBrushPatterns);
     painter.fillRect(area, QBrush(colour, style));
 }
 

@@ -264,8 +264,12 @@ void RegionView::paintEvent(QPaintEvent*) {
 void RegionView::drawPiece(QPainter& painter, const PieceInfo& piece) const {
     const Theme& t = theme();
     const bool sound = piece.status == "ok";
-    const QColor colour =
-        sound ? t.tint(t.series(piece.rank), !m_rank || m_rank == piece.rank ? 1 : 0.55) : t.tint(t.bad, 0.3);
+    // Eight colours would repeat, and make distant ranks look like one owner.
+    const auto place = static_cast<double>(&piece - m_pieces.data()) / static_cast<double>(m_pieces.size());
+    const QColor own = m_pieces.size() <= 8
+                           ? t.series(piece.rank)
+                           : blend(sequentialColour(place), t.surface, (&piece - m_pieces.data()) % 2 * 0.25);
+    const QColor colour = sound ? t.tint(own, !m_rank || m_rank == piece.rank ? 1 : 0.55) : t.tint(t.bad, 0.3);
     QRectF largest;
     for (std::size_t at = 0; at < piece.rectangles.size(); at += 4) {
         const QRectF area = toPixel(rectangleAt(piece.rectangles, at), 1) & plotArea();

@@ -48,6 +48,7 @@ private:
 
     /// The selection's, with the split rules that were given here.
     CheckpointRef m_source;
+    QString m_host;
     Conversion m_conversion;
     QTimer m_delay;
     Pending m_previewing;
@@ -91,11 +92,12 @@ void ReshapePage::refresh(Selection::Changes changes) {
     if (!(changes & Selection::Checkpoint) || !selection().hasCheckpoint())
         return;
     themeChanged();
-    if (m_source.path == selection().checkpoint().path) {
+    if (m_source.path == selection().checkpoint().path && m_host == workspace().host()) {
         formChanged();
         return;
     }
     m_source = selection().checkpoint();
+    m_host = workspace().host();
     clearLayout(m_job);
     m_rules->hide();
     m_flow->setMessage(tr("Planning…"));
@@ -133,10 +135,16 @@ void ReshapePage::showRefusal(const QString& reason) {
     m_needs->clear();
     m_flowCard->setNote({});
     m_flow->setMessage(tr("There is no plan for this target."));
-    if (selection().summary().whole)
-        addRemark(Tone::Bad, reason);
-    else
+    const InspectReply& source = selection().summary();
+    if (!source.whole) {
         addRemark(Tone::Bad, reason, tr("Why?"), [this] { emit workspace().viewRequested("shards"); });
+    } else if (source.topology.tp > 1 || (m_conversion.reshape && m_conversion.reshape->tp)) {
+        // Further lines are a rule file to fill in, which the editor asks for instead.
+        addRemark(Tone::Bad, reason.section('\n', 0, 0));
+        m_rules->edit(m_source);
+    } else {
+        addRemark(Tone::Bad, reason);
+    }
 }
 
 void ReshapePage::showDryRun(const ConversionReply& reply) {
@@ -171,7 +179,7 @@ void ReshapePage::showObstacle(const Finding& obstacle) {
         remark->layout()->addWidget(
             makeButton(tr("Take the Mean"), [this] { m_form->chooseReplicas(ReplicaChoice::Mean); }));
     } else if (obstacle.code == "missing_rule") {
-        addRemark(Tone::Bad, qt(obstacle.message));
+        addRemark(Tone::Bad, qt(obstacle.message).section('\n', 0, 0));
         m_rules->edit(m_source);
     } else {
         addRemark(Tone::Bad, qt(obstacle.message) + (obstacle.advice.empty() ? "" : '\n' + qt(obstacle.advice)));
@@ -204,7 +212,7 @@ Banner* ReshapePage::addRemark(Tone tone, const QString& text, const QString& ac
 void ReshapePage::addRemarks(Tone tone, const QString& heading, const std::vector<std::string>& lines) {
     QStringList text;
     for (std::size_t line = 0; line < std::min(lines.size(), maxRemarksOfAKind); ++line)
-        text << qt(lines[line]);
+        text << (heading.isEmpty() ? "" : "•  ") + qt(lines[line]);
     if (lines.size() > maxRemarksOfAKind)
         text << tr("and %1 more").arg(lines.size() - maxRemarksOfAKind);
     if (!lines.empty())

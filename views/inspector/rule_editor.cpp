@@ -92,7 +92,7 @@ void RuleEditor::ask(const std::string& ruleFile) {
         m_questions->addWidget(makeLabel(shape.isNull() ? QString() : jsonText(shape), "muted"), line, 1);
         m_questions->addWidget(list, line++, 2);
     }
-    show();
+    setVisible(line > 0);
 }
 
 void RuleEditor::answer(std::size_t rule, const Json& choice) {

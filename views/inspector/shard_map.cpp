@@ -59,7 +59,8 @@ void ShardMap::setRows(ShardRowsReply rows) {
     std::ranges::sort(lengths);
     const QSizeF size(static_cast<double>(lengths.back()), static_cast<double>(lengths.size()));
     const bool byFile = !m_rows.rows.front().file.empty();
-    setFrame({byFile ? 230 : lengths.size() > 1000 ? 92 : 76, 2, 12, 24}, maxPitch);
+    // A few files have their names above them.
+    setFrame({byFile ? (lengths.size() > 6 ? 230 : 16) : lengths.size() > 1000 ? 92 : 76, 2, 12, 24}, maxPitch);
     // Rank 0 of a large ZeRO job also holds the whole model, which would leave the others a sliver each.
     const auto usual = static_cast<double>(lengths[lengths.size() / 2]);
     const bool lopsided = !byFile && usual > 0 && size.width() > 4 * usual;
@@ -367,7 +368,7 @@ void ShardMap::drawGutter(QPainter& painter) const {
             continue;
         if (chosen || !sound)
             painter.fillRect(QRectF(area.left() - 8, top, 4, height), sound ? t.accent : t.bad);
-        if (number % step != 0)
+        if (number % step != 0 || area.left() < 40)
             continue;
         painter.setFont(smallFont(chosen || !sound || pitch() >= pitchForFiles));
         painter.setPen(!sound ? t.bad : chosen ? t.accent : pitch() >= pitchForFiles ? t.text : t.muted);

@@ -56,6 +56,7 @@ ShardsPage::ShardsPage(Workspace& workspace) : CheckpointPage(workspace, "shards
     m_legend->setObjectName("legend");
     setLayout(column({m_findingsCard, {makeSplitter(Qt::Vertical, {{m_mapCard, 72}, {m_piecesCard, 28}}), 1}}));
 
+    setFocusProxy(m_map);
     m_map->onViewChanged = [this] { loadStrips(); };
     m_map->onHover = [this](std::optional<QPointF> point) { hover(point); };
     m_map->onClick = [this](QPointF point) {

@@ -106,7 +106,10 @@ private:
             value->setSizePolicy(QSizePolicy::Ignored, QSizePolicy::Preferred);
             m_facts->addRow(makeLabel(name, "muted"), value);
         };
-        add(tr("Format"), qt(summary.format) + (summary.flavour.empty() ? "" : ", " + qt(summary.flavour)));
+        m_facts->addRow(makeLabel(tr("Format"), "muted"),
+                        makeParagraph(qt(summary.format) + (summary.flavour.empty() || summary.flavour == summary.format
+                                                                ? ""
+                                                                : ", " + qt(summary.flavour))));
         if (!summary.producer.empty())
             add(tr("Written by"), qt(summary.producer));
         if (summary.step)

@@ -109,6 +109,7 @@ TensorPage::TensorPage(Workspace& workspace) : CheckpointPage(workspace, "tensor
     setLayout(column({makeSplitter(
         Qt::Vertical, {{m_mapCard, 70}, {makeSplitter(Qt::Horizontal, {{values, 37}, {m_pickCard, 63}}), 30}})}));
 
+    setFocusProxy(m_map);
     m_map->onViewChanged = [this] { loadTile(); };
     m_map->onHover = [this](std::optional<QPointF> point) { hover(point); };
     const auto pickAt = [this](QPointF point, bool zoom) {

@@ -97,12 +97,16 @@ public:
             m_strip.edges.emplace_back();
             m_strip.tensors.emplace_back();
             m_strip.kinds.emplace_back();
-            m_gathered = m_widest = 0;
+            m_gathered = 0;
+            m_widest = {};
         }
         m_strip.edges.back() = bytes.end;
         m_gathered += bytes.size();
-        if (bytes.size() > m_widest) {
-            m_widest = bytes.size();
+        // Equals take turns in a scattered order. Always the first would hit every eighth tensor, say, and show one
+        // colour.
+        const std::pair claim(bytes.size(), static_cast<unsigned>(tensor) * 2654435761U);
+        if (claim > m_widest) {
+            m_widest = claim;
             m_strip.tensors.back() = tensor;
             m_strip.kinds.back() = kind;
         }
@@ -112,7 +116,7 @@ private:
     MapStrip& m_strip;
     Index m_columnBytes;
     Index m_gathered = 0;
-    Index m_widest = 0;
+    std::pair<Index, unsigned> m_widest;
 };
 
 } // namespace
@@ -268,8 +272,11 @@ std::vector<Atlas::Span> Atlas::spansOf(FileId id) const {
         }
         extendTo(record.offset + record.bytes, useOf(record.slack));
     }
-    for (const LocatedPiece& located : piecesOf(-1))
-        extendTo(cursor + extentOf(located), ByteUse::Tensor, located);
+    // Where they lay is unknown, so they are drawn role by role.
+    for (const auto& [role, dtype] : m_kindKeys)
+        for (const LocatedPiece& located : piecesOf(-1))
+            if (located.content->role == role && located.content->dtype == dtype)
+                extendTo(cursor + extentOf(located), ByteUse::Tensor, located);
     extendTo(m_places[id].bytes.size(), file.status == FileStatus::Ok      ? ByteUse::Header
                                         : file.status == FileStatus::Stray ? ByteUse::Unused
                                                                            : ByteUse::Lost);

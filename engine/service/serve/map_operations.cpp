@@ -37,19 +37,24 @@ fs::path absolutePathOf(std::string path) {
     return hasDots ? fs::canonical(path) : fs::absolute(path);
 }
 
+/// What comes before the number that ends the name; nothing if none does.
+std::optional<std::string> stemBeforeNumber(const fs::path& path) {
+    const std::string name = path.filename();
+    const std::size_t length = name.find_last_not_of("0123456789") + 1;
+    return length < name.size() ? std::optional(name.substr(0, length)) : std::nullopt;
+}
+
 /// The nearest folder above a numbered checkpoint that holds more like it. A Trainer's steps lie two folders deep.
 std::string seriesAround(fs::path checkpoint) {
-    const auto numbered = [](const fs::path& path) {
-        return path.filename().string().find_first_of("0123456789") != std::string::npos;
-    };
-    for (int level = 0; level < 2 && numbered(checkpoint) && fs::is_directory(checkpoint); ++level) {
-        const std::string name = checkpoint.filename();
-        const std::string stem = name.substr(0, name.find_first_of("0123456789"));
+    for (int level = 0; level < 2; ++level) {
+        const std::optional<std::string> stem = stemBeforeNumber(checkpoint);
+        if (!stem)
+            break;
         checkpoint = checkpoint.parent_path();
         std::error_code unreadable;
         Index siblings = 0;
         for (const fs::directory_entry& entry : fs::directory_iterator(checkpoint, unreadable))
-            siblings += numbered(entry.path()) && entry.path().filename().string().starts_with(stem) ? 1 : 0;
+            siblings += stemBeforeNumber(entry.path()) == stem ? 1 : 0;
         if (siblings > 1 && listCheckpoints(checkpoint).size() > 1)
             return checkpoint;
     }
