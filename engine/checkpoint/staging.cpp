@@ -1,5 +1,6 @@
 #include "engine/checkpoint/staging.h"
 
+#include "engine/checkpoint/formats/registry.h"
 #include "engine/support/text.h"
 
 #include <fcntl.h>
@@ -26,6 +27,9 @@ bool isOccupied(const fs::path& path) {
 
 /// Whether writing there would replace a file of the source, or add one that its loader might pick up.
 bool touchesSource(const Layout& source, const fs::path& destination) {
+    for (const TagMarker& marker : tagMarkers())
+        if (!source.tag.empty() && destination == source.folder.parent_path() / marker.file)
+            return true;
     std::set<fs::path> folders;
     for (const File& file : source.files) {
         if (file.path.empty() || file.status == FileStatus::Missing)
@@ -62,6 +66,11 @@ std::vector<Finding> destinationObstacles(const Layout& source, const fs::path& 
             {.code = "destination_in_source",
              .message = fmt::format("{} is inside the source, or holds it; a source is never changed", path.string()),
              .advice = "Choose another destination."}};
+    if (fs::is_other(fs::status(path)))
+        return {
+            {.code = "destination_special",
+             .message = fmt::format("{} is a device, pipe or socket, and the output is not a stream", path.string()),
+             .advice = "Choose a file or folder."}};
     std::vector<Finding> obstacles;
     if (!force && isOccupied(path))
         obstacles.push_back({.code = "destination_exists",

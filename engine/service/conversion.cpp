@@ -36,6 +36,11 @@ TargetOptions targetOf(const ReshapeRequest& request, const Layout& source) {
     if (format != formats().end() && format->wholeTensors)
         refuse("`reshape` writes sharded formats, so give --format deepspeed, universal, dcp or ort; `merge` writes {}",
                format->description);
+    // A second checkpoint of the same step in a save folder could be taken for the latest.
+    const fs::path saves = source.folder.parent_path();
+    if (!request.destination.empty() && !source.tag.empty() && fs::equivalent(request.source.path, saves) &&
+        !resolvedDestination(request.destination).lexically_relative(saves).native().starts_with(".."))
+        refuse("{} is inside the source; choose another destination", request.destination);
     return {.format = name,
             .dp = request.dp,
             .tp = request.tp,

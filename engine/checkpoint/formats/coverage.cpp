@@ -84,6 +84,21 @@ void checkCoverage(Layout& layout) {
     }
 }
 
+void checkExpansion(const Layout& layout) {
+    constexpr Index allowance = Index{4} << 30;
+    constexpr Index factor = 1024;
+    Index stored = 0;
+    for (const File& file : layout.files)
+        stored = checkedAdd(stored, file.stamp.size);
+    Index expanded = 0;
+    for (const Tensor& tensor : layout.tensors)
+        for (const Content& content : tensor.contents)
+            expanded = checkedAdd(expanded, bytesOf(content.dtype, elementsOf(tensor.shape)));
+    if (layout.whole() && (expanded - allowance) / factor > stored)
+        refuse("its views expand {} of files to {} of tensors, over the limit of {} times their size plus {}",
+               formatBytes(stored), formatBytes(expanded), factor, formatBytes(allowance));
+}
+
 void nameLostTensors(Layout& layout) {
     std::unordered_map<std::string_view, FileId> faulty;
     for (FileId file = 0; file < std::ssize(layout.files); ++file)

@@ -178,6 +178,7 @@ std::optional<bool> LayoutBuilder::roundsTo(const Tensor& tensor, const Content&
 Layout LayoutBuilder::finish() {
     layout.tensors.assign(std::make_move_iterator(tensors.all().begin()), std::make_move_iterator(tensors.all().end()));
     checkCoverage(layout);
+    checkExpansion(layout);
     nameLostTensors(layout);
     std::ranges::stable_sort(layout.findings, [](const Finding& a, const Finding& b) {
         if (a.severity != b.severity || a.file.empty() != b.file.empty())

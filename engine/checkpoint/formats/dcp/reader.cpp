@@ -10,14 +10,15 @@
 namespace shardscope::dcp {
 namespace {
 
-/// Puts the value at its path, and makes the dicts and lists on the way.
-void insert(const py::Value& container, std::span<const py::Value> path, const py::Value& value) {
+/// Puts the value at its path, and makes the dicts and lists on the way. `room` is what all lists may still grow by.
+void insert(const py::Value& container, std::span<const py::Value> path, const py::Value& value, Index& room) {
     py::Node& node = *container.node();
     const py::Value child = path.size() == 1 ? value : path[1].isString() ? py::makeDict() : py::makeList({});
     const py::Value* slot = nullptr;
     if (node.kind == py::Kind::List) {
-        if (path.front().integer() < 0 || path.front().integer() > 1'000'000)
-            refuse("a list has an entry at position {}", path.front().integer());
+        if (path.front().integer() < 0 || path.front().integer() >= std::ssize(node.elements) + room)
+            refuse("a list has an entry at position {}, past the limit for all lists together", path.front().integer());
+        room -= std::max<Index>(path.front().integer() + 1 - std::ssize(node.elements), 0);
         node.elements.resize(std::max<std::size_t>(node.elements.size(), path.front().integer() + 1));
         py::Value& element = node.elements[path.front().integer()];
         slot = &(element = element.isNone() ? child : element);
@@ -29,7 +30,7 @@ void insert(const py::Value& container, std::span<const py::Value> path, const p
     if (path.size() > 1 && (slot->kind() != child.kind() || slot->node()->depth != 0))
         refuse("two of its keys lead to the same place");
     if (path.size() > 1)
-        insert(*slot, path.subspan(1), value);
+        insert(*slot, path.subspan(1), value, room);
 }
 
 class Reader {
@@ -56,7 +57,7 @@ public:
                 m_details->outside.emplace(entry.key, entry.path);
                 addWeight(entry.key, entry);
             } else {
-                insert(m_state.other, entry.path, entry.value());
+                insert(m_state.other, entry.path, entry.value(), m_listRoom);
             }
         }
         for (const Entry& entry : m_entries)
@@ -247,6 +248,7 @@ private:
     /// With their final dots.
     std::set<std::string> m_optimizers;
     bool m_isAllModel = false;
+    Index m_listRoom = 1'000'000;
     std::map<std::vector<Index>, std::string> m_byPlaces;
     std::map<std::pair<std::string, std::string>, py::Value> m_groups;
     std::unordered_map<std::string, py::Items> m_scalars;
