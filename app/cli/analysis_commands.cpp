@@ -47,9 +47,10 @@ void printLimited(Rows rows, std::string_view alignment, bool all, std::size_t m
 }
 
 void print(const VerifyReply& reply) {
-    printLine(fmt::format("{}: {}, {}; {} in {}", labelOf(reply.path, reply.step), reply.format,
-                          describeTopology(reply.topology), counted(reply.tensorCount, "tensor"),
-                          counted(reply.fileCount, "file")));
+    if (!reply.format.empty())
+        printLine(fmt::format("{}: {}, {}; {} in {}", labelOf(reply.path, reply.step), reply.format,
+                              describeTopology(reply.topology), counted(reply.tensorCount, "tensor"),
+                              counted(reply.fileCount, "file")));
     printFindings(reply.findings);
     if (reply.deep)
         printLine(fmt::format("Read {}, checked {} and compared the replicas of {}.", formatBytes(reply.bytesRead),

@@ -43,6 +43,12 @@ ReplicaReport checkReplicas(const Layout& layout, std::vector<TensorContent> con
     return report;
 }
 
+Finding unreadableCheckpoint(std::string reason) {
+    return {.code = "unreadable_checkpoint",
+            .message = std::move(reason),
+            .advice = "Restore it, or use another checkpoint."};
+}
+
 bool hasError(const std::vector<Finding>& findings) {
     return std::ranges::find(findings, Severity::Error, &Finding::severity) != findings.end();
 }

@@ -34,6 +34,8 @@ struct ReplicaReport {
 /// Compares the copies of those contents that should have equal ones.
 ReplicaReport checkReplicas(const Layout& layout, std::vector<TensorContent> contents, Task& task);
 
+/// For a checkpoint that is too damaged to open.
+Finding unreadableCheckpoint(std::string reason);
 bool hasError(const std::vector<Finding>& findings);
 /// The most severe first; equals keep their order.
 void rankFindings(std::vector<Finding>& findings);

@@ -128,7 +128,7 @@ public:
             disagree = disagree || (m_layout.state.step &&
                                     std::abs(static_cast<double>(step) - static_cast<double>(m_updates)) > 1);
         }
-        if (disagree)
+        if (disagree && std::ranges::count(m_layout.findings, "step_mismatch", &Finding::code) == 0)
             findings.push_back({.severity = Severity::Warning,
                                 .code = "steps_disagree",
                                 .message = fmt::format("after {}, the optimizer's own step is {}",

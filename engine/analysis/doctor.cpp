@@ -123,9 +123,7 @@ DoctorReply consultDoctor(const DoctorRequest& request, const OpenFunction& open
                 earlierIndex = std::ssize(reply.checkpoints);
             }
         } else {
-            health.findings = {{.code = "unreadable_checkpoint",
-                                .message = patient.error,
-                                .advice = "Use another checkpoint of the series."}};
+            health.findings = {unreadableCheckpoint(patient.error)};
         }
         rankFindings(health.findings);
         health.healthy = !hasError(health.findings);

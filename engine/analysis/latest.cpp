@@ -1,5 +1,6 @@
 #include "engine/analysis/latest.h"
 
+#include "engine/analysis/damage.h"
 #include "engine/analysis/verify.h"
 #include "engine/checkpoint/open.h"
 #include "engine/support/text.h"
@@ -56,7 +57,7 @@ CheckpointVerdict judge(const Candidate& candidate, bool deep, Task& task) {
     } catch (const Error& error) {
         if (error.kind() == Error::Kind::Cancelled)
             throw;
-        verdict.findings = {{.code = "unreadable_checkpoint", .message = error.what()}};
+        verdict.findings = {unreadableCheckpoint(error.what())};
     }
     const auto errors = std::ranges::count(verdict.findings, Severity::Error, &Finding::severity);
     verdict.whole = errors == 0;

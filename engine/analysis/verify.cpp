@@ -31,7 +31,7 @@ void examineEveryByte(const Layout& layout, VerifyReply& reply, Task& task) {
 
 /// Why the format's own loader takes these files at another data-parallel size; empty if it does not.
 std::string_view whyAnySizeLoads(const Layout& layout) {
-    if (layout.format == "dcp")
+    if (layout.format == "dcp" || layout.format == "megatron")
         return "PyTorch cuts the tensors anew as it loads them";
     if (layout.format == "universal")
         return "DeepSpeed cuts the tensors anew if the job sets checkpoint.load_universal";
@@ -133,7 +133,7 @@ std::optional<ResumeVerdict> judgeResumption(const std::shared_ptr<const Layout>
     if (request.format.empty() || lowerCase(request.format) == layout->format) {
         if (job == saved)
             return ResumeVerdict{Resumption::AsIs, "it was saved with " + describeTopology(saved)};
-        Topology resized = saved;
+        Topology resized = layout->format == "dcp" ? job : saved;
         resized.dp = job.dp;
         if (const std::string_view reason = whyAnySizeLoads(*layout); job == resized && !reason.empty())
             return ResumeVerdict{Resumption::AsIs, std::string(reason)};

@@ -1,5 +1,6 @@
 #include "engine/service/analysis_operations.h"
 
+#include "engine/analysis/damage.h"
 #include "engine/analysis/diff.h"
 #include "engine/analysis/doctor.h"
 #include "engine/analysis/latest.h"
@@ -29,7 +30,15 @@ struct OpenProbe {
 } // namespace
 
 VerifyReply handle(const VerifyRequest& request, Context& context) {
-    const std::shared_ptr<const Layout> layout = context.open(request.checkpoint);
+    std::shared_ptr<const Layout> layout;
+    try {
+        layout = context.open(request.checkpoint);
+    } catch (const Error& error) {
+        if (error.kind() != Error::Kind::Finding)
+            throw;
+        layout = std::make_shared<const Layout>(
+            Layout{.folder = request.checkpoint.path, .findings = {unreadableCheckpoint(error.what())}});
+    }
     VerifyReply reply = verifyCheckpoint(*layout, request.deep, context.task);
     reply.resume = judgeResumption(layout, reply.whole, request, jsonTextOf(request.checkpoint.rules));
     return reply;
