@@ -5,6 +5,7 @@ option(SHARDSCOPE_GUI "Build shardscope-gui (Qt 6, QCustomPlot)" ON)
 option(SHARDSCOPE_TRAINING "Build shardscope-worker (libtorch, Open MPI)" ON)
 option(SHARDSCOPE_TESTS "Build the tests and benchmarks (Qt Test)" ON)
 option(SHARDSCOPE_WERROR "Treat compiler warnings as errors" OFF)
+set(SHARDSCOPE_SANITIZERS "" CACHE STRING "What to pass to clang's -fsanitize")
 set(SHARDSCOPE_PYTHON "" CACHE FILEPATH "Python with PyTorch and DeepSpeed, for the interop tests")
 set(SHARDSCOPE_TORCH_PYTHON "${SHARDSCOPE_PYTHON}" CACHE FILEPATH "Python whose PyTorch supplies libtorch")
 
@@ -14,6 +15,12 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+if(SHARDSCOPE_SANITIZERS)
+  add_compile_options(-fsanitize=${SHARDSCOPE_SANITIZERS} -fno-sanitize-recover=all
+    -fsanitize-ignorelist=${PROJECT_SOURCE_DIR}/cmake/sanitizer-ignorelist.txt)
+  add_link_options(-fsanitize=${SHARDSCOPE_SANITIZERS})
+endif()
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(GNUInstallDirs)

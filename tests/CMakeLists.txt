@@ -8,6 +8,9 @@ target_precompile_headers(shardscope_testing PRIVATE <QTest> <filesystem> <funct
 # Tests spend their time in the code under test, and compile twice as fast without optimisation.
 target_compile_options(shardscope_testing PUBLIC -O0)
 
+# The tests with the label `checkpoint`, which the sanitize preset builds and runs.
+add_custom_target(checkpoint_tests)
+
 # shardscope_test(NAME SOURCES ... [LIBRARIES ...] [PROGRAMS ...] [LABELS ...] [OWN_HEADERS]) adds a Qt Test program.
 # PROGRAMS are those that it runs. OWN_HEADERS is for tests whose flags do not fit the shared precompiled header.
 function(shardscope_test name)
@@ -20,6 +23,9 @@ function(shardscope_test name)
   endif()
   if(ARG_PROGRAMS)
     add_dependencies(${name} ${ARG_PROGRAMS})
+  endif()
+  if(checkpoint IN_LIST ARG_LABELS)
+    add_dependencies(checkpoint_tests ${name})
   endif()
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES LABELS "${ARG_LABELS}" TIMEOUT 900 ENVIRONMENT QT_QPA_PLATFORM=offscreen)
@@ -42,3 +48,6 @@ endif()
 add_subdirectory(checkpoint)
 add_subdirectory(window)
 add_subdirectory(runs)
+add_subdirectory(analysis)
+add_subdirectory(bench)
+add_subdirectory(fuzz)

@@ -1,0 +1,54 @@
+// bench_plan STAGE: plans a Llama of 405B parameters from 1,024 ranks to 768, from metadata alone.
+
+#include "engine/checkpoint/plan.h"
+#include "engine/support/text.h"
+
+using namespace shardscope;
+
+namespace {
+
+Layout llama405b() {
+    constexpr Index width = 16'384;
+    constexpr Index hidden = 53'248;
+    constexpr Index vocabulary = 128'256;
+    Layout model{.format = "safetensors", .files = {{.name = "model"}}};
+    ParameterGroup& group = model.state.groups.emplace_back(ParameterGroup{py::makeDict({{"lr", 1e-4}}), {}, 1});
+    const auto add = [&](const std::string& name, const Shape& shape) {
+        group.members.push_back(model.tensors.size());
+        Tensor& tensor = model.tensors.emplace_back(
+            Tensor{.name = name + ".weight", .kind = TensorKind::Trainable, .shape = shape, .group = 0});
+        for (const std::string_view name : {role::weight, role::master, role::expAvg, role::expAvgSq})
+            tensor.content(name, name == role::weight ? DType::BF16 : DType::F32).replicas = {
+                {{wholeSlice(shape), Placement::whole(elementsOf(shape), {})}}};
+    };
+    add("embed_tokens", {vocabulary, width});
+    for (int layer = 0; layer < 126; ++layer)
+        for (const auto& [name, shape] : {std::pair("q_proj", Shape{width, width}),
+                                          {"k_proj", {1024, width}},
+                                          {"v_proj", {1024, width}},
+                                          {"o_proj", {width, width}},
+                                          {"gate_proj", {hidden, width}},
+                                          {"up_proj", {hidden, width}},
+                                          {"down_proj", {width, hidden}},
+                                          {"input_norm", {width}},
+                                          {"attention_norm", {width}}})
+            add(fmt::format("layers.{}.{}", layer, name), shape);
+    add("norm", {width});
+    add("lm_head", {vocabulary, width});
+    return model;
+}
+
+} // namespace
+
+int main(int argc, char** argv) {
+    const int stage = argc > 1 ? std::stoi(argv[1]) : 3;
+    const auto source = std::make_shared<const Layout>(
+        proposeTarget(llama405b(), {.format = "deepspeed", .dp = 1024, .zeroStage = stage}).layout);
+    const Plan plan(source, proposeTarget(*source, {.format = "deepspeed", .dp = 768}));
+    Index fills = 0;
+    for (FileId file = 0; file < std::ssize(plan.target().layout.files); ++file)
+        fills += std::ssize(plan.fillsOf(file));
+    fmt::print("{} in {}, {}, {}\n", formatBytes(plan.outputBytes()),
+               counted(std::ssize(plan.target().layout.files), "file"), counted(fills, "run"),
+               counted(std::ssize(plan.flows()), "rank-to-rank flow"));
+}
