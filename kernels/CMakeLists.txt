@@ -13,3 +13,9 @@ shardscope_library(shardscope_optimizer_kernels LAYER kernels
   PRIVATE PkgConfig::Highway)
 # Without fused multiply-adds every instruction set gives the same bits, and memory is the limit anyway.
 target_compile_options(shardscope_optimizer_kernels PRIVATE -ffp-contract=off)
+
+if(TARGET Cuda::Runtime)
+  shardscope_library(shardscope_cuda_kernels LAYER kernels SOURCES optimizer_cuda.cu PUBLIC Cuda::Runtime)
+  target_compile_options(shardscope_cuda_kernels PRIVATE
+    -fmad=false $<$<BOOL:${SHARDSCOPE_WERROR}>:-Werror=all-warnings>)
+endif()

@@ -4,6 +4,9 @@
 //   Vec       some consecutive floats, with + - * /, splat() and root()
 //   Cursor    walks `count` elements a Vec at a time, and loads and stores at its position
 //   Total     a sum over the elements under a cursor
+//
+// A pass loads its floats first and its gradient last. A GPU thread stops at the branch that widens a gradient, and
+// only the loads before that are in flight together.
 
 SHARDSCOPE_PASS Vec direction(const Rates& rates, Vec weight, Vec momentum, Vec variance) {
     return momentum / (root(variance) + splat(rates.epsilon)) + splat(rates.weightDecay) * weight;
@@ -39,10 +42,12 @@ SHARDSCOPE_PASS void run(const SumSquares pass) {
 SHARDSCOPE_PASS void run(const AdamStep pass) {
     for (Cursor at(pass.count); at.more(); at.advance()) {
         const Vec weight = at.load(pass.state.master);
+        const Vec oldMomentum = at.load(pass.state.expAvg);
+        const Vec oldVariance = at.load(pass.state.expAvgSq);
         const Vec gradient =
             at.load(pass.gradient) * splat(pass.gradientScale) + splat(pass.rates.weightDecay) * weight;
-        Vec momentum = nextMomentum(pass.rates, at.load(pass.state.expAvg), gradient);
-        const Vec variance = nextVariance(pass.rates, at.load(pass.state.expAvgSq), gradient);
+        Vec momentum = nextMomentum(pass.rates, oldMomentum, gradient);
+        const Vec variance = nextVariance(pass.rates, oldVariance, gradient);
         if (pass.mask)
             momentum = at.masked(momentum, pass.mask);
         const Vec denominator = root(variance) / splat(pass.varianceCorrection) + splat(pass.rates.epsilon);
@@ -57,9 +62,11 @@ SHARDSCOPE_PASS void run(const LambMoments pass) {
     Total updates;
     for (Cursor at(pass.count); at.more(); at.advance()) {
         const Vec weight = at.load(pass.state.master);
+        const Vec oldMomentum = at.load(pass.state.expAvg);
+        const Vec oldVariance = at.load(pass.state.expAvgSq);
         const Vec gradient = at.load(pass.gradient) * splat(pass.gradientScale);
-        const Vec momentum = nextMomentum(pass.rates, at.load(pass.state.expAvg), gradient);
-        const Vec variance = nextVariance(pass.rates, at.load(pass.state.expAvgSq), gradient);
+        const Vec momentum = nextMomentum(pass.rates, oldMomentum, gradient);
+        const Vec variance = nextVariance(pass.rates, oldVariance, gradient);
         at.store(momentum, pass.state.expAvg);
         at.store(variance, pass.state.expAvgSq);
         const Vec update = direction(pass.rates, weight, momentum, variance);
@@ -91,10 +98,10 @@ SHARDSCOPE_PASS void run(const Update pass) {
 SHARDSCOPE_PASS void run(const Compensate pass) {
     Total squares;
     for (Cursor at(pass.count); at.more(); at.advance()) {
-        Vec value = pass.momentum ? splat(pass.keep) * at.load(pass.momentum) : splat(0);
-        if (pass.gradient.data)
-            value = value + splat(pass.gain) * at.load(pass.gradient);
-        value = value + at.load(pass.error);
+        const Vec error = at.load(pass.error);
+        const Vec momentum = pass.momentum ? at.load(pass.momentum) : splat(0);
+        const Vec gradient = pass.gradient.data ? at.load(pass.gradient) : splat(0);
+        const Vec value = splat(pass.keep) * momentum + splat(pass.gain) * gradient + error;
         at.store(value, pass.error);
         squares.add(at, value * value);
     }

@@ -1,9 +1,11 @@
 // One training rank: `mpirun shardscope-worker RUN_FOLDER`.
 
+#include "app/worker/out_of_memory.h"
 #include "app/worker/training_run.h"
 #include "engine/support/text.h"
 #include "engine/training/collectives/mpi_transport.h"
 #include "engine/training/cuda_backend.h"
+#include "engine/training/device.h"
 
 #include <malloc.h>
 
@@ -30,6 +32,7 @@ void runRank(const RunFolder& folder) {
     const Attempt attempt = folder.lastAttempt();
     const RunConfig config = configOf(attempt);
     const Cluster cluster(config);
+    requireRepeatableKernels(cluster.device());
     const Communicator& world = cluster.world();
     if (world.size() != attempt.ranks)
         refuse("the run needs {}, and {} were started", counted(attempt.ranks, "rank"), world.size());
@@ -43,8 +46,10 @@ void runRank(const RunFolder& folder) {
         run.emplace(folder, attempt, config, cluster, reporter);
         reporter.record(run->run(stopSignal));
     } catch (const std::exception& error) {
-        fmt::print(stderr, "shardscope-worker, rank {}: {}\n", world.rank(), messageOf(error));
-        reporter.record(EndEvent{run ? run->stepsDone() : attempt.resumeStep, RunState::Failed, messageOf(error)});
+        const auto [phase, step] = run ? run->position() : std::pair<std::string, Index>("start", attempt.resumeStep);
+        const std::string message = explainOutOfMemory(messageOf(error), config, phase, step);
+        fmt::print(stderr, "shardscope-worker, rank {}: {}\n", world.rank(), message);
+        reporter.record(EndEvent{run ? run->stepsDone() : attempt.resumeStep, RunState::Failed, message});
         abortMpi(1);
     }
 }

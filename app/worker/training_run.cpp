@@ -41,12 +41,12 @@ TrainingRun::TrainingRun(const RunFolder& folder, const Attempt& attempt, const 
 void TrainingRun::enter(std::string_view phase, Index step) {
     Index& peak = m_peaks[std::exchange(m_phase, phase)];
     peak = std::max(peak, takePeakBytes(m_engine.state().device));
+    m_phaseStep = step;
     m_reporter.enter(phase, step);
 }
 
 at::Tensor TrainingRun::windows(std::vector<Index> tokens) const {
-    return at::from_blob(tokens.data(), {std::ssize(tokens)}, at::kLong)
-        .to(m_engine.state().device, at::kLong, false, true)
+    return copyTo(m_engine.state().device, at::from_blob(tokens.data(), {std::ssize(tokens)}, at::kLong))
         .view({-1, m_config.data.sequenceLength + 1});
 }
 

@@ -17,6 +17,8 @@ public:
     /// Until the last step, a request, or `stopSignal` being set on any rank. The last step done is saved.
     EndEvent run(const volatile std::sig_atomic_t& stopSignal);
     Index stepsDone() const { return m_engine.counters().steps; }
+    /// The phase that it entered last, and the step of that.
+    std::pair<std::string, Index> position() const { return {m_phase, m_phaseStep}; }
 
 private:
     struct Orders {
@@ -43,6 +45,7 @@ private:
     Engine m_engine;
     BackgroundSaver m_saver;
     std::string m_phase;
+    Index m_phaseStep = 0;
     /// Since the last MemoryEvent.
     std::map<std::string, Index> m_peaks;
 };

@@ -27,7 +27,7 @@ Cluster::Cluster(const RunConfig& config) {
     MpiWorld mpi = startMpi();
     shareCores(mpi.localRanks);
     if (config.device == DeviceChoice::Cuda) {
-        m_device = cuda::select(mpi.localRank, mpi.localRanks);
+        m_device = cuda::select(mpi.localRank);
         mpi.transport = cuda::connect(mpi.transport, m_device, config);
     }
     m_world.emplace(mpi.transport);

@@ -12,7 +12,7 @@ namespace shardscope::training::cuda {
 /// Works without a driver and without MPI.
 DeviceReport report();
 /// Makes this rank's GPU the current one, or refuses with the reason.
-at::Device select(int localRank, int localRanks);
+at::Device select(int localRank);
 /// NCCL, or MPI for device tensors, as the config asks. CPU tensors still go through `mpi`.
 std::shared_ptr<Transport> connect(std::shared_ptr<Transport> mpi, at::Device device, const RunConfig& config);
 

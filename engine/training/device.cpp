@@ -71,6 +71,18 @@ void runPass(at::Device device, const kernels::Pass& pass) {
     device.is_cpu() ? kernels::runVectorized(pass) : cuda::run(device, pass);
 }
 
+at::Tensor copyTo(at::Device device, const at::Tensor& host) {
+    return device.is_cpu() ? host.clone() : host.pin_memory().to(device, host.scalar_type(), /*non_blocking=*/true);
+}
+
+void requireRepeatableKernels(at::Device device) {
+    if (device.is_cpu())
+        return;
+    ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
+    at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+    at::globalContext().setDeterministicFillUninitializedMemory(false);
+}
+
 void countHostTensors() {
     static auto* allocator = new CountingAllocator; // tensors may outlive any static object
     c10::SetCPUAllocator(allocator, 1);

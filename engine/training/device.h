@@ -17,6 +17,11 @@ std::string describe(at::Device device);
 kernels::Numbers numbersOf(const at::Tensor& tensor, Index from = 0);
 void runPass(at::Device device, const kernels::Pass& pass);
 
+/// A copy of a host tensor, for which the host does not wait on a GPU's earlier work.
+at::Tensor copyTo(at::Device device, const at::Tensor& host);
+/// Has libtorch keep to GPU kernels that give the same bits every time, and refuse an operator that has none.
+void requireRepeatableKernels(at::Device device);
+
 /// Puts a counter into libtorch's CPU allocator, for takePeakBytes().
 void countHostTensors();
 /// The most tensor bytes that were live on the device since the last call.

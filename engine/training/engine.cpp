@@ -97,7 +97,8 @@ std::pair<double, double> Engine::measureGradients() {
                 kernels::SumSquares{gradients.numel(), numbersOf(gradients), sums.data_ptr<double>() + weights.size()});
     }
     m_state.world.sum(sums);
-    const at::Tensor totals = sums.cpu();
+    const at::Tensor totals = sums.cpu(); // the one place where a step waits for a GPU
+    m_state.world.settle();
     const double* total = totals.data_ptr<double>();
     const double squares = std::inner_product(weights.begin(), weights.end(), total + 1, 0.0);
     return {total[0] / (ranks * static_cast<double>(m_microBatches)), squares / std::pow(m_counters.scaler.scale, 2)};

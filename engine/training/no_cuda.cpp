@@ -3,7 +3,7 @@
 namespace shardscope::training::cuda {
 namespace {
 
-constexpr auto reason = "shardscope-worker was built without CUDA";
+constexpr auto reason = "shardscope-worker was built without CUDA, because " SHARDSCOPE_NO_CUDA;
 
 } // namespace
 
@@ -11,7 +11,7 @@ DeviceReport report() {
     return {.problem = reason};
 }
 
-at::Device select(int, int) {
+at::Device select(int) {
     refuse(reason);
 }
 

@@ -4,6 +4,8 @@
 //   training_probe DEVICE logits MODEL_FOLDER OUT     writes the fp32 logits of the tokens 0, 7, 14, ... to OUT
 //   training_probe DEVICE awkward FOLDER              compares stages and resumed runs on an awkward model
 //   training_probe DEVICE redistribute FOLDER STAGE   saves FOLDER/before, or resumes that and saves FOLDER/after
+//
+// DEVICE is cpu, or for GPUs the back end: nccl or mpi.
 
 #include "engine/checkpoint/containers/safetensors_file.h"
 #include "engine/runs/config_reader.h"
@@ -207,7 +209,8 @@ int main(int argc, char** argv) {
     const std::vector<std::string> words(argv + 1, argv + argc);
     try {
         RunConfig job;
-        job.device = enumFromName<DeviceChoice>(words.at(0));
+        job.device = words.at(0) == "cpu" ? DeviceChoice::Cpu : DeviceChoice::Cuda;
+        job.backend = words[0] == "nccl" ? CommBackend::Nccl : CommBackend::Mpi;
         const Cluster cluster(job);
         if (words.at(1) == "replay")
             replay(cluster, words.at(2));

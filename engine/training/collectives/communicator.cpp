@@ -9,11 +9,6 @@ namespace {
 
 using enum Collective::Kind;
 
-std::string_view nameOf(Collective::Kind kind) {
-    constexpr std::string_view names[] = {"all_reduce", "reduce_scatter", "all_gather", "all_to_all"};
-    return names[static_cast<int>(kind)];
-}
-
 Index ringBytes(const Collective& collective, int rank, int size) {
     const Index width = collective.buffer.element_size();
     const Index all = collective.buffer.numel() * width;

@@ -48,6 +48,8 @@ public:
 
     [[nodiscard]] Pending start(Collective collective, Purpose purpose) const;
     void run(Collective collective, Purpose purpose) const;
+    /// After results were read from a GPU, and before they are believed: throws if a collective failed on the way.
+    void settle() const { m_traffic->communicationSeconds += m_transport->settle(); }
 
     // For statistics and set-up, on contiguous tensors of any shape and size.
     void sum(const at::Tensor& values) const;

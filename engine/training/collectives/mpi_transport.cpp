@@ -5,6 +5,9 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/thread_pool.h>
 #include <mpi.h>
+#ifdef OPEN_MPI
+#include <mpi-ext.h>
+#endif
 
 #include <cstring>
 #include <future>
@@ -188,6 +191,14 @@ MpiWorld startMpi() {
     check(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host));
     const MpiTransport neighbours(host);
     return {std::make_shared<MpiTransport>(MPI_COMM_WORLD), neighbours.rank(), neighbours.size()};
+}
+
+bool mpiLacksCudaSupport() {
+#ifdef OMPI_HAVE_MPI_EXT_CUDA
+    return MPIX_Query_cuda_support() == 0;
+#else
+    return false;
+#endif
 }
 
 void finishMpi() {

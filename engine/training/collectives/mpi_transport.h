@@ -13,6 +13,8 @@ struct MpiWorld {
 
 /// Once per process. Without a launcher the world is this one rank.
 MpiWorld startMpi();
+/// Whether MPI is known not to take pointers to GPU memory. Only Open MPI tells.
+bool mpiLacksCudaSupport();
 /// Waits for every rank to do the same.
 void finishMpi();
 /// Ends every rank.

@@ -3,6 +3,7 @@
 // What a communication library has to provide. Everything else uses Communicator.
 
 #include "engine/support/arithmetic.h"
+#include "engine/training/collectives/collective_kind.h"
 
 #include <ATen/core/Tensor.h>
 
@@ -16,12 +17,7 @@ inline constexpr Index maxCollectiveElements = (Index{1} << 31) - 1;
 
 /// Tensors are flat and contiguous, on the training device or on the CPU. Reductions are sums.
 struct Collective {
-    enum class Kind : std::uint8_t {
-        AllReduce,     ///< In place.
-        ReduceScatter, ///< In place: this rank's part gets the sum, and the other parts are spoiled.
-        AllGather,     ///< In place: every part gets its owner's values.
-        AllToAll,      ///< Part r goes to rank r, and part r of `output` comes from it.
-    };
+    using Kind = CollectiveKind;
     Kind kind = Kind::AllReduce;
     at::Tensor buffer;
     /// The elements of each rank's part, which lie end to end. They may differ, and may be 0.
@@ -46,6 +42,9 @@ public:
     virtual int size() const = 0;
     /// With `overlap` the caller computes before it waits. Groups of one rank never get here.
     virtual std::unique_ptr<Transfer> start(Collective collective, bool overlap) = 0;
+    /// For collectives that run on a device after wait() has returned. Throws if one has failed, and otherwise returns
+    /// the seconds for which they have held the device up since the last call.
+    virtual double settle() { return 0; }
     /// The ranks that give the same color, in their order here.
     virtual std::shared_ptr<Transport> split(int color) = 0;
 };
