@@ -239,6 +239,9 @@ void checkCombinations(ConfigSection& root, const RunConfig& config) {
     else if (oneBitAdam && stage == 1)
         root.report(Severity::Note, "own_design", "zero_optimization.stage",
                     "1-bit Adam with ZeRO-1 is Shardscope's own design; DeepSpeed refuses this config");
+    if (config.moe.experts > 0 && stage == 0)
+        conflict("zero_optimization.stage", "checkpoints with experts are written only in ZeRO's layout",
+                 "Use stage 1 or 2.");
     if (config.moe.experts > 0 && stage == 3)
         conflict("zero_optimization.stage", "stage 3 would partition experts that are already spread over the ranks",
                  "Use stage 2.");

@@ -15,7 +15,12 @@ PRECISIONS = [
 
 def config_of(stage, **keys):
     zero = {"stage": stage, "reduce_bucket_size": BUCKET, "stage3_param_persistence_threshold": 0}
-    return {"model": gpt2(LAYERS, WIDTH, 4, LENGTH), "steps": 3, "train_batch_size": 2, "zero_optimization": zero} | keys
+    return {
+        "model": gpt2(LAYERS, WIDTH, 4, LENGTH),
+        "steps": 3,
+        "train_batch_size": 2,
+        "zero_optimization": zero,
+    } | keys
 
 
 def peak(events, *phases):
@@ -65,7 +70,9 @@ def experts(options):
     by_group, at_once = (train(options, config_of(2, moe=moe | {"step_by_group": on}, **keys)) for on in (True, False))
     table = Table("Mixture of 16 experts, bf16, ZeRO-2, EP 2", "Measure", "By group", "All at once")
     held = by_group.of("memory")[0]
-    extra = [peak(events, "step") - held["weights"] - held["gradients"] - held["optimizer"] for events in (by_group, at_once)]
+    extra = [
+        peak(events, "step") - held["weights"] - held["gradients"] - held["optimizer"] for events in (by_group, at_once)
+    ]
     table.row("Extra in the step, MB", *megabytes(*extra), target="at most a group's 4 MB", met=extra[0] <= 4 * group)
     saving = 1 - peak(by_group) / peak(at_once)
     peaks = megabytes(peak(by_group), peak(at_once))

@@ -1,3 +1,9 @@
 shardscope_program(training_probe SOURCES training_probe.cpp LIBRARIES shardscope_training)
 shardscope_uses_training(training_probe)
 set_target_properties(training_probe PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+
+shardscope_test(test_training_library SOURCES test_training_library.cpp
+  LIBRARIES shardscope_checkpoint shardscope_token_data PROGRAMS own_module training_probe)
+shardscope_test(test_training_runs SOURCES test_training_runs.cpp
+  LIBRARIES shardscope_checkpoint shardscope_runs PROGRAMS shardscope shardscope-worker)
+shardscope_interop_test(test_training.py)

@@ -108,20 +108,25 @@ private slots:
     }
 
     void compressionErrorKeepsItsEffectOnOtherRanks_data() {
-        QTest::addColumn<QList<int>>("ranksAndStages");
-        QTest::newRow("fewer") << QList{3, 0, 2, 1};
-        QTest::newRow("more") << QList{2, 1, 3, 0};
+        QTest::addColumn<bool>("fromSample");
+        QTest::newRow("from 3 ranks at stage 0 to 2 at stage 1") << false;
+        QTest::newRow("from the sample of 2 ranks at stage 1 to 3 at stage 0") << true;
     }
 
     void compressionErrorKeepsItsEffectOnOtherRanks() {
-        QFETCH(QList<int>, ranksAndStages);
+        QFETCH(bool, fromSample);
         const Scratch scratch;
-        for (const int at : {0, 2})
-            probe(ranksAndStages[at], {"redistribute", scratch.path(), std::to_string(ranksAndStages[at + 1])});
+        const int oldRanks = fromSample ? 2 : 3;
+        const int newRanks = fromSample ? 3 : 2;
+        if (fromSample)
+            scratch.copy(dataPath("training/onebit-adam-zero1-v1"), "before");
+        else
+            probe(oldRanks, {"redistribute", scratch.path(), "0"});
+        probe(newRanks, {"redistribute", scratch.path(), fromSample ? "0" : "1"});
         QCOMPARE(distance(savedValues(scratch / "before"), savedValues(scratch / "after")), 0.0);
-        const SavedValues before = owedToTheMean(scratch / "before/global_step8", ranksAndStages[0]);
+        const SavedValues before = owedToTheMean(scratch / "before/global_step8", oldRanks);
         QVERIFY(std::abs(std::ranges::max(before.at("matrix"))) > 1e-4);
-        QVERIFY(distance(before, owedToTheMean(scratch / "after/global_step8", ranksAndStages[2])) < 1e-7);
+        QVERIFY(distance(before, owedToTheMean(scratch / "after/global_step8", newRanks)) < 1e-7);
     }
 
     void theExampleLearnsAndSaves() {

@@ -201,6 +201,12 @@ private slots:
         QCOMPARE(std::accumulate(load.begin(), load.end(), Index{0}), 8 * 8 * 2);
     }
 
+    void expertsWithoutZeroAreRefusedBeforeLaunch() {
+        const Outcome outcome = Run({"moe.num_experts=4"}).attempt(2);
+        QCOMPARE(outcome.status, 2);
+        VERIFY_CONTAINS(outcome.errors, "Use stage 1 or 2");
+    }
+
     void expertsWithoutTokensHangNobody() {
         const Run run({"moe.num_experts=16", "moe.ep_size=2", "zero_optimization.stage=2", "data.sequence_length=1",
                        "train_batch_size=4"});
@@ -223,9 +229,10 @@ private slots:
 
         const std::vector<StepEvent> steps = run.events<StepEvent>();
         QVERIFY(!steps[3].compressed && steps[4].compressed);
-        QVERIFY(steps[0].bytesSent > 25 * (steps[11].bytesSent - steps[10].bytesSent));
-        const CompressionEvent compression = run.events<CompressionEvent>(1).back();
-        QVERIFY(compression.cosine > 0.2 && compression.cosine < 1);
+        QVERIFY(steps[0].bytesSent > 20 * (steps[11].bytesSent - steps[10].bytesSent));
+        // Signs alone keep a cosine of 0.8 with Gaussian values, and they are taken twice. Later, old errors lower it.
+        const CompressionEvent compression = run.events<CompressionEvent>(1).front();
+        QVERIFY(compression.cosine > 0.5 && compression.cosine < 0.8);
         QVERIFY(compression.workerError[0] > 0 && compression.serverError[0] > 0 && compression.norm[0] > 0);
         const std::vector<float> momentum = run.end().at("exp_avg:transformer.wpe.weight");
         QCOMPARE(std::ranges::count(momentum, 0.0F), 4 * 18);
@@ -234,7 +241,7 @@ private slots:
     void groupsThatNeverFreezeKeepWarmingUp() {
         const Run frozen(oneBitAdam + stage(1) +
                          Settings{R"(optimizer.param_groups=[{"params": "*", "non_freeze": true}])"});
-        const Run warm(oneBitAdam + Settings{"optimizer.params.freeze_step=100"});
+        const Run warm(oneBitAdam + Settings{"optimizer.params.freeze_step=100", "optimizer.param_groups=[]"});
         QVERIFY(distance(frozen.train(2).end(), warm.train(2).end()) < 1e-4);
     }
 

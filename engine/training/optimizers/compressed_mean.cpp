@@ -97,9 +97,6 @@ void CompressedMean::add(const Parameter& parameter, const at::Tensor& momentum,
     Segment& segment = m_segments[index];
     float* error = m_workerError.data_ptr<float>() + segment.span.begin;
     double* squares = m_squares.data_ptr<double>() + index;
-    const auto sample = [&] { return sampleOf(m_workerError.narrow(0, segment.span.begin, parameter.size)); };
-    if (m_diagnose)
-        segment.sample = sample().neg();
     runPass(m_state.device,
             kernels::Compensate{parameter.size, momentum.defined() ? momentum.data_ptr<float>() : nullptr,
                                 static_cast<float>(keep), gradient.defined() ? numbersOf(gradient) : kernels::Numbers(),
@@ -107,7 +104,7 @@ void CompressedMean::add(const Parameter& parameter, const at::Tensor& momentum,
     if (const Index padding = segment.span.size() - parameter.size; padding > 0)
         runPass(m_state.device, kernels::SumSquares{padding, {error + parameter.size}, squares});
     if (m_diagnose)
-        segment.sample.add_(sample());
+        segment.sample = sampleOf(m_workerError.narrow(0, segment.span.begin, parameter.size)).clone();
 }
 
 void CompressedMean::compressAsWorker() {
@@ -271,7 +268,7 @@ void CompressedMean::restore(const SavedState& saved) {
                 continue;
             owed.add_(part(worker, real), 1.0 / saved.ranks());
             const at::Tensor server = file.read("server_error." + name);
-            const Index start = file.values()["server_error_start"][name].integer();
+            const Index start = file.values()["optimizer_state"]["server_error_start"][name].integer();
             if (const Range served = intersect({start, start + server.numel()}, real); !served.empty())
                 part(owed, served).add_(server.narrow(0, 0, served.size()));
         }
