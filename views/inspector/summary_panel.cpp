@@ -78,7 +78,7 @@ public:
         m_verdict->setObjectName("verdict");
         m_facts->setHorizontalSpacing(14);
         m_facts->setVerticalSpacing(4);
-        setLayout(column({column({m_name, m_folder}, 0), m_verdict, m_facts, m_bytes}, 12, 14));
+        setLayout(column({column({m_name, m_folder}, 0), m_verdict, m_facts, m_bytes, Stretch{}}, 12, 14));
         setSizePolicy(QSizePolicy::Preferred, QSizePolicy::Maximum);
         addAction(tr("&Check Every Byte"), {"Ctrl+K"}, this, [this] { checkEveryByte(); })->setObjectName("deep_check");
         connect(&workspace.selection(), &Selection::changed, this, [this](Selection::Changes changes) {
