@@ -14,6 +14,9 @@ namespace {
 
 TargetOptions targetOf(const MergeRequest& request, const Layout&) {
     const std::string extension = lowerCase(fs::path(request.destination).extension().string());
+    for (const std::string_view foreign : {".gguf", ".onnx", ".h5", ".npz", ".ckpt", ".safetensor"})
+        if (extension == foreign)
+            refuse("`merge` writes x.safetensors, x.pt or a folder, and no {} file", foreign);
     TargetOptions options{.format = extension == ".safetensors"                                        ? "safetensors"
                                     : extension == ".pt" || extension == ".pth" || extension == ".bin" ? "torch"
                                                                                                        : "huggingface",

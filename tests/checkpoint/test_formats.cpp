@@ -150,6 +150,7 @@ private slots:
         const Tensors half = merged(source, {"--dtype", "BF16"});
         QVERIFY(half.at("embed.weight").starts_with("BF16[37,12]"));
         QCOMPARE(half.at("seen"), expectedOf("zero3-bf16-dp3").at("seen"));
+        VERIFY_CONTAINS(runShardscope({"merge", source, at("model.gguf")}).errors, "no .gguf file");
         VERIFY_CONTAINS(merged(source, {"--dtype", "int8"}).begin()->first, "--dtype takes");
 
         for (const std::string output : {"model.pt", "folder"}) {

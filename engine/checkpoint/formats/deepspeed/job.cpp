@@ -219,6 +219,10 @@ void Job::stateRequirements() const {
     if (topology.tp * topology.pp > 100)
         builder.warn(
             "DeepSpeed sorts model files as text, so past 100 model-parallel ranks it gives some ranks another's file");
+    if (builder.options.subGroupSize && !isStage3())
+        builder.warn("--sub-group-size has no effect: only ZeRO stage 3 has sub-groups");
+    if (builder.options.maxGroupSize && expertLayers.empty())
+        builder.warn("--max-group-size has no effect: the model has no experts");
     if (saved.hasSideFiles)
         builder.warn("each rank's own state in the side files (random state, local optimizer state) is not kept");
 }
@@ -280,7 +284,7 @@ py::Value Job::addTensor(FileId file, const Local& local, std::string_view role,
 }
 
 py::Value Job::lossScaler() const {
-    const py::Value complete = makeLossScaler(lossScale);
+    py::Value complete = makeLossScaler(lossScale);
     py::Value scaler = source.state.lossScaler;
     if (!scaler.find("cur_scale"))
         return complete;
