@@ -48,7 +48,7 @@ public:
     void operator()() try {
         while (m_events.hasMore())
             for (const Event& event : m_events.read())
-                std::visit([this](const auto& body) { print(body); }, event.body);
+                std::visit([this](const auto& body) { this->print(body); }, event.body);
         std::fflush(stdout);
     } catch (const std::system_error&) {
         return; // The terminal has hung up, and the run must still get to save.

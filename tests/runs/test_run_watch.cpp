@@ -8,6 +8,7 @@
 #include "tests/runs/run_fixtures.h"
 
 #include <cmath>
+#include <random>
 
 using namespace shardscope;
 using namespace shardscope::testing;

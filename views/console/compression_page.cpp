@@ -55,7 +55,7 @@ protected:
         const int lines = std::min(static_cast<int>(m_map.rows.size()), area.height());
         QImage image(area.width(), lines, QImage::Format_ARGB32);
         image.fill(Qt::transparent);
-        std::vector<float> greatest(static_cast<std::size_t>(area.width() * lines), -1);
+        std::vector<float> greatest(static_cast<std::size_t>(Index{lines} * area.width()), -1);
         for (std::size_t column = 0; column < m_map.columns.size(); ++column) {
             const auto pixel = [&](std::size_t at) {
                 return static_cast<int>(
@@ -68,7 +68,7 @@ protected:
                 const QRgb colour =
                     std::isinf(value) ? theme().nan.rgb() : sequentialColour((value - scale.lower) / scale.size());
                 for (int x = std::max(0, pixel(column)); x < end; ++x)
-                    if (float& best = greatest[static_cast<std::size_t>(y * area.width() + x)]; value > best) {
+                    if (float& best = greatest[static_cast<std::size_t>(Index{y} * area.width() + x)]; value > best) {
                         best = value;
                         image.setPixel(x, y, colour);
                     }

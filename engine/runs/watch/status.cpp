@@ -232,7 +232,7 @@ void requestStop(const RunFolder& run, int attempt) {
 }
 
 RunStatus steer(const RunFolder& run, RunRequest action, bool wait, Task& task) {
-    const RunStatus before = statusOf(run);
+    RunStatus before = statusOf(run);
     if (before.state != RunState::Running) {
         if (action == RunRequest::Save)
             refuse("the run has {}, and has nothing new to save", nameOf(before.state));
