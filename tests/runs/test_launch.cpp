@@ -137,7 +137,7 @@ private slots:
         QVERIFY(signalProcess(processOfRank(1), number));
         QCOMPARE(command.waitFor(120s).value().code, 1);
         QCOMPARE(std::ranges::count(processes, Liveness::Alive, livenessOf), 0);
-        std::string output = readFile(*m_scratch / "output");
+        const std::string output = readFile(*m_scratch / "output");
         VERIFY_CONTAINS(output, fmt::format("rank 1 on {} {}", hostName(), verdict.toStdString()));
         VERIFY_CONTAINS(output, "last collective");
         const Json status = statusOfRun(m_run);
@@ -186,7 +186,7 @@ private slots:
         VERIFY_CONTAINS(refusalOf({"--set", "model.n_embd=65536", "--set", "model.n_layer=1000"}),
                         "each rank needs about");
         qputenv("CUDA_VISIBLE_DEVICES", "-1");
-        std::string noGpu = refusalOf({"--device", "cuda"});
+        const std::string noGpu = refusalOf({"--device", "cuda"});
         qunsetenv("CUDA_VISIBLE_DEVICES");
         VERIFY_CONTAINS(noGpu, "CUDA cannot be used: ");
         VERIFY_CONTAINS(train({"--dry-run"}).output, "Parameters  6,320");

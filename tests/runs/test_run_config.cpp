@@ -260,7 +260,7 @@ private slots:
 
     void writesABatchScriptThatKeepsTextAsText() {
         const RunFolder run("/runs/it's $HOME\n#SBATCH --x");
-        std::string script = slurmScript({"gpu", 2, 4, "1-12", "lab"}, 8, run);
+        const std::string script = slurmScript({"gpu", 2, 4, "1-12", "lab"}, 8, run);
         for (const char* line :
              {"--nodes=2\n", "--ntasks-per-node=4\n", "--gres=gpu:4\n", "--partition=gpu\n", "--account=lab\n",
               "--time=1-12\n", "--signal=B:USR1@600\n", "--job-name=it_s__HOME__SBATCH_--x\n"})
