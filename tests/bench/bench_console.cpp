@@ -6,6 +6,8 @@
 #include "views/common/theme.h"
 #include "views/console/step_chart.h"
 
+#include <random>
+
 using namespace shardscope;
 using namespace shardscope::testing;
 

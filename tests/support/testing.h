@@ -10,8 +10,8 @@
 /// Fails unless `text` contains `part`, and shows both.
 #define VERIFY_CONTAINS(text, part)                                                                                    \
     do {                                                                                                               \
-        const std::string haystack(text);                                                                              \
-        const std::string needle(part);                                                                                \
+        const auto& haystack = std::string(text);                                                                      \
+        const auto& needle = std::string(part);                                                                        \
         QVERIFY2(haystack.find(needle) != std::string::npos, ("'" + needle + "' is not in: " + haystack).c_str());     \
     } while (false)
 
