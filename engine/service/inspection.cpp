@@ -16,29 +16,32 @@ TensorInfo infoOf(const Tensor& tensor) {
     return info;
 }
 
-/// Counts by parts rather than by pieces, of which a large job has tens of millions.
+/// Unless files are lost, it counts by parts rather than by pieces, of which a large job has tens of millions.
 class ByteCounter {
 public:
-    explicit ByteCounter(const Layout& layout) : m_layout(layout) {
+    explicit ByteCounter(const Layout& layout) : m_layout(layout), m_isWhole(layout.whole()) {
         for (const File& file : layout.files)
             for (const Record& record : file.records)
-                m_slack[record.slack] = checkedAdd(m_slack[record.slack], record.bytes);
+                if (file.status == FileStatus::Ok)
+                    m_slack[record.slack] = checkedAdd(m_slack[record.slack], record.bytes);
     }
 
     /// Returns the bytes of the tensor's own elements.
     Index add(const Part& part, DType dtype) {
         Index used = 0;
+        const std::vector<Block>& blocks = part.slice->blocks;
+        const bool isUnpadded = blocks.size() == 1 && blocks.front().box.size == part.slice->shape;
         const auto addRange = [&](const Address& address, Range range) {
-            Index elements = 0;
-            for (const Block& block : blocksIn(*part.slice, range))
+            Index elements = isUnpadded ? range.size() : 0;
+            for (const Block& block : isUnpadded ? std::vector<Block>() : blocksIn(*part.slice, range))
                 elements += elementsOf(block.box.size);
             used += bytesOf(dtype, elements);
-            if (address.record < 0)
+            if (address.record < 0 || m_layout.files[address.file].status != FileStatus::Ok)
                 return;
             m_slack[m_layout.files[address.file].records[address.record].slack] -= bytesOf(dtype, range.size());
             m_slack[Record::Slack::Padding] += bytesOf(dtype, range.size() - elements);
         };
-        if (!part.placement.shards())
+        if (!part.placement.shards() || !m_isWhole)
             part.placement.forEachPiece([&](const Piece& piece) { addRange(piece.address, piece.range); });
         else if (const Range shards = part.placement.shardsUsed(); !shards.empty())
             addRange(part.placement.pieceInShard(shards.begin).address, {0, elementsOf(part.slice->shape)});
@@ -49,6 +52,7 @@ public:
 
 private:
     const Layout& m_layout;
+    bool m_isWhole;
     std::map<Record::Slack, Index> m_slack;
 };
 

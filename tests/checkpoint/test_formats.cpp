@@ -273,6 +273,10 @@ private slots:
         QCOMPARE(reply["padding_bytes"].integer(), 9 * 12);
         QVERIFY(reply["unused_bytes"].integer() >= 9 * 2);
         QCOMPARE(reply["state"]["epoch"].integer(), 7);
+
+        const fs::path damaged = m_scratch->copy(checkpointCase("zero2-fp16-dp4"));
+        fs::remove(damaged / "global_step3/zero_pp_rank_1_mp_rank_00_optim_states.pt");
+        QCOMPARE(runShardscope({"inspect", damaged, "--json"}).json()["padding_bytes"].integer(), 9 * 12);
     }
 
     void ranksAreOrderedAsNumbers() {

@@ -173,12 +173,9 @@ private:
         return m_config.optimizer.compresses() ? m_census.padded * (4 + 4 / m_ranks + 1.0 / 8) : 0;
     }
 
+    /// A step by groups upcasts inside its kernel.
     double upcastBytes() const {
-        const MoeConfig& moe = m_config.moe;
-        if (moe.experts == 0 || m_gradient == 4)
-            return 0;
-        const double group = std::min(m_census.experts, static_cast<double>(moe.maxGroupSize)) / m_replicas;
-        return 4 * (moe.stepByGroup ? std::max(group, m_census.dense / m_ranks) : m_share);
+        return m_config.moe.experts == 0 || m_gradient == 4 || m_config.moe.stepByGroup ? 0 : 4 * m_share;
     }
 
     const RunConfig& m_config;

@@ -50,14 +50,20 @@ bool hasRankModels(const Reading& reading) {
     return timeOf("zero_pp_rank_") > timeOf("mp_rank_");
 }
 
-/// The first file that reads, without adding it to the layout: the topology decides which files belong.
-py::Value firstReadable(const Reading& reading, const std::vector<std::string>& names) {
+/// A file that is read before it is added to the layout: the topology decides which files belong.
+struct EarlyFile {
+    std::string name;
+    FileStamp stamp;
+    TorchFile content;
+};
+
+EarlyFile firstReadable(const Listing& listing, const std::vector<std::string>& names) {
     for (const std::string& name : names) {
         try {
-            const FileHandle file = FileHandle::openToRead(
-                reading.builder.listing.files.contains(name) ? reading.builder.listing.files.at(name) : fs::path());
-            if (py::Value root = readTorchFile(ByteSource(file, 0, file.stamp().size)).root; root.isMapping())
-                return root;
+            const FileHandle file = FileHandle::openToRead(listing.has(name) ? listing.files.at(name) : fs::path());
+            EarlyFile early{name, file.stamp(), readTorchFile(ByteSource(file, 0, file.stamp().size))};
+            if (early.content.root.isMapping())
+                return early;
         } catch (const Error&) {
             continue; // reported when the file is read in its turn
         }
@@ -118,7 +124,7 @@ void readTopology(Reading& reading, const py::Value& shard) {
     reading.details->layerFilesHaveModelAxis = !inventory.layers.empty() || inventory.layersWithoutAxis.empty();
 }
 
-void loadModelFiles(Reading& reading) {
+void loadModelFiles(Reading& reading, const EarlyFile& head) {
     LayoutBuilder& builder = reading.builder;
     const Topology& topology = reading.topology();
     const int copies = reading.stage3 ? topology.dp : 1;
@@ -140,7 +146,13 @@ void loadModelFiles(Reading& reading) {
                 otherRoots.push_back(&rank.roots[dp]);
             }
         }
-        rank.roots.front() = builder.loadTorch(rank.files.front());
+        if (File& file = builder.layout.files[rank.files.front()]; file.name == head.name) {
+            file.stamp = head.stamp;
+            file.records = head.content.records;
+            rank.roots.front() = head.content.root;
+        } else {
+            rank.roots.front() = builder.loadTorch(rank.files.front());
+        }
     }
     builder.loadTorch(others, [&](std::size_t index, const py::Value& root) { *otherRoots[index] = root; });
 }
@@ -320,19 +332,20 @@ void run(Reading reading) {
     std::vector<std::string> names;
     for (const std::vector<int>& at : reading.stage3 ? inventory.rankModels : inventory.models)
         names.push_back(reading.stage3 ? rankModelFileName(at[0], at[1]) : modelFileName(at[0]));
-    reading.head = firstReadable(reading, names);
+    const EarlyFile head = firstReadable(reading.builder.listing, names);
+    reading.head = head.content.root;
     const bool bf16 = usesBf16(reading);
     names.clear();
     for (const std::vector<int>& at : bf16 ? inventory.bf16Shards : inventory.shards)
         names.push_back(shardFileName(bf16, at[0], at[1]));
-    const py::Value shard = firstReadable(reading, names);
+    const py::Value shard = firstReadable(reading.builder.listing, names).content.root;
     refuseUnsupported(reading, shard);
     if (inventory.models.empty() && shard["optimizer_state_dict"].find("fp32_flat_groups"))
         reading.stage3 = true;
     readTopology(reading, shard);
     readStage(reading, shard);
 
-    loadModelFiles(reading);
+    loadModelFiles(reading, head);
     rejectModelFilesOfOtherSaves(reading);
     chooseRoots(reading);
     const bool isWrapped = reading.head["optimizer"].isMapping();
