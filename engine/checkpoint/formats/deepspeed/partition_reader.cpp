@@ -281,7 +281,7 @@ private:
     }
 
     void undoRoundRobin() {
-        if (m_reading.stage3 || m_details.bf16Optimizer || m_topology.zeroStage == 3)
+        if (m_details.bf16Optimizer || (m_topology.zeroStage != 1 && m_topology.zeroStage != 2))
             return;
         // A config that was given as a path is saved as that path. The model's own order then tells.
         const auto inModelOrder = [&](const NamedShapes& members) {

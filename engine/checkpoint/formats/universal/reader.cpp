@@ -192,8 +192,8 @@ void read(LayoutBuilder& builder) {
              .message = "this was converted from a run with round_robin_gradients, whose order DeepSpeed's converter "
                         "gets wrong",
              .advice = "Convert the original checkpoint with Shardscope, and compare the two with `shardscope diff`."});
-    if (details.pipeline && deepspeed::Inventory(builder.listing).names.size() ==
-                                static_cast<std::size_t>(builder.layout.topology.tp * builder.layout.topology.pp))
+    if (details.pipeline && std::ssize(deepspeed::Inventory(builder.listing).names) ==
+                                Index{builder.layout.topology.tp} * builder.layout.topology.pp)
         builder.report(
             {.severity = Severity::Note,
              .code = "no_layer_files",
