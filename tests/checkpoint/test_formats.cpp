@@ -282,6 +282,7 @@ private slots:
     void ranksAreOrderedAsNumbers() {
         const Outcome many = reshape(checkpointCase("zero2-bf16-dp3"), at("dp256"), {"--dp", "256"});
         VERIFY_STATUS(many, 0);
+        QCOMPARE(runShardscope({"inspect", at("dp256"), "--json"}).json()["producer"].string(), "Shardscope");
         QCOMPARE(reshape(at("dp256"), at("dp128"), {"--dp", "128", "--zero-stage", "3"}).status, 0);
         QCOMPARE(differences(merged(at("dp128")), expectedOf("zero2-bf16-dp3")), "");
 

@@ -208,7 +208,7 @@ void Job::stateRequirements() const {
     if (groups.empty())
         builder.require("load_checkpoint(load_module_only=True): there is no optimizer state");
     else
-        builder.require(fmt::format("the same {}, with their parameters in the same order",
+        builder.require(fmt::format("{}, with the same parameters in the same order",
                                     counted(std::ssize(groups), "optimizer group")));
 
     const bool keepsRanks = topology.tp == source.topology.tp && topology.pp == source.topology.pp && !isStage3() &&
@@ -334,7 +334,7 @@ py::Value Job::modelRoot(Coordinates at, py::Items items) const {
                                {"mp_world_size", topology.tp * topology.pp},
                                {"checkpoint_parallel_dimensions",
                                 py::makeDict({{"pp_degree", topology.pp}, {"tp_degree", topology.tp}})},
-                               {"ds_version", writtenVersion}});
+                               {"ds_version", fmt::format("{}+shardscope", writtenVersion)}});
     std::vector<std::string_view> taken;
     for (const auto& [key, value] : items)
         taken.push_back(key.string());

@@ -294,8 +294,8 @@ void describe(Reading& reading) {
           std::pair(reading.details->roundRobin, "round robin"), std::pair(reading.details->pipeline, "pipeline"),
           std::pair(reading.head["num_experts"].truth(), "experts")})
         layout.flavour += applies ? fmt::format(", {}", text) : "";
-    if (reading.head["ds_version"].isString())
-        layout.producer = "DeepSpeed " + reading.head["ds_version"].string();
+    if (const py::Value& version = reading.head["ds_version"]; version.isString())
+        layout.producer = version.string().ends_with("+shardscope") ? "Shardscope" : "DeepSpeed " + version.string();
     layout.tag = layout.folder.filename();
     layout.details = reading.details;
 }
