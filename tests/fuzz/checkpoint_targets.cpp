@@ -60,7 +60,7 @@ std::string originalOf(const Victim& victim) {
 /// Opens it, reads every value, and plans a conversion.
 void exercise(const Victim& victim, std::string_view content) {
     static const Workbench workbench;
-    const auto layout = std::make_shared<const Layout>(openCheckpoint(workbench.place(victim, content)));
+    auto layout = std::make_shared<const Layout>(openCheckpoint(workbench.place(victim, content)));
     requireWhole(*layout);
     Task task;
     consultDoctor({{{}}}, [&](const CheckpointRef&) { return layout; }, task);

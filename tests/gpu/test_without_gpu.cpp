@@ -13,6 +13,7 @@
 
 #include <future>
 #include <numeric>
+#include <random>
 
 using namespace shardscope;
 using namespace shardscope::testing;

@@ -124,7 +124,8 @@ private:
 
 Pending::Pending(Backend* backend, std::int64_t id) : m_backend(backend), m_id(id) {}
 
-Pending::Pending(Pending&& other) noexcept : m_backend(other.m_backend), m_id(std::exchange(other.m_id, 0)) {}
+Pending::Pending(Pending&& other) noexcept
+    : m_backend(std::move(other.m_backend)), m_id(std::exchange(other.m_id, 0)) {}
 
 Pending& Pending::operator=(Pending&& other) noexcept {
     const Pending previous(std::move(*this));

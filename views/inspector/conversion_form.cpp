@@ -212,7 +212,7 @@ Conversion ConversionForm::conversion(const CheckpointRef& source) const {
                        .memory = bytesIn(*m_memory)};
     if (m_merge->isChecked()) {
         // The name decides what is written, so it must agree with the choice above it.
-        const QString wanted = endings[m_container->currentIndex()];
+        const QString& wanted = endings[m_container->currentIndex()];
         const auto found = std::ranges::find_if(
             endings, [&](const QString& ending) { return qt(destination).endsWith(ending, Qt::CaseInsensitive); });
         if (*found != wanted)
