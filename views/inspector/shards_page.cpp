@@ -30,7 +30,7 @@ private:
     void recolour();
     void probe(QPointF point, Pending& pending, std::function<void(const std::optional<PieceInfo>&)> onPiece);
     void hover(std::optional<QPointF> point);
-    void select(const PieceInfo& piece);
+    void select(PieceInfo chosen);
 
     ShardMap* m_map = new ShardMap([this]() -> const CatalogReply& { return selection().catalog(); });
     Legend* m_legend = new Legend;
@@ -243,9 +243,8 @@ void ShardsPage::hover(std::optional<QPointF> point) {
         show({});
 }
 
-void ShardsPage::select(const PieceInfo& piece) {
-    // Copies, because selecting another tensor replaces the pieces.
-    const PieceInfo chosen = piece;
+/// By value, because selecting another tensor replaces the pieces.
+void ShardsPage::select(PieceInfo chosen) {
     selection().setRank(chosen.rank);
     if (chosen.use == ByteUse::Tensor)
         selection().setElement(chosen.tensor, chosen.role, {});
