@@ -14,3 +14,9 @@ shardscope_program(shardscope
     train_command.cpp
     window_commands.cpp
   LIBRARIES shardscope_serve CLI11::CLI11)
+
+# Opening a checkpoint of many tensors is mostly small allocations, and takes twice as long with glibc's allocator.
+if(SHARDSCOPE_MIMALLOC)
+  find_package(mimalloc REQUIRED)
+  target_link_libraries(shardscope PRIVATE mimalloc)
+endif()

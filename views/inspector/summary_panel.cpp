@@ -106,10 +106,12 @@ private:
             value->setSizePolicy(QSizePolicy::Ignored, QSizePolicy::Preferred);
             m_facts->addRow(makeLabel(name, "muted"), value);
         };
-        m_facts->addRow(makeLabel(tr("Format"), "muted"),
-                        makeParagraph(qt(summary.format) + (summary.flavour.empty() || summary.flavour == summary.format
-                                                                ? ""
-                                                                : ", " + qt(summary.flavour))));
+        const bool hasFlavour = !summary.flavour.empty() && summary.flavour != summary.format;
+        const QString format = qt(summary.format) + (hasFlavour ? ", " + qt(summary.flavour) : "");
+        // Two rows, because a form clips a label that wraps.
+        add(tr("Format"), format.section(", ", 0, 2));
+        if (const QString rest = format.section(", ", 3); !rest.isEmpty())
+            add(tr("With"), rest);
         if (!summary.producer.empty())
             add(tr("Written by"), qt(summary.producer));
         if (summary.step)
