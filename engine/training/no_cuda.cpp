@@ -1,5 +1,10 @@
 #include "engine/training/cuda_backend.h"
 
+// The build gives the reason. The linter sees this file in a build with CUDA too.
+#ifndef SHARDSCOPE_NO_CUDA
+#define SHARDSCOPE_NO_CUDA "it was switched off"
+#endif
+
 namespace shardscope::training::cuda {
 namespace {
 
