@@ -2,6 +2,7 @@
 
 #include "engine/checkpoint/containers/crc32.h"
 #include "engine/checkpoint/containers/safetensors_file.h"
+#include "engine/checkpoint/formats/deepspeed/names.h"
 
 #include <ATen/ops/empty.h>
 
@@ -24,7 +25,7 @@ DType dtypeOf(const at::Tensor& tensor) {
 }
 
 fs::path SideFile::pathIn(const fs::path& tagFolder, int rank) {
-    return tagFolder / fmt::format("shardscope_rank_{}.safetensors", rank);
+    return tagFolder / deepspeed::sideFileName(rank);
 }
 
 void SideFile::write(const fs::path& path, const std::vector<NamedTensor>& tensors, const Json& values) {
