@@ -1,8 +1,5 @@
 # Decides whether to build for GPUs. Sets SHARDSCOPE_NO_CUDA to the reason if not; otherwise enables the language and
-# imports Cuda::Runtime, Cuda::Nccl and LibTorch::Cuda.
-#
-# The runtime and NCCL are the very files that libtorch loads, never the toolkit's: a process holds one library of
-# each name, and libtorch may need a newer one.
+# imports Cuda::Runtime, Cuda::Nccl and LibTorch::Cuda, and sets NCCL_VERSION.
 
 include(CheckLanguage)
 
@@ -23,12 +20,7 @@ endfunction()
 
 function(shardscope_import_cuda)
   string(REGEX MATCH "^[0-9]+" major ${LIBTORCH_CUDA_VERSION})
-  execute_process(COMMAND ldd ${LIBTORCH_ROOT}/lib/libtorch_cuda.so OUTPUT_VARIABLE loaded)
-  foreach(name cudart nccl)
-    if(loaded MATCHES "lib${name}\\.so[.0-9]* => (/[^\n]*) \\(0x")
-      cmake_path(SET ${name} NORMALIZE "${CMAKE_MATCH_1}")
-    endif()
-  endforeach()
+  shardscope_find_cuda_libraries(${LIBTORCH_ROOT})
   cmake_path(GET nccl PARENT_PATH nccl_folder)
   find_path(nccl_headers nccl.h HINTS ${nccl_folder}/../include NO_CACHE)
 
@@ -38,19 +30,14 @@ function(shardscope_import_cuda)
     set(SHARDSCOPE_NO_CUDA "the CUDA runtime or the NCCL of its libtorch was not found")
   else()
     message(STATUS "CUDA ${CMAKE_CUDA_COMPILER_VERSION} with ${nccl}")
-    add_library(Cuda::Runtime SHARED IMPORTED GLOBAL)
-    set_target_properties(Cuda::Runtime PROPERTIES
-      IMPORTED_LOCATION ${cudart} INTERFACE_INCLUDE_DIRECTORIES "${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}")
-    # An RPATH, unlike a RUNPATH, comes before a toolkit's NCCL on LD_LIBRARY_PATH.
-    add_library(Cuda::Nccl SHARED IMPORTED GLOBAL)
-    set_target_properties(Cuda::Nccl PROPERTIES
-      IMPORTED_LOCATION ${nccl} INTERFACE_INCLUDE_DIRECTORIES ${nccl_headers}
-      INTERFACE_LINK_OPTIONS LINKER:--disable-new-dtags)
-    # Only streams and the allocator. The operators are in libtorch_cuda, which is loaded when a GPU is asked for.
-    add_library(LibTorch::Cuda SHARED IMPORTED GLOBAL)
-    set_target_properties(LibTorch::Cuda PROPERTIES IMPORTED_LOCATION ${LIBTORCH_ROOT}/lib/libc10_cuda.so)
+    shardscope_import_cuda_libraries(${LIBTORCH_ROOT} ${cudart} ${nccl})
+    target_include_directories(Cuda::Runtime INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+    target_include_directories(Cuda::Nccl INTERFACE ${nccl_headers})
+    file(STRINGS ${nccl_headers}/nccl.h lines REGEX "^#define NCCL_(MAJOR|MINOR|PATCH) ")
+    string(REGEX MATCHALL "[0-9]+" numbers "${lines}")
+    list(JOIN numbers . NCCL_VERSION)
   endif()
-  return(PROPAGATE SHARDSCOPE_NO_CUDA)
+  return(PROPAGATE SHARDSCOPE_NO_CUDA NCCL_VERSION)
 endfunction()
 
 shardscope_find_cuda()

@@ -1,5 +1,4 @@
-# Imports libtorch from the PyTorch of SHARDSCOPE_TORCH_PYTHON as the target LibTorch::Cpu. The wheel's own
-# TorchConfig.cmake insists on a CUDA toolkit and loads a gigabyte of CUDA libraries into every rank.
+# Imports libtorch from the PyTorch of SHARDSCOPE_TORCH_PYTHON as the target LibTorch::Cpu.
 # Sets LIBTORCH_ROOT, LIBTORCH_VERSION and LIBTORCH_CUDA_VERSION (empty for a CPU-only wheel).
 
 if(NOT SHARDSCOPE_TORCH_PYTHON)
@@ -29,15 +28,5 @@ if(LIBTORCH_VERSION VERSION_LESS 2.11)
 endif()
 message(STATUS "libtorch ${LIBTORCH_VERSION}: ${LIBTORCH_ROOT}")
 
-# The wheel's include folder also has its own fmt, protobuf and more, which would hide the system's.
-set(headers ${PROJECT_BINARY_DIR}/libtorch)
-file(MAKE_DIRECTORY ${headers})
-foreach(folder ATen c10 caffe2 torch)
-  file(CREATE_LINK ${LIBTORCH_ROOT}/include/${folder} ${headers}/${folder} SYMBOLIC)
-endforeach()
-
-add_library(LibTorch::Cpu SHARED IMPORTED GLOBAL)
-set_target_properties(LibTorch::Cpu PROPERTIES
-  IMPORTED_LOCATION ${LIBTORCH_ROOT}/lib/libtorch_cpu.so
-  INTERFACE_INCLUDE_DIRECTORIES "${headers};${headers}/torch/csrc/api/include"
-  INTERFACE_LINK_LIBRARIES ${LIBTORCH_ROOT}/lib/libc10.so)
+include(ImportLibTorch)
+shardscope_import_libtorch(${LIBTORCH_ROOT})

@@ -1,8 +1,6 @@
 // Trains a module of your own with ZeRO-3: mpirun -np 2 own_module SAVE_FOLDER
 
-#include "engine/training/block.h"
-#include "engine/training/engine.h"
-
+#include <shardscope/training.h>
 #include <torch/nn/modules/linear.h>
 
 using namespace shardscope;

@@ -1,5 +1,6 @@
 pkg_check_modules(Highway REQUIRED IMPORTED_TARGET GLOBAL libhwy)
 
+shardscope_library(shardscope_instruction_sets LAYER kernels SOURCES instruction_sets.cpp PRIVATE PkgConfig::Highway)
 shardscope_library(shardscope_convert LAYER kernels SOURCES convert.cpp PRIVATE PkgConfig::Highway)
 
 shardscope_library(shardscope_statistics_kernels LAYER kernels

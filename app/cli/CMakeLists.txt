@@ -4,11 +4,14 @@ shardscope_program(shardscope
   SOURCES
     analysis_commands.cpp
     command_line.cpp
+    completion_command.cpp
     convert_commands.cpp
     demo_command.cpp
     inspect_command.cpp
     inspect_values.cpp
     main.cpp
+    manual_command.cpp
+    portable_copy_command.cpp
     run_commands.cpp
     terminal.cpp
     train_command.cpp

@@ -20,8 +20,13 @@ struct Option {
                  std::optional<Index>*, std::optional<double>*>
         value;
     std::string help;
-    /// How the help text calls the value.
+    /// How the help text calls the value. Words joined by `|` are its choices, which the shells complete.
     std::string placeholder = {};
+
+    bool isPositional() const { return !name.starts_with('-'); }
+    bool isFlag() const { return std::holds_alternative<bool*>(value); }
+    bool repeats() const { return std::holds_alternative<std::vector<std::string>*>(value); }
+    std::string bareName() const { return name.starts_with('[') ? name.substr(1, name.size() - 2) : name; }
 };
 
 struct Command {

@@ -1,5 +1,6 @@
 #include "app/cli/command.h"
 #include "app/cli/terminal.h"
+#include "engine/service/installation.h"
 #include "engine/support/text.h"
 
 #include <CLI/CLI.hpp>
@@ -41,11 +42,10 @@ void addCommand(CLI::App& program, const Command& command) {
     CLI::App& app = *program.add_subcommand(command.name, command.summary);
     app.group(command.summary.empty() ? "" : "Commands");
     for (const Option& option : command.options) {
-        const bool optional = option.name.starts_with('[');
-        const std::string name = optional ? option.name.substr(1, option.name.size() - 2) : option.name;
+        const std::string name = option.bareName();
         CLI::Option* bound = std::visit(OptionBinder{app, name, option.help}, option.value);
-        if (!name.starts_with('-'))
-            bound->required(!optional)->type_name("");
+        if (option.isPositional())
+            bound->required(!option.name.starts_with('['))->type_name("");
         if (!option.placeholder.empty())
             bound->type_name(option.placeholder);
     }
@@ -53,7 +53,8 @@ void addCommand(CLI::App& program, const Command& command) {
 
 int parseAndRun(const std::vector<Command>& commands, int argc, char** argv) {
     CLI::App program("Inspect, reshape and train sharded checkpoints.", "shardscope");
-    program.set_version_flag("--version", fmt::format("shardscope {}", programVersion()));
+    program.set_version_flag("--version", std::function([] { return printable(describeInstallation(), true); }),
+                             "Print the version and what is built in, and exit");
     program.require_subcommand(0, 1);
     for (const Command& command : commands)
         addCommand(program, command);

@@ -2,9 +2,9 @@
 #include "app/cli/run_commands.h"
 #include "app/cli/window_commands.h"
 #include "engine/runs/launch/examples.h"
-#include "engine/runs/launch/run_plan.h"
 #include "engine/service/analysis_operations.h"
 #include "engine/service/checkpoint_operations.h"
+#include "engine/service/installation.h"
 #include "engine/support/text.h"
 
 #include <algorithm>
@@ -91,7 +91,7 @@ private:
         for (const std::string& assignment : spec.set)
             words.insert(words.end(), {"--set", assignment});
         echo(words);
-        RunStatus status = trainInForeground(spec, planRun(spec));
+        RunStatus status = trainInForeground(spec, planInstalledRun(spec));
         if (status.state == RunState::Failed)
             fail("{}", status.message);
         if (status.state == RunState::Stopped)
@@ -124,8 +124,8 @@ private:
         const fs::path oneBit = m_folder / "onebit-adam";
         const std::optional<fs::path> window = findSiblingProgram("shardscope-gui");
         if (!window) {
-            printLine("The window, shardscope-gui, is not installed; `shardscope inspect` and `status` tell the same "
-                      "in text.");
+            printLine("Install the package shardscope-gui for the window; `shardscope inspect` and `status` tell the "
+                      "same in text.");
             return 0;
         }
         if (hasDisplay()) {

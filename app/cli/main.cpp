@@ -1,5 +1,6 @@
 #include "app/cli/analysis_commands.h"
 #include "app/cli/checkpoint_commands.h"
+#include "app/cli/packaging_commands.h"
 #include "app/cli/run_commands.h"
 #include "app/cli/window_commands.h"
 
@@ -16,10 +17,11 @@ int main(int argc, char** argv) {
     }
     // A file that outgrows `ulimit -f` is then an error like a full disk, after which we clean up.
     std::signal(SIGXFSZ, SIG_IGN);
-    const std::vector<Command> commands{
+    std::vector<Command> commands{
         guiCommand(),  inspectCommand(),   mergeCommand(), reshapeCommand(), verifyCommand(), latestCommand(),
         diffCommand(), doctorCommand(),    trainCommand(), statusCommand(),  saveCommand(),   stopCommand(),
         demoCommand(), superviseCommand(), serveCommand(), jobCommand(),
     };
+    commands.insert(commands.end(), {completionCommand(commands), manualCommand(commands), portableCopyCommand()});
     return runCommandLine(commands, argc, argv);
 }

@@ -4,6 +4,7 @@
 #include "engine/runs/launch/run_plan.h"
 #include "engine/runs/launch/supervisor.h"
 #include "engine/runs/watch/event_file.h"
+#include "engine/service/installation.h"
 #include "engine/support/text.h"
 
 #include <thread>
@@ -152,7 +153,7 @@ int dryRun(const RunPlan& plan, bool json) {
 
 int train(const TrainArguments& arguments) {
     const RunSpec spec = arguments.completeSpec();
-    const RunPlan plan = planRun(spec);
+    const RunPlan plan = planInstalledRun(spec);
     if (arguments.dryRun)
         return dryRun(plan, arguments.json);
     for (const Finding& finding : plan.findings)
@@ -199,7 +200,7 @@ Command trainCommand() {
         {{"[CONFIG]", &spec.configs, "DeepSpeed configs; later ones override earlier ones"},
          {"--out", &spec.out, "The run's folder", "RUN"},
          {"--ranks", &spec.ranks, "Number of ranks; by default one, one for each GPU, or as before"},
-         {"--device", &arguments->device, "auto (the default), cpu or cuda", "NAME"},
+         {"--device", &arguments->device, "Where the ranks compute (default auto)", "auto|cpu|cuda"},
          {"--set", &spec.set, "Override a key; may be repeated", "KEY.PATH=VALUE"},
          {"--until", &spec.until, "Save at this step and stop; the schedule is unchanged", "STEP"},
          {"--resume", &spec.resume, "Go on from the run's newest whole checkpoint, or from this one", "[CHECKPOINT]"},

@@ -37,7 +37,8 @@ int openWindow(const GuiArguments& arguments) {
     }
     const std::optional<fs::path> program = findSiblingProgram("shardscope-gui");
     if (!program)
-        refuse("the window, shardscope-gui, is neither beside {} nor on PATH", executablePath().string());
+        refuse("the window is neither beside {} nor on PATH; install the package shardscope-gui",
+               executablePath().string());
     std::vector<std::string> words{*program};
     for (const auto& [flag, value] :
          {std::pair{"--view=", arguments.view}, {"--screenshot=", arguments.screenshot}, {"--theme=", arguments.theme}})
@@ -70,7 +71,7 @@ Command guiCommand() {
           "shards, partitions, tensor, optimizer, reshape, compare, steps, jobs, run or compression", "NAME"},
          {"--screenshot", &arguments->screenshot, "Save the window as PNG or PDF and exit; needs no display", "FILE"},
          {"--compare", &arguments->compare, "Another run to overlay on the run; may be repeated", "RUN"},
-         {"--theme", &arguments->theme, "light or dark", "NAME"}},
+         {"--theme", &arguments->theme, "The window's colours", "light|dark"}},
         [arguments] { return openWindow(*arguments); }};
 }
 

@@ -10,6 +10,8 @@ shardscope_views(shardscope_window LAYER app
   LIBRARIES
     shardscope_console
     shardscope_inspector)
+set(icon ${PROJECT_SOURCE_DIR}/resources/icon)
+qt_add_resources(shardscope_window icon PREFIX /icon BASE ${icon} FILES ${icon}/shardscope.png)
 
 shardscope_program(shardscope-gui SOURCES main.cpp LIBRARIES shardscope_window)
 add_dependencies(shardscope-gui shardscope)

@@ -60,6 +60,8 @@ int main(int argc, char** argv) {
     const QApplication application(argc, argv);
     QApplication::setOrganizationName("shardscope");
     QApplication::setApplicationName("shardscope");
+    QApplication::setDesktopFileName("shardscope");
+    QApplication::setWindowIcon(QIcon(":/icon/shardscope.png"));
     QApplication::setApplicationVersion(QString::fromStdString(std::string(programVersion())));
 
     if (qEnvironmentVariableIsSet(askingVariable)) {

@@ -29,7 +29,6 @@ QString droppedPath(const QMimeData& data) {
 MainWindow::MainWindow(QStringList serveCommand)
     : m_workspace(std::move(serveCommand)), m_stack(new QStackedWidget), m_banner(new Banner(true)),
       m_link(new LinkBanner(m_workspace)), m_progress(new QProgressBar) {
-    setWindowIcon(logo(128));
     setAcceptDrops(true);
     resize(1600, 1000);
     addPages(addFileMenu());

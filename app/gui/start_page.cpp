@@ -6,7 +6,6 @@
 #include <QAction>
 #include <QDir>
 #include <QLineEdit>
-#include <QPainter>
 
 namespace shardscope {
 namespace {
@@ -26,28 +25,11 @@ QPushButton* makeTile(QAction* action) {
 
 } // namespace
 
-QPixmap logo(int size) {
-    QPixmap picture(size, size);
-    picture.fill(Qt::transparent);
-    QPainter painter(&picture);
-    painter.setRenderHint(QPainter::Antialiasing);
-    painter.scale(size / 48.0, size / 48.0);
-    for (int rank = 0; rank < 3; ++rank) {
-        const double cut = rank == 0 ? 28 : rank == 1 ? 12 : 20;
-        painter.setPen(Qt::NoPen);
-        painter.setBrush(theme().series(rank));
-        painter.drawRoundedRect(QRectF(1, 3 + rank * 15, cut, 12), 3, 3);
-        painter.setBrush(theme().series(rank == 2 ? 4 : rank + 1));
-        painter.drawRoundedRect(QRectF(cut + 4, 3 + rank * 15, 43 - cut, 12), 3, 3);
-    }
-    return picture;
-}
-
 StartPage::StartPage(Workspace& workspace, RecentItems& recent, const QList<QAction*>& tiles)
     : Page(workspace, "start", tr("Start")), m_recent(recent), m_list(column({}, 0)) {
     QLabel* mark = makeLabel();
-    QPixmap picture = logo(128);
-    picture.setDevicePixelRatio(2);
+    QPixmap picture(":/icon/shardscope.png");
+    picture.setDevicePixelRatio(4);
     mark->setPixmap(picture);
     QBoxLayout* name =
         column({makeLabel("Shardscope", "display"),

@@ -24,7 +24,4 @@ private:
     QBoxLayout* m_list;
 };
 
-/// The program's mark: three ranks, each cut at another place.
-QPixmap logo(int size);
-
 } // namespace shardscope

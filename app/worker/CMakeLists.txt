@@ -1,7 +1,25 @@
 shardscope_library(shardscope_token_data LAYER app SOURCES token_file.cpp PUBLIC shardscope_runs PRIVATE PkgConfig::Re2)
 shardscope_library(shardscope_memory_advice LAYER app SOURCES out_of_memory.cpp PUBLIC shardscope_runs)
 
+set(MPI_DETERMINE_LIBRARY_VERSION ON)
+find_package(MPI REQUIRED QUIET COMPONENTS C)
+string(REGEX MATCH "^[^,\n]*" mpi "${MPI_C_LIBRARY_VERSION_STRING}")
+if(SHARDSCOPE_NO_CUDA)
+  set(cuda "no, because ${SHARDSCOPE_NO_CUDA}")
+else()
+  set(libtorch_cuda ${LIBTORCH_CUDA_VERSION})
+  list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
+  set(cuda "${CMAKE_CUDA_COMPILER_VERSION} for architectures ${architectures}, with NCCL ${NCCL_VERSION}")
+endif()
+configure_file(build_facts.cpp.in build_facts.cpp @ONLY)
+shardscope_library(shardscope_build_facts LAYER app SOURCES build_facts.cpp PUBLIC shardscope_support)
+
 shardscope_program(shardscope-worker
   SOURCES background_saver.cpp main.cpp training_run.cpp
-  LIBRARIES shardscope_memory_advice shardscope_token_data shardscope_training)
+  LIBRARIES shardscope_build_facts shardscope_memory_advice shardscope_token_data shardscope_training)
 shardscope_uses_training(shardscope-worker)
+
+shardscope_program(shardscope_starter SOURCES find_libtorch.cpp starter.cpp
+  LIBRARIES shardscope_build_facts PkgConfig::Re2)
+set_target_properties(shardscope_starter PROPERTIES
+  OUTPUT_NAME shardscope-worker RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

@@ -1,5 +1,6 @@
 // One training rank: `mpirun shardscope-worker RUN_FOLDER`.
 
+#include "app/worker/build_facts.h"
 #include "app/worker/out_of_memory.h"
 #include "app/worker/training_run.h"
 #include "engine/support/text.h"
@@ -7,6 +8,8 @@
 #include "engine/training/cuda_backend.h"
 #include "engine/training/device.h"
 
+#include <dlfcn.h>
+#include <link.h>
 #include <malloc.h>
 
 using namespace shardscope;
@@ -26,6 +29,13 @@ void keepFreedMemory() {
 std::string messageOf(const std::exception& error) {
     const auto* torchError = dynamic_cast<const c10::Error*>(&error);
     return torchError != nullptr ? torchError->what_without_backtrace() : error.what();
+}
+
+/// The `torch` folder that this process has its libtorch from.
+fs::path loadedLibTorch() {
+    link_map* library = nullptr;
+    ::dlinfo(::dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD), RTLD_DI_LINKMAP, static_cast<void*>(&library));
+    return fs::path(library->l_name).parent_path().parent_path();
 }
 
 void runRank(const RunFolder& folder) {
@@ -63,10 +73,13 @@ int main(int argc, char** argv) {
             fmt::print("{}\n", toText(toJson(cuda::report())));
             return 0;
         }
+        if (argument == "--version" || argument == "--libtorch") {
+            const std::string torch = loadedLibTorch();
+            fmt::print("{}", argument == "--version" ? describeWorker("in " + torch) : torch + '\n');
+            return 0;
+        }
         if (argument.empty() || argument.starts_with('-')) {
-            fmt::print(argument == "--help" ? stdout : stderr,
-                       "Usage: shardscope-worker RUN_FOLDER | --devices\n"
-                       "One rank of a run. `shardscope train` starts these through mpirun.\n");
+            fmt::print(argument == "--help" ? stdout : stderr, "{}", workerUsage);
             return argument == "--help" ? 0 : 2;
         }
         for (const int signal : {SIGTERM, SIGINT, SIGUSR1})

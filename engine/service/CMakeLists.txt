@@ -8,5 +8,7 @@ shardscope_library(shardscope_service LAYER service
     checkpoint_cache.cpp
     conversion.cpp
     inspection.cpp
+    installation.cpp
     run_operations.cpp
-  PUBLIC shardscope_analysis shardscope_checkpoint shardscope_launcher shardscope_messages)
+  PUBLIC shardscope_analysis shardscope_checkpoint shardscope_launcher shardscope_messages
+  PRIVATE shardscope_instruction_sets)

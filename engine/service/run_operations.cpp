@@ -5,6 +5,7 @@
 #include "engine/runs/watch/compression.h"
 #include "engine/runs/watch/run_report.h"
 #include "engine/runs/watch/status.h"
+#include "engine/service/installation.h"
 
 namespace shardscope {
 namespace {
@@ -30,13 +31,13 @@ RunSpec withHomeExpanded(RunSpec spec) {
 } // namespace
 
 RunPlan handle(const PlanRunRequest& request, Context&) {
-    return planRun(withHomeExpanded(request.spec));
+    return planInstalledRun(withHomeExpanded(request.spec));
 }
 
 RunStatus handle(const StartRunRequest& request, Context&) {
     const RunSpec spec = withHomeExpanded(request.spec);
     const RunFolder run(spec.out);
-    launchDetached(run, addAttempt(spec, planRun(spec)));
+    launchDetached(run, addAttempt(spec, planInstalledRun(spec)));
     return statusOf(run);
 }
 

@@ -6,6 +6,7 @@ shardscope_library(shardscope_support LAYER support
     file.cpp
     json.cpp
     json_text.cpp
+    portable_copy.cpp
     process.cpp
     task.cpp
     text.cpp

@@ -1,5 +1,7 @@
 #include "engine/support/file.h"
 
+#include "engine/support/portable_copy.h"
+
 #include "engine/support/text.h"
 
 #include <fcntl.h>
@@ -131,7 +133,9 @@ void syncPath(const fs::path& path) {
 }
 
 fs::path executablePath() {
-    return fs::read_symlink("/proc/self/exe");
+    const fs::path running = fs::read_symlink("/proc/self/exe");
+    // The kernel ran a portable copy's loader, and only the script above it can start the program again.
+    return running.filename() == portableLoaderName ? running.parent_path().parent_path() / "shardscope" : running;
 }
 
 } // namespace shardscope

@@ -2,6 +2,9 @@ shardscope_program(training_probe SOURCES training_probe.cpp LIBRARIES shardscop
 shardscope_uses_training(training_probe)
 set_target_properties(training_probe PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
+shardscope_configure_target(own_module app)
+shardscope_uses_training(own_module)
+
 shardscope_test(test_training_library SOURCES test_training_library.cpp
   LIBRARIES shardscope_checkpoint shardscope_token_data PROGRAMS own_module training_probe)
 shardscope_test(test_training_runs SOURCES test_training_runs.cpp

@@ -5,7 +5,7 @@
 #include "views/common/widgets.h"
 
 #include <QDialog>
-#include <QDir>
+#include <QFileInfo>
 #include <QLineEdit>
 #include <QProcess>
 #include <QRegularExpression>
@@ -15,14 +15,13 @@ namespace shardscope {
 namespace {
 
 // Each is one line in single quotes, which the login shell hands to sh whether it is bash, csh or fish.
-constexpr std::string_view serveScript =
-    R"(d="$HOME/.local/share/shardscope/program"; )"
-    R"(if [ -x "$d/shardscope" ]; then LD_LIBRARY_PATH="$d${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" exec "$d/shardscope" serve; fi; )"
-    R"(PATH="$PATH:$HOME/.local/bin"; exec shardscope serve)";
+constexpr std::string_view serveScript = R"(d="$HOME/.local/share/shardscope/program"; )"
+                                         R"(if [ -x "$d/shardscope" ]; then exec "$d/shardscope" serve; fi; )"
+                                         R"(PATH="$PATH:$HOME/.local/bin"; exec shardscope serve)";
 /// The copy replaces an older one only once it has been seen to run.
 constexpr std::string_view installScript =
     R"(set -e; d="$HOME/.local/share/shardscope"; mkdir -p "$d"; n=$(mktemp -d "$d/new.XXXXXX"); )"
-    R"(if tar -xof - -C "$n" && LD_LIBRARY_PATH="$n" "$n/shardscope" --version; then rm -rf "$d/program"; mv "$n" "$d/program"; )"
+    R"(if tar -xof - -C "$n" && "$n/shardscope" --version; then rm -rf "$d/program"; mv "$n" "$d/program"; )"
     R"(else rm -rf "$n"; exit 1; fi)";
 
 QStringList sshCommand(const QString& host, std::string_view script) {
@@ -38,18 +37,6 @@ QStringList sshCommand(const QString& host, std::string_view script) {
          {"ServerAliveInterval=5", "ServerAliveCountMax=4", "ClearAllForwardings=yes", "RemoteCommand=none"})
         words << "-o" << option;
     return words << "--" << host << "sh -c " + qt(shellQuoted(script));
-}
-
-/// Links to the program and its libraries, under the names that the loader looks for.
-void gather(const QString& program, const QDir& folder) {
-    static const QRegularExpression line(R"(^\s*(\S+) => (/.*) \(0x)", QRegularExpression::MultilineOption);
-    static const QRegularExpression partOfLibc(R"(^(ld-|lib(c|m|dl|rt|pthread)\.so))");
-    QFile::link(program, folder.filePath("shardscope"));
-    const CapturedOutput libraries =
-        runAndCapture({.arguments = {"ldd", program.toStdString()}}, std::chrono::seconds(10));
-    for (const QRegularExpressionMatch& library : line.globalMatch(qt(libraries.text)))
-        if (!library.captured(1).contains(partOfLibc))
-            QFile::link(library.captured(2), folder.filePath(library.captured(1)));
 }
 
 } // namespace
@@ -78,7 +65,11 @@ void copyProgramTo(const QString& host, const QString& program, QObject* owner,
                    std::function<void(const QString&)> onDone) {
     const QStringList command = sshCommand(host, installScript);
     const auto folder = std::make_shared<QTemporaryDir>();
-    gather(program, folder->path());
+    const CapturedOutput copy =
+        runAndCapture({.arguments = {program.toStdString(), "portable-copy", folder->path().toStdString()}},
+                      std::chrono::seconds(30));
+    if (!copy.status || !copy.status->succeeded())
+        return onDone(QObject::tr("The copy could not be made. %1").arg(qt(copy.text).trimmed()));
     auto* ssh = new QProcess(owner);
     auto* tar = new QProcess(ssh);
     tar->setStandardOutputProcess(ssh);
@@ -90,7 +81,7 @@ void copyProgramTo(const QString& host, const QString& program, QObject* owner,
                                 : words.isEmpty() ? QObject::tr("ssh ended with status %1").arg(status)
                                                   : words);
                      });
-    tar->start("tar", {"-chf", "-", "-C", folder->path(), "."});
+    tar->start("tar", {"-cf", "-", "-C", folder->path(), "."});
     ssh->start(command.front(), command.mid(1));
 }
 

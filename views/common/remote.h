@@ -29,7 +29,7 @@ inline constexpr const char* askingVariable = "SHARDSCOPE_ASKPASS";
 /// Runs `shardscope serve` there. Throws Error for what is no host's name.
 QStringList remoteServeCommand(const QString& host);
 
-/// Copies `program` and the libraries that it needs, but for the C library, to ~/.local/share/shardscope on the host.
+/// Puts a portable copy of `program` in ~/.local/share/shardscope on the host.
 /// `onDone` gets the reason for a failure, or nothing. Destroying `owner` stops it.
 void copyProgramTo(const QString& host, const QString& program, QObject* owner,
                    std::function<void(const QString& error)> onDone);

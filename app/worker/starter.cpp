@@ -1,0 +1,53 @@
+// What is installed as `shardscope-worker`. It finds this machine's libtorch, and becomes the worker proper, which
+// holds no path of the machine that built it.
+
+#include "app/worker/build_facts.h"
+#include "app/worker/find_libtorch.h"
+#include "engine/runs/installed_worker.h"
+#include "engine/support/text.h"
+
+#include <unistd.h>
+
+#include <cstring>
+
+using namespace shardscope;
+
+namespace {
+
+std::string libtorchPlace() {
+    try {
+        return "in " + findLibTorch().string();
+    } catch (const Error& error) {
+        return fmt::format("not found: {}", error.what());
+    }
+}
+
+[[noreturn]] void becomeWorker(char** argv) {
+    std::vector<std::string> folders = libraryFoldersOf(findLibTorch());
+    if (const char* others = std::getenv("LD_LIBRARY_PATH"); others != nullptr && *others != '\0')
+        folders.emplace_back(others);
+    ::setenv("LD_LIBRARY_PATH", join(folders, ":").c_str(), 1);
+    const fs::path worker = workerBehind(executablePath());
+    ::execv(worker.c_str(), argv);
+    refuse("cannot start {}: {}", worker.string(), std::strerror(errno));
+}
+
+} // namespace
+
+int main(int argc, char** argv) {
+    const std::string_view argument = argc == 2 ? argv[1] : "";
+    try {
+        if (argument == "--help")
+            fmt::print("{}", workerUsage);
+        else if (argument == "--version")
+            fmt::print("{}", describeWorker(libtorchPlace()));
+        else if (argument == "--libtorch")
+            fmt::print("{}\n", findLibTorch().string());
+        else
+            becomeWorker(argv);
+        return 0;
+    } catch (const std::exception& error) {
+        fmt::print(stderr, "shardscope-worker: {}\n", error.what());
+        return 2;
+    }
+}

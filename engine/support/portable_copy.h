@@ -1,0 +1,16 @@
+#pragma once
+
+// A portable copy is a folder that runs on any Linux of the same processor type. It holds a script, `shardscope`, and
+// in `lib/` the program, its libraries, the C library and that library's loader.
+
+#include "engine/support/file.h"
+
+namespace shardscope {
+
+inline constexpr std::string_view portableLoaderName = "shardscope.ld";
+
+bool runsFromPortableCopy();
+/// Of the running program. `folder` is empty, or is made.
+void writePortableCopy(const fs::path& folder);
+
+} // namespace shardscope
