@@ -1,0 +1,98 @@
+// What the program says of itself: its version, its man page and its completions.
+
+#include "engine/support/text.h"
+#include "tests/packaging/shell_steps.h"
+
+#include <QRegularExpression>
+
+using namespace shardscope;
+using namespace shardscope::testing;
+
+namespace {
+
+/// What bash would offer for the last word.
+std::string completionsOf(std::vector<std::string> words) {
+    words.insert(words.begin(), programPath());
+    return outputOf(R"(source <("$1" completion bash)
+                       COMP_WORDS=("$@") COMP_CWORD=$(($# - 1))
+                       set +e
+                       _shardscope shardscope "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"
+                       echo "${COMPREPLY[*]}")",
+                    words);
+}
+
+std::vector<std::string> namesInHelp(const std::vector<std::string>& arguments, const char* pattern) {
+    std::vector<std::string> names;
+    const QString help = QString::fromStdString(runShardscope(arguments).output);
+    for (const auto& match : QRegularExpression(pattern, QRegularExpression::MultilineOption).globalMatch(help))
+        names.push_back(match.captured(1).toStdString());
+    return names;
+}
+
+} // namespace
+
+class TestSelfDescription : public QObject {
+    Q_OBJECT
+
+private slots:
+    void versionTellsWhatIsBuiltIn() {
+        const Outcome version = runShardscope({"--version"});
+        VERIFY_STATUS(version, 0);
+        QCOMPARE(split(version.output, '\n')[0], fmt::format("shardscope {}", programVersion()));
+        QVERIFY(QString::fromStdString(version.output)
+                    .contains(QRegularExpression("\nreads: .*megatron.*\nwrites: (?!.*megatron).*deepspeed")));
+        QVERIFY(QString::fromStdString(version.output)
+                    .contains(QRegularExpression(R"(CPU kernels: (\w+) \(built for.* \1\b)")));
+        if (fs::exists(programPath("shardscope-worker")))
+            QVERIFY(QString::fromStdString(version.output)
+                        .contains(QRegularExpression(R"(\nlibtorch: 2\.\d+.*, in /.*\nMPI: .*\d.*\nCUDA: .+)")));
+    }
+
+    void aProgramAloneNamesThePackagesThatItLacks() {
+        const Scratch scratch;
+        const std::string program = scratch.copy(programPath(), "shardscope");
+        const std::string config = checkoutFolder() / "resources/examples/zero2.json";
+        const auto alone = [&](std::vector<std::string> words) {
+            words.insert(words.begin(), program);
+            return shell(R"(PATH=/nowhere "$@")", words);
+        };
+        VERIFY_CONTAINS(alone({"--version"}).output, "window: not installed");
+        VERIFY_CONTAINS(alone({"--version"}).output, "training: not installed");
+        VERIFY_CONTAINS(alone({"gui", "--screenshot", scratch / "a.png"}).errors, "package shardscope-gui");
+        for (const Outcome& outcome :
+             {alone({"train", config, "--out", scratch / "run"}), alone({"demo", "--out", scratch / "demo"})}) {
+            VERIFY_STATUS(outcome, 2);
+            VERIFY_CONTAINS(outcome.errors, "package shardscope-training");
+        }
+    }
+
+    void theManPageAndBashKnowAllThatHelpLists() {
+        const std::string page =
+            QString::fromStdString(runShardscope({"manual"}).output).remove("\\&").replace("\\-", "-").toStdString();
+        const std::vector<std::string> commands = namesInHelp({"--help"}, R"(^  ([a-z]+) )");
+        QVERIFY(commands.size() > 10);
+        QCOMPARE(completionsOf({""}), join(commands, " ") + " --help --version\n");
+        for (const std::string& command : commands) {
+            const std::size_t start = page.find("\n.SS " + command);
+            QVERIFY2(start != std::string::npos, command.c_str());
+            const std::string section = page.substr(start, page.find("\n.S", start + 1) - start);
+            std::vector<std::string> options = namesInHelp({command, "--help"}, R"(^  (--[a-z-]+))");
+            for (const std::string& option : options)
+                VERIFY_CONTAINS(section, "\\fB" + option + "\\fR");
+            options.emplace_back("--help");
+            QCOMPARE(completionsOf({command, "--"}), join(options, " ") + '\n');
+        }
+    }
+
+    void bashCompletesChoicesAndLeavesPathsToReadline() {
+        QCOMPARE(completionsOf({"resh"}), "reshape\n");
+        QCOMPARE(completionsOf({"reshape", "a", "b", "--format", "d"}), "deepspeed dcp\n");
+        QCOMPARE(completionsOf({"merge", "a", "--force", "--dt"}), "--dtype\n");
+        QCOMPARE(completionsOf({"completion", "z"}), "zsh\n");
+        QCOMPARE(completionsOf({"merge", "--rules", ""}), "\n");
+        VERIFY_STATUS(runShardscope({"completion", "csh"}), 2);
+    }
+};
+
+QTEST_GUILESS_MAIN(TestSelfDescription)
+#include "test_self_description.moc"
