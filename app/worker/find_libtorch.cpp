@@ -107,12 +107,16 @@ std::vector<std::string> libraryFoldersOf(const fs::path& torch) {
     if (workerBuild.libtorchCuda.empty())
         return folders;
     const std::string loaded = runAndCapture({.arguments = {"ldd", torch / "lib/libtorch_cuda.so"}}, 60s).text;
-    for (const char* name : {"cudart", "nccl"}) {
+    const auto folderOf = [&](const char* name) {
         std::string folder;
-        if (!RE2::PartialMatch(loaded, RE2(fmt::format(R"(lib{}\.so[.\d]* => (/.*)/)", name), RE2::Latin1), &folder))
+        if (!RE2::PartialMatch(loaded, RE2(fmt::format(R"(\slib{}\.so[.\d]* => (/.*)/)", name), RE2::Latin1), &folder))
             refuse("the PyTorch in {} lacks its lib{}; install it with its dependencies", torch.string(), name);
-        folders.push_back(folder);
-    }
+        return folder;
+    };
+    // The system's folder is searched anyway, and must not get ahead of an MPI that the user has loaded.
+    for (const char* name : {"cudart", "nccl"})
+        if (folderOf(name) != folderOf("c"))
+            folders.push_back(folderOf(name));
     return folders;
 }
 
