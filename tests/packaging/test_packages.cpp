@@ -155,6 +155,16 @@ private slots:
         VERIFY_CONTAINS(outcome.errors, "is PyTorch 2.10.1 for CPUs");
     }
 
+    void aWorkerForGpusRefusesAPyTorchForCpus() {
+        if (outputOf("shardscope --version").find("CUDA: no") != std::string::npos)
+            QSKIP("built without CUDA");
+        replaceFile("other/torch/version.py",
+                    fmt::format("__version__ = '{}+cpu'\ncuda: Optional[str] = None\n", m_release));
+        const Outcome outcome = trainWith("SHARDSCOPE_TORCH_PYTHON=old/bin/python");
+        VERIFY_STATUS(outcome, 2);
+        VERIFY_CONTAINS(outcome.errors, "is PyTorch " + m_release + " for CPUs");
+    }
+
     void trainingFindsTheUsersLibtorch() {
         makeEnvironment("own", m_pythonPackages);
         const std::string own = m_scratch / "own";
