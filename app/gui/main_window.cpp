@@ -11,6 +11,7 @@
 #include <QDropEvent>
 #include <QMimeData>
 #include <QProgressBar>
+#include <QScreen>
 #include <QSettings>
 #include <QStackedWidget>
 #include <QStatusBar>
@@ -153,6 +154,11 @@ void MainWindow::showView(const QString& name) {
             wanted = tab.page;
     const Page* before = currentPage();
     m_stack->setCurrentWidget(wanted ? wanted : page("start"));
+    // Otherwise the window is at least as wide as its widest page plus the docks, which no laptop's screen is.
+    for (Page* page : m_stack->findChildren<Page*>(Qt::FindDirectChildrenOnly)) {
+        const QSizePolicy::Policy policy = page == currentPage() ? QSizePolicy::Preferred : QSizePolicy::Ignored;
+        page->setSizePolicy(policy, policy);
+    }
     if (currentPage() != before || !focusWidget())
         currentPage()->setFocus();
     updateTabs();
@@ -176,7 +182,9 @@ void MainWindow::updateTabs() {
     }
     m_tabStrip->setVisible(shown > 0);
     const Selection& selection = m_workspace.selection();
-    const bool besideCheckpoint = selection.hasCheckpoint() && dynamic_cast<CheckpointPage*>(currentPage());
+    // Jobs is among the checkpoint's tabs, which must not move from under the pointer.
+    const bool besideCheckpoint = selection.hasCheckpoint() && (dynamic_cast<CheckpointPage*>(currentPage()) ||
+                                                                currentPage()->objectName() == "jobs");
     for (const Dock& dock : m_docks)
         dock.widget->setVisible(besideCheckpoint && dock.wanted->isChecked());
     const QString subject = qt(selection.hasCheckpoint() ? selection.summary().path : selection.run());
@@ -186,7 +194,8 @@ void MainWindow::updateTabs() {
 void MainWindow::useSavedSettings() {
     m_savesSettings = true;
     const QSettings settings;
-    restoreGeometry(settings.value("window/geometry").toByteArray());
+    if (!restoreGeometry(settings.value("window/geometry").toByteArray()))
+        resize(size().boundedTo(screen()->availableSize()));
     restoreState(settings.value("window/layout").toByteArray(), layoutVersion);
     for (const Dock& dock : m_docks)
         dock.wanted->setChecked(settings.value("window/" + dock.widget->objectName(), true).toBool());

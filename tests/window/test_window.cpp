@@ -471,6 +471,18 @@ private slots:
         QCOMPARE(session.find<Heatmap>("heatmap")->tile()->reply.shape, (std::vector<Index>{12, 12}));
     }
 
+    void everyViewFitsALaptopsScreen() {
+        Session session(checkpointCase("3d-bf16-tp2-pp2-dp2"));
+        for (const char* view : {"shards", "partitions", "tensor", "optimizer", "reshape", "compare", "steps", "jobs",
+                                 "new_run", "start"}) {
+            session.window.showView(view);
+            session.settle();
+            const QSize least = session.window.minimumSizeHint();
+            QVERIFY2(least.width() <= 1280 && least.height() <= 700,
+                     qPrintable(QString("%1 needs %2 x %3").arg(view).arg(least.width()).arg(least.height())));
+        }
+    }
+
     void switchesThemeAndExports() {
         const Scratch scratch;
         Session session(checkpointCase(zero2));

@@ -201,7 +201,7 @@ private:
     void usePreset(int preset) {
         m_presetChoice->setCurrentIndex(preset);
         m_path.clear();
-        m_fileCard->setNote(tr("any DeepSpeed config, plus model, data and steps"));
+        m_fileCard->setNote({});
         setText(m_presets.at(static_cast<std::size_t>(preset)).text);
     }
 

@@ -8,9 +8,21 @@
 #include <QCheckBox>
 
 #include <cmath>
+#include <span>
 
 namespace shardscope {
 namespace {
+
+/// The first few, each on a line: they have commas of their own.
+QString bulletsOf(const std::vector<std::string>& items) {
+    constexpr Index most = 4;
+    QStringList lines;
+    for (const std::string& item : std::span(items).first(std::min(std::ssize(items), most)))
+        lines << "•  " + qt(item);
+    if (std::ssize(items) > most)
+        lines << QObject::tr("and %1 more").arg(std::ssize(items) - most);
+    return lines.join('\n');
+}
 
 class ComparePage : public CheckpointPage {
 public:
@@ -70,8 +82,8 @@ private:
               [at](int row) {
                   return Cell{qt(at(row).name) + (at(row).mismatch.empty() ? "" : ": " + qt(at(row).mismatch))};
               }},
-             {tr("Role"), 110, Column::Left, [at](int row) { return Cell{qt(at(row).role)}; }},
-             {tr("Differing"), 110, Column::Right,
+             {tr("Role"), 96, Column::Left, [at](int row) { return Cell{qt(at(row).role)}; }},
+             {tr("Differing"), 100, Column::Right,
               [at](int row) {
                   Cell cell = countCell(at(row).differing);
                   cell.bar = static_cast<double>(at(row).differing) /
@@ -79,15 +91,15 @@ private:
                   return at(row).mismatch.empty() ? cell : Cell();
               },
               tr("Elements that are not equal; the bar is their share")},
-             {tr("Largest difference"), 140, Column::Right,
+             {tr("Largest difference"), 128, Column::Right,
               [this, at](int row) {
                   return at(row).mismatch.empty() ? numberCell(at(row).maxAbsolute, m_largest) : Cell();
               }},
-             {tr("At"), 110, Column::Right,
+             {tr("At"), 104, Column::Right,
               [at](int row) { return Cell{at(row).mismatch.empty() ? indexText(at(row).maxAbsoluteAt) : QString()}; }},
-             {tr("Here"), 116, Column::Right, figure(&TensorDifference::a)},
-             {tr("There"), 116, Column::Right, figure(&TensorDifference::b)},
-             {tr("Largest relative"), 120, Column::Right, figure(&TensorDifference::maxRelative)}});
+             {tr("Here"), 108, Column::Right, figure(&TensorDifference::a)},
+             {tr("There"), 108, Column::Right, figure(&TensorDifference::b)},
+             {tr("Largest relative"), 112, Column::Right, figure(&TensorDifference::maxRelative)}});
     }
 
     static std::optional<double> toleranceIn(const QLineEdit& field) {
@@ -144,10 +156,10 @@ private:
                                    .toStdString() +
                                (setting.scope.empty() ? "" : " (" + setting.scope + ")"));
         if (!settings.empty())
-            lines << qt(joinFirst(settings, 4));
+            lines << bulletsOf(settings);
         m_verdict->showMessage(diff.equal ? Tone::Good : Tone::Warning, lines.join('\n'));
         if (!diff.notes.empty())
-            m_remarks->showMessage(Tone::Note, qt(joinFirst(diff.notes, 4)));
+            m_remarks->showMessage(Tone::Note, tr("Not counted as a difference:") + '\n' + bulletsOf(diff.notes));
 
         m_differences = std::move(diff.differences);
         m_largest = 0;
