@@ -15,13 +15,28 @@ void BackgroundSaver::start() {
     finish();
     m_stopwatch = {};
     m_step = m_engine.counters().steps;
-    Snapshot snapshot = m_engine.snapshot();
+    Snapshot snapshot(m_engine.state(), m_engine.optimizer(), m_engine.counters());
     m_tag = snapshot.tag();
-    m_work = std::async(std::launch::async, [this, snapshot = std::move(snapshot)]() mutable {
-        const Snapshot freedWhenWritten = std::move(snapshot);
-        Task task([this](const Progress&) { m_progressed = true; });
-        freedWhenWritten.write(m_folder, task);
-    });
+    // If copying fails, the broken promise ends the wait for it, and m_work has the error.
+    std::promise<void> promise;
+    m_copied = promise.get_future();
+    m_work =
+        std::async(std::launch::async, [this, taken = std::pair(std::move(snapshot), std::move(promise))]() mutable {
+            auto [freedWhenWritten, copied] = std::move(taken);
+            freedWhenWritten.copyValues();
+            copied.set_value();
+            Task task([this](const Progress&) { m_progressed = true; });
+            freedWhenWritten.write(m_folder, task);
+        });
+    m_pauseSeconds = m_stopwatch.seconds();
+}
+
+void BackgroundSaver::awaitCopy() {
+    if (!m_copied.valid())
+        return;
+    const Stopwatch waited;
+    std::exchange(m_copied, {}).wait();
+    m_pauseSeconds += waited.seconds();
 }
 
 bool BackgroundSaver::writing() {
@@ -34,9 +49,9 @@ void BackgroundSaver::publish() {
     const std::string tag = std::exchange(m_tag, {});
     if (tag.empty() || m_engine.state().world.rank() != 0)
         return;
-    m_work = std::async(std::launch::async, [this, tag] {
+    m_work = std::async(std::launch::async, [this, tag, pause = m_pauseSeconds] {
         Snapshot::publish(m_folder, tag);
-        m_reporter.record(CheckpointEvent{m_step, tag, m_stopwatch.seconds()});
+        m_reporter.record(CheckpointEvent{m_step, tag, m_stopwatch.seconds(), pause});
         if (const Index keep = m_engine.state().config.keepCheckpoints; keep > 0)
             Snapshot::prune(m_folder, tag, keep);
     });
@@ -53,10 +68,12 @@ void BackgroundSaver::await() {
 }
 
 void BackgroundSaver::finish() {
+    const Stopwatch waited;
     await();
     if (m_tag.empty())
         return;
     m_engine.state().world.barrier();
+    m_pauseSeconds += waited.seconds();
     publish();
     await();
 }

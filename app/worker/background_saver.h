@@ -13,8 +13,11 @@ class BackgroundSaver {
 public:
     BackgroundSaver(const Engine& engine, fs::path folder, RankReporter& reporter);
 
-    /// Finishes the last one first.
+    /// Finishes the last one first. The state is copied during the next forward and backward passes, which only read
+    /// it.
     void start();
+    /// Before anything changes the state.
+    void awaitCopy();
     /// Whether this rank still writes. Throws if it has failed to.
     bool writing();
     /// Once no rank writes: rank 0 names the checkpoint and removes old ones.
@@ -31,7 +34,9 @@ private:
     std::string m_tag;
     Index m_step = 0;
     Stopwatch m_stopwatch;
+    double m_pauseSeconds = 0;
     std::atomic<bool> m_progressed = false;
+    std::future<void> m_copied;
     std::future<void> m_work;
 };
 

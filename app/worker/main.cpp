@@ -10,7 +10,6 @@
 
 #include <dlfcn.h>
 #include <link.h>
-#include <malloc.h>
 
 using namespace shardscope;
 using namespace shardscope::training;
@@ -18,12 +17,6 @@ using namespace shardscope::training;
 namespace {
 
 volatile std::sig_atomic_t stopSignal = 0;
-
-/// Every step frees and allocates the same tensors; giving their pages back would fault them in again each time.
-void keepFreedMemory() {
-    ::mallopt(M_MMAP_THRESHOLD, 32 << 20);
-    ::mallopt(M_TRIM_THRESHOLD, 1 << 30);
-}
 
 /// Without libtorch's C++ backtrace.
 std::string messageOf(const std::exception& error) {
@@ -84,7 +77,6 @@ int main(int argc, char** argv) {
         }
         for (const int signal : {SIGTERM, SIGINT, SIGUSR1})
             std::signal(signal, [](int) { stopSignal = 1; });
-        keepFreedMemory();
         runRank(RunFolder(argument));
         return 0;
     } catch (const std::exception& error) {

@@ -35,7 +35,11 @@ TrainingRun::TrainingRun(const RunFolder& folder, const Attempt& attempt, const 
       m_batches(config), m_model(config, cluster),
       m_engine(m_model.module(), config, cluster, initializerOf(m_model, attempt, config)),
       m_saver(m_engine, folder.checkpoints(), reporter) {
-    m_engine.onPhase = [this](std::string_view phase) { enter(phase, stepsDone() + 1); };
+    m_engine.onPhase = [this](std::string_view phase) {
+        enter(phase, stepsDone() + 1);
+        if (phase == "step")
+            m_saver.awaitCopy();
+    };
 }
 
 void TrainingRun::enter(std::string_view phase, Index step) {

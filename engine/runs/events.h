@@ -135,7 +135,9 @@ struct CheckpointEvent {
     /// Its folder in RUN/checkpoints.
     std::string tag;
     double seconds = 0;
-    SHARDSCOPE_FIELDS(step, tag, seconds)
+    /// The part of them in which training stood still.
+    double pauseSeconds = 0;
+    SHARDSCOPE_FIELDS(step, tag, seconds, pauseSeconds)
 };
 
 /// Any rank.

@@ -5,6 +5,7 @@
 #include "engine/training/device.h"
 
 #include <ATen/Parallel.h>
+#include <malloc.h>
 #include <sched.h>
 
 #include <thread>
@@ -20,9 +21,16 @@ void shareCores(int localRanks) {
     at::set_num_threads(std::clamp(share, 1, CPU_COUNT(&allowed)));
 }
 
+/// Every step frees and allocates the same tensors; giving their pages back would fault them in again each time.
+void keepFreedMemory() {
+    ::mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    ::mallopt(M_TRIM_THRESHOLD, 1 << 30);
+}
+
 } // namespace
 
 Cluster::Cluster(const RunConfig& config) {
+    keepFreedMemory();
     countHostTensors();
     MpiWorld mpi = startMpi();
     shareCores(mpi.localRanks);

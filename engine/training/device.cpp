@@ -5,11 +5,20 @@
 #include <ATen/Context.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <sys/mman.h>
 
 #include <atomic>
+#include <memory>
 
 namespace shardscope::training {
 namespace {
+
+/// Flat buffers are mapped, copied and sent to other ranks several times faster in pages of 2 MiB.
+void adviseHugePages(void* block, std::size_t bytes) {
+    constexpr std::size_t hugePage = 2 << 20;
+    if (bytes >= 2 * hugePage && std::align(hugePage, hugePage, block, bytes) != nullptr)
+        ::madvise(block, bytes / hugePage * hugePage, MADV_HUGEPAGE);
+}
 
 /// Each block starts with its size, in a header that keeps libtorch's alignment.
 class CountingAllocator final : public c10::Allocator {
@@ -18,6 +27,7 @@ public:
         if (bytes == 0)
             return {nullptr, nullptr, &release, at::kCPU};
         auto* header = static_cast<Index*>(c10::alloc_cpu(bytes + headerWords * sizeof(Index)));
+        adviseHugePages(header, bytes);
         *header = static_cast<Index>(bytes);
         const Index now = live += *header;
         for (Index seen = peak; seen < now && !peak.compare_exchange_weak(seen, now);) {

@@ -154,7 +154,9 @@ at::Tensor Engine::evaluate(const Loss& forward) {
 }
 
 Snapshot Engine::snapshot() const {
-    return {m_state, *m_optimizer, m_counters};
+    Snapshot taken(m_state, *m_optimizer, m_counters);
+    taken.copyValues();
+    return taken;
 }
 
 void Engine::save(const fs::path& folder) const {

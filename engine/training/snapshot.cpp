@@ -7,6 +7,9 @@
 #include "engine/support/text.h"
 #include "engine/training/side_file.h"
 
+#include <ATen/ops/empty.h>
+
+#include <numeric>
 #include <set>
 
 namespace shardscope::training {
@@ -19,8 +22,17 @@ fs::path hiddenFolder(const fs::path& folder, const std::string& tag) {
     return folder / fmt::format(".{}{}", tag, hiddenSuffix);
 }
 
-at::Tensor copyToHost(const at::Tensor& tensor) {
-    return tensor.detach().to(at::kCPU, tensor.scalar_type(), false, true, at::MemoryFormat::Contiguous);
+/// Replaces each by a copy in one block of host memory, which is mapped much faster than many small ones.
+void copyToHost(const std::vector<at::Tensor*>& tensors) {
+    const auto roomFor = [](const at::Tensor* tensor) { return roundUp(static_cast<Index>(tensor->nbytes()), 64); };
+    const at::Tensor block =
+        at::empty({std::transform_reduce(tensors.begin(), tensors.end(), Index{0}, std::plus(), roomFor)}, at::kByte);
+    Index end = 0;
+    for (at::Tensor* tensor : tensors) {
+        const at::Tensor room = block.narrow(0, end, roomFor(tensor)).view(tensor->scalar_type());
+        end += roomFor(tensor);
+        *tensor = room.narrow(0, 0, tensor->numel()).view(tensor->sizes()).copy_(tensor->detach());
+    }
 }
 
 /// Describes the whole job's state as a Layout, in which only the pieces that this rank holds have a place.
@@ -181,58 +193,68 @@ struct Snapshot::Content {
     std::string tag;
     int rank = 0;
     ModelConfig model;
-    std::optional<Plan> plan;
-    std::vector<FileId> files;
-    std::vector<at::Tensor> copies;
+    MoeConfig moe;
+    TargetOptions options{.format = "deepspeed"};
+    std::shared_ptr<Layout> layout;
+    /// One for each of the layout's files. These and `local` are the live tensors, and then their copies.
+    std::vector<at::Tensor> memory;
     std::vector<NamedTensor> local;
     Json values;
+    std::optional<Plan> plan;
+    std::vector<FileId> files;
 };
 
-Snapshot::Snapshot(const ModelState& state, const Optimizer& optimizer, const Counters& counters) {
+Snapshot::Snapshot(const ModelState& state, const Optimizer& optimizer, const Counters& counters)
+    : m_content(std::make_shared<Content>()) {
     const RunConfig& config = state.config;
-    const auto content = std::make_shared<Content>();
-    content->tag = fmt::format("{}{}", tagPrefix, counters.steps);
-    content->rank = state.world.rank();
-    content->model = config.model;
+    Content& content = *m_content;
+    content.tag = fmt::format("{}{}", tagPrefix, counters.steps);
+    content.rank = state.world.rank();
+    content.model = config.model;
+    content.moe = config.moe;
+    if (config.zero.stage == 3)
+        content.options.subGroupSize = config.zero.subGroupSize;
+    if (config.moe.experts > 0)
+        content.options.maxGroupSize = config.moe.maxGroupSize;
 
     const ExtraState extra = optimizer.extraState();
-    const Describer described(state, extra);
-    Layout& layout = *described.layout;
-    layout.tag = content->tag;
-    describeProgress(layout.state, state, optimizer.counter(), counters);
-    TargetOptions options{.format = "deepspeed"};
-    if (config.zero.stage == 3)
-        options.subGroupSize = config.zero.subGroupSize;
-    if (config.moe.experts > 0)
-        options.maxGroupSize = config.moe.maxGroupSize;
-    const Plan& plan = content->plan.emplace(described.layout, proposeTarget(layout, options));
+    Describer described(state, extra);
+    content.layout = described.layout;
+    content.layout->tag = content.tag;
+    describeProgress(content.layout->state, state, optimizer.counter(), counters);
+    content.memory = std::move(described.memory);
+    content.local = extra.local;
 
+    const Traffic& traffic = state.world.traffic();
+    content.values = Json::Object{{"step", counters.steps},           {"ranks", state.world.size()},
+                                  {"stage", config.zero.stage},       {"optimizer", toJson(config.optimizer.kind)},
+                                  {"optimizer_state", extra.values},  {"bytes_sent", traffic.trainingBytes},
+                                  {"other_bytes", traffic.otherBytes}};
+    if (config.precision == Precision::Fp16)
+        content.values.set("loss_scaler", toJson(counters.scaler));
+}
+
+void Snapshot::copyValues() {
+    Content& content = *m_content;
+    const Plan& plan = content.plan.emplace(content.layout, proposeTarget(*content.layout, content.options));
     // Only what goes into this rank's files is copied.
     std::set<FileId> sources;
-    const std::vector<File>& targets = plan.target().layout.files;
-    for (FileId file = 0; file < std::ssize(targets); ++file) {
-        if (writerOf(plan, file, config.moe) != content->rank)
+    for (FileId file = 0; file < std::ssize(plan.target().layout.files); ++file) {
+        if (writerOf(plan, file, content.moe) != content.rank)
             continue;
-        content->files.push_back(file);
+        content.files.push_back(file);
         for (const Fill& fill : plan.fillsOf(file))
             fill.content->replicas.front().front().placement.forEachPiece(
                 [&](const Piece& piece) { sources.insert(piece.address.file); });
     }
-    for (const FileId source : sources) {
-        content->copies.push_back(copyToHost(described.memory[source]));
-        layout.files[source].memory = static_cast<const std::byte*>(content->copies.back().data_ptr());
-    }
-
-    for (const auto& [name, tensor] : extra.local)
-        content->local.push_back({name, copyToHost(tensor)});
-    const Traffic& traffic = state.world.traffic();
-    content->values = Json::Object{{"step", counters.steps},           {"ranks", state.world.size()},
-                                   {"stage", config.zero.stage},       {"optimizer", toJson(config.optimizer.kind)},
-                                   {"optimizer_state", extra.values},  {"bytes_sent", traffic.trainingBytes},
-                                   {"other_bytes", traffic.otherBytes}};
-    if (config.precision == Precision::Fp16)
-        content->values.set("loss_scaler", toJson(counters.scaler));
-    m_content = content;
+    std::vector<at::Tensor*> copied;
+    for (const FileId source : sources)
+        copied.push_back(&content.memory[source]);
+    for (NamedTensor& named : content.local)
+        copied.push_back(&named.tensor);
+    copyToHost(copied);
+    for (const FileId source : sources)
+        content.layout->files[source].memory = static_cast<const std::byte*>(content.memory[source].data_ptr());
 }
 
 const std::string& Snapshot::tag() const {
@@ -243,7 +265,7 @@ void Snapshot::write(const fs::path& folder, Task& task) const {
     const Content& content = *m_content;
     const fs::path hidden = hiddenFolder(folder, content.tag);
     fs::create_directories(hidden / content.tag);
-    writeFiles(*content.plan, content.files, hidden, {.memory = Index{32} << 20}, task);
+    writeFiles(content.plan.value(), content.files, hidden, {.memory = Index{32} << 20}, task);
     SideFile::write(SideFile::pathIn(hidden / content.tag, content.rank), content.local, content.values);
     if (content.rank == 0)
         writeModelFiles(content.model, hidden / content.tag);

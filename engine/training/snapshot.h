@@ -5,10 +5,13 @@
 
 namespace shardscope::training {
 
-/// One rank's part of a checkpoint in DeepSpeed's format, copied to host memory. Any thread may write it.
+/// One rank's part of a checkpoint in DeepSpeed's format. Any thread may copy and write it.
 class Snapshot {
 public:
+    /// Only notes where the values lie: nothing may change them until copyValues() has returned.
     Snapshot(const ModelState& state, const Optimizer& optimizer, const Counters& counters);
+    /// Into host memory. Once, before write().
+    void copyValues();
 
     /// "global_step100".
     const std::string& tag() const;
@@ -24,7 +27,7 @@ public:
 
 private:
     struct Content;
-    std::shared_ptr<const Content> m_content;
+    std::shared_ptr<Content> m_content;
 };
 
 } // namespace shardscope::training

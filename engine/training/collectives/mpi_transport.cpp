@@ -9,7 +9,6 @@
 #include <mpi-ext.h>
 #endif
 
-#include <cstring>
 #include <future>
 #include <numeric>
 #include <thread>
@@ -88,6 +87,33 @@ void meet(MPI_Comm group, const Collective& collective) {
         fail("the ranks ask for different collectives; each must call the same blocks in the same order");
 }
 
+/// Each part goes once around the ring and ends at its owner, in segments that are added while they are in the cache.
+/// MPI_Reduce_scatter first copies the whole buffer, and takes three times as long.
+void reduceScatter(MPI_Comm group, int rank, const at::Tensor& buffer, const Parts& parts) {
+    const int ranks = static_cast<int>(parts.counts.size());
+    const Index segment = (512 << 10) / buffer.element_size();
+    const Index longest = std::ranges::max(parts.counts);
+    const at::Tensor arrived = buffer.new_empty({std::min(segment, longest)});
+    const MPI_Datatype type = typeAndSum(buffer).first;
+    const auto neighbour = [&](int distance) { return (rank + distance + ranks) % ranks; };
+    for (Index begin = 0; begin < longest; begin += segment) {
+        const auto segmentOf = [&](int owner) {
+            const Index count = parts.counts[owner];
+            return buffer.narrow(0, parts.starts[owner] + std::min(begin, count),
+                                 std::clamp(count - begin, {}, segment));
+        };
+        for (int hop = 1; hop < ranks; ++hop) {
+            const at::Tensor sent = segmentOf(neighbour(-hop));
+            const at::Tensor sum = segmentOf(neighbour(-hop - 1));
+            check(MPI_Sendrecv(sent.data_ptr(), static_cast<int>(sent.numel()), type,
+                               sent.numel() > 0 ? neighbour(1) : MPI_PROC_NULL, 0, arrived.data_ptr(),
+                               static_cast<int>(sum.numel()), type, sum.numel() > 0 ? neighbour(-1) : MPI_PROC_NULL, 0,
+                               group, MPI_STATUS_IGNORE));
+            sum.add_(arrived.narrow(0, 0, sum.numel()));
+        }
+    }
+}
+
 void move(MPI_Comm group, int rank, const Collective& collective) {
     const auto [type, sum] = typeAndSum(collective.buffer);
     auto* data = static_cast<std::byte*>(collective.buffer.data_ptr());
@@ -95,12 +121,8 @@ void move(MPI_Comm group, int rank, const Collective& collective) {
     switch (collective.kind) {
     case AllReduce:
         return check(MPI_Allreduce(MPI_IN_PLACE, data, static_cast<int>(collective.buffer.numel()), type, sum, group));
-    case ReduceScatter: {
-        check(MPI_Reduce_scatter(MPI_IN_PLACE, data, parts.counts.data(), type, sum, group));
-        const Index width = collective.buffer.element_size();
-        std::memmove(data + parts.starts[rank] * width, data, parts.counts[rank] * width);
-        return;
-    }
+    case ReduceScatter:
+        return reduceScatter(group, rank, collective.buffer, parts);
     case AllGather:
         return check(
             MPI_Allgatherv(MPI_IN_PLACE, 0, type, data, parts.counts.data(), parts.starts.data(), type, group));
