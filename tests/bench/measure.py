@@ -55,16 +55,23 @@ def prepare(job, cold):
 def run(job, cold=False):
     prepare(job, cold)
     command = [str(word) for word in job.command]
-    with tempfile.TemporaryFile("w+") as output:
+    with tempfile.TemporaryFile("w+") as output, tempfile.NamedTemporaryFile("r") as peak:
         start = time.perf_counter()
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+        # Through GNU time, because a child of this process would inherit its peak of resident memory.
+        process = subprocess.Popen(["time", "-f", "%M", "-o", peak.name, *command], stdout=output, stderr=output)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         output.seek(0)
         text = output.read()
-    if status != 0:
-        sys.exit(f"{' '.join(command)} failed:\n{text[-3000:]}")
-    return Sample(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, text)
+        if status != 0:
+            sys.exit(f"{' '.join(command)} failed:\n{text[-3000:]}")
+        return Sample(seconds, usage.ru_utime + usage.ru_stime, int(peak.read()) * 1024 / 1e6, text)
+
+
+def seconds_of(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
 def best(jobs, repeats, cold=False):

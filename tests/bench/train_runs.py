@@ -2,6 +2,7 @@
 
 import json
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 from measure import Job, run
@@ -24,8 +25,18 @@ def gpt2(layers, width, heads, length):
     return {"model_type": "gpt2", "vocab_size": 256} | sizes
 
 
+STEP_MODEL = gpt2(6, 384, 6, 128)
+
+
+def native_precision():
+    """The config keys for bf16 where the CPU computes in it."""
+    flags = Path("/proc/cpuinfo").read_text().split()
+    return {"bf16": {"enabled": True}} if {"avx512_bf16", "amx_bf16", "bf16"} & set(flags) else {}
+
+
 class Events:
     def __init__(self, folder):
+        self.folder = folder
         files = sorted(folder.glob("attempts/1/rank-*.jsonl"))
         self.by_rank = [[json.loads(line) for line in file.read_text().splitlines()] for file in files]
 
@@ -33,9 +44,20 @@ class Events:
         return [event for event in self.by_rank[rank] if event["type"] == kind]
 
 
-def train(options, config, ranks=2, **data):
-    data = {"train": str(corpus(options)), "sequence_length": config["model"]["n_positions"]} | data
-    path, folder = options.work / "run.json", options.work / "run"
-    path.write_text(json.dumps(config | {"data": data}))
-    run(Job([options.shardscope, "train", path, "--out", folder, "--ranks", ranks, "--device", "cpu"], folder))
+def step_seconds(events):
+    """From each step's event to the next one's, so that nothing between two steps is left out."""
+    return [later["time"] - earlier["time"] for earlier, later in pairwise(events.of("step"))]
+
+
+def train_file(options, path, ranks=2, prefix=(), flags=()):
+    folder = options.work / "run"
+    command = [options.shardscope, "train", path, "--out", folder, "--ranks", ranks, "--device", "cpu"]
+    run(Job([*prefix, *command, *flags], folder))
     return Events(folder)
+
+
+def train(options, config, ranks=2, prefix=(), flags=(), **data):
+    data = {"train": str(corpus(options)), "sequence_length": config["model"]["n_positions"]} | data
+    path = options.work / "run.json"
+    path.write_text(json.dumps(config | {"data": data}))
+    return train_file(options, path, ranks, prefix, flags)

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,8 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import peers
 import torch
+
+sys.path.append(str(Path(__file__).parents[1] / "bench"))
+import kernel_peers
 
 SKIP_STATUS = 77
 TRAJECTORIES = Path(__file__).resolve().parents[1] / "data/onebit"
@@ -179,6 +182,19 @@ def sanitizer_is_silent(tool, machine):
         raise
 
 
+def seconds_of(peer):
+    """The median of eleven steps after a first one, as gpu_kernels times its own."""
+    step = peer(TIMED_ELEMENTS, "cuda")
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(12)]
+    for mark in marks:
+        step()
+        mark.record()
+    torch.cuda.synchronize()
+    del step
+    torch.cuda.empty_cache()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, marks[:-1], marks[1:])) / 1000
+
+
 def speed_targets_are_met(machine):
     output = machine.run(machine.helper("gpu_kernels"), "time", TIMED_ELEMENTS).stdout
     rows = [line.split() for line in output.splitlines()]
@@ -186,9 +202,9 @@ def speed_targets_are_met(machine):
     rates = {name: float(moved) / float(taken) for name, moved, taken in rows}
     copy = rates.pop("copy")
     ratios = [(f"{name}, of a copy's bandwidth", rate / copy, 0.85) for name, rate in rates.items()]
-    eager = peers.seconds_of(peers.compression, TIMED_ELEMENTS)
+    eager = seconds_of(kernel_peers.Compression)
     ratios.append(("compression against eager PyTorch", eager / (seconds["compensate"] + seconds["compress"]), 4))
-    ratios.append(("AdamW against PyTorch", peers.seconds_of(peers.adamw, TIMED_ELEMENTS) / seconds["adamw"], 1.3))
+    ratios.append(("AdamW against PyTorch", seconds_of(kernel_peers.AdamW) / seconds["adamw"], 1.3))
     lines = [f"a copy moves {copy / 1e12:.2f} TB/s"]
     lines += [
         f"  {name:45} {ratio:5.2f}, target {target}{'' if ratio >= target else '  MISSED'}"
