@@ -7,5 +7,7 @@ namespace shardscope::cli {
 Command inspectCommand();
 Command mergeCommand();
 Command reshapeCommand();
+/// Hidden: one rank of a `merge` or `reshape`.
+Command shareCommand();
 
 } // namespace shardscope::cli

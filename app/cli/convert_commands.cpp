@@ -1,6 +1,8 @@
 #include "app/cli/checkpoint_commands.h"
 #include "app/cli/request.h"
+#include "engine/runs/launch/slurm.h"
 #include "engine/service/checkpoint_operations.h"
+#include "engine/service/crew.h"
 #include "engine/support/text.h"
 
 namespace shardscope::cli {
@@ -20,8 +22,9 @@ void printDryRun(const ConversionReply& reply, bool allowLoss) {
     for (const OutputFile& file : reply.files)
         rows.push_back({"  " + file.name, formatBytes(file.bytes)});
     printTable(rows, "lr");
-    printLine(fmt::format("\nNeeds {} of disk, and {} of memory for buffers", formatBytes(reply.diskBytes),
-                          formatBytes(reply.memoryBytes)));
+    printLine(fmt::format("\nNeeds {} of disk, and {} of memory for buffers{}", formatBytes(reply.diskBytes),
+                          formatBytes(reply.memoryBytes),
+                          reply.ranks > 1 ? " on each of " + counted(reply.ranks, "rank") : ""));
     printList("The loading job must use", reply.settings);
     printList(allowLoss ? "Would lose" : "Would lose, which needs --allow-loss", reply.losses);
     printList("Warnings", reply.warnings);
@@ -31,30 +34,42 @@ void printDryRun(const ConversionReply& reply, bool allowLoss) {
 }
 
 void printResult(const ConversionReply& reply) {
-    printLine(fmt::format("Wrote {} ({}, {}) in {:.2f} s", printable(reply.destination),
-                          counted(std::ssize(reply.files), "file"), formatBytes(reply.diskBytes), reply.seconds));
+    printLine(fmt::format("Wrote {} ({}, {}) in {:.2f} s{}", printable(reply.destination),
+                          counted(std::ssize(reply.files), "file"), formatBytes(reply.diskBytes), reply.seconds,
+                          reply.ranks > 1 ? " on " + counted(reply.ranks, "rank") : ""));
     printList("The loading job must use", reply.settings);
 }
 
 /// The options and the reporting that both commands share.
 template <class Request>
-struct Conversion {
+struct ConversionArguments {
     Request request;
     std::string memory;
     std::string replicas = "stop";
     bool noSync = false;
     bool json = false;
+    bool useSlurm = false;
+    SlurmOptions slurm;
+    std::optional<int> nodes;
 
     std::vector<Option> with(std::vector<Option> options) {
         WriteOptions& write = request.write;
-        options.insert(options.end(),
-                       {{"--dry-run", &write.dryRun, "Print the files, the needs and the losses, and write nothing"},
-                        {"--force", &write.force, "Replace an existing destination, once the new one is whole"},
-                        {"--allow-loss", &write.allowLoss, "Write even if weights, masters or moments are dropped"},
-                        {"--replicas", &replicas, "When copies that should be equal differ", "stop|first|mean"},
-                        {"--memory", &memory, "The most memory for buffers, such as 64M", "SIZE"},
-                        {"--no-sync", &noSync, "Do not wait until the output is on the disk"},
-                        jsonOption(json)});
+        options.insert(
+            options.end(),
+            {{"--dry-run", &write.dryRun, "Print the files, the needs and the losses, and write nothing"},
+             {"--force", &write.force, "Replace an existing destination, once the new one is whole"},
+             {"--allow-loss", &write.allowLoss, "Write even if weights, masters or moments are dropped"},
+             {"--replicas", &replicas, "When copies that should be equal differ", "stop|first|mean"},
+             {"--memory", &memory, "The most memory for buffers, such as 64M", "SIZE"},
+             {"--no-sync", &noSync, "Do not wait until the output is on the disk"},
+             jsonOption(json),
+             {"--ranks", &write.ranks, "Processes that share the writing; by default one for each host"},
+             {"--hostfile", &write.hostfile, "Hosts that mpirun starts them on; all see the same paths", "FILE"},
+             {"--slurm", &useSlurm, "Start them with srun, in this Slurm job or else in a new one"},
+             {"--nodes", &nodes, "Slurm nodes; by default this job's, or one"},
+             {"--slurm-partition", &slurm.partition, "Slurm partition", "NAME"},
+             {"--time", &slurm.time, "Slurm time limit", "LIMIT"},
+             {"--account", &slurm.account, "Slurm account", "NAME"}});
         return withOpenOptions(std::move(options), request.source);
     }
 
@@ -63,6 +78,11 @@ struct Conversion {
         request.write.replicas = enumFromName<ReplicaChoice>(replicas);
         if (!memory.empty())
             request.write.memory = parseBytes(memory);
+        slurm.nodes = nodes.value_or(nodesOfSlurmJob());
+        if (useSlurm)
+            request.write.slurm = slurm;
+        else if (nodes || !(slurm.partition + slurm.time + slurm.account).empty())
+            refuse("--nodes, --slurm-partition, --time and --account need --slurm");
         const ConversionReply reply = perform(request);
         for (const std::string& loss : reply.written ? reply.losses : std::vector<std::string>())
             printNotice("lost: " + loss);
@@ -78,7 +98,7 @@ struct Conversion {
 } // namespace
 
 Command mergeCommand() {
-    const auto state = std::make_shared<Conversion<MergeRequest>>();
+    const auto state = std::make_shared<ConversionArguments<MergeRequest>>();
     const auto shardSize = std::make_shared<std::string>();
     MergeRequest& request = state->request;
     return {"merge", "Join the shards into whole tensors",
@@ -97,7 +117,7 @@ Command mergeCommand() {
 }
 
 Command reshapeCommand() {
-    const auto state = std::make_shared<Conversion<ReshapeRequest>>();
+    const auto state = std::make_shared<ConversionArguments<ReshapeRequest>>();
     ReshapeRequest& request = state->request;
     return {
         "reshape", "Write a checkpoint for other ranks, another ZeRO stage or another format",
@@ -114,6 +134,14 @@ Command reshapeCommand() {
                      {"--partition", &request.partition,
                       "Pipeline stages: uniform, parameters, or first layers such as 0,3,7", "HOW"}}),
         [state] { return state->run(); }};
+}
+
+Command shareCommand() {
+    const auto folder = std::make_shared<std::string>();
+    return {"share", "", {{"DIR", folder.get(), "The folder of a conversion on several ranks"}}, [folder] {
+                writeShare(*folder);
+                return 0;
+            }};
 }
 
 } // namespace shardscope::cli

@@ -58,6 +58,7 @@ shardscope_library(shardscope_checkpoint LAYER engine
     plan.cpp
     region.cpp
     replicas.cpp
+    shares.cpp
     source_files.cpp
     staging.cpp
     target.cpp

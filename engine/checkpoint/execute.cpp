@@ -1,7 +1,5 @@
 #include "engine/checkpoint/execute.h"
 
-#include "engine/checkpoint/checksum_audit.h"
-#include "engine/checkpoint/output_writer.h"
 #include "engine/checkpoint/staging.h"
 #include "engine/support/text.h"
 
@@ -32,24 +30,23 @@ Budget budgetOf(const ExecuteOptions& options) {
 class ChunkQueue {
 public:
     struct Job {
-        FileId file = 0;
+        FileSpan span;
         Index chunks = 0;
         std::atomic<Index> next = 0;
         std::mutex opening;
         std::optional<OutputWriter> writer;
     };
 
-    ChunkQueue(const Layout& target, const std::vector<FileId>& files, Index chunkBytes)
-        : m_target(target), m_files(files), m_chunkBytes(chunkBytes) {}
+    ChunkQueue(const std::vector<FileSpan>& spans, Index chunkBytes) : m_spans(spans), m_chunkBytes(chunkBytes) {}
 
     /// Null when all chunks have been handed out.
     std::shared_ptr<Job> take() {
         const std::scoped_lock lock(m_mutex);
         std::erase_if(m_running, [](const auto& job) { return job->next >= job->chunks; });
-        if (m_started < m_files.size()) {
+        if (m_started < m_spans.size()) {
             auto job = m_running.emplace_back(std::make_shared<Job>());
-            job->file = m_files[m_started++];
-            job->chunks = OutputWriter::chunksOf(m_target.files[job->file], m_chunkBytes);
+            job->span = m_spans[m_started++];
+            job->chunks = OutputWriter::chunksOf(job->span, m_chunkBytes);
             return job;
         }
         const auto longest =
@@ -58,33 +55,40 @@ public:
     }
 
 private:
-    const Layout& m_target;
-    const std::vector<FileId>& m_files;
+    const std::vector<FileSpan>& m_spans;
     Index m_chunkBytes;
     std::mutex m_mutex;
     std::size_t m_started = 0;
     std::vector<std::shared_ptr<Job>> m_running;
 };
 
-void write(const Plan& plan, const std::vector<FileId>& files, const std::function<fs::path(const File&)>& pathOf,
-           const ExecuteOptions& options, Task& task) {
-    const Layout& target = plan.target().layout;
+/// The receipt lacks its readings, which are in `audit`.
+Receipt write(const Plan& plan, const std::vector<FileSpan>& spans, const fs::path& output, ChecksumAudit& audit,
+              const ExecuteOptions& options, Task& task) {
     const Budget budget = budgetOf(options);
-    Index total = 0;
-    for (const FileId file : files)
-        total += target.files[file].stamp.size;
-    task.begin("Writing", total);
+    Receipt receipt;
+    for (const FileSpan& span : spans)
+        receipt.bytes += span.bytes.size();
+    task.begin("Writing", receipt.bytes);
 
-    ChecksumAudit audit;
     SourceFiles sources(plan.source(), &audit);
-    ChunkQueue queue(target, files, budget.chunkBytes);
+    ChunkQueue queue(spans, budget.chunkBytes);
+    std::vector<std::shared_ptr<ChunkQueue::Job>> cut;
+    std::mutex cutMutex;
+    const auto open = [&](const std::shared_ptr<ChunkQueue::Job>& job) {
+        const fs::path path = pathIn(output, plan, plan.target().layout.files[job->span.file]);
+        if (!job->writer.emplace(plan, job->span, path, budget.chunkBytes, options.sync).writesWholeFile()) {
+            const std::scoped_lock lock(cutMutex);
+            cut.push_back(job);
+        }
+    };
     std::atomic<bool> failed = false;
     const auto work = [&] {
         TensorReader reader(sources);
         std::vector<std::byte> buffer(budget.chunkBytes);
         for (auto job = queue.take(); job && !failed; job = queue.take()) {
             if (const std::scoped_lock lock(job->opening); !job->writer)
-                job->writer.emplace(plan, job->file, pathOf(target.files[job->file]), budget.chunkBytes, options.sync);
+                open(job);
             for (Index chunk = job->next++; chunk < job->chunks && !failed; chunk = job->next++)
                 task.advance(job->writer->writeChunk(chunk, reader, buffer.data()));
         }
@@ -102,7 +106,9 @@ void write(const Plan& plan, const std::vector<FileId>& files, const std::functi
         },
         budget.workers);
     sources.checkUnchanged();
-    audit.finish(plan.source(), task);
+    for (const auto& job : cut)
+        receipt.cutFiles.push_back({job->span.file, job->writer->crcs()});
+    return receipt;
 }
 
 } // namespace
@@ -112,9 +118,32 @@ Index bufferBytes(const ExecuteOptions& options) {
     return budget.workers * budget.chunkBytes * chunksPerWorker;
 }
 
-void writeFiles(const Plan& plan, const std::vector<FileId>& files, const fs::path& folder,
+fs::path pathIn(const fs::path& output, const Plan& plan, const File& file) {
+    return plan.target().singleFile ? output : output / file.name;
+}
+
+void writeFiles(const Plan& plan, const std::vector<FileId>& files, const fs::path& output,
                 const ExecuteOptions& options, Task& task) {
-    write(plan, files, [&](const File& file) { return folder / file.name; }, options, task);
+    std::vector<FileSpan> spans;
+    spans.reserve(files.size());
+    for (const FileId file : files)
+        spans.push_back({file, {0, plan.target().layout.files[file].stamp.size}});
+    ChecksumAudit audit;
+    write(plan, spans, output, audit, options, task);
+    audit.finish(plan.source(), task);
+}
+
+Receipt writeSpans(const Plan& plan, const std::vector<FileSpan>& spans, const fs::path& output,
+                   const ExecuteOptions& options, Task& task) {
+    // Small cells mean less to read beyond the spans' own inputs, and few cells a short receipt.
+    constexpr Index mostCells = 1 << 18;
+    Index sourceBytes = 0;
+    for (const File& file : plan.source().files)
+        sourceBytes += file.stamp.size;
+    ChecksumAudit audit(std::max<Index>(1 << 20, sourceBytes / mostCells));
+    Receipt receipt = write(plan, spans, output, audit, options, task);
+    receipt.readings = audit.readings(plan.source(), task);
+    return receipt;
 }
 
 void execute(const Plan& plan, const fs::path& destination, const ExecuteOptions& options, Task& task) {
@@ -123,10 +152,7 @@ void execute(const Plan& plan, const fs::path& destination, const ExecuteOptions
     Staging staging(destination);
     std::vector<FileId> files(plan.target().layout.files.size());
     std::iota(files.begin(), files.end(), 0);
-    const auto pathOf = [&](const File& file) {
-        return plan.target().singleFile ? staging.output() : staging.output() / file.name;
-    };
-    write(plan, files, pathOf, options, task);
+    writeFiles(plan, files, staging.output(), options, task);
     task.checkCancelled();
     staging.publish(options.force, options.sync);
 }

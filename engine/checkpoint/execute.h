@@ -1,6 +1,7 @@
 #pragma once
 
-#include "engine/checkpoint/plan.h"
+#include "engine/checkpoint/checksum_audit.h"
+#include "engine/checkpoint/output_writer.h"
 #include "engine/support/task.h"
 
 namespace shardscope {
@@ -19,8 +20,28 @@ Index bufferBytes(const ExecuteOptions& options);
 /// Writes beside `destination`, checks the source's CRCs and that it did not change, syncs, and renames last.
 void execute(const Plan& plan, const fs::path& destination, const ExecuteOptions& options, Task& task);
 
-/// Writes some of the target's files under `folder` and publishes nothing: for ranks that each write their own.
-void writeFiles(const Plan& plan, const std::vector<FileId>& files, const fs::path& folder,
+/// Writes some of the target's files and publishes nothing: for ranks that each write their own.
+void writeFiles(const Plan& plan, const std::vector<FileId>& files, const fs::path& output,
                 const ExecuteOptions& options, Task& task);
+
+/// What is left to check and to complete after some spans were written.
+struct Receipt {
+    struct CutFile {
+        FileId file = 0;
+        std::vector<PartialCrc> crcs;
+        SHARDSCOPE_FIELDS(file, crcs)
+    };
+    Index bytes = 0;
+    std::vector<CutFile> cutFiles;
+    std::vector<ChecksumAudit::Reading> readings;
+    SHARDSCOPE_FIELDS(bytes, cutFiles, readings)
+};
+
+/// For the processes of shares.h.
+Receipt writeSpans(const Plan& plan, const std::vector<FileSpan>& spans, const fs::path& output,
+                   const ExecuteOptions& options, Task& task);
+
+/// `output` is the target's folder, or its single file.
+fs::path pathIn(const fs::path& output, const Plan& plan, const File& file);
 
 } // namespace shardscope

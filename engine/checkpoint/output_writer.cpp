@@ -3,20 +3,20 @@
 #include "engine/checkpoint/containers/crc32.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <cstring>
 
 namespace shardscope {
 namespace {
 
-FileHandle create(const fs::path& path, Index size) {
-    fs::create_directories(path.parent_path());
-    fs::remove(path);
-    FileHandle handle = FileHandle::openToWrite(path);
-    // Reserving the space finds a full disk early and makes the writes faster. Not every file system can.
-    if (size > 0 && ::fallocate(handle.descriptor(), 0, 0, size) != 0 && (errno == ENOSPC || errno == EDQUOT))
-        fail("cannot write {}: {}", path.string(), std::strerror(errno));
-    return handle;
+/// The disk is started after this many bytes, rather than at the end. Smaller requests cost more than they gain.
+constexpr Index flushBytes = 16 << 20;
+
+FileHandle openShared(const fs::path& path, Index size) {
+    if (FileHandle::openToRead(path).stamp().size != size)
+        fail("{} was not prepared with {} bytes", path.string(), size);
+    return FileHandle::openToWrite(path);
 }
 
 void produceFill(const Fill& fill, Range bytes, TensorReader& reader, std::byte* out) {
@@ -36,19 +36,43 @@ void produceFill(const Fill& fill, Range bytes, TensorReader& reader, std::byte*
 
 } // namespace
 
-OutputWriter::OutputWriter(const Plan& plan, FileId file, const fs::path& path, Index chunkBytes, bool sync)
-    : m_file(plan.target().layout.files[file]), m_image(plan.target().images[file]), m_chunkBytes(chunkBytes),
-      m_sync(sync), m_handle(create(path, m_file.stamp.size)), m_fills(plan.fillsOf(file)),
-      m_crcsByChunk(chunksOf(m_file, chunkBytes)), m_chunksLeft(std::ssize(m_crcsByChunk)) {
+FileHandle createOutput(const fs::path& path, Index size) {
+    fs::create_directories(path.parent_path());
+    fs::remove(path);
+    FileHandle handle = FileHandle::openToWrite(path);
+    // Reserving the space finds a full disk early and makes the writes faster. Not every file system can.
+    if (size > 0 && ::fallocate(handle.descriptor(), 0, 0, size) != 0 &&
+        (errno == ENOSPC || errno == EDQUOT || ::ftruncate(handle.descriptor(), size) != 0))
+        fail("cannot write {}: {}", path.string(), std::strerror(errno));
+    return handle;
+}
+
+void writeChecksums(const Plan& plan, FileId file, const FileHandle& handle, const std::vector<PartialCrc>& parts) {
+    const FileImage& image = plan.target().images[file];
+    std::vector<std::uint32_t> crcs(plan.target().layout.files[file].records.size());
+    for (const PartialCrc& part : parts)
+        crcs.at(part.record) = combineCrc32(crcs.at(part.record), part.crc, part.bytes);
+    for (const FileImage::Copy& copy : image.copies)
+        if (copy.storage->crc && !image.crcFields.empty() && *copy.storage->crc != crcs[copy.record])
+            fail("{} is damaged: the bytes from {} do not match their CRC", *copy.storage->path, copy.storage->offset);
+    for (const FileImage::CrcField& field : image.crcFields)
+        handle.writeAt(field.offset, std::as_bytes(std::span(&crcs[field.record], 1)));
+}
+
+OutputWriter::OutputWriter(const Plan& plan, FileSpan span, const fs::path& path, Index chunkBytes, bool sync)
+    : m_plan(plan), m_span(span), m_file(plan.target().layout.files[span.file]), m_chunkBytes(chunkBytes), m_sync(sync),
+      m_handle((writesWholeFile() ? createOutput : openShared)(path, m_file.stamp.size)),
+      m_fills(plan.fillsOf(span.file)) {
+    const FileImage& image = plan.target().images[span.file];
     const auto add = [this](Index offset, Index bytes, auto* source) {
         if (bytes > 0)
             m_segments.push_back({{offset, offset + bytes}, source});
     };
     for (const Fill& fill : m_fills)
         add(m_file.records[fill.record].offset + fill.offset, bytesOf(fill.dtype, fill.range.size()), &fill);
-    for (const FileImage::Literal& literal : m_image.literals)
+    for (const FileImage::Literal& literal : image.literals)
         add(literal.offset, std::ssize(*literal.bytes), &literal);
-    for (const FileImage::Copy& copy : m_image.copies)
+    for (const FileImage::Copy& copy : image.copies)
         add(m_file.records[copy.record].offset, copy.storage->bytes, &copy);
     std::ranges::sort(m_segments, {}, [](const Segment& segment) { return segment.bytes.begin; });
     Index end = 0;
@@ -57,14 +81,14 @@ OutputWriter::OutputWriter(const Plan& plan, FileId file, const fs::path& path, 
             fail("the plan for {} writes byte {} twice, or past the end", m_file.name, segment.bytes.begin);
         end = segment.bytes.end;
     }
-    for (const FileImage::CrcField& field : m_image.crcFields)
+    for (const FileImage::CrcField& field : image.crcFields)
         m_checksummed.push_back(field.record);
     std::ranges::sort(m_checksummed, {}, [this](std::int32_t record) { return m_file.records[record].offset; });
     m_checksummed.erase(std::unique(m_checksummed.begin(), m_checksummed.end()), m_checksummed.end());
 }
 
-Index OutputWriter::chunksOf(const File& file, Index chunkBytes) {
-    return std::max<Index>(ceilDiv(file.stamp.size, chunkBytes), 1);
+Index OutputWriter::chunksOf(const FileSpan& span, Index chunkBytes) {
+    return std::max<Index>(ceilDiv(span.bytes.size(), chunkBytes), 1);
 }
 
 void OutputWriter::produce(const Segment& segment, Range wanted, TensorReader& reader, std::byte* out) const {
@@ -80,7 +104,8 @@ void OutputWriter::produce(const Segment& segment, Range wanted, TensorReader& r
 }
 
 Index OutputWriter::writeChunk(Index chunk, TensorReader& reader, std::byte* buffer) {
-    const Range bytes{chunk * m_chunkBytes, std::min((chunk + 1) * m_chunkBytes, m_file.stamp.size)};
+    const Index begin = m_span.bytes.begin + chunk * m_chunkBytes;
+    const Range bytes{begin, std::min(begin + m_chunkBytes, m_span.bytes.end)};
     const auto at = [&](Index offset) { return buffer + (offset - bytes.begin); };
 
     Index filled = bytes.begin;
@@ -97,34 +122,40 @@ Index OutputWriter::writeChunk(Index chunk, TensorReader& reader, std::byte* buf
     const auto extentOf = [this](std::int32_t record) {
         return Range{m_file.records[record].offset, m_file.records[record].offset + m_file.records[record].bytes};
     };
+    std::vector<PartialCrc> crcs;
     auto record =
         std::ranges::partition_point(m_checksummed, [&](std::int32_t r) { return extentOf(r).end <= bytes.begin; });
     for (; record != m_checksummed.end() && extentOf(*record).begin < bytes.end; ++record) {
         const Range part = intersect(extentOf(*record), bytes);
-        m_crcsByChunk[chunk].push_back({*record, crc32Of(std::span(at(part.begin), part.size())), part.size()});
+        crcs.push_back({*record, crc32Of(std::span(at(part.begin), part.size())), part.size()});
     }
 
     m_handle.writeAt(bytes.begin, std::span(buffer, bytes.size()));
-    if (m_sync) // starts the disk now, rather than all at once at the end
-        ::sync_file_range(m_handle.descriptor(), bytes.begin, bytes.size(), SYNC_FILE_RANGE_WRITE);
-    if (--m_chunksLeft == 0)
-        complete();
+    finishChunk(chunk, std::move(crcs));
     return bytes.size();
 }
 
-void OutputWriter::complete() {
-    std::vector<std::uint32_t> crcs(m_file.records.size());
-    for (const std::vector<PartialCrc>& chunk : m_crcsByChunk)
-        for (const PartialCrc& part : chunk)
-            crcs[part.record] = combineCrc32(crcs[part.record], part.crc, part.bytes);
-    for (const FileImage::Copy& copy : m_image.copies)
-        if (copy.storage->crc && !m_checksummed.empty() && *copy.storage->crc != crcs[copy.record])
-            fail("{} is damaged: the bytes from {} do not match their CRC", *copy.storage->path, copy.storage->offset);
-    for (const FileImage::CrcField& field : m_image.crcFields)
-        m_handle.writeAt(field.offset, std::as_bytes(std::span(&crcs[field.record], 1)));
-    if (m_sync)
-        m_handle.sync();
-    m_handle.close();
+void OutputWriter::finishChunk(Index chunk, std::vector<PartialCrc> crcs) {
+    const std::scoped_lock lock(m_mutex);
+    m_early.emplace(chunk, std::move(crcs));
+    for (; !m_early.empty() && m_early.begin()->first == m_nextChunk; ++m_nextChunk, m_early.erase(m_early.begin())) {
+        for (const PartialCrc& part : m_early.begin()->second) {
+            if (m_crcs.empty() || m_crcs.back().record != part.record)
+                m_crcs.push_back({part.record});
+            PartialCrc& joined = m_crcs.back();
+            joined = {part.record, combineCrc32(joined.crc, part.crc, part.bytes), joined.bytes + part.bytes};
+        }
+    }
+    if (m_nextChunk == chunksOf(m_span, m_chunkBytes)) {
+        if (writesWholeFile())
+            writeChecksums(m_plan, m_span.file, m_handle, m_crcs);
+        if (m_sync)
+            m_handle.sync();
+        m_handle.close();
+    } else if (const Index dirty = (m_nextChunk - m_flushedChunks) * m_chunkBytes; m_sync && dirty >= flushBytes) {
+        const Index begin = m_span.bytes.begin + std::exchange(m_flushedChunks, m_nextChunk) * m_chunkBytes;
+        ::sync_file_range(m_handle.descriptor(), begin, dirty, SYNC_FILE_RANGE_WRITE);
+    }
 }
 
 } // namespace shardscope

@@ -3,19 +3,42 @@
 #include "engine/checkpoint/plan.h"
 #include "engine/checkpoint/tensor_reader.h"
 
-#include <atomic>
+#include <map>
+#include <mutex>
 
 namespace shardscope {
 
-/// Writes one file of a plan as chunks, which any threads may take in any order.
+/// Bytes of one of a plan's files. They begin at a multiple of 64, and so never inside an element.
+struct FileSpan {
+    FileId file = 0;
+    Range bytes;
+};
+
+/// Of consecutive bytes of an output record.
+struct PartialCrc {
+    std::int32_t record = 0;
+    std::uint32_t crc = 0;
+    Index bytes = 0;
+    SHARDSCOPE_FIELDS(record, crc, bytes)
+};
+
+/// Replaces the file by one of its final size.
+FileHandle createOutput(const fs::path& path, Index size);
+/// Fills in a file's CRC fields. `parts` cover its checksummed records, in file order.
+void writeChecksums(const Plan& plan, FileId file, const FileHandle& handle, const std::vector<PartialCrc>& parts);
+
+/// Writes a span as chunks, which any threads may take in any order.
 class OutputWriter {
 public:
-    /// `chunkBytes` is a multiple of 64, so that a chunk never starts inside an element.
-    OutputWriter(const Plan& plan, FileId file, const fs::path& path, Index chunkBytes, bool sync);
+    /// `chunkBytes` is a multiple of 64. A whole file is created; one that others write too must exist.
+    OutputWriter(const Plan& plan, FileSpan span, const fs::path& path, Index chunkBytes, bool sync);
 
-    static Index chunksOf(const File& file, Index chunkBytes);
-    /// Returns the bytes written. The last chunk to finish also completes and closes the file.
+    static Index chunksOf(const FileSpan& span, Index chunkBytes);
+    /// Returns the bytes written. The last chunk to finish closes the file, and completes a whole one.
     Index writeChunk(Index chunk, TensorReader& reader, std::byte* buffer);
+    bool writesWholeFile() const { return m_span.bytes.size() == m_file.stamp.size; }
+    /// Once all chunks are written.
+    const std::vector<PartialCrc>& crcs() const { return m_crcs; }
 
 private:
     /// A run of the file, and what goes there.
@@ -23,17 +46,13 @@ private:
         Range bytes;
         std::variant<const Fill*, const FileImage::Literal*, const FileImage::Copy*> source;
     };
-    struct PartialCrc {
-        std::int32_t record;
-        std::uint32_t crc;
-        Index bytes;
-    };
 
     void produce(const Segment& segment, Range wanted, TensorReader& reader, std::byte* out) const;
-    void complete();
+    void finishChunk(Index chunk, std::vector<PartialCrc> crcs);
 
+    const Plan& m_plan;
+    const FileSpan m_span;
     const File& m_file;
-    const FileImage& m_image;
     Index m_chunkBytes;
     bool m_sync;
     FileHandle m_handle;
@@ -41,8 +60,13 @@ private:
     std::vector<Segment> m_segments;
     /// The records that need a CRC, in file order.
     std::vector<std::int32_t> m_checksummed;
-    std::vector<std::vector<PartialCrc>> m_crcsByChunk;
-    std::atomic<Index> m_chunksLeft;
+
+    std::mutex m_mutex;
+    /// The chunks before this one are written, and counted in m_crcs. Later ones wait in m_early.
+    Index m_nextChunk = 0;
+    std::vector<PartialCrc> m_crcs;
+    std::map<Index, std::vector<PartialCrc>> m_early;
+    Index m_flushedChunks = 0;
 };
 
 } // namespace shardscope

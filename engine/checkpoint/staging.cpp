@@ -15,6 +15,10 @@ namespace {
 
 constexpr std::string_view suffix = ".shardscope-partial";
 
+fs::path stagingFolderOf(const fs::path& destination) {
+    return destination.parent_path() / fmt::format(".{}{}", destination.filename().string(), suffix);
+}
+
 bool isWithin(const fs::path& path, const fs::path& folder) {
     return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first == folder.end();
 }
@@ -81,7 +85,7 @@ std::vector<Finding> destinationObstacles(const Layout& source, const fs::path& 
         existing = existing.parent_path();
     // What a killed run left behind is removed first, so its space is not known to be short.
     const bool hasLeftovers =
-        fs::exists(path.parent_path() / ("." + path.filename().string() + std::string(suffix)) / "output");
+        fs::exists(stagingFolderOf(path) / "output") || fs::exists(stagingFolderOf(path) / "scratch");
     const fs::space_info space = fs::space(existing);
     if (!hasLeftovers && space.capacity > 0 && std::cmp_less(space.available, bytes))
         obstacles.push_back(
@@ -92,8 +96,7 @@ std::vector<Finding> destinationObstacles(const Layout& source, const fs::path& 
 }
 
 Staging::Staging(const fs::path& destination)
-    : m_destination(resolvedDestination(destination)),
-      m_folder(m_destination.parent_path() / ("." + m_destination.filename().string() + std::string(suffix))) {
+    : m_destination(resolvedDestination(destination)), m_folder(stagingFolderOf(m_destination)) {
     std::error_code error;
     fs::create_directories(m_folder, error);
     if (error)
@@ -108,11 +111,13 @@ Staging::Staging(const fs::path& destination)
         fs::rename(m_folder / "replaced", m_destination);
     fs::remove_all(m_folder / "replaced");
     fs::remove_all(output());
+    fs::remove_all(scratch());
 }
 
 Staging::~Staging() {
     std::error_code ignored;
     fs::remove_all(output(), ignored);
+    fs::remove_all(scratch(), ignored);
     if (fs::exists(m_destination, ignored))
         fs::remove_all(m_folder / "replaced", ignored);
     fs::remove(m_folder / "lock", ignored);

@@ -16,6 +16,8 @@ public:
 
     /// The file or folder to create. It does not exist yet.
     fs::path output() const { return m_folder / "output"; }
+    /// For the writer's other files. It does not exist yet either, and is never published.
+    fs::path scratch() const { return m_folder / "scratch"; }
     /// Renames the output into place. With `replace`, an existing destination is exchanged for it.
     void publish(bool replace, bool sync);
 

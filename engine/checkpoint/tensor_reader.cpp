@@ -10,6 +10,8 @@ namespace {
 constexpr Index scratchBytes = 512 << 10;
 /// Reading over a gap of this size costs about as much as one more system call.
 constexpr Index cheapGapBytes = 8 << 10;
+/// Up to this many tensor-parallel ranks each read all of a split matrix, as parallel file systems punish a read a row.
+constexpr Index mostReadOver = 16;
 
 /// One axis of a strided copy, with steps in bytes.
 struct Axis {
@@ -171,7 +173,7 @@ private:
             extent += (axis.count - 1) * axis.from;
             runs *= axis.count;
         }
-        if (extent <= scratchBytes && extent <= runs * (run + cheapGapBytes)) {
+        if (extent <= scratchBytes && extent <= runs * std::max(run + cheapGapBytes, run * mostReadOver)) {
             m_files.read(address.file, address.record, offset, std::span(room(m_extent, extent), extent));
             return scatter(axes, run, m_extent.data(), to);
         }

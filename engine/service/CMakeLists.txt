@@ -7,6 +7,7 @@ shardscope_library(shardscope_service LAYER service
     analysis_operations.cpp
     checkpoint_cache.cpp
     conversion.cpp
+    crew.cpp
     inspection.cpp
     installation.cpp
     run_operations.cpp

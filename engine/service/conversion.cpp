@@ -5,6 +5,7 @@
 #include "engine/checkpoint/replicas.h"
 #include "engine/checkpoint/staging.h"
 #include "engine/service/checkpoint_operations.h"
+#include "engine/service/crew.h"
 #include "engine/support/text.h"
 
 #include <chrono>
@@ -94,12 +95,12 @@ std::string listed(const std::vector<std::string>& lines) {
 }
 
 template <class Request>
-ConversionReply convert(const Request& request, Context& context) {
+ConversionReply convert(const Request& request, Recipe recipe, Context& context) {
     const auto start = std::chrono::steady_clock::now();
     const WriteOptions& write = request.write;
+    const Crew crew(write);
     std::shared_ptr<const Plan> plan = planOf(request, context);
-    const ExecuteOptions options{
-        .memory = write.memory.value_or(ExecuteOptions().memory), .sync = write.sync, .force = write.force};
+    const ExecuteOptions options = executeOptionsOf(write);
     const Target& target = plan->target();
     const fs::path destination = resolvedDestination(request.destination);
     ConversionReply reply{.destination = destination,
@@ -111,7 +112,8 @@ ConversionReply convert(const Request& request, Context& context) {
                           .losses = target.losses,
                           .warnings = target.warnings,
                           .obstacles =
-                              destinationObstacles(plan->source(), destination, plan->outputBytes(), write.force)};
+                              destinationObstacles(plan->source(), destination, plan->outputBytes(), write.force),
+                          .ranks = crew.ranks()};
     for (const File& file : target.layout.files)
         reply.files.push_back({target.singleFile ? destination.filename().string() : file.name, file.stamp.size});
     if (target.singleFile && fs::is_directory(destination) && !fs::is_empty(destination))
@@ -133,9 +135,12 @@ ConversionReply convert(const Request& request, Context& context) {
     if (!write.dryRun) {
         if (!reply.obstacles.empty())
             fail("copies that should be equal are not:{}\n{}", listed(messages), differences.front().advice);
-        if (!differences.empty() && write.replicas == ReplicaChoice::Mean)
+        if (!differences.empty() && write.replicas == ReplicaChoice::Mean) {
+            recipe.means = differences;
             plan = planFor(request, withMeans(plan->source(), differences));
-        execute(*plan, destination, options, context.task);
+        }
+        crew.alone() ? execute(*plan, destination, options, context.task)
+                     : crew.write(*plan, recipe, destination, context.task);
         reply.written = true;
     }
     reply.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -152,12 +157,23 @@ std::shared_ptr<const Plan> planOf(const ReshapeRequest& request, Context& conte
     return planFor(request, context.open(request.source));
 }
 
+std::shared_ptr<const Plan> planOf(const Recipe& recipe, Context& context) {
+    return recipe.conversion.visit([&](const auto& request) {
+        const std::shared_ptr<const Layout> source = context.open(request.source);
+        return planFor(request, recipe.means.empty() ? source : withMeans(*source, recipe.means));
+    });
+}
+
+ExecuteOptions executeOptionsOf(const WriteOptions& write) {
+    return {.memory = write.memory.value_or(ExecuteOptions().memory), .sync = write.sync, .force = write.force};
+}
+
 ConversionReply handle(const MergeRequest& request, Context& context) {
-    return convert(request, context);
+    return convert(request, {{.merge = request}}, context);
 }
 
 ConversionReply handle(const ReshapeRequest& request, Context& context) {
-    return convert(request, context);
+    return convert(request, {{.reshape = request}}, context);
 }
 
 } // namespace shardscope

@@ -1,5 +1,6 @@
 #include "engine/runs/launch/mpirun.h"
 
+#include "engine/runs/launch/slurm.h"
 #include "engine/support/text.h"
 
 #include <unistd.h>
@@ -21,6 +22,11 @@ std::vector<std::string> forwardedVariables() {
             names.emplace_back(text.substr(0, text.find('=')));
     }
     return names;
+}
+
+void setDefault(ProcessOptions& options, const std::string& name, const std::string& value) {
+    if (std::getenv(name.c_str()) == nullptr)
+        options.environment.emplace_back(name, value);
 }
 
 } // namespace
@@ -71,53 +77,56 @@ std::vector<HostSlots> readHostfile(const fs::path& file) {
 }
 
 bool runsLocally(const std::string& hostfile, bool slurm) {
-    const char* nodes = std::getenv("SLURM_JOB_NUM_NODES");
-    return hostfile.empty() && !slurm && (nodes == nullptr || parseIndex(nodes) == 1);
+    return hostfile.empty() && !slurm && nodesOfSlurmJob() == 1;
 }
 
-ProcessOptions prepareMpirun(const RunFolder& run, const Attempt& attempt, const RunConfig& config) {
+ProcessOptions mpirunFor(const MpirunJob& job) {
     const std::optional<fs::path> mpirun = findMpirun();
-    const std::optional<fs::path> worker = findWorker();
-    if (!mpirun || !worker)
-        fail("{} is not on PATH on {}", mpirun ? "shardscope-worker" : "Open MPI's mpirun", hostName());
+    if (!mpirun)
+        fail("Open MPI's mpirun is not on PATH on {}", hostName());
     ProcessOptions options{.arguments = {*mpirun, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np",
-                                         std::to_string(attempt.ranks)},
-                           .output = run.outputFile(attempt.number),
+                                         std::to_string(job.ranks)},
                            .ownSession = true};
     std::vector<std::string>& words = options.arguments;
-    const auto setDefault = [&](const std::string& name, const std::string& value) {
-        if (std::getenv(name.c_str()) == nullptr)
-            options.environment.emplace_back(name, value);
-    };
-
-    if (!attempt.hostfile.empty()) {
+    if (!job.hosts.empty()) {
         std::string lines;
-        for (const HostSlots& host : readHostfile(attempt.hostfile))
+        for (const HostSlots& host : job.hosts)
             lines += fmt::format("{} slots={}\n", host.host, host.ranks);
-        replaceFile(run.attemptFolder(attempt.number) / "hosts", lines);
-        words.insert(words.end(), {"--hostfile", run.attemptFolder(attempt.number) / "hosts"});
+        replaceFile(job.folder / "hosts", lines);
+        words.insert(words.end(), {"--hostfile", job.folder / "hosts"});
     }
-    if (runsLocally(attempt.hostfile, false)) {
+    if (job.hosts.empty() && runsLocally({}, false)) {
         // One machine needs no ssh, and no port that others can reach.
-        setDefault("OMPI_MCA_plm", "isolated");
-        setDefault("OMPI_MCA_oob_tcp_if_include", "lo");
-        if (!config.cudaAware) {
-            setDefault("OMPI_MCA_pml", "ob1");
-            setDefault("OMPI_MCA_btl", "self,vader");
-        }
+        setDefault(options, "OMPI_MCA_plm", "isolated");
+        setDefault(options, "OMPI_MCA_oob_tcp_if_include", "lo");
     } else {
-        // So that mpirun names a lost host well before the run counts as stalled, and that host ends its ranks.
-        const std::string interval = std::to_string(std::clamp(static_cast<int>(config.timeoutSeconds / 8), 1, 15));
-        setDefault("OMPI_MCA_oob_tcp_keepalive_time", interval);
-        setDefault("OMPI_MCA_oob_tcp_keepalive_intvl", interval);
-        setDefault("OMPI_MCA_oob_tcp_keepalive_probes", "3");
+        // So that mpirun names a lost host well before the job counts as stalled, and that host ends its ranks.
+        const std::string interval = std::to_string(std::clamp(static_cast<int>(job.timeoutSeconds / 8), 1, 15));
+        setDefault(options, "OMPI_MCA_oob_tcp_keepalive_time", interval);
+        setDefault(options, "OMPI_MCA_oob_tcp_keepalive_intvl", interval);
+        setDefault(options, "OMPI_MCA_oob_tcp_keepalive_probes", "3");
         for (const std::string& name : forwardedVariables())
             words.insert(words.end(), {"-x", name});
     }
+    return options;
+}
+
+ProcessOptions prepareMpirun(const RunFolder& run, const Attempt& attempt, const RunConfig& config) {
+    const std::optional<fs::path> worker = findWorker();
+    if (!worker)
+        fail("shardscope-worker is not on PATH on {}", hostName());
+    ProcessOptions options =
+        mpirunFor({attempt.ranks, attempt.hostfile.empty() ? std::vector<HostSlots>() : readHostfile(attempt.hostfile),
+                   run.attemptFolder(attempt.number), config.timeoutSeconds});
+    options.output = run.outputFile(attempt.number);
+    if (runsLocally(attempt.hostfile, false) && !config.cudaAware) {
+        setDefault(options, "OMPI_MCA_pml", "ob1");
+        setDefault(options, "OMPI_MCA_btl", "self,vader");
+    }
     // A rank that spins while it waits takes the core from the one that it waits for.
     if (attempt.device == DeviceChoice::Cpu)
-        setDefault("OMPI_MCA_mpi_yield_when_idle", "1");
-    words.insert(words.end(), {*worker, run.path()});
+        setDefault(options, "OMPI_MCA_mpi_yield_when_idle", "1");
+    options.arguments.insert(options.arguments.end(), {*worker, run.path()});
     return options;
 }
 

@@ -21,6 +21,19 @@ std::vector<HostSlots> readHostfile(const fs::path& file);
 /// Whether all ranks run on this machine.
 bool runsLocally(const std::string& hostfile, bool slurm);
 
+struct MpirunJob {
+    int ranks = 1;
+    /// Empty for this machine alone, or for the nodes of the Slurm job that we are in.
+    std::vector<HostSlots> hosts;
+    /// Where the host file that mpirun reads is written.
+    fs::path folder;
+    /// A host that is silent for about half as long is lost.
+    double timeoutSeconds = 0;
+};
+
+/// The command, up to the program that it starts.
+ProcessOptions mpirunFor(const MpirunJob& job);
+
 /// Also writes the host file that mpirun reads, into the attempt's folder.
 ProcessOptions prepareMpirun(const RunFolder& run, const Attempt& attempt, const RunConfig& config);
 

@@ -28,6 +28,28 @@ Index secondsOf(const std::string& time) {
     return ((number(days) * 24 + number(first)) * 60 + number(second)) * 60 + number(third);
 }
 
+/// Those that sbatch and srun share.
+std::vector<std::string> allocationFlags(const SlurmOptions& options, int ranks) {
+    if (options.nodes < 1 || options.gpus < 0 || ranks % options.nodes != 0)
+        refuse("{} cannot be spread evenly over {}{}", counted(ranks, "rank"), counted(options.nodes, "node"),
+               options.gpus == 0 ? "" : fmt::format(" with {} each", counted(options.gpus, "GPU")));
+    std::vector<std::string> flags{fmt::format("--nodes={}", options.nodes),
+                                   fmt::format("--ntasks-per-node={}", ranks / options.nodes)};
+    if (options.gpus > 0)
+        flags.push_back(fmt::format("--gres=gpu:{}", options.gpus));
+    for (const auto& [flag, value] : {std::pair{"partition", options.partition}, {"account", options.account}}) {
+        if (!RE2::FullMatch(value, R"([\w.,@:+-]*)"))
+            refuse("'{}' is no name of a Slurm {}", value, flag);
+        if (!value.empty())
+            flags.push_back(fmt::format("--{}={}", flag, value));
+    }
+    if (!options.time.empty()) {
+        secondsOf(options.time); // Refuses what Slurm would misread.
+        flags.push_back("--time=" + options.time);
+    }
+    return flags;
+}
+
 std::string runSlurmCommand(const std::vector<std::string>& words) {
     const CapturedOutput output = runAndCapture({.arguments = words}, 120s);
     if (!output.status || !output.status->succeeded())
@@ -53,24 +75,13 @@ std::optional<QueueEntry> runSqueue(const std::string& job) {
 } // namespace
 
 std::string slurmScript(const SlurmOptions& options, int ranks, const RunFolder& run) {
-    if (options.nodes < 1 || options.gpus < 0 || ranks % options.nodes != 0)
-        refuse("{} cannot be spread evenly over {} with {} each", counted(ranks, "rank"),
-               counted(options.nodes, "node"), counted(options.gpus, "GPU"));
+    const std::vector<std::string> flags = allocationFlags(options, ranks);
     if (options.gpus > 0 && ranks / options.nodes > options.gpus)
         refuse("{} ranks on a node need a GPU each, and the job asks for {}", ranks / options.nodes, options.gpus);
     std::string name = run.path().filename().string();
     RE2::GlobalReplace(&(name = validUtf8(name)), R"([^\w.-])", "_");
-    std::string script =
-        fmt::format("#!/bin/sh\n#SBATCH --job-name={}\n#SBATCH --nodes={}\n#SBATCH --ntasks-per-node={}\n", name,
-                    options.nodes, ranks / options.nodes);
-    if (options.gpus > 0)
-        script += fmt::format("#SBATCH --gres=gpu:{}\n", options.gpus);
-    for (const auto& [flag, value] : {std::pair{"partition", options.partition}, {"account", options.account}}) {
-        if (!RE2::FullMatch(value, R"([\w.,@:+-]*)"))
-            refuse("'{}' is no name of a Slurm {}", value, flag);
-        if (!value.empty())
-            script += fmt::format("#SBATCH --{}={}\n", flag, value);
-    }
+    const std::string script =
+        fmt::format("#!/bin/sh\n#SBATCH --job-name={}\n#SBATCH {}\n", name, join(flags, "\n#SBATCH "));
     Index warning = 300;
     if (!options.time.empty()) {
         const Index limit = secondsOf(options.time);
@@ -78,13 +89,25 @@ std::string slurmScript(const SlurmOptions& options, int ranks, const RunFolder&
         if (limit < 180)
             refuse("a time limit of {} seconds leaves no time to train and save; give at least 3 minutes", limit);
         warning = std::clamp<Index>(limit / 10, 30, 600);
-        script += fmt::format("#SBATCH --time={}\n", options.time);
     }
     return script + fmt::format("#SBATCH --output=/dev/null\n#SBATCH --requeue\n#SBATCH --signal=B:USR1@{}\n\n"
                                 "# On USR1 the run saves and requeues itself. It then resumes from its newest whole "
                                 "checkpoint.\nexec {} supervise {} >>{} 2>&1\n",
                                 warning, shellQuoted(executablePath().string()), shellQuoted(run.path().string()),
                                 shellQuoted((run.path() / "slurm.log").string()));
+}
+
+int nodesOfSlurmJob() {
+    const char* nodes = std::getenv("SLURM_JOB_NUM_NODES");
+    return static_cast<int>(parseIndex(nodes != nullptr ? nodes : "").value_or(1));
+}
+
+std::vector<std::string> srunFor(const SlurmOptions& options, int ranks) {
+    std::vector<std::string> words = allocationFlags(options, ranks);
+    // Inside a job, srun would take the job's number of tasks and its MPI plugin from the environment.
+    words.insert(words.begin(), {"srun", "--job-name=shardscope", fmt::format("--ntasks={}", ranks), "--mpi=none",
+                                 "--kill-on-bad-exit"});
+    return words;
 }
 
 void submitToSlurm(const RunFolder& run, const Attempt& attempt) {

@@ -7,6 +7,11 @@ namespace shardscope {
 /// Refuses options that sbatch would misread.
 std::string slurmScript(const SlurmOptions& options, int ranks, const RunFolder& run);
 
+/// Of the job that we are in; 1 outside any.
+int nodesOfSlurmJob();
+/// The command that starts `ranks` tasks, up to their program. It waits in the queue, unless we are in a job already.
+std::vector<std::string> srunFor(const SlurmOptions& options, int ranks);
+
 /// Keeps the script and the job's number in the attempt's folder.
 void submitToSlurm(const RunFolder& run, const Attempt& attempt);
 

@@ -2,6 +2,7 @@
 
 // Requests and replies for looking at and converting one checkpoint.
 
+#include "engine/runs/slurm_options.h"
 #include "engine/support/finding.h"
 #include "engine/support/topology.h"
 
@@ -106,7 +107,11 @@ struct WriteOptions {
     ReplicaChoice replicas = ReplicaChoice::Stop;
     /// For buffers, in bytes.
     std::optional<Index> memory;
-    SHARDSCOPE_FIELDS(dryRun, force, sync, allowLoss, replicas, memory)
+    /// With any of these, copies of the program share the writing. By default one for each host or node.
+    std::optional<int> ranks;
+    std::string hostfile;
+    std::optional<SlurmOptions> slurm;
+    SHARDSCOPE_FIELDS(dryRun, force, sync, allowLoss, replicas, memory, ranks, hostfile, slurm)
 };
 
 struct OutputFile {
@@ -132,8 +137,10 @@ struct ConversionReply {
     /// What would stop the real run: replicas that differ, an existing destination. Only a dry run returns any.
     std::vector<Finding> obstacles;
     double seconds = 0;
+    /// The processes that write, each with `memory_bytes`.
+    int ranks = 1;
     SHARDSCOPE_FIELDS(destination, format, topology, written, files, diskBytes, memoryBytes, settings, losses, warnings,
-                      obstacles, seconds)
+                      obstacles, seconds, ranks)
 };
 
 struct MergeRequest {

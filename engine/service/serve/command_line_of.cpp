@@ -29,6 +29,15 @@ public:
         add("--names", source.names);
         add("--replicas", write.replicas == ReplicaChoice::Stop ? std::string() : nameOf(write.replicas));
         add("--memory", write.memory);
+        add("--ranks", write.ranks);
+        add("--hostfile", write.hostfile);
+        if (const std::optional<SlurmOptions>& slurm = write.slurm) {
+            add("--slurm", true);
+            add("--nodes", std::optional<Index>(slurm->nodes));
+            add("--slurm-partition", slurm->partition);
+            add("--time", slurm->time);
+            add("--account", slurm->account);
+        }
         add("--allow-loss", write.allowLoss);
         add("--no-sync", !write.sync);
         add("--force", write.force);
