@@ -26,6 +26,7 @@ shardscope_views(shardscope_views
     common/job_list.cpp
     common/page.cpp
     common/paths.cpp
+    common/place_fields.cpp
     common/plot.cpp
     common/remote.cpp
     common/selection.cpp

@@ -20,7 +20,7 @@ int main(int argc, char** argv) {
     std::vector<Command> commands{
         guiCommand(),  inspectCommand(),   mergeCommand(), reshapeCommand(), verifyCommand(), latestCommand(),
         diffCommand(), doctorCommand(),    trainCommand(), statusCommand(),  saveCommand(),   stopCommand(),
-        demoCommand(), superviseCommand(), serveCommand(), jobCommand(),
+        demoCommand(), superviseCommand(), serveCommand(), jobCommand(),     shareCommand(),
     };
     commands.insert(commands.end(), {completionCommand(commands), manualCommand(commands), portableCopyCommand()});
     return runCommandLine(commands, argc, argv);

@@ -3,6 +3,7 @@
 #include "engine/analysis/damage.h"
 #include "engine/analysis/verify.h"
 #include "engine/checkpoint/open.h"
+#include "engine/support/byte_order_mark.h"
 #include "engine/support/text.h"
 
 #include <map>
@@ -104,7 +105,7 @@ std::optional<std::string> noteOnLatestFile(const fs::path& chosen) {
     if (!fs::is_regular_file(file, unreadable) || fs::file_size(file, unreadable) > 4096)
         return std::nullopt;
     const std::string content = readFile(file);
-    const std::string_view tag = trimmed(std::string_view(content).substr(content.starts_with("\xEF\xBB\xBF") ? 3 : 0));
+    const std::string_view tag = trimmed(withoutByteOrderMark(content));
     if (tag == folder.filename().string())
         return std::nullopt;
     return fmt::format("{} names '{}', so give DeepSpeed's load_checkpoint the tag {}", file.string(), printable(tag),

@@ -3,6 +3,7 @@
 #include "engine/checkpoint/formats/layout_builder.h"
 #include "engine/checkpoint/formats/registry.h"
 #include "engine/checkpoint/staging.h"
+#include "engine/support/byte_order_mark.h"
 #include "engine/support/text.h"
 
 namespace shardscope {
@@ -22,9 +23,7 @@ std::optional<std::string> tagOf(const Listing& listing) {
     for (const TagMarker& marker : tagMarkers()) {
         if (!listing.has(marker.file) || !(listing.chosen.empty() || listing.chosen == marker.file))
             continue;
-        std::string text = readFile(listing.folder / marker.file, 4096);
-        if (text.starts_with("\xEF\xBB\xBF"))
-            text.erase(0, 3);
+        const std::string text(withoutByteOrderMark(readFile(listing.folder / marker.file, 4096)));
         std::string tag = marker.folderOf(trimmed(text));
         while (tag.ends_with('/'))
             tag.pop_back();

@@ -2,6 +2,7 @@
 #include "engine/service/checkpoint_operations.h"
 #include "tests/analysis/planting.h"
 #include "tests/analysis/traced_run.h"
+#include "tests/support/conversions.h"
 
 #include <sched.h>
 #include <sys/mount.h>
@@ -9,24 +10,11 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <map>
 
 using namespace shardscope;
 using namespace shardscope::testing;
 
 namespace {
-
-using Contents = std::map<fs::path, std::string>;
-
-Contents contentsOf(const fs::path& folder) {
-    Contents contents;
-    if (fs::is_regular_file(folder))
-        contents[""] = readFile(folder);
-    else if (fs::exists(folder))
-        for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder))
-            contents[entry.path().lexically_relative(folder)] = entry.is_regular_file() ? readFile(entry.path()) : "";
-    return contents;
-}
 
 Index entriesIn(const fs::path& folder) {
     return std::distance(fs::directory_iterator(folder), fs::directory_iterator());

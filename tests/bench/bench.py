@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures Shardscope, its peer and the physical limit side by side, and prints Markdown tables.
 
-Run it with the Python of the interop tests. A suite is a file suite_NAME.py here, with a function run(options).
+`./dev bench` runs it. A suite is a file suite_NAME.py here, with a function run(options).
 Exits with 1 if a target is missed.
 """
 
@@ -25,6 +25,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.suites) - set(names):
         parser.error(f"no such suite: {', '.join(unknown)}")
+    options.work = options.work.resolve()
     options.work.mkdir(parents=True, exist_ok=True)
     options.shardscope = options.build / "bin/shardscope"
     lines = Path("/proc/cpuinfo").read_text().splitlines()

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from statistics import mean
 
 import measure
 from measure import ROOT, Job, Table
@@ -111,10 +113,17 @@ def conversions(options):
             samples = time_conversion(options, source, ["reshape", *flags], reshaped)
             peer = peer or (None if options.no_peers else peer_universal(options, source, reshaped))
             report(table, f"{name}: `reshape {' '.join(flags[:2])}`", *samples, peer, 1.25, True)
-    source = checkpoint(options, "3d")
-    for flags in (["--tp", "4", "--pp", "1"], ["--tp", "1", "--pp", "4"]):
-        samples = time_conversion(options, source, ["reshape", *flags], reshaped)
-        report(table, f"3d: `reshape {' '.join(flags)}`", *samples, None, 1.5)
+    source, joined = checkpoint(options, "3d"), options.work / "joined"
+    peer = None
+    for title, before, flags, after in (
+        ("TP 2 x PP 2 to 4 x 1", source, ["--tp", "4", "--pp", "1"], reshaped),
+        ("TP 2 x PP 2 to 1 x 4", source, ["--tp", "1", "--pp", "4"], joined),
+        ("TP 1 x PP 4 to 4 x 2", joined, ["--tp", "4", "--pp", "2"], reshaped),
+    ):
+        samples = time_conversion(options, before, ["reshape", *flags], after)
+        peer = peer or (None if options.no_peers else peer_universal(options, source, after))
+        report(table, f"`reshape`, {title}", *samples, peer, 1.5)
+    measure.remove(joined)
 
     table = new_table("Converting, synced or from a cold cache", "`cp`, the same way")
     source = checkpoint(options, "zero2")
@@ -123,6 +132,34 @@ def conversions(options):
             samples = time_conversion(options, source, command, output, synced, cold=not synced)
             report(table, f"zero2: `{' '.join(command)}`, {label}", *samples, None, None)
         measure.remove(output)
+
+
+def system_calls(options):
+    table = Table("System calls", "Work", "Files", "Opens", "Reads", "Mean read", "Writes", "Mean write")
+    log, output, joined = (options.work / name for name in ("calls", "reshaped", "joined"))
+    measure.run(Job([options.shardscope, "reshape", checkpoint(options, "3d"), joined, "--tp", 1, "--no-sync"], joined))
+    for title, source, words in (
+        ("zero3: `inspect`", checkpoint(options, "zero3"), ["inspect"]),
+        ("zero3: `verify --deep`", checkpoint(options, "zero3"), ["verify", "--deep"]),
+        ("zero3: `merge`", checkpoint(options, "zero3"), ["merge", output]),
+        ("zero3: `reshape --dp 6`", checkpoint(options, "zero3"), ["reshape", output, "--dp", 6]),
+        ("`reshape`, TP 1 to 4", joined, ["reshape", output, "--tp", 4]),
+    ):
+        # A log for each thread, so that no call is cut in two.
+        trace = ["strace", "-ff", "-s0", "-o", log, "-e", "trace=openat,pread64,pwrite64"]
+        measure.run(Job([*trace, options.shardscope, words[0], source, *words[1:]], output))
+        calls = []
+        for file in options.work.glob("calls.*"):
+            calls += re.findall(r"^(\w+)\((.*)\) += (\d+)$", file.read_text(), re.MULTILINE)
+            file.unlink()
+        opens = sum(name == "openat" and str(options.work) in arguments for name, arguments, _ in calls)
+        cells = [f"{len(measure.files_in(source, output))}", f"{opens}"]
+        for wanted in ("pread64", "pwrite64"):
+            sizes = [int(result) for name, _, result in calls if name == wanted]
+            cells += [f"{len(sizes):,}", f"{mean(sizes) / 1024:.0f} KiB" if sizes else ""]
+        table.row(title, *cells)
+    for path in (output, joined):
+        measure.remove(path)
 
 
 def checks(options):
@@ -160,3 +197,4 @@ def run(options):
     conversions(options)
     checks(options)
     headers(options)
+    system_calls(options)

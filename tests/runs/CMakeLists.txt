@@ -9,7 +9,7 @@ if(TARGET shardscope-worker)
     add_dependencies(test_launch shardscope-gui)
   endif()
   shardscope_interop_test(test_tensorboard.py)
-  shardscope_test(test_cluster SOURCES test_cluster.cpp LIBRARIES shardscope_run_fixtures
+  shardscope_test(test_cluster SOURCES test_cluster.cpp LIBRARIES shardscope_conversion_fixtures shardscope_run_fixtures
     PROGRAMS shardscope shardscope-worker LABELS cluster)
   set_tests_properties(test_cluster PROPERTIES SKIP_RETURN_CODE 77)
 endif()

@@ -1,9 +1,10 @@
-// Training across hosts and under Slurm. It needs root: it moves into namespaces of its own, makes a second host there,
-// and starts Slurm's daemons, so nothing that it does can be reached from outside.
+// Training and converting across hosts and under Slurm. It needs root: it moves into namespaces of its own, makes a
+// second host there, and starts Slurm's daemons, so nothing that it does can be reached from outside.
 
 #include "engine/runs/rank_reporter.h"
 #include "engine/support/text.h"
 #include "tests/runs/run_fixtures.h"
+#include "tests/support/conversions.h"
 
 #include <QTemporaryDir>
 
@@ -38,6 +39,7 @@ class TestCluster : public QObject {
     std::unique_ptr<RunGuard> m_guard;
     fs::path m_run;
     std::string m_config;
+    fs::path m_checkpoint;
 
     std::string systemFile(std::string_view name, std::string_view content = {}) const {
         const fs::path path = fs::path(m_system.path().toStdString()) / name;
@@ -47,7 +49,7 @@ class TestCluster : public QObject {
     }
 
     void onSecondHost(const std::string& command) const {
-        execute({"nsenter", "-t", std::to_string(m_secondHost->id().pid), "-n", "-u", "sh", "-ec", command});
+        execute({"nsenter", "-t", std::to_string(m_secondHost->id().pid), "-n", "-u", "-m", "sh", "-ec", command});
     }
 
     void startSlurm() {
@@ -85,6 +87,16 @@ PartitionName=closed Nodes=node-a State=DOWN
         return runShardscope(words);
     }
 
+    std::vector<std::string> reshaping(std::vector<std::string> words) const {
+        words.insert(words.begin(), {"reshape", m_checkpoint, m_run, "--dp", "3", "--zero-stage", "3"});
+        return words;
+    }
+
+    bool equalsWhatOneProcessWrites() const {
+        const Contents shared = contentsOf(m_run);
+        return runShardscope(reshaping({"--force"})).status == 0 && contentsOf(m_run) == shared;
+    }
+
     Json statusWhen(const std::function<bool(const Json&)>& condition) const {
         Json status;
         if (!waitFor([&] { return condition(status = statusOfRun(m_run)) || status["state"] == "failed"; }))
@@ -99,11 +111,12 @@ PartitionName=closed Nodes=node-a State=DOWN
 private slots:
     void initTestCase() {
         m_config = writeTinyConfig(m_scratch / "config.json");
+        m_checkpoint = writeLargeCheckpoint(m_scratch / "source");
         execute({"mount", "--make-rprivate", "/"});
         execute({"mount", "--bind", systemFile("hosts", "127.0.0.1 localhost\n10.77.0.1 node-a\n10.77.0.2 node-b\n"),
                  "/etc/hosts"});
         m_secondHost =
-            std::make_unique<ChildProcess>(ProcessOptions{.arguments = {"unshare", "-n", "-u", "sleep", "900"}});
+            std::make_unique<ChildProcess>(ProcessOptions{.arguments = {"unshare", "-n", "-u", "-m", "sleep", "900"}});
         const int pid = m_secondHost->id().pid;
         QVERIFY(waitFor([&] { return fs::read_symlink(fmt::format("/proc/{}/exe", pid)).filename() == "sleep"; }, 30));
         execute({"sh", "-ec",
@@ -113,7 +126,7 @@ private slots:
         onSecondHost("hostname node-b; ip link set lo up; ip address add 10.77.0.2/24 dev wire; ip link set wire up");
         // In place of ssh.
         const std::string agent =
-            systemFile("agent", fmt::format("#!/bin/sh\nshift\nexec nsenter -t {} -n -u sh -c \"$*\"\n", pid));
+            systemFile("agent", fmt::format("#!/bin/sh\nshift\nexec nsenter -t {} -n -u -m sh -c \"$*\"\n", pid));
         fs::permissions(agent, fs::perms::owner_all);
         qputenv("OMPI_MCA_plm_rsh_agent", agent.c_str());
     }
@@ -129,6 +142,26 @@ private slots:
             daemon->signal(SIGTERM);
             daemon->waitFor(10s);
         }
+    }
+
+    void reshapesOnTwoHosts() {
+        const Outcome outcome =
+            runShardscope(reshaping({"--hostfile", systemFile("both", "node-a slots=8\nnode-b slots=8\n"), "--json"}));
+        QVERIFY2(outcome.status == 0, outcome.errors.c_str());
+        QCOMPARE(outcome.json()["ranks"].integer(), 2);
+        QVERIFY(equalsWhatOneProcessWrites());
+    }
+
+    void namesTheHostThatCannotSeeTheDestination() {
+        const fs::path local = m_scratch / "local disk";
+        fs::create_directory(local);
+        onSecondHost("mount -t tmpfs own " + shellQuoted(local.string()));
+        const Outcome outcome =
+            runShardscope({"merge", m_checkpoint, local / "out.pt", "--hostfile", systemFile("both")});
+        onSecondHost("umount " + shellQuoted(local.string()));
+        QCOMPARE(outcome.status, 1);
+        VERIFY_CONTAINS(outcome.errors, "node-b cannot see");
+        QVERIFY(fs::is_empty(local));
     }
 
     void namesTheRankBehindACutLinkAndResumesOnOneHost() {
@@ -164,6 +197,33 @@ private slots:
         QVERIFY2(outcome.status == 0, (outcome.output + outcome.errors).c_str());
         VERIFY_CONTAINS(outcome.output, "step 20/20");
         VERIFY_CONTAINS(outcome.output, "finished");
+    }
+
+    void reshapesInAJobOfItsOwn() {
+        const Outcome outcome = runShardscope(reshaping({"--slurm", "--ranks", "3", "--time", "5"}));
+        QVERIFY2(outcome.status == 0, outcome.errors.c_str());
+        QVERIFY(equalsWhatOneProcessWrites());
+        VERIFY_CONTAINS(runShardscope(reshaping({"--force", "--slurm", "--slurm-partition", "absent"})).errors,
+                        "nvalid partition");
+    }
+
+    void reshapesInTheUsersJob() {
+        std::vector<std::string> words = reshaping({"--slurm", "--ranks", "2"});
+        words.insert(words.begin(), {"salloc", "--ntasks=4", programPath()});
+        VERIFY_CONTAINS(execute(words), "on 2 ranks");
+        QVERIFY(equalsWhatOneProcessWrites());
+    }
+
+    void anInterruptedReshapeLeavesTheQueue() {
+        std::vector<std::string> words = reshaping({"--slurm", "--slurm-partition", "closed"});
+        words.insert(words.begin(), programPath());
+        ChildProcess starter({.arguments = words, .output = systemFile("reshape.log")});
+        const auto queued = [] { return !execute({"squeue", "-h", "-p", "closed"}).empty(); };
+        QVERIFY(waitFor(queued, 60));
+        starter.signal(SIGINT);
+        QCOMPARE(starter.wait().code, 130);
+        QVERIFY(waitFor([&] { return !queued(); }, 60));
+        QVERIFY(!fs::exists(m_run));
     }
 
     void passesOnSlurmsRefusal() {

@@ -171,6 +171,27 @@ private slots:
         QVERIFY(steps.back().loss < steps.front().loss);
     }
 
+    /// Wide and with tiny batches, so that the passes are quicker than the copy, and parts take several messages.
+    void aLargeStateIsReducedWholeAndSavedBeforeTheNextStepChangesIt() {
+        const Settings wide{"model.n_embd=384",
+                            "model.n_layer=1",
+                            "steps=3",
+                            "train_batch_size=3",
+                            "data.sequence_length=1",
+                            "gradient_accumulation_steps=1",
+                            "zero_optimization.reduce_bucket_size=1e6",
+                            "optimizer.params.eps=1e-3"};
+        const Run going(wide + stage(2) + Settings{"save_interval=2"});
+        const Run stopped(wide + stage(2));
+        const Run alone(wide);
+        going.train(3);
+        stopped.train(3, {"--until", "2"});
+        QCOMPARE(distance(savedValues(going.checkpoint(2)), stopped.end()), 0.0);
+        QVERIFY(distance(going.end(), alone.train(1).end()) < 1e-4);
+        const CheckpointEvent save = going.events<CheckpointEvent>().front();
+        QVERIFY(save.pauseSeconds > 0 && save.pauseSeconds < save.seconds);
+    }
+
     void resumingReshardsOnLoad() {
         const Run run({});
         run.train(3, {"--set", stage(3)[0], "--until", "4"})

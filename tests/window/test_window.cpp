@@ -395,6 +395,24 @@ private slots:
         VERIFY_CONTAINS(session.textIn("remark"), "lots");
     }
 
+    void sharesTheWritingAmongHosts() {
+        const Scratch scratch;
+        replaceFile(scratch / "hosts", "localhost\n");
+        Session session(checkpointCase(zero2), "reshape");
+        session.type("destination", (scratch / "out").c_str());
+        session.click("more");
+        session.choose("place", "A Slurm job");
+        session.type("slurm_partition", "cpu");
+        VERIFY_CONTAINS(session.find<QLineEdit>("command")->text().toStdString(),
+                        "--slurm --nodes 1 --slurm-partition cpu");
+        session.choose("place", "Hosts in a file");
+        VERIFY_CONTAINS(session.textIn("remark"), "Choose a host file");
+        session.type("hostfile", (scratch / "hosts").c_str());
+        session.type("writers", "3\n");
+        VERIFY_CONTAINS(session.find<QLineEdit>("command")->text().toStdString(), "--ranks 3 --hostfile");
+        QVERIFY(session.find<QPushButton>("run")->isEnabled());
+    }
+
     void asksForMissingSplitRules() {
         const Scratch scratch;
         Session session(checkpointCase(zero2), "reshape");

@@ -1,7 +1,8 @@
 #include "engine/runs/config_text.h"
 #include "engine/service/messages/planned_run.h"
+#include "engine/support/byte_order_mark.h"
 #include "engine/support/text.h"
-#include "views/common/paths.h"
+#include "views/common/place_fields.h"
 #include "views/common/theme.h"
 #include "views/console/bar_chart.h"
 #include "views/console/config_form.h"
@@ -26,39 +27,37 @@ public:
     LaunchForm(Workspace& workspace, const std::function<void()>& onChange)
         : m_out(new PathField(workspace, "out", tr("Run Folder"), PathChoice::NewName)),
           m_resume(new PathField(workspace, "resume_from", tr("Checkpoint to Start From"), PathChoice::Folder)),
-          m_hostfile(new PathField(workspace, "hostfile", tr("Host File"), PathChoice::File)),
           m_device(makeChoice("device", {tr("GPUs if there are any"), tr("CPUs"), tr("GPUs (CUDA)")},
                               [onChange](int) { onChange(); })),
-          m_place(makeChoice("place", {tr("This machine"), tr("Hosts in a file"), tr("A Slurm job")},
-                             [this, onChange](int) {
-                                 showPlace();
-                                 onChange();
-                             })),
+          m_place(workspace,
+                  [this, onChange] {
+                      showPlace();
+                      onChange();
+                  }),
           m_layout(new QFormLayout(this)) {
         m_ranks->setRange(1, maxRanks);
         m_ranks->setValue(2);
         m_ranks->setObjectName("ranks");
-        m_nodes->setRange(1, maxRanks);
-        m_nodes->setPrefix(tr("nodes: "));
+        m_place.nodes->setPrefix(tr("nodes: "));
         m_gpus->setRange(0, 64);
         m_gpus->setPrefix(tr("GPUs on each: "));
         m_resume->edit()->setPlaceholderText(tr("step 0, or a checkpoint"));
-        m_partition->setPlaceholderText(tr("partition"));
-        m_time->setPlaceholderText(tr("time, as 4:00:00"));
-        m_account->setPlaceholderText(tr("account"));
+        m_place.partition->setPlaceholderText(tr("partition"));
+        m_place.time->setPlaceholderText(tr("time, as 4:00:00"));
+        m_place.account->setPlaceholderText(tr("account"));
         m_layout->setContentsMargins({});
         m_layout->setHorizontalSpacing(14);
         m_layout->setVerticalSpacing(5);
         m_layout->addRow(tr("Run folder"), m_out);
         m_layout->addRow(tr("Start from"), m_resume);
-        m_layout->addRow(tr("Ranks"), row({{m_ranks, 2}, {m_device, 4}, {m_place, 3}}, 6));
-        m_layout->addRow(tr("Host file"), m_hostfile);
+        m_layout->addRow(tr("Ranks"), row({{m_ranks, 2}, {m_device, 4}, {m_place.choice, 3}}, 6));
+        m_layout->addRow(tr("Host file"), m_place.hostfile);
         m_layout->addRow(tr("Size"), m_slurmSize);
         m_layout->addRow(tr("Queue"), m_slurmQueue);
         showPlace();
-        for (const QLineEdit* edit : findChildren<QLineEdit*>())
+        for (const QLineEdit* edit : {m_out->edit(), m_resume->edit()})
             connect(edit, &QLineEdit::textChanged, this, onChange);
-        for (const QSpinBox* box : findChildren<QSpinBox*>())
+        for (const QSpinBox* box : {m_ranks, m_gpus})
             connect(box, &QSpinBox::valueChanged, this, onChange);
     }
 
@@ -68,11 +67,8 @@ public:
                      .device = static_cast<DeviceChoice>(m_device->currentIndex())};
         if (!m_resume->path().empty())
             spec.resume = m_resume->path();
-        if (m_place->currentIndex() == Hosts)
-            spec.hostfile = m_hostfile->path();
-        const auto text = [](const QLineEdit* edit) { return edit->text().trimmed().toStdString(); };
-        if (m_place->currentIndex() == Slurm)
-            spec.slurm = {text(m_partition), m_nodes->value(), m_gpus->value(), text(m_time), text(m_account)};
+        spec.hostfile = m_place.chosenHostfile();
+        spec.slurm = m_place.chosenSlurm(m_gpus->value());
         return spec;
     }
 
@@ -80,34 +76,27 @@ public:
     QString missing() const {
         if (m_out->path().empty())
             return tr("Choose a folder for the run.");
-        return m_place->currentIndex() == Hosts && m_hostfile->path().empty() ? tr("Choose a host file.") : QString();
+        return m_place.missing();
     }
 
     void setOut(const std::string& folder) { m_out->edit()->setText(qt(folder)); }
 
 private:
-    enum Place { Here, Hosts, Slurm };
-
     void showPlace() {
-        m_layout->setRowVisible(m_hostfile, m_place->currentIndex() == Hosts);
-        m_layout->setRowVisible(m_slurmSize, m_place->currentIndex() == Slurm);
-        m_layout->setRowVisible(m_slurmQueue, m_place->currentIndex() == Slurm);
+        m_layout->setRowVisible(m_place.hostfile, m_place.onHosts());
+        m_layout->setRowVisible(m_slurmSize, m_place.onSlurm());
+        m_layout->setRowVisible(m_slurmQueue, m_place.onSlurm());
     }
 
     PathField* m_out;
     PathField* m_resume;
-    PathField* m_hostfile;
     QComboBox* m_device;
-    QComboBox* m_place;
+    PlaceFields m_place;
     QFormLayout* m_layout;
     QSpinBox* m_ranks = new QSpinBox;
-    QSpinBox* m_nodes = new QSpinBox;
     QSpinBox* m_gpus = new QSpinBox;
-    QLineEdit* m_partition = new QLineEdit;
-    QLineEdit* m_time = new QLineEdit;
-    QLineEdit* m_account = new QLineEdit;
-    QLayout* m_slurmSize = row({m_nodes, m_gpus}, 6);
-    QLayout* m_slurmQueue = row({m_partition, m_time, m_account}, 6);
+    QLayout* m_slurmSize = row({m_place.nodes, m_gpus}, 6);
+    QLayout* m_slurmQueue = row({m_place.partition, m_place.time, m_place.account}, 6);
 };
 
 class NewRunPage : public Page {
@@ -328,7 +317,7 @@ private:
                                     m_path = qt(file.name);
                                     m_fileCard->setNote(m_path);
                                     m_presetChoice->setCurrentIndex(-1);
-                                    setText(file.text.starts_with("\xEF\xBB\xBF") ? file.text.substr(3) : file.text);
+                                    setText(std::string(withoutByteOrderMark(file.text)));
                                     checkSoon();
                                 });
     }

@@ -40,7 +40,8 @@ std::optional<int> ifOtherThan(int source, const QSpinBox& degree) {
 } // namespace
 
 ConversionForm::ConversionForm(Workspace& workspace, std::function<void()> onChanged)
-    : m_onChanged(std::move(onChanged)), m_rows(new QFormLayout) {
+    : m_onChanged(std::move(onChanged)), m_rows(new QFormLayout), m_place(workspace, [this] { changed(); }),
+      m_ranks(makeDegree("writers")) {
     auto* modes = new QButtonGroup(this);
     const auto makeMode = [&](const char* name, const QString& text) {
         QPushButton* button = makeButton(text, [this] { changed(); });
@@ -95,6 +96,20 @@ ConversionForm::ConversionForm(Workspace& workspace, std::function<void()> onCha
     m_rows->addRow(m_allowLoss = makeSwitch("allow_loss", tr("Allow the loss of weights or moments")));
     m_rows->addRow(m_sync = makeSwitch("sync", tr("Sync to disk before publishing")));
     m_sync->setChecked(true);
+    m_rows->addRow(tr("Write on"), m_place.choice);
+    m_rows->addRow(tr("Host file"), m_place.hostfile);
+    m_rows->addRow(tr("Nodes"), m_place.nodes);
+    m_rows->addRow(tr("Processes"), m_ranks);
+    m_rows->addRow(tr("Partition"), m_place.partition);
+    m_rows->addRow(tr("Time limit"), m_place.time);
+    m_rows->addRow(tr("Account"), m_place.account);
+    m_place.time->setPlaceholderText(tr("such as 0:30:00"));
+    m_ranks->setSpecialValueText(tr("One on each"));
+    {
+        const QSignalBlocker quiet(m_ranks);
+        m_ranks->setMinimum(0);
+        m_ranks->setValue(0);
+    }
     setLayout(column({row({{m_reshape, 1}, {m_merge, 1}}, 6), m_rows, Stretch{}}, 14));
 }
 
@@ -179,7 +194,10 @@ void ConversionForm::showRows() {
     show(merging, {m_container, m_dtype, m_optimizer, m_trainableOnly, m_dropTied});
     show(merging && endings[m_container->currentIndex()].isEmpty(), {m_maxShardSize});
     show(more && !merging, {m_partition, m_subGroupSize, m_maxGroupSize, m_allowLoss});
-    show(more, {m_replicas, m_memory, m_sync});
+    show(more, {m_replicas, m_memory, m_sync, m_place.choice});
+    show(more && m_place.onHosts(), {m_place.hostfile});
+    show(more && m_place.onSlurm(), {m_place.nodes, m_place.partition, m_place.time, m_place.account});
+    show(more && (m_place.onHosts() || m_place.onSlurm()), {m_ranks});
     m_more->setText(more ? tr("Fewer options") : tr("More options"));
     for (const auto& [degree, before] :
          {std::pair{m_dp, m_source.dp}, {m_tp, m_source.tp}, {m_pp, m_source.pp}, {m_ep, m_source.ep}})
@@ -206,10 +224,15 @@ Conversion ConversionForm::conversion(const CheckpointRef& source) const {
     const std::string destination = m_destination->path();
     if (destination.empty())
         refuse("Name a destination.");
+    if (const QString missing = m_place.missing(); !missing.isEmpty())
+        refuse("{}", missing.toStdString());
     WriteOptions write{.force = m_force->isChecked(),
                        .sync = m_sync->isChecked(),
                        .replicas = static_cast<ReplicaChoice>(m_replicas->currentIndex()),
-                       .memory = bytesIn(*m_memory)};
+                       .memory = bytesIn(*m_memory),
+                       .ranks = m_place.onHosts() || m_place.onSlurm() ? ifOtherThan(0, *m_ranks) : std::nullopt,
+                       .hostfile = m_place.chosenHostfile(),
+                       .slurm = m_place.chosenSlurm()};
     if (m_merge->isChecked()) {
         // The name decides what is written, so it must agree with the choice above it.
         const QString& wanted = endings[m_container->currentIndex()];

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/service/messages/jobs.h"
-#include "views/common/paths.h"
+#include "views/common/place_fields.h"
 
 class QCheckBox;
 class QComboBox;
@@ -46,6 +46,8 @@ private:
     QLineEdit *m_subGroupSize, *m_maxGroupSize, *m_partition, *m_maxShardSize, *m_memory;
     QCheckBox *m_optimizer, *m_trainableOnly, *m_dropTied, *m_force, *m_allowLoss, *m_sync;
     PathField* m_destination;
+    PlaceFields m_place;
+    QSpinBox* m_ranks;
 };
 
 } // namespace shardscope

@@ -152,8 +152,9 @@ void ReshapePage::showDryRun(const ConversionReply& reply) {
     m_needs->setText(reply.files.empty()
                          ? QString()
                          : tr("%1 on disk in %2, using %3 of memory")
-                               .arg(bytesText(reply.diskBytes), countedText(std::ssize(reply.files), "file"),
-                                    bytesText(reply.memoryBytes)));
+                                   .arg(bytesText(reply.diskBytes), countedText(std::ssize(reply.files), "file"),
+                                        bytesText(reply.memoryBytes)) +
+                               (reply.ranks > 1 ? tr(" in each of %1 processes").arg(reply.ranks) : QString()));
     for (std::size_t obstacle = 0; obstacle < std::min(reply.obstacles.size(), maxRemarksOfAKind); ++obstacle)
         showObstacle(reply.obstacles[obstacle]);
     const bool lossAllowed = !m_conversion.reshape || m_conversion.reshape->write.allowLoss;

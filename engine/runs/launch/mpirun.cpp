@@ -1,6 +1,7 @@
 #include "engine/runs/launch/mpirun.h"
 
 #include "engine/runs/launch/slurm.h"
+#include "engine/support/byte_order_mark.h"
 #include "engine/support/text.h"
 
 #include <unistd.h>
@@ -46,9 +47,7 @@ std::optional<fs::path> findMpirun() {
 std::vector<HostSlots> readHostfile(const fs::path& file) {
     // A name starts with a letter or digit, so that ssh cannot take it for an option.
     static const RE2 pattern(R"((?i)(\w[\w.@-]*)(?:\s+slots\s*=\s*(\d{1,5}))?(?:\s+max[_-]slots\s*=\s*\d+)?)");
-    std::string text = readFile(file, 16 << 20);
-    if (text.starts_with("\xEF\xBB\xBF"))
-        text.erase(0, 3);
+    const std::string text(withoutByteOrderMark(readFile(file, 16 << 20)));
     std::vector<HostSlots> hosts;
     std::map<std::string, std::size_t> positions;
     Index number = 0;
