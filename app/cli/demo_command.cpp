@@ -2,9 +2,9 @@
 #include "app/cli/run_commands.h"
 #include "app/cli/window_commands.h"
 #include "engine/runs/launch/examples.h"
+#include "engine/runs/launch/run_plan.h"
 #include "engine/service/analysis_operations.h"
 #include "engine/service/checkpoint_operations.h"
-#include "engine/service/installation.h"
 #include "engine/support/text.h"
 
 #include <algorithm>
@@ -91,7 +91,7 @@ private:
         for (const std::string& assignment : spec.set)
             words.insert(words.end(), {"--set", assignment});
         echo(words);
-        RunStatus status = trainInForeground(spec, planInstalledRun(spec));
+        RunStatus status = trainInForeground(spec, planRun(spec));
         if (status.state == RunState::Failed)
             fail("{}", status.message);
         if (status.state == RunState::Stopped)

@@ -4,7 +4,6 @@
 #include "engine/runs/launch/run_plan.h"
 #include "engine/runs/launch/supervisor.h"
 #include "engine/runs/watch/event_file.h"
-#include "engine/service/installation.h"
 #include "engine/support/text.h"
 
 #include <thread>
@@ -153,7 +152,7 @@ int dryRun(const RunPlan& plan, bool json) {
 
 int train(const TrainArguments& arguments) {
     const RunSpec spec = arguments.completeSpec();
-    const RunPlan plan = planInstalledRun(spec);
+    const RunPlan plan = planRun(spec);
     if (arguments.dryRun)
         return dryRun(plan, arguments.json);
     for (const Finding& finding : plan.findings)

@@ -5,7 +5,6 @@
 #include "engine/runs/watch/compression.h"
 #include "engine/runs/watch/run_report.h"
 #include "engine/runs/watch/status.h"
-#include "engine/service/installation.h"
 
 namespace shardscope {
 namespace {
@@ -31,13 +30,13 @@ RunSpec withHomeExpanded(RunSpec spec) {
 } // namespace
 
 RunPlan handle(const PlanRunRequest& request, Context&) {
-    return planInstalledRun(withHomeExpanded(request.spec));
+    return planRun(withHomeExpanded(request.spec));
 }
 
 RunStatus handle(const StartRunRequest& request, Context&) {
     const RunSpec spec = withHomeExpanded(request.spec);
     const RunFolder run(spec.out);
-    launchDetached(run, addAttempt(spec, planInstalledRun(spec)));
+    launchDetached(run, addAttempt(spec, planRun(spec)));
     return statusOf(run);
 }
 

@@ -19,7 +19,8 @@ std::vector<std::string> forwardedVariables() {
     std::vector<std::string> names;
     for (char** entry = environ; *entry != nullptr; ++entry) {
         const std::string_view text = *entry;
-        if (text.starts_with("NCCL_") || text.starts_with("OMP_") || text.starts_with("LD_LIBRARY_PATH="))
+        if (text.starts_with("NCCL_") || text.starts_with("OMP_") || text.starts_with("SHARDSCOPE_") ||
+            text.starts_with("LD_LIBRARY_PATH="))
             names.emplace_back(text.substr(0, text.find('=')));
     }
     return names;

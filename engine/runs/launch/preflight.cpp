@@ -1,5 +1,6 @@
 #include "engine/runs/launch/preflight.h"
 
+#include "engine/runs/installed_worker.h"
 #include "engine/runs/launch/mpirun.h"
 #include "engine/support/text.h"
 
@@ -7,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 namespace shardscope {
@@ -16,6 +18,23 @@ using namespace std::chrono_literals;
 
 /// What a worker takes before it holds a tensor, less the libraries that all ranks share.
 constexpr Index processOverhead = Index{100} << 20;
+
+/// Empty if all is well. The form plans a run at every keystroke, so a good answer is kept.
+std::string libtorchProblem() {
+    constexpr std::string_view workerPrefix = "shardscope-worker: ";
+    static std::atomic<bool> found = false;
+    const std::optional<fs::path> worker = findWorker();
+    if (found || !worker || !fs::exists(workerBehind(*worker)) || worker->filename() != "shardscope-worker")
+        return {};
+    const CapturedOutput answer = runAndCapture({.arguments = {*worker, "--libtorch"}}, 120s);
+    if (answer.status && answer.status->succeeded()) {
+        found = true;
+        return {};
+    }
+    const std::string_view text = trimmed(answer.text);
+    return text.starts_with(workerPrefix) ? std::string(text.substr(workerPrefix.size()))
+                                          : fmt::format("{} does not start: {}", worker->string(), text);
+}
 
 DeviceReport askWorker() {
     const std::optional<fs::path> worker = findWorker();
@@ -170,7 +189,9 @@ void checkPrograms(bool slurm, std::vector<Finding>& findings) {
         findings.push_back(
             {Severity::Error, "no_worker",
              fmt::format("shardscope-worker is neither beside {} nor on PATH", executablePath().string()),
-             "Training is a part of its own, which needs libtorch and Open MPI; install or build it."});
+             "Install the package shardscope-training, or build with SHARDSCOPE_TRAINING on."});
+    if (std::string problem = libtorchProblem(); !problem.empty())
+        findings.insert(findings.begin(), {Severity::Error, "no_libtorch", std::move(problem)});
     if (slurm && !findProgram("sbatch"))
         findings.push_back({Severity::Error, "no_slurm", "sbatch is not on PATH", "Submit from a login node."});
     if (!slurm && !findMpirun())
