@@ -134,7 +134,13 @@ Command reshapeCommand() {
                      {"--max-group-size", &request.maxGroupSize, "The loading job's max_group_size for experts", "N"},
                      {"--partition", &request.partition,
                       "Pipeline stages: uniform, parameters, or first layers such as 0,3,7", "HOW"}}),
-        [state] { return state->run(); }};
+        [state] {
+            // To `train`, --partition is Slurm's.
+            const std::string how = lowerCase(state->request.partition);
+            if (state->useSlurm && !how.empty() && how != "uniform" && how != "parameters" && how.find(',') == how.npos)
+                refuse("--partition divides a pipeline's layers; for Slurm's, give --slurm-partition");
+            return state->run();
+        }};
 }
 
 Command shareCommand() {

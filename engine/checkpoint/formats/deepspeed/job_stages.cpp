@@ -61,8 +61,7 @@ Boundaries listedBoundaries(const std::string& text, int layers, int stages) {
         std::erase_if(item, [](char c) { return c == '[' || c == ']'; });
         const std::optional<Index> boundary = parseIndex(trimmed(item));
         if (!boundary || *boundary > maxLayers)
-            refuse("--partition takes uniform, parameters, or the first layer of each stage, such as 0,3,7; not '{}'. "
-                   "Slurm's is --slurm-partition",
+            refuse("--partition takes uniform, parameters, or the first layer of each stage, such as 0,3,7; not '{}'",
                    text);
         boundaries.push_back(static_cast<int>(*boundary));
     }
