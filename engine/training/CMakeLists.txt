@@ -5,6 +5,7 @@ shardscope_library(shardscope_training LAYER engine
     block.cpp
     cluster.cpp
     collectives/communicator.cpp
+    collectives/mpi_exchange.cpp
     collectives/mpi_transport.cpp
     device.cpp
     engine.cpp

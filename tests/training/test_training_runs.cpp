@@ -171,25 +171,24 @@ private slots:
         QVERIFY(steps.back().loss < steps.front().loss);
     }
 
-    /// Wide and with tiny batches, so that the passes are quicker than the copy, and parts take several messages.
-    void aLargeStateIsReducedWholeAndSavedBeforeTheNextStepChangesIt() {
-        const Settings wide{"model.n_embd=384",
-                            "model.n_layer=1",
-                            "steps=3",
-                            "train_batch_size=3",
-                            "data.sequence_length=1",
-                            "gradient_accumulation_steps=1",
-                            "zero_optimization.reduce_bucket_size=1e6",
-                            "optimizer.params.eps=1e-3"};
-        const Run going(wide + stage(2) + Settings{"save_interval=2"});
-        const Run stopped(wide + stage(2));
-        const Run alone(wide);
-        going.train(3);
-        stopped.train(3, {"--until", "2"});
-        QCOMPARE(distance(savedValues(going.checkpoint(2)), stopped.end()), 0.0);
-        QVERIFY(distance(going.end(), alone.train(1).end()) < 1e-4);
+    void theUpdateWaitsForASavesCopy() {
+        // Many weights and hardly any work on them, so that the passes are quicker than the copy.
+        const Settings idle{"model.n_positions=200000", "model.n_layer=1",
+                            "bf16.enabled=true",        "steps=5",
+                            "train_batch_size=1",       "gradient_accumulation_steps=1"};
+        const Run going(idle + Settings{"save_interval=4"});
+        const Run stopped(idle);
+        QCOMPARE(distance(savedValues(going.train(1).checkpoint(4)), stopped.train(1, {"--until", "4"}).end()), 0.0);
         const CheckpointEvent save = going.events<CheckpointEvent>().front();
         QVERIFY(save.pauseSeconds > 0 && save.pauseSeconds < save.seconds);
+    }
+
+    void sumsThatTakeSeveralMessagesAreWhole() {
+        const Settings wide{"model.n_embd=384", "model.n_layer=1", "steps=3", "optimizer.params.eps=1e-3",
+                            "zero_optimization.reduce_bucket_size=1e6"};
+        const SavedValues alone = Run(wide).train(1).end();
+        for (const int number : {0, 2})
+            QVERIFY(distance(Run(wide + stage(number)).train(3).end(), alone) < 1e-4);
     }
 
     void resumingReshardsOnLoad() {
