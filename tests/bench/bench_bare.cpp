@@ -1,13 +1,15 @@
-// mpirun bench_bare RUN STEPS: the model and batch of a run without the engine, which is the limit of a training step.
-// Every rank prints the seconds of each forward and backward pass, and waits for no other.
+// mpirun bench_bare RUN OUT: the model and batch of a run without the engine, which is the limit of a training step.
+// Each rank waits for no other, and lists in OUT/RANK.ends when its forward and backward passes ended.
 
+#include "engine/runs/events.h"
 #include "engine/runs/run_folder.h"
 #include "engine/training/device.h"
 #include "engine/training/models/language_model.h"
-#include "engine/training/stopwatch.h"
 
 #include <ATen/ops/randint.h>
 #include <torch/nn/module.h>
+
+#include <fstream>
 
 using namespace shardscope;
 using namespace shardscope::training;
@@ -24,14 +26,12 @@ int main(int argc, char** argv) {
     const at::Tensor windows =
         at::randint(config.model.vocabulary, {config.batch.micro, config.data.sequenceLength + 1});
 
-    Json::Array seconds;
+    std::ofstream ends(fs::path(argv[2]) / fmt::format("{}.ends", cluster.world().rank()));
     cluster.world().barrier();
-    for (int step = std::stoi(argv[2]); step > 0; --step) {
-        const Stopwatch stopwatch;
+    for (Index step = 0; step < config.steps; ++step) {
         model.loss(windows).backward();
         for (const at::Tensor& parameter : parameters)
             parameter.mutable_grad().reset();
-        seconds.emplace_back(stopwatch.seconds());
+        ends << fmt::format("{}\n", secondsSinceEpoch()) << std::flush;
     }
-    fmt::print("{}\n", toText(seconds));
 }

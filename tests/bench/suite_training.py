@@ -10,9 +10,13 @@ import torch
 import transformers
 from measure import ROOT, Job, Table
 from memory_copy import copy_seconds
-from train_runs import STEP_MODEL, native_precision, step_seconds, train_file
+from train_runs import STEP_MODEL, Events, native_precision, step_seconds, train_command, train_file, whole_lines
+from turns import Trainer, take_turns
 
-RANKS, SEQUENCES, LENGTH, STEPS, WARM_UP, SAVE_INTERVAL = 2, 4, 128, 40, 5, 8
+RANKS, SEQUENCES, LENGTH, STEPS, SAVE_INTERVAL = 2, 4, 128, 40, 8
+PEER = ROOT / "tests/bench/training_peer.py"
+MPIRUN = f"""mpirun --allow-run-as-root --oversubscribe --bind-to none -np {RANKS}
+    --mca plm isolated --mca oob_tcp_if_include lo --mca btl self,vader""".split()
 
 
 def write_config(options, stage, **keys):
@@ -31,30 +35,38 @@ def write_config(options, stage, **keys):
         "steps": STEPS,
         "train_batch_size": RANKS * SEQUENCES,
         "gradient_clipping": 1.0,
-        "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-5, "weight_decay": 0.01}},
         "zero_optimization": {"stage": stage},
     }
     path.write_text(json.dumps(config | native_precision() | keys))
     return path
 
 
-def bare_seconds(options, run):
-    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", RANKS]
-    local = ["--mca", "plm", "isolated", "--mca", "oob_tcp_if_include", "lo", "--mca", "btl", "self,vader"]
-    output = measure.run(Job([*mpirun, *local, options.build / "tests/bin/bench_bare", run, STEPS])).output
-    return median(
-        seconds for line in output.splitlines() if line.startswith("[") for seconds in json.loads(line)[WARM_UP:]
-    )
+def ends_in(folder):
+    measure.remove(folder)
+    folder.mkdir()
+    return lambda: [list(map(float, whole_lines(file))) for file in folder.glob("*.ends")]
 
 
-def run_peer(options, config, events):
-    out = options.work / "peer"
-    measure.run(Job([sys.executable, ROOT / "tests/bench/training_peer.py", config, RANKS, out], out))
-    result = json.loads((out / "result.json").read_text())
-    measure.remove(out)
-    # Two bf16 runs round differently, and drift apart by some thousandths while the loss falls by five.
-    np.testing.assert_allclose([step["loss"] for step in events.of("step")], result["losses"], atol=0.03)
-    return median(result["seconds"][WARM_UP:]), min(result["saves"])
+def time_steps(options, stage):
+    """The median seconds of our step, the bare passes and DeepSpeed's step, and those of its save."""
+    steps = STEPS * options.repeats
+    config = write_config(options, stage, steps=steps)
+    run, bare, peer = (options.work / name for name in ("run", "bare", "peer"))
+    measure.remove(run)
+    trainers = [
+        Trainer(train_command(options, config, RANKS), lambda: [[step["time"] for step in Events(run).of("step")]]),
+        Trainer([*MPIRUN, options.build / "tests/bin/bench_bare", run, bare], ends_in(bare)),
+    ]
+    if options.no_peers:
+        return *map(median, take_turns(trainers, steps)), None, None
+    trainers.append(Trainer([sys.executable, PEER, config, RANKS, peer], ends_in(peer)))
+    seconds = take_turns(trainers, steps)
+    result = json.loads((peer / "result.json").read_text())
+    measure.remove(peer)
+    # Two bf16 runs round differently, and drift apart by some thousandths.
+    np.testing.assert_allclose([step["loss"] for step in Events(run).of("step")], result["losses"], atol=0.03)
+    return *map(median, seconds), min(result["saves"])
 
 
 def milliseconds(*times):
@@ -83,13 +95,7 @@ def run(options):
     table = Table(title, "Stage", "Step", "Bare passes", "Step / bare", "DeepSpeed", "DeepSpeed / bare")
     peer_saves = {}
     for stage, most in ((2, 1.10), (3, 1.25)):
-        config = write_config(options, stage)
-        rounds = []
-        for _ in range(options.repeats):
-            events = train_file(options, config, RANKS)
-            rounds.append((median(step_seconds(events)[WARM_UP:]), bare_seconds(options, events.folder)))
-        ours, bare = map(min, zip(*rounds, strict=True))
-        peer, peer_saves[stage] = (None, None) if options.no_peers else run_peer(options, config, events)
+        ours, bare, peer, peer_saves[stage] = time_steps(options, stage)
         table.row(
             f"ZeRO-{stage}",
             *milliseconds(ours, bare),

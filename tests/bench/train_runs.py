@@ -34,14 +34,19 @@ def native_precision():
     return {"bf16": {"enabled": True}} if {"avx512_bf16", "amx_bf16", "bf16"} & set(flags) else {}
 
 
+def whole_lines(file):
+    """It may still be growing."""
+    return file.read_text().split("\n")[:-1]
+
+
 class Events:
     def __init__(self, folder):
         self.folder = folder
         files = sorted(folder.glob("attempts/1/rank-*.jsonl"))
-        self.by_rank = [[json.loads(line) for line in file.read_text().splitlines()] for file in files]
+        self.by_rank = [[json.loads(line) for line in whole_lines(file)] for file in files]
 
     def of(self, kind, rank=0):
-        return [event for event in self.by_rank[rank] if event["type"] == kind]
+        return [event for events in self.by_rank[rank : rank + 1] for event in events if event["type"] == kind]
 
 
 def step_seconds(events):
@@ -49,11 +54,13 @@ def step_seconds(events):
     return [later["time"] - earlier["time"] for earlier, later in pairwise(events.of("step"))]
 
 
+def train_command(options, path, ranks):
+    return [options.shardscope, "train", path, "--out", options.work / "run", "--ranks", ranks, "--device", "cpu"]
+
+
 def train_file(options, path, ranks=2, prefix=(), flags=()):
-    folder = options.work / "run"
-    command = [options.shardscope, "train", path, "--out", folder, "--ranks", ranks, "--device", "cpu"]
-    run(Job([*prefix, *command, *flags], folder))
-    return Events(folder)
+    run(Job([*prefix, *train_command(options, path, ranks), *flags], options.work / "run"))
+    return Events(options.work / "run")
 
 
 def train(options, config, ranks=2, prefix=(), flags=(), **data):

@@ -1,6 +1,6 @@
 """training_peer.py CONFIG RANKS OUT: DeepSpeed on one of our configs, whose data is exactly one batch.
 
-Writes OUT/result.json, with each step's loss and seconds, and the seconds of each save_checkpoint.
+Lists in OUT/0.ends when each step ended, and in OUT/result.json the losses and the seconds of each save_checkpoint.
 """
 
 import json
@@ -24,13 +24,14 @@ def train(config, out):
     mine = windows.chunk(dist.get_world_size())[dist.get_rank()]
     config["optimizer"]["params"] |= {"torch_adam": True, "fused": True}
     engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
-    losses, seconds, saves = [], [], []
+    losses, saves = [], []
     for _ in range(steps):
-        start = time.perf_counter()
         loss = token_loss(engine(mine[:, :-1], use_cache=False).logits, mine[:, 1:])
         engine.backward(loss)
         engine.step()
-        seconds.append(time.perf_counter() - start)
+        if dist.get_rank() == 0:
+            with open(out / "0.ends", "a") as ends:
+                print(time.time(), file=ends)
         losses.append(loss.item() / dist.get_world_size())
     for save in range(SAVES):
         start = time.perf_counter()
@@ -39,7 +40,7 @@ def train(config, out):
     losses = torch.tensor(losses)
     dist.all_reduce(losses)
     if dist.get_rank() == 0:
-        (out / "result.json").write_text(json.dumps({"losses": losses.tolist(), "seconds": seconds, "saves": saves}))
+        (out / "result.json").write_text(json.dumps({"losses": losses.tolist(), "saves": saves}))
 
 
 if __name__ == "__main__":
