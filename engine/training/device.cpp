@@ -1,8 +1,10 @@
 #include "engine/training/device.h"
 
+#include "engine/support/task.h"
 #include "engine/training/cuda_backend.h"
 
 #include <ATen/Context.h>
+#include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <sys/mman.h>
@@ -53,6 +55,29 @@ private:
     }
 };
 
+kernels::Numbers advanced(kernels::Numbers numbers, Index elements) {
+    if (numbers.data != nullptr)
+        numbers.data =
+            static_cast<std::byte*>(numbers.data) + elements * (numbers.type == kernels::FloatType::F32 ? 4 : 2);
+    return numbers;
+}
+
+/// One core cannot fill a large machine's memory bus. The step has no sums, so threads change no bit.
+void runOnAllThreads(const kernels::AdamStep& whole) {
+    constexpr Index block = 1 << 20;
+    const auto runBlock = [&](Index index, int) {
+        const Index from = index * block;
+        kernels::AdamStep part = whole;
+        part.count = std::min(block, whole.count - from);
+        part.gradient = advanced(whole.gradient, from);
+        part.state = {whole.state.master + from, whole.state.expAvg + from, whole.state.expAvgSq + from,
+                      advanced(whole.state.weights, from)};
+        part.mask = whole.mask != nullptr ? whole.mask + from : nullptr;
+        kernels::runVectorized(part);
+    };
+    parallelFor(ceilDiv(whole.count, block), runBlock, at::get_num_threads());
+}
+
 template <class Use>
 auto withGenerator(at::Device device, Use use) {
     at::Generator generator = at::globalContext().defaultGenerator(device);
@@ -78,7 +103,12 @@ kernels::Numbers numbersOf(const at::Tensor& tensor, Index from) {
 }
 
 void runPass(at::Device device, const kernels::Pass& pass) {
-    device.is_cpu() ? kernels::runVectorized(pass) : cuda::run(device, pass);
+    if (!device.is_cpu())
+        cuda::run(device, pass);
+    else if (const auto* adam = std::get_if<kernels::AdamStep>(&pass))
+        runOnAllThreads(*adam);
+    else
+        kernels::runVectorized(pass);
 }
 
 at::Tensor copyTo(at::Device device, const at::Tensor& host) {

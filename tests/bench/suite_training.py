@@ -66,7 +66,7 @@ def time_steps(options, stage):
     measure.remove(peer)
     # Two bf16 runs round differently, and drift apart by some thousandths.
     np.testing.assert_allclose([step["loss"] for step in Events(run).of("step")], result["losses"], atol=0.03)
-    return *map(median, seconds), min(result["saves"])
+    return *map(median, seconds), median(result["saves"])
 
 
 def milliseconds(*times):

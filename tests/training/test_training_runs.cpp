@@ -183,6 +183,7 @@ private slots:
         QVERIFY(save.pauseSeconds > 0 && save.pauseSeconds < save.seconds);
     }
 
+    /// One rank also steps its 1.8M weights in two blocks, and each of three ranks at stage 2 in one.
     void sumsThatTakeSeveralMessagesAreWhole() {
         const Settings wide{"model.n_embd=384", "model.n_layer=1", "steps=3", "optimizer.params.eps=1e-3",
                             "zero_optimization.reduce_bucket_size=1e6"};
