@@ -18,7 +18,7 @@ set(CPACK_DEBIAN_CLI_PACKAGE_NAME shardscope)
 set(CPACK_DEBIAN_CLI_DESCRIPTION [[
 The command line inspects, verifies, compares, merges and reshapes DeepSpeed,
 Megatron, PyTorch and safetensors checkpoints.]])
-set(CPACK_DEBIAN_CLI_PACKAGE_SUGGESTS "shardscope-gui, shardscope-training")
+set(CPACK_DEBIAN_CLI_PACKAGE_SUGGESTS "shardscope-gui, shardscope-training, openmpi-bin")
 
 set(CPACK_DEBIAN_GUI_PACKAGE_NAME shardscope-gui)
 set(CPACK_DEBIAN_GUI_DESCRIPTION "The window shows checkpoints and runs, on this machine or through ssh.")

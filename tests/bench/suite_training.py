@@ -27,7 +27,8 @@ def write_config(options, stage, **keys):
         transformers.logging.disable_progress_bar()
         dropouts = {"embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0, "bos_token_id": 0, "eos_token_id": 0}
         config = transformers.GPT2Config(**STEP_MODEL, **dropouts, activation_function="gelu_pytorch_tanh")
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(model)
+        # DeepSpeed makes its masters from the rounded weights, and we from the file's.
+        transformers.AutoModelForCausalLM.from_config(config).bfloat16().float().save_pretrained(model)
         np.save(ids, torch.randint(config.vocab_size, (RANKS * SEQUENCES * LENGTH + 1,)).numpy())
     config = {
         "model": str(model),
