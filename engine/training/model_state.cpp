@@ -1,5 +1,6 @@
 #include "engine/training/model_state.h"
 
+#include "engine/checkpoint/formats/deepspeed/names.h"
 #include "engine/support/text.h"
 #include "engine/training/device.h"
 
@@ -10,17 +11,6 @@
 namespace shardscope::training {
 namespace {
 
-constexpr std::string_view expertMark = "deepspeed_moe.experts.deepspeed_experts.";
-
-/// The digits of the expert's number.
-std::string_view expertDigits(std::string_view name) {
-    const std::size_t mark = name.find(expertMark);
-    if (mark == std::string_view::npos)
-        return {};
-    name.remove_prefix(mark + expertMark.size());
-    return name.substr(0, name.find('.'));
-}
-
 /// 0 for the parameters that no group of the config matches.
 std::size_t configuredGroupOf(const OptimizerConfig& optimizer, const Parameter& parameter) {
     for (std::size_t group = 0; group < optimizer.groups.size(); ++group)
@@ -30,15 +20,6 @@ std::size_t configuredGroupOf(const OptimizerConfig& optimizer, const Parameter&
 }
 
 } // namespace
-
-std::optional<int> expertOf(std::string_view name) {
-    return parseIndex(expertDigits(name));
-}
-
-std::string withExpert(std::string_view name, int expert) {
-    const std::string_view digits = expertDigits(name);
-    return std::string(name).replace(digits.data() - name.data(), digits.size(), std::to_string(expert));
-}
 
 kernels::State FlatGroup::stateAt(Index from) const {
     return {master.data_ptr<float>() + from, expAvg.data_ptr<float>() + from, expAvgSq.data_ptr<float>() + from,
@@ -118,7 +99,7 @@ void ModelState::formGroups() {
         settings.push_back({given.learningRate.value_or(optimizer.learningRate),
                             given.weightDecay.value_or(optimizer.weightDecay), given.nonFreeze});
         for (Parameter* parameter : configured[at]) {
-            const bool expert = spread && expertOf(parameter->name);
+            const bool expert = spread && deepspeed::expertNameOf(parameter->name);
             std::deque<FlatGroup>& list = expert ? expertGroups : groups;
             if (list.empty() || list.back().source != source ||
                 (expert && list.back().size + parameter->size > config.moe.maxGroupSize))

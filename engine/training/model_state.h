@@ -75,10 +75,6 @@ struct FlatGroup {
 /// A parameter's first values, in its shape. An undefined tensor means zeros.
 using Initializer = std::function<at::Tensor(const std::string& name, at::IntArrayRef shape)>;
 
-/// The number after ".deepspeed_experts." in an expert's parameter name.
-std::optional<int> expertOf(std::string_view name);
-std::string withExpert(std::string_view name, int expert);
-
 struct ModelState {
     /// Moves the model's tensors to the device, and makes its parameters views of the flat buffers. Without an
     /// initializer, all ranks start from rank 0's values.

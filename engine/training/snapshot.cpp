@@ -2,6 +2,7 @@
 
 #include "engine/checkpoint/execute.h"
 #include "engine/checkpoint/formats/deepspeed/loss_scaler.h"
+#include "engine/checkpoint/formats/deepspeed/names.h"
 #include "engine/checkpoint/open.h"
 #include "engine/checkpoint/staging.h"
 #include "engine/support/text.h"
@@ -107,8 +108,10 @@ private:
             const auto last =
                 std::find_if(first, parameters.end(), [](const Parameter& p) { return !p.group->experts; });
             for (int expertRank = 0; expertRank < moe.epSize; ++expertRank)
-                for (auto at = first; at != last; ++at)
-                    addParameter(*at, withExpert(at->name, expertRank * local + *expertOf(at->name) % local));
+                for (auto at = first; at != last; ++at) {
+                    const deepspeed::ExpertName name = deepspeed::expertNameOf(at->name).value();
+                    addParameter(*at, name.with(expertRank * local + name.number % local));
+                }
             first = last;
         }
     }
@@ -172,7 +175,7 @@ int writerOf(const Plan& plan, FileId file, const MoeConfig& moe) {
     const File& target = plan.target().layout.files[file];
     if (moe.experts == 0 || target.name.find("_expert_") == std::string::npos)
         return target.rank;
-    return expertOf(plan.fillsOf(file).at(0).tensor->name).value() / (moe.experts / moe.epSize);
+    return deepspeed::expertNameOf(plan.fillsOf(file).at(0).tensor->name).value().number / (moe.experts / moe.epSize);
 }
 
 /// With these, a merged checkpoint is a model folder that transformers loads.
