@@ -6,6 +6,9 @@
 namespace shardscope {
 
 class Plan;
+struct Tensor;
+
+TensorInfo infoOf(const Tensor& tensor);
 
 InspectReply handle(const InspectRequest& request, Context& context);
 ConversionReply handle(const MergeRequest& request, Context& context);

@@ -7,15 +7,6 @@
 namespace shardscope {
 namespace {
 
-TensorInfo infoOf(const Tensor& tensor) {
-    TensorInfo info{tensor.name, nameOf(tensor.kind), tensor.shape, tensor.aliases, tensor.group};
-    for (const Content& content : tensor.contents)
-        info.roles.push_back({content.role, std::string(nameOf(content.dtype)),
-                              bytesOf(content.dtype, elementsOf(tensor.shape)), std::ssize(content.replicas)});
-    info.source = tensor.bestWeights() ? tensor.bestWeights()->role : "";
-    return info;
-}
-
 /// Unless files are lost, it counts by parts rather than by pieces, of which a large job has tens of millions.
 class ByteCounter {
 public:
@@ -77,6 +68,15 @@ void countBytes(const Layout& layout, InspectReply& reply) {
 }
 
 } // namespace
+
+TensorInfo infoOf(const Tensor& tensor) {
+    TensorInfo info{tensor.name, nameOf(tensor.kind), tensor.shape, tensor.aliases, tensor.group};
+    for (const Content& content : tensor.contents)
+        info.roles.push_back({content.role, std::string(nameOf(content.dtype)),
+                              bytesOf(content.dtype, elementsOf(tensor.shape)), std::ssize(content.replicas)});
+    info.source = tensor.bestWeights() ? tensor.bestWeights()->role : "";
+    return info;
+}
 
 InspectReply handle(const InspectRequest& request, Context& context) {
     const std::shared_ptr<const Layout> layout = context.open(request.checkpoint);

@@ -71,16 +71,6 @@ std::vector<int> lostTensors(const Atlas& atlas) {
     return lost;
 }
 
-TensorInfo infoOf(const Tensor& tensor) {
-    TensorInfo info{tensor.name, nameOf(tensor.kind), tensor.shape, tensor.aliases, tensor.group};
-    for (const Content& content : tensor.contents)
-        info.roles.push_back({content.role, std::string(nameOf(content.dtype)),
-                              bytesOf(content.dtype, elementsOf(tensor.shape)), std::ssize(content.replicas)});
-    if (const Content* best = tensor.bestWeights())
-        info.source = best->role;
-    return info;
-}
-
 std::size_t indexIn(std::vector<std::string>& names, const std::string& name) {
     const std::size_t index = std::ranges::find(names, name) - names.begin();
     if (index == names.size())
