@@ -4,6 +4,7 @@
 #include "engine/analysis/verify.h"
 #include "engine/service/analysis_operations.h"
 #include "engine/support/text.h"
+#include "engine/support/topology_text.h"
 
 #include <unistd.h>
 

@@ -4,18 +4,12 @@
 #include "engine/checkpoint/region.h"
 #include "engine/service/checkpoint_operations.h"
 #include "engine/support/text.h"
+#include "engine/support/topology_text.h"
 
 namespace shardscope::cli {
 namespace {
 
 constexpr Index tensorsShown = 60;
-
-std::string describeTopology(const Topology& topology) {
-    std::string text = fmt::format("{} data", topology.dp);
-    if (topology.tp > 1 || topology.pp > 1)
-        text += fmt::format(" x {} tensor x {} pipeline = {}", topology.tp, topology.pp, topology.ranks());
-    return topology.ep > 1 ? fmt::format("{}, expert-parallel size {}", text, topology.ep) : text;
-}
 
 void printSummary(const InspectReply& reply) {
     std::vector<std::vector<std::string>> rows{{"Checkpoint", reply.path},
@@ -26,7 +20,7 @@ void printSummary(const InspectReply& reply) {
         rows.push_back({"Producer", reply.producer});
     if (reply.step)
         rows.push_back({"Step", formatCount(*reply.step)});
-    rows.push_back({"Ranks", describeTopology(reply.topology)});
+    rows.push_back({"Ranks", describeRanks(reply.topology)});
     rows.push_back({"Model", fmt::format("{} in {}", counted(reply.parameters, "parameter"),
                                          counted(reply.tensorCount, "tensor"))});
     if (reply.lossScale && *reply.lossScale != 1)

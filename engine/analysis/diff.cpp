@@ -7,6 +7,7 @@
 #include "engine/checkpoint/open.h"
 #include "engine/checkpoint/tensor_reader.h"
 #include "engine/support/text.h"
+#include "engine/support/topology_text.h"
 #include "kernels/statistics.h"
 
 #include <cmath>

@@ -4,6 +4,7 @@
 #include "engine/analysis/damage.h"
 #include "engine/checkpoint/plan.h"
 #include "engine/support/text.h"
+#include "engine/support/topology_text.h"
 
 namespace shardscope {
 namespace {
@@ -85,14 +86,6 @@ bool holdsOptimizer(const Layout& layout) {
 fs::path pathOf(const Layout& layout) {
     const bool loneFile = layout.files.size() == 1 && layout.tag.empty() && !layout.files.front().path.empty();
     return loneFile ? layout.files.front().path : layout.folder;
-}
-
-std::string describeTopology(const Topology& topology) {
-    std::string text = fmt::format("dp {}", topology.dp);
-    for (const auto& [axis, degree] : {std::pair("tp", topology.tp), {"pp", topology.pp}, {"ep", topology.ep}})
-        if (degree > 1)
-            text += fmt::format(", {} {}", axis, degree);
-    return topology.zeroStage ? text + fmt::format(", ZeRO stage {}", *topology.zeroStage) : text;
 }
 
 VerifyReply verifyCheckpoint(const Layout& layout, bool deep, Task& task) {

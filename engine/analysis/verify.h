@@ -17,7 +17,5 @@ std::optional<ResumeVerdict> judgeResumption(const std::shared_ptr<const Layout>
 bool holdsOptimizer(const Layout& layout);
 /// The checkpoint's folder, or its only file.
 fs::path pathOf(const Layout& layout);
-/// "dp 4, tp 2, ZeRO stage 1"; axes of one rank are left out.
-std::string describeTopology(const Topology& topology);
 
 } // namespace shardscope

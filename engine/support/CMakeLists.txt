@@ -10,6 +10,7 @@ shardscope_library(shardscope_support LAYER support
     process.cpp
     task.cpp
     text.cpp
+    topology_text.cpp
   PUBLIC fmt::fmt Threads::Threads)
 target_include_directories(shardscope_support SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIR})
 target_compile_definitions(shardscope_support PRIVATE SHARDSCOPE_VERSION="${PROJECT_VERSION}")

@@ -1,6 +1,7 @@
 #include "views/inspector/parts.h"
 
 #include "engine/support/text.h"
+#include "engine/support/topology_text.h"
 #include "views/common/theme.h"
 #include "views/inspector/inspector.h"
 
@@ -130,15 +131,7 @@ QString countedText(Index count, std::string_view noun) {
 }
 
 QString topologyText(const Topology& topology) {
-    QStringList degrees;
-    for (const auto& [degree, name] :
-         {std::pair{topology.dp, "data"}, {topology.tp, "tensor"}, {topology.pp, "pipeline"}})
-        if (degree > 1)
-            degrees << countText(degree) + ' ' + name;
-    const QString experts = topology.ep > 1 ? QObject::tr(", experts over %1").arg(topology.ep) : QString();
-    return (degrees.isEmpty() ? QObject::tr("one rank")
-                              : degrees.join(" × ") + (degrees.size() == 1 ? "-parallel" : "")) +
-           experts;
+    return qt(describeRanks(topology));
 }
 
 QString leafText(const std::string& path) {
