@@ -23,7 +23,7 @@ PiecesByFile::PiecesByFile(const Layout& layout) : m_listed(layout.files.size())
         const Placement& placement = located.part->placement;
         if (const Shards* shards = placement.shards()) {
             const auto [users, isNew] = m_users.try_emplace(shards);
-            users->second.push_back(located);
+            users->second.push_back({located, placement.shardsUsed()});
             for (Index shard = 0; isNew && shard < std::ssize(*shards); ++shard)
                 m_shards[(*shards)[shard].file].push_back({&users->second, shard});
             return;
@@ -42,13 +42,10 @@ PiecesByFile::PiecesByFile(const Layout& layout) : m_listed(layout.files.size())
 
 std::vector<LocatedPiece> PiecesByFile::in(FileId file) const {
     std::vector<LocatedPiece> pieces = m_listed[file];
-    for (const ShardUse& use : m_shards[file]) {
-        for (const LocatedPiece& user : *use.users) {
-            const Range used = user.part->placement.shardsUsed();
-            if (use.shard >= used.begin && use.shard < used.end)
-                pieces.emplace_back(user).piece = user.part->placement.pieceInShard(use.shard);
-        }
-    }
+    for (const ShardUse& use : m_shards[file])
+        for (const auto& [located, shards] : *use.users)
+            if (use.shard >= shards.begin && use.shard < shards.end)
+                pieces.emplace_back(located).piece = located.part->placement.pieceInShard(use.shard);
     std::ranges::stable_sort(pieces, {}, [](const LocatedPiece& located) {
         return std::pair(located.piece.address.record, located.piece.address.element);
     });

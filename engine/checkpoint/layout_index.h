@@ -35,13 +35,18 @@ public:
     std::vector<LocatedPiece> in(FileId file) const;
 
 private:
+    struct User {
+        LocatedPiece located;
+        /// Kept here so that listing a file does not chase the pointers of every other file's tensors.
+        Range shards;
+    };
     struct ShardUse {
-        const std::vector<LocatedPiece>* users;
+        const std::vector<User>* users;
         Index shard;
     };
     std::vector<std::vector<LocatedPiece>> m_listed;
     std::vector<std::vector<ShardUse>> m_shards;
-    std::unordered_map<const Shards*, std::vector<LocatedPiece>> m_users;
+    std::unordered_map<const Shards*, std::vector<User>> m_users;
 };
 
 /// The piece of one replica that holds a flat element of the logical tensor.

@@ -106,6 +106,8 @@ private:
     }
 
     void joinStage(int stage, std::vector<Tensor>& tensors) {
+        if (!m_rules) // and so there is one tensor rank
+            return void(std::ranges::move(m_reading.ranks[stage].table.all(), std::back_inserter(tensors)));
         std::unordered_set<std::string_view> seen;
         for (int tp = 0; tp < m_tp; ++tp) {
             for (const Tensor& first : m_reading.ranks[stage * m_tp + tp].table.all()) {
@@ -124,7 +126,7 @@ private:
         const Tensor& first = *slices.front();
         const bool isOnOneRank = first.kind == TensorKind::Nameless ||
                                  (m_reading.details->expertsSpanTensorRanks && expertNameOf(first.name));
-        if (!m_rules || (isOnOneRank && slices.size() == 1))
+        if (isOnOneRank && slices.size() == 1)
             return first;
         if (std::ssize(slices) != m_tp && m_builder.layout.whole())
             m_builder.report(

@@ -139,13 +139,15 @@ void readExpertFile(Reading& reading, ModelRank& rank, const std::string& name, 
 
 } // namespace
 
-std::vector<NamedShapes> parameterShapesOf(const ModelRank& rank) {
+const std::vector<NamedShapes>& parameterShapesOf(const ModelRank& rank) {
+    if (rank.parameterShapes)
+        return *rank.parameterShapes;
     const py::Value& saved =
         rank.root["param_shapes"].isNone() ? rank.optimizer["param_shapes"] : rank.root["param_shapes"];
     std::vector<NamedShapes> groups;
     for (const py::Value& group : saved.isNone() ? py::List() : saved.isMapping() ? py::List{saved} : saved.elements())
         groups.push_back(shapesIn(group));
-    return groups;
+    return rank.parameterShapes.emplace(std::move(groups));
 }
 
 void readModule(Reading& reading, ModelRank& rank) {
@@ -167,8 +169,9 @@ void readModule(Reading& reading, ModelRank& rank) {
 
     std::unordered_map<std::string, std::string> ties = recordedTies(reading, parameters);
     std::unordered_map<std::string_view, const py::Value*> entries;
-    for (const auto& [name, value] : rank.module)
-        entries.emplace(name, &value);
+    if (!ties.empty())
+        for (const auto& [name, value] : rank.module)
+            entries.emplace(name, &value);
     // DeepSpeed finds ties by address, which all tensors without elements share.
     std::erase_if(ties, [&](const auto& tie) {
         const auto alias = entries.find(tie.first);

@@ -50,13 +50,6 @@ bool hasRankModels(const Reading& reading) {
     return timeOf("zero_pp_rank_") > timeOf("mp_rank_");
 }
 
-/// A file that is read before it is added to the layout: the topology decides which files belong.
-struct EarlyFile {
-    std::string name;
-    FileStamp stamp;
-    TorchFile content;
-};
-
 EarlyFile firstReadable(const Listing& listing, const std::vector<std::string>& names) {
     for (const std::string& name : names) {
         try {
@@ -69,6 +62,20 @@ EarlyFile firstReadable(const Listing& listing, const std::vector<std::string>& 
         }
     }
     return {};
+}
+
+/// The first model file, and the first optimizer file without and with the prefix `bf16_`.
+std::array<EarlyFile, 3> readEarlyFiles(const Reading& reading) {
+    const Inventory& inventory = reading.inventory;
+    std::array<std::vector<std::string>, 3> names;
+    for (const std::vector<int>& at : reading.stage3 ? inventory.rankModels : inventory.models)
+        names[0].push_back(reading.stage3 ? rankModelFileName(at[0], at[1]) : modelFileName(at[0]));
+    for (const bool bf16 : {false, true})
+        for (const std::vector<int>& at : bf16 ? inventory.bf16Shards : inventory.shards)
+            names[bf16 ? 2 : 1].push_back(shardFileName(bf16, at[0], at[1]));
+    std::array<EarlyFile, 3> files;
+    parallelFor(3, [&](Index kind, int) { files[kind] = firstReadable(reading.builder.listing, names[kind]); });
+    return files;
 }
 
 void refuseUnsupported(const Reading& reading, const py::Value& shard) {
@@ -146,13 +153,8 @@ void loadModelFiles(Reading& reading, const EarlyFile& head) {
                 otherRoots.push_back(&rank.roots[dp]);
             }
         }
-        if (File& file = builder.layout.files[rank.files.front()]; file.name == head.name) {
-            file.stamp = head.stamp;
-            file.records = head.content.records;
-            rank.roots.front() = head.content.root;
-        } else {
-            rank.roots.front() = builder.loadTorch(rank.files.front());
-        }
+        const FileId first = rank.files.front();
+        rank.roots.front() = head.becomes(builder.layout.files[first]) ? head.content.root : builder.loadTorch(first);
     }
     builder.loadTorch(others, [&](std::size_t index, const py::Value& root) { *otherRoots[index] = root; });
 }
@@ -329,16 +331,11 @@ void accountForOtherFiles(Reading& reading) {
 void run(Reading reading) {
     const Inventory& inventory = reading.inventory;
     reading.stage3 = hasRankModels(reading);
-    std::vector<std::string> names;
-    for (const std::vector<int>& at : reading.stage3 ? inventory.rankModels : inventory.models)
-        names.push_back(reading.stage3 ? rankModelFileName(at[0], at[1]) : modelFileName(at[0]));
-    const EarlyFile head = firstReadable(reading.builder.listing, names);
+    const auto [head, plainShard, bf16Shard] = readEarlyFiles(reading);
     reading.head = head.content.root;
     const bool bf16 = usesBf16(reading);
-    names.clear();
-    for (const std::vector<int>& at : bf16 ? inventory.bf16Shards : inventory.shards)
-        names.push_back(shardFileName(bf16, at[0], at[1]));
-    const py::Value shard = firstReadable(reading.builder.listing, names).content.root;
+    const EarlyFile& firstShard = bf16 ? bf16Shard : plainShard;
+    const py::Value& shard = firstShard.content.root;
     refuseUnsupported(reading, shard);
     if (inventory.models.empty() && shard["optimizer_state_dict"].find("fp32_flat_groups"))
         reading.stage3 = true;
@@ -349,11 +346,12 @@ void run(Reading reading) {
     rejectModelFilesOfOtherSaves(reading);
     chooseRoots(reading);
     const bool isWrapped = reading.head["optimizer"].isMapping();
-    reading.hasShards = !reading.universal && !isWrapped && (!names.empty() || reading.stage3);
+    const bool listsShards = !(bf16 ? inventory.bf16Shards : inventory.shards).empty();
+    reading.hasShards = !reading.universal && !isWrapped && (listsShards || reading.stage3);
     // An engine without an optimizer saves no `param_shapes`; nor did one with experts, before 0.19.3.
     const bool lacksShapes = !reading.head.find("param_shapes") && reading.topology().zeroStage > 0;
     if (reading.hasShards)
-        loadShards(reading, bf16);
+        loadShards(reading, bf16, firstShard);
     else if (!reading.universal && !isWrapped && (reading.head["param_shapes"].truth() || lacksShapes))
         reportAbsentShards(reading);
 
@@ -378,6 +376,14 @@ void run(Reading reading) {
 }
 
 } // namespace
+
+bool EarlyFile::becomes(File& file) const {
+    if (file.name != name)
+        return false;
+    file.stamp = stamp;
+    file.records = content.records;
+    return true;
+}
 
 void Reading::blaming(FileId file, const std::function<void()>& step, bool evenIfLost) const try {
     if (evenIfLost || builder.isIntact(file))

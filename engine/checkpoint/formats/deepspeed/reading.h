@@ -36,6 +36,16 @@ struct Shard {
     bool isStage3 = false;
 };
 
+/// A file that is read before it is added to the layout: the topology decides which files belong.
+struct EarlyFile {
+    std::string name;
+    FileStamp stamp;
+    TorchFile content;
+
+    /// Makes it that file of the layout, if the names agree.
+    bool becomes(File& file) const;
+};
+
 struct ModelRank {
     int pp = 0;
     int tp = 0;
@@ -52,6 +62,8 @@ struct ModelRank {
     NamedValues module;
     TensorTable table;
     std::vector<NamedGroup> groups;
+    /// Kept by parameterShapesOf().
+    mutable std::optional<std::vector<NamedShapes>> parameterShapes;
 };
 
 struct Reading {
@@ -77,7 +89,7 @@ struct Reading {
 /// Whether the release is known, and earlier than the given one.
 bool isOlder(const py::Value& version, const std::vector<int>& release);
 /// A list with an entry for each group or sub-group, or one entry for releases that list all together.
-std::vector<NamedShapes> parameterShapesOf(const ModelRank& rank);
+const std::vector<NamedShapes>& parameterShapesOf(const ModelRank& rank);
 
 // model_reader.cpp
 void readModule(Reading& reading, ModelRank& rank);
@@ -90,7 +102,7 @@ std::function<void()> readLayers(Reading& reading);
 
 // shard_reader.cpp
 /// Reads the optimizer files, and rejects those of another save.
-void loadShards(Reading& reading, bool bf16);
+void loadShards(Reading& reading, bool bf16, const EarlyFile& first);
 /// The dict that holds the scaler, and the optimizer's `param_groups`.
 const py::Value& wrapperStateOf(const Reading& reading, const ModelRank& rank);
 py::List parameterGroupsOf(const py::Value& wrapperState);

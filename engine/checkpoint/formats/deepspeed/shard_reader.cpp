@@ -93,26 +93,37 @@ void rejectOtherSaves(Reading& reading) {
 
 } // namespace
 
-void loadShards(Reading& reading, bool bf16) {
+void loadShards(Reading& reading, bool bf16, const EarlyFile& first) {
     LayoutBuilder& builder = reading.builder;
     const Topology& topology = reading.topology();
     builder.checkPlausible(topology.ranks());
-    std::vector<FileId> files;
+    const bool withMappings = reading.head["param_shapes"].isNone();
+    std::vector<FileId> unread;
+    std::vector<Shard*> shards;
     for (ModelRank& rank : reading.ranks) {
+        rank.shards.resize(topology.dp);
         for (int dp = 0; dp < topology.dp; ++dp) {
-            files.push_back(
-                builder.expect(shardFileName(bf16, dp, rank.pp * topology.tp + rank.tp), reading.globalRank(rank, dp)));
-            rank.shards.push_back({files.back()});
+            Shard& shard = rank.shards[dp];
+            shard.file =
+                builder.expect(shardFileName(bf16, dp, rank.pp * topology.tp + rank.tp), reading.globalRank(rank, dp));
+            if (first.becomes(builder.layout.files[shard.file])) {
+                reading.blaming(shard.file, [&] { summarise(builder, shard, first.content.root, withMappings); });
+            } else {
+                unread.push_back(shard.file);
+                shards.push_back(&shard);
+            }
         }
     }
-    const bool withMappings = reading.head["param_shapes"].isNone();
-    builder.loadTorch(files, [&](std::size_t index, const py::Value& root) {
-        summarise(builder, reading.ranks[index / topology.dp].shards[index % topology.dp], root, withMappings);
+    builder.loadTorch(unread, [&](std::size_t index, const py::Value& root) {
+        summarise(builder, *shards[index], root, withMappings);
     });
     rejectOtherSaves(reading);
+    // Not a root from above: that may be another rank's twin, whose masks lie in another file.
     for (ModelRank& rank : reading.ranks)
         for (auto shard = rank.shards.begin(); shard != rank.shards.end() && rank.optimizer.isNone(); ++shard)
-            rank.optimizer = builder.loadTorch(shard->file);
+            rank.optimizer = builder.isIntact(shard->file) && builder.layout.files[shard->file].name == first.name
+                                 ? first.content.root
+                                 : builder.loadTorch(shard->file);
 }
 
 const py::Value& wrapperStateOf(const Reading& reading, const ModelRank& rank) {

@@ -263,51 +263,60 @@ private:
             });
     }
 
-    /// The role and the tensor's name in "optimizer.ROLE.NAME", if the model has that tensor.
-    static std::optional<std::pair<std::string, std::string>>
-    momentOf(const std::string& name, const py::Value& value, const std::unordered_map<std::string, Shape>& shapes) {
+    using ShapesByName = std::unordered_map<std::string_view, const Shape*>;
+
+    /// An entry "optimizer.ROLE.NAME".
+    struct Moment {
+        FileId file;
+        std::string_view role;
+        std::string_view owner;
+        const py::TensorView& view;
+    };
+
+    /// Only if the model has that tensor.
+    static std::optional<Moment> momentOf(FileId file, std::string_view name, const py::Value& value,
+                                          const ShapesByName& shapes) {
         const std::size_t dot = name.find('.', momentPrefix.size());
         if (!name.starts_with(momentPrefix) || dot == std::string::npos || !value.isTensor())
             return std::nullopt;
-        std::pair moment(name.substr(momentPrefix.size(), dot - momentPrefix.size()), name.substr(dot + 1));
-        const auto owner = shapes.find(moment.second);
-        const bool fits =
-            owner != shapes.end() && owner->second == value.tensor().shape && role::isMoment(moment.first);
+        const Moment moment{file, name.substr(momentPrefix.size(), dot - momentPrefix.size()), name.substr(dot + 1),
+                            value.tensor()};
+        const auto owner = shapes.find(moment.owner);
+        const bool fits = owner != shapes.end() && *owner->second == moment.view.shape && role::isMoment(moment.role);
         return fits ? std::optional(moment) : std::nullopt;
     }
 
     void addEntries() {
-        std::unordered_map<std::string, Shape> shapes;
+        ShapesByName shapes;
         for (const Source& source : m_sources)
             for (const auto& [name, value] : source.entries)
                 if (value.isTensor())
-                    shapes.emplace(name, value.tensor().shape);
+                    shapes.emplace(name, &value.tensor().shape);
         std::unordered_map<std::string, std::string> tiedTo;
         for (const std::vector<std::string>& tie : m_note.ties)
             for (std::size_t i = 1; i < tie.size(); ++i)
                 if (shapes.contains(tie[0]) && shapes.contains(tie[i]) && tie[i] != tie[0])
                     tiedTo.emplace(tie[i], tie[0]);
+        std::vector<Moment> moments;
         for (const Source& source : m_sources) {
-            NamedValues weights = source.entries;
-            std::erase_if(weights, [&](const auto& entry) {
-                return tiedTo.contains(entry.first) || momentOf(entry.first, entry.second, shapes);
-            });
+            NamedValues weights;
+            for (const auto& [name, value] : source.entries) {
+                if (const std::optional<Moment> moment = momentOf(source.file, name, value, shapes))
+                    moments.push_back(*moment);
+                else if (!tiedTo.contains(name))
+                    weights.emplace_back(name, value);
+            }
             addWeights(m_builder, m_builder.tensors, source.file, weights);
-            m_optimizer.module.insert(m_optimizer.module.end(), weights.begin(), weights.end());
+            std::ranges::move(weights, std::back_inserter(m_optimizer.module));
         }
         for (const Source& source : m_sources)
             for (const auto& [name, value] : source.entries)
                 if (const auto tie = tiedTo.find(name); tie != tiedTo.end())
                     addTiedCopy(source.file, name, tie->second, value.tensor());
-        for (const Source& source : m_sources) {
-            for (const auto& [name, value] : source.entries) {
-                if (const auto moment = momentOf(name, value, shapes)) {
-                    Tensor& tensor = m_builder.tensors.obtain(moment->second, value.tensor().shape);
-                    tensor.kind = TensorKind::Trainable;
-                    addWhole(tensor, moment->first, value.tensor().dtype,
-                             m_builder.placementOf(source.file, value.tensor()));
-                }
-            }
+        for (const Moment& moment : moments) {
+            Tensor& tensor = m_builder.tensors.obtain(std::string(moment.owner), moment.view.shape);
+            tensor.kind = TensorKind::Trainable;
+            addWhole(tensor, moment.role, moment.view.dtype, m_builder.placementOf(moment.file, moment.view));
         }
     }
 
