@@ -56,6 +56,7 @@ shardscope_library(shardscope_checkpoint LAYER engine
     overlap.cpp
     placement.cpp
     plan.cpp
+    read_ahead.cpp
     region.cpp
     replicas.cpp
     shares.cpp

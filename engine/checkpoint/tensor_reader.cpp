@@ -1,6 +1,7 @@
 #include "engine/checkpoint/tensor_reader.h"
 
 #include "engine/checkpoint/overlap.h"
+#include "engine/checkpoint/read_ahead.h"
 
 #include <cstring>
 
@@ -186,7 +187,7 @@ private:
         axes.front() = outer;
     }
 
-    SourceFiles& m_files;
+    ReadAhead m_files;
     OverlapFinder m_overlaps;
     std::vector<std::byte> m_stored;
     std::vector<std::byte> m_extent;
