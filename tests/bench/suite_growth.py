@@ -35,9 +35,10 @@ def write_model(path, elements, tensors):
             file.write(BLOCK[: len(names) * size - at])
 
 
-def samples_at(options, elements, tensors, ranks):
+def jobs_in(options, folder, elements, tensors, ranks):
+    folder.mkdir(parents=True)
     model, source, reshaped, merged = (
-        options.work / name for name in ("model.safetensors", "source", "reshaped", "merged.safetensors")
+        folder / name for name in ("model.safetensors", "source", "reshaped", "merged.safetensors")
     )
     write_model(model, elements, tensors)
     program = options.shardscope
@@ -47,25 +48,23 @@ def samples_at(options, elements, tensors, ranks):
             source,
         )
     )
-    jobs = {
+    return {
         "reshape": Job([program, "reshape", source, reshaped, "--dp", ranks * 3 // 4, "--no-sync"], reshaped),
         "merge": Job([program, "merge", source, merged, "--optimizer", "--no-sync"], merged),
         "diff": Job([program, "diff", reshaped, model]),
         "verify --deep": Job([program, "verify", "--deep", source]),
         "doctor": Job([program, "doctor", source]),
     }
-    samples = dict(zip(jobs, measure.best(jobs.values(), options.repeats), strict=True))
-    for path in (model, source, reshaped, merged):
-        measure.remove(path)
-    return samples
 
 
 def run(options):
     table = Table("Growth from 10M parameters in 1,000 tensors on 32 ranks, ZeRO-3", "Work", "CPU time", "Resident")
-    base = samples_at(options, **BASE)
+    folder = options.work / "growth"
     for axis, label in (("elements", "bytes"), ("tensors", "tensors"), ("ranks", "ranks")):
-        for name, grown in samples_at(options, **BASE | {axis: 10 * BASE[axis]}).items():
-            before = base[name]
+        measure.remove(folder)
+        base = jobs_in(options, folder / "base", **BASE)
+        for name, job in jobs_in(options, folder / "grown", **BASE | {axis: 10 * BASE[axis]}).items():
+            before, grown = measure.best([base[name], job], options.repeats)
             flat = axis != "elements" or grown.resident_mb <= 1.1 * before.resident_mb
             table.row(
                 f"`{name}`, 10x the {label}",
@@ -74,6 +73,7 @@ def run(options):
                 target="10x the time" + (", the same memory" if axis == "elements" else ""),
                 met=grown.cpu <= 10 * before.cpu and flat,
             )
+    measure.remove(folder)
 
     table = Table("Planning 405B parameters from 1,024 ranks to 768", "Work", "Time", "Resident", "Plan")
     for stage in (2, 3):
