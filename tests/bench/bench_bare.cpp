@@ -1,5 +1,6 @@
-// mpirun bench_bare RUN OUT: the model and batch of a run without the engine, which is the limit of a training step.
-// Each rank waits for no other, and lists in OUT/RANK.ends when its forward and backward passes ended.
+// mpirun bench_bare RUN OUT free|lockstep: the model and batch of a run without the engine, which is the limit of a
+// training step. Each rank lists in OUT/RANK.ends when its forward and backward passes ended. A free rank waits for no
+// other; in lockstep they meet after each step, which shows what cores of unequal speed cost any trainer.
 
 #include "engine/runs/events.h"
 #include "engine/runs/run_folder.h"
@@ -15,7 +16,7 @@ using namespace shardscope;
 using namespace shardscope::training;
 
 int main(int argc, char** argv) {
-    if (argc != 3)
+    if (argc != 4)
         return 2;
     const RunConfig config = configOf(RunFolder(argv[1]).lastAttempt());
     const Cluster cluster(config);
@@ -32,6 +33,8 @@ int main(int argc, char** argv) {
         model.loss(windows).backward();
         for (const at::Tensor& parameter : parameters)
             parameter.mutable_grad().reset();
+        if (std::string_view(argv[3]) == "lockstep")
+            cluster.world().barrier();
         ends << fmt::format("{}\n", secondsSinceEpoch()) << std::flush;
     }
 }

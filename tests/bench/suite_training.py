@@ -50,15 +50,17 @@ def ends_in(folder):
 
 
 def time_steps(options, stage):
-    """The median seconds of our step, the bare passes and DeepSpeed's step, and those of its save."""
+    """The median seconds of our step, the bare passes free and in lockstep, DeepSpeed's step, and its save."""
     steps = STEPS * options.repeats
     config = write_config(options, stage, steps=steps)
-    run, bare, peer = (options.work / name for name in ("run", "bare", "peer"))
+    run, peer = options.work / "run", options.work / "peer"
     measure.remove(run)
     trainers = [
         Trainer(train_command(options, config, RANKS), lambda: [[step["time"] for step in Events(run).of("step")]]),
-        Trainer([*MPIRUN, options.build / "tests/bin/bench_bare", run, bare], ends_in(bare)),
     ]
+    for mode in ("free", "lockstep"):
+        out = options.work / mode
+        trainers.append(Trainer([*MPIRUN, options.build / "tests/bin/bench_bare", run, out, mode], ends_in(out)))
     if options.no_peers:
         return *map(median, take_turns(trainers, steps)), None, None
     trainers.append(Trainer([sys.executable, PEER, config, RANKS, peer], ends_in(peer)))
@@ -93,14 +95,16 @@ def save_row(options, stage, peer):
 def run(options):
     precision = "bf16" if native_precision() else "fp32"
     title = f"A step of GPT 6 x 384 in {precision}, {SEQUENCES} x {LENGTH} tokens on each of {RANKS} ranks"
-    table = Table(title, "Stage", "Step", "Bare passes", "Step / bare", "DeepSpeed", "DeepSpeed / bare")
+    columns = ("Stage", "Step", "Bare passes", "Step / bare", "Lockstep / bare", "DeepSpeed", "DeepSpeed / bare")
+    table = Table(title, *columns)
     peer_saves = {}
     for stage, most in ((2, 1.10), (3, 1.25)):
-        ours, bare, peer, peer_saves[stage] = time_steps(options, stage)
+        ours, bare, lockstep, peer, peer_saves[stage] = time_steps(options, stage)
         table.row(
             f"ZeRO-{stage}",
             *milliseconds(ours, bare),
             f"{ours / bare:.2f}x",
+            f"{lockstep / bare:.2f}x",
             *milliseconds(peer),
             f"{peer / bare:.2f}x" if peer else "",
             target=f"{most:.2f}x, ahead of the peer",
