@@ -1,6 +1,7 @@
 """Trainers that take turns on the cores. A shared machine's speed drifts by a third within a minute, which would swamp
 a difference of a tenth between runs made one after the other."""
 
+import random
 import signal
 import subprocess
 import sys
@@ -63,7 +64,8 @@ def take_turns(trainers, steps):
         for trainer in trainers:
             trainer.start(stack)
         while max(trainer.steps_done() for trainer in trainers) < 0.85 * steps:
-            for trainer in trainers:
+            # In a fixed order, what one leaves the system to clean up would always hit the same other one.
+            for trainer in random.sample(trainers, len(trainers)):
                 trainer.take_turn()
         for trainer in trainers:
             trainer.finish()
