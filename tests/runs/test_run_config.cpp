@@ -253,6 +253,7 @@ private slots:
             return found;
         };
         QCOMPARE(read("\xEF\xBB\xBF# two\r\nnode-1.lab\tslots = 8 # GPUs\r\n\r\nb\r\nb"), "node-1.lab:8 b:2 ");
+        QCOMPARE(read("a # first\rb\r"), "a:1 b:1 ");
         VERIFY_CONTAINS(errorOf([&] { read("a\n-oProxyCommand=x slots=1"); }), "hosts:2: expected a line such as");
         VERIFY_CONTAINS(errorOf([&] { read("a slots=0"); }), "hosts:1:");
         VERIFY_CONTAINS(errorOf([&] { read("# none"); }), "names no host");
