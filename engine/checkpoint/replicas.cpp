@@ -36,6 +36,24 @@ void measure(DType dtype, const std::byte* first, const std::byte* other, Range 
     }
 }
 
+bool slicesStartAlike(const Tensor& tensor, TensorReader& reader) {
+    const Split* split = tensor.split.get();
+    const Content* weights = tensor.bestWeights();
+    if (!split || split->kind != SplitKind::Axis || split->shapes.size() < 2 || split->shapes[0] != split->shapes[1] ||
+        !weights || !canConvert(weights->dtype, DType::F32))
+        return false;
+    const Range start{0, std::min<Index>(elementsOf(split->shapes[0]), 256)};
+    const auto valuesOf = [&](int rank) {
+        std::vector<float> values(start.size());
+        reader.read({tensor, *weights, 0}, *split->slices[rank], start, DType::F32,
+                    reinterpret_cast<std::byte*>(values.data()));
+        return values;
+    };
+    // Slices that hold one constant, such as a bias before training, are alike by nature.
+    const std::vector<float> first = valuesOf(0);
+    return std::ranges::adjacent_find(first, std::not_equal_to()) != first.end() && first == valuesOf(1);
+}
+
 } // namespace
 
 bool hasEqualReplicas(const Content& content) {
@@ -99,6 +117,16 @@ std::vector<Finding> compareReplicas(const Layout& layout,
         if (result)
             findings.push_back(std::move(*result));
     return findings;
+}
+
+std::vector<std::string> copiesTakenForSlices(const Layout& layout) {
+    SourceFiles files(layout);
+    TensorReader reader(files);
+    std::vector<std::string> names;
+    for (const Tensor& tensor : layout.tensors)
+        if (slicesStartAlike(tensor, reader))
+            names.push_back(tensor.name);
+    return names;
 }
 
 } // namespace shardscope

@@ -16,4 +16,8 @@ std::optional<Finding> compareReplicas(const Layout& layout, const Tensor& tenso
 std::vector<Finding> compareReplicas(const Layout& layout,
                                      std::vector<std::pair<const Tensor*, const Content*>> contents, Task& task);
 
+/// The tensors that a rule joins along an axis although two tensor-parallel ranks start with the same values, as
+/// copies would. It reads a few hundred values of each.
+std::vector<std::string> copiesTakenForSlices(const Layout& layout);
+
 } // namespace shardscope

@@ -5,8 +5,11 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 
+#include <array>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <set>
 
@@ -27,6 +30,20 @@ bool isWithin(const fs::path& path, const fs::path& folder) {
 bool isOccupied(const fs::path& path) {
     const fs::file_status status = fs::symlink_status(path);
     return fs::exists(status) && !(fs::is_directory(status) && fs::is_empty(path));
+}
+
+bool isMountPoint(const fs::path& path) {
+    struct statx facts = {};
+    return ::statx(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW, 0, &facts) == 0 &&
+           (facts.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
+}
+
+/// `--force` on `.` or `~` means "write in here", and never "delete all this".
+bool holdsWorkplace(const fs::path& destination) {
+    return std::ranges::any_of(std::array<const char*, 2>{".", std::getenv("HOME")}, [&](const char* folder) {
+        std::error_code ignored;
+        return folder && isWithin(fs::canonical(folder, ignored), destination);
+    });
 }
 
 /// Whether writing there would replace a file of the source, or add one that its loader might pick up.
@@ -75,11 +92,22 @@ std::vector<Finding> destinationObstacles(const Layout& source, const fs::path& 
             {.code = "destination_special",
              .message = fmt::format("{} is a device, pipe or socket, and the output is not a stream", path.string()),
              .advice = "Choose a file or folder."}};
+    const std::string inside = fmt::format("Name a new one in it, such as {}.", (path / "out").string());
+    if (isMountPoint(path))
+        return {{.code = "destination_special",
+                 .message = fmt::format("{} is a mount point, which the output cannot replace", path.string()),
+                 .advice = inside}};
+    if (holdsWorkplace(path) && isOccupied(path))
+        return {{.code = "destination_special",
+                 .message = fmt::format("{} is or holds your working or home folder, and replacing it would delete "
+                                        "everything in it",
+                                        path.string()),
+                 .advice = inside}};
     std::vector<Finding> obstacles;
     if (!force && isOccupied(path))
         obstacles.push_back({.code = "destination_exists",
                              .message = fmt::format("{} exists", path.string()),
-                             .advice = "Choose another destination, or replace it with --force."});
+                             .advice = "Choose another destination, or replace all of it with --force."});
     fs::path existing = path.parent_path();
     while (!fs::exists(existing))
         existing = existing.parent_path();
@@ -93,6 +121,19 @@ std::vector<Finding> destinationObstacles(const Layout& source, const fs::path& 
              .message = fmt::format("no space: the output needs {}, and {} has {} free", formatBytes(bytes),
                                     existing.string(), formatBytes(static_cast<Index>(space.available)))});
     return obstacles;
+}
+
+std::vector<std::string> entriesLostBy(const Layout& output, const fs::path& destination) {
+    std::set<fs::path> written;
+    for (const File& file : output.files)
+        written.insert(*fs::path(file.name).begin());
+    std::vector<std::string> lost;
+    if (fs::is_directory(fs::symlink_status(destination)))
+        for (const fs::directory_entry& entry : fs::directory_iterator(destination))
+            if (!written.contains(entry.path().filename()))
+                lost.push_back(entry.path().filename());
+    std::ranges::sort(lost, naturalLess);
+    return lost;
 }
 
 Staging::Staging(const fs::path& destination)

@@ -36,4 +36,7 @@ fs::path resolvedDestination(const fs::path& destination);
 /// What stands in the way of writing `bytes` there: an existing destination, the source itself, a full disk.
 std::vector<Finding> destinationObstacles(const Layout& source, const fs::path& destination, Index bytes, bool force);
 
+/// The names in a destination folder that replacing it would delete, and that the output does not have.
+std::vector<std::string> entriesLostBy(const Layout& output, const fs::path& destination);
+
 } // namespace shardscope

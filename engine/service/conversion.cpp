@@ -94,6 +94,23 @@ std::string listed(const std::vector<std::string>& lines) {
     return lines.size() > mostShown ? fmt::format("{}\n  and {} more", text, lines.size() - mostShown) : text;
 }
 
+/// What only the source's values or the destination's folder show.
+std::vector<std::string> warningsFromFiles(const Plan& plan, const fs::path& destination, bool force) {
+    std::vector<std::string> warnings;
+    const Layout& output = plan.target().layout;
+    if (const std::vector<std::string> lost = force ? entriesLostBy(output, destination) : std::vector<std::string>();
+        !lost.empty())
+        warnings.push_back(fmt::format("replacing {} deletes its {}", destination.string(), joinFirst(lost)));
+    if (output.topology.tp == plan.source().topology.tp && output.format == plan.source().format)
+        return warnings;
+    if (const std::vector<std::string> copies = copiesTakenForSlices(plan.source()); !copies.empty())
+        warnings.push_back(fmt::format(
+            R"(tensor-parallel ranks 0 and 1 start with the same values of {}, which are joined as slices. If they )"
+            R"(are copies, give them "split": "replicated" in --rules)",
+            joinFirst(copies)));
+    return warnings;
+}
+
 template <class Request>
 ConversionReply convert(const Request& request, Recipe recipe, Context& context) {
     const auto start = std::chrono::steady_clock::now();
@@ -123,6 +140,7 @@ ConversionReply convert(const Request& request, Recipe recipe, Context& context)
     if (!write.dryRun && !write.allowLoss && !reply.losses.empty())
         refuse("the output would lose:{}\nGive --allow-loss to write it all the same.", listed(reply.losses));
 
+    std::ranges::move(warningsFromFiles(*plan, destination, write.force), std::back_inserter(reply.warnings));
     const std::vector<Finding> differences = compareReplicas(plan->source(), plan->inputs(), context.task);
     std::vector<std::string> messages;
     for (const Finding& finding : differences) {

@@ -234,6 +234,35 @@ private slots:
         QVERIFY(fs::is_fifo(m_destination));
     }
 
+    void theWorkingFolderIsNotReplaced() {
+        fs::create_directories(m_destination / "inner");
+        const fs::path before = fs::current_path();
+        fs::current_path(m_destination / "inner");
+        const Outcome outcome = runShardscope(reshape());
+        fs::current_path(before);
+        QCOMPARE(outcome.status, 2);
+        VERIFY_CONTAINS(outcome.errors, "working or home folder");
+        QVERIFY(fs::exists(m_destination / "inner"));
+    }
+
+    void aMountPointIsRefusedBeforeTheWork() {
+        fs::create_directory(m_destination);
+        const SmallDisk disk(m_destination);
+        if (!disk.mounted())
+            QSKIP("needs the right to mount");
+        const Outcome outcome = runShardscope({"reshape", m_source, m_destination, "--dp", "2", "--dry-run"});
+        QCOMPARE(outcome.status, 1);
+        VERIFY_CONTAINS(outcome.output, "mount point");
+    }
+
+    void aDryRunNamesWhatForceWouldDelete() {
+        QCOMPARE(runShardscope(reshape()).status, 0);
+        replaceFile(m_destination / "tokenizer.json", "{}");
+        const Outcome outcome = runShardscope({"reshape", m_source, m_destination, "--force", "--dry-run"});
+        VERIFY_CONTAINS(outcome.output, "deletes its tokenizer.json\n");
+        QVERIFY(fs::exists(m_destination / "tokenizer.json"));
+    }
+
     void aSecondWriterIsTurnedAway() {
         TracedRun first(reshape(), log());
         QVERIFY(first.nextWrite() && first.nextWrite());

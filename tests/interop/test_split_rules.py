@@ -178,6 +178,20 @@ def test_the_user_decides_about_replicas_that_differ(shardscope, tmp_path):
         assert load_file(tmp_path / "out.safetensors")[norm][5] == value
 
 
+def test_copies_that_a_rule_joins_as_slices_are_pointed_out(shardscope, tmp_path):
+    model = FAMILIES["declared"]
+    modules = slices_of(model, whole_model(model), 2)
+    router = torch.randn(4, WIDTH)
+    modules = [module | {"h.router.weight": router, "h.fresh.bias": torch.zeros(4)} for module in modules]
+    source = save(tmp_path / "source", modules, model.client)
+    arguments = ("merge", source, tmp_path / "out.safetensors", "--force")
+    assert "the same values of h.router.weight, which" in shardscope(*arguments).stderr
+    rules = {"version": 1, "rules": [{"pattern": ".*router.*", "split": "replicated"}]}
+    (tmp_path / "rules.json").write_text(json.dumps(rules))
+    assert "the same values" not in shardscope(*arguments, "--rules", tmp_path / "rules.json").stderr
+    assert_same(load_file(tmp_path / "out.safetensors")["h.router.weight"], router)
+
+
 def test_a_missing_rule_prints_a_file_to_fill_in(shardscope, tmp_path):
     whole = {"a.weight": torch.randn(4, 6), "b.weight": torch.randn(6, 4)}
     modules = [
