@@ -7,3 +7,4 @@ shardscope_test(test_read_ahead SOURCES test_read_ahead.cpp LIBRARIES shardscope
 shardscope_interop_test(test_reshape.py)
 shardscope_interop_test(test_torch_formats.py)
 shardscope_interop_test(test_split_rules.py)
+shardscope_interop_test(test_parallel_experts.py)

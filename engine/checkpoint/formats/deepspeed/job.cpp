@@ -201,6 +201,8 @@ void Job::stateRequirements() const {
     if (!expertLayers.empty())
         builder.require(fmt::format("ep_size: {}, with max_group_size {} and use_data_before_expert_parallelism {}",
                                     topology.ep, m_maxGroupSize, topology.dataBeforeExperts));
+    if (!expertLayers.empty() && topology.tp > 1)
+        builder.require(fmt::format("enable_expert_tensor_parallelism: {}", !expertsSpanTensorRanks));
     if (isStage3())
         builder.require(fmt::format("zero_optimization.sub_group_size: {}", m_subGroupSize));
     else if (hasShards && !bf16Optimizer)

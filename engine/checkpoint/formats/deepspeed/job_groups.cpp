@@ -66,7 +66,11 @@ void Job::findExperts() {
         std::ranges::any_of(source.tensors, [](const Tensor& t) { return t.kind == TensorKind::Trainable; });
     if (!universal && (topology.zeroStage == 3 || (topology.zeroStage == 0 && hasState)))
         refuse("a model with experts is written for ZeRO stage 1 or 2; give --zero-stage 1 or 2");
-    expertsSpanTensorRanks = topology.tp > 1 && (source.topology.tp == 1 || saved.expertsSpanTensorRanks);
+    // Without tensor ranks the files do not tell whether experts would be cut, but Megatron's settings do.
+    const bool cutsExperts = source.topology.tp > 1
+                                 ? !saved.expertsSpanTensorRanks
+                                 : source.state.other["args"]["enable_expert_tensor_parallelism"].truth();
+    expertsSpanTensorRanks = topology.tp > 1 && !cutsExperts;
     const int across = expertsSpanTensorRanks ? topology.tp : 1;
     for (const auto& [name, layer] : expertLayers) {
         if (layer.experts % layer.ep != 0)
