@@ -110,6 +110,16 @@ private slots:
         QCOMPARE(copy["big"].integer(), Index{1} << 40);
     }
 
+    void sharedTuplesKeepTheirValues() {
+        py::List tuples;
+        for (int index = 0; index < 600; ++index)
+            tuples.push_back(py::makeTuple(py::List(index % 4, index % 150)));
+        tuples.insert(tuples.end(), {py::makeTuple({1}), py::makeTuple({true}), py::makeTuple({1.0})});
+        const py::Value original = py::makeList(tuples);
+        const py::Value copy = parsed(py::writePickle(parsed(py::writePickle(original))));
+        QCOMPARE(toText(py::describe(copy)), toText(py::describe(original)));
+    }
+
     void everyCutOfAPickleIsRefused() {
         const std::string bytes = py::writePickle(py::makeOrderedDict({{"shape", py::makeSize({3, 400})}, {"x", 0.5}}));
         for (std::size_t size = 0; size < bytes.size(); ++size)

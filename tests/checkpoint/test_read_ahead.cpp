@@ -1,3 +1,4 @@
+#include "engine/checkpoint/containers/zip.h"
 #include "engine/checkpoint/read_ahead.h"
 #include "tests/support/testing.h"
 
@@ -75,6 +76,31 @@ private slots:
                 bytesAt(reader, record, offset, 32);
         const Index calls = readCallsSoFar() - before;
         QVERIFY2(calls >= 100 && calls < 110, std::to_string(calls).c_str());
+    }
+
+    void closeZipHeadersShareASystemCall() {
+        std::string archive;
+        std::vector<zip::Entry> entries;
+        for (int index = 0; index < 1000; ++index) {
+            const Index bytes = index % 100 == 50 ? 100'000 : 4;
+            entries.push_back({fmt::format("archive/data/{}", index), false, 0, bytes, std::ssize(archive)});
+            archive += zip::localHeader(entries.back(), 0) + fmt::format("{:<{}}", index, bytes);
+        }
+        replaceFile(m_scratch / "archive", archive);
+        const FileHandle file = FileHandle::openToRead(m_scratch / "archive");
+        const auto areFound = [&] {
+            const auto holdsItsNumber = [&](const zip::Entry& entry, const zip::EntryStart& start) {
+                const std::string number = fmt::format("{:<4}", entry.name.substr(entry.name.rfind('/') + 1));
+                return archive.substr(start.dataOffset, 4) == number && (entry.bytes > 4 || start.content == number);
+            };
+            return std::ranges::equal(entries, zip::locate({file, 0, std::ssize(archive)}, entries), holdsItsNumber);
+        };
+        const Index before = readCallsSoFar();
+        QVERIFY(areFound());
+        const Index calls = readCallsSoFar() - before;
+        QVERIFY2(calls >= 11 && calls < 20, std::to_string(calls).c_str());
+        std::ranges::shuffle(entries, m_random);
+        QVERIFY(areFound());
     }
 };
 

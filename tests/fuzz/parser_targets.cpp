@@ -136,7 +136,7 @@ std::vector<std::string> frameSeeds() {
 }
 
 std::string contentOf(std::string_view archive, const zip::Entry& entry) {
-    return std::string(archive.substr(zip::locate(ByteSource(archive), entry).dataOffset, entry.bytes));
+    return std::string(archive.substr(zip::locate(ByteSource(archive), {&entry, 1}).front().dataOffset, entry.bytes));
 }
 
 } // namespace

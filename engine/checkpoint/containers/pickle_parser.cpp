@@ -2,7 +2,9 @@
 #include "engine/checkpoint/containers/pickle.h"
 #include "engine/checkpoint/containers/pickle_opcodes.h"
 
+#include <array>
 #include <charconv>
+#include <deque>
 
 namespace shardscope::py {
 namespace {
@@ -31,7 +33,7 @@ void forEachChild(Node& node, Visit visit) {
 /// Cuts cycles, and refuses a graph that is too deep or expands too far for the recursive code that will walk it.
 class GraphCheck {
 public:
-    GraphCheck(const std::vector<std::shared_ptr<Node>>& nodes, Index bytes)
+    GraphCheck(const std::deque<std::shared_ptr<Node>>& nodes, Index bytes)
         : m_nodes(nodes), m_limit(expansionAllowance + bytes * expansionPerByte) {}
 
     /// Until it is measured, a container's `weight` is its index among the nodes.
@@ -67,7 +69,7 @@ private:
     static constexpr std::int16_t inProgress = -1;
     [[noreturn]] static void refuseDepth() { refuse("the pickle nests deeper than the limit of {}", maxPickleDepth); }
 
-    const std::vector<std::shared_ptr<Node>>& m_nodes;
+    const std::deque<std::shared_ptr<Node>>& m_nodes;
     Index m_limit;
 };
 
@@ -164,6 +166,20 @@ private:
             node->call = std::make_unique<Node::Call>();
         m_containers.push_back(node);
         return Value(std::move(node));
+    }
+
+    /// Equal tuples of integers, such as the shapes and strides of a model's layers, mostly share one node.
+    Value tuple(List elements) {
+        std::size_t hash = 0;
+        for (const Value& element : elements) {
+            if (element.kind() != Kind::Int)
+                return container(Kind::Tuple, std::move(elements));
+            hash = hash * 31 + element.integer() + 1;
+        }
+        Value& recent = m_recentTuples[hash % m_recentTuples.size()];
+        if (recent.isNone() || !std::ranges::equal(recent.elements(), elements, {}, &Value::integer, &Value::integer))
+            recent = container(Kind::Tuple, std::move(elements));
+        return recent;
     }
 
     static Value leaf(Kind kind, std::string text) {
@@ -289,11 +305,11 @@ private:
         case Op::ShortBinBytes: return pushText(Kind::Bytes, counted<std::uint8_t>());
         case Op::BinBytes: return pushText(Kind::Bytes, counted<std::uint32_t>());
         case Op::BinBytes8: return pushText(Kind::Bytes, counted<std::uint64_t>());
-        case Op::EmptyTuple: return push(container(Kind::Tuple));
-        case Op::Tuple1: return push(container(Kind::Tuple, popLast(1)));
-        case Op::Tuple2: return push(container(Kind::Tuple, popLast(2)));
-        case Op::Tuple3: return push(container(Kind::Tuple, popLast(3)));
-        case Op::Tuple: return push(container(Kind::Tuple, popToMark()));
+        case Op::EmptyTuple: return push(tuple({}));
+        case Op::Tuple1: return push(tuple(popLast(1)));
+        case Op::Tuple2: return push(tuple(popLast(2)));
+        case Op::Tuple3: return push(tuple(popLast(3)));
+        case Op::Tuple: return push(tuple(popToMark()));
         case Op::EmptyList: return push(container(Kind::List));
         case Op::List: return push(container(Kind::List, popToMark()));
         case Op::EmptyDict: return push(container(Kind::Dict));
@@ -349,10 +365,11 @@ private:
     const PickleHooks& m_hooks;
     Index m_position = 0;
     bool m_succeeded = false;
-    std::vector<std::shared_ptr<Node>> m_containers;
+    std::deque<std::shared_ptr<Node>> m_containers;
+    std::array<Value, 61> m_recentTuples;
     List m_stack;
     std::vector<std::size_t> m_marks;
-    std::vector<std::optional<Value>> m_memo;
+    std::deque<std::optional<Value>> m_memo;
     std::size_t m_remembered = 0;
 };
 

@@ -14,12 +14,12 @@ std::pair<SafetensorsEntry, Range> entryOf(const std::string& name, const Json& 
     const std::optional<DType> dtype = dtypeNamed(type);
     if (!dtype || safetensorsNameOf(*dtype) != type)
         refuse("the dtype {} is unknown", type);
-    const auto shape = fromJson<Shape>(json["shape"]);
+    auto shape = fromJson<Shape>(json["shape"]);
     const auto offsets = fromJson<Shape>(json["data_offsets"]);
     if (shape.size() > 64 || offsets.size() != 2 || offsets[0] < 0 || offsets[1] < offsets[0] ||
         checkedMultiply(offsets[1] - offsets[0], 8) != checkedMultiply(elementsOf(shape), bitsOf(*dtype)))
         refuse("{} {} does not fit the bytes {}", type, formatShape(shape), formatShape(offsets));
-    return {{name, *dtype, shape}, {offsets[0], offsets[1]}};
+    return {{name, *dtype, std::move(shape)}, {offsets[0], offsets[1]}};
 } catch (const Error& error) {
     refuse("its entry {}: {}", name, error.what());
 }
@@ -37,7 +37,8 @@ SafetensorsFile readSafetensors(const ByteSource& source) {
     const Json header = parseJson(source.read(8, headerBytes), "its header");
     SafetensorsFile file;
     std::vector<std::pair<SafetensorsEntry, Range>> entries;
-    std::unordered_set<std::string_view> names;
+    entries.reserve(header.object().size());
+    std::unordered_set<std::string_view> names(header.object().size());
     for (const auto& [name, member] : header.object()) {
         if (!names.insert(name).second)
             refuse("its header lists {} twice", name);
@@ -47,8 +48,10 @@ SafetensorsFile readSafetensors(const ByteSource& source) {
             for (const auto& [key, value] : member.object())
                 file.metadata.emplace_back(key, value.string());
     }
-    std::ranges::stable_sort(entries, {},
-                             [](const auto& entry) { return std::pair(entry.second.begin, entry.second.end); });
+    const auto placeOf = [](const auto& entry) { return std::pair(entry.second.begin, entry.second.end); };
+    if (!std::ranges::is_sorted(entries, {}, placeOf)) // writers list them in order
+        std::ranges::stable_sort(entries, {}, placeOf);
+    file.entries.reserve(entries.size());
     const Index start = 8 + headerBytes;
     Index end = 0;
     for (auto& [entry, bytes] : entries) {

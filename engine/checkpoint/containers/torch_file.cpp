@@ -118,8 +118,15 @@ bool matchesCrc(std::string_view bytes, std::optional<std::uint32_t> crc) {
 class ZipReader {
 public:
     explicit ZipReader(const ByteSource& source) : m_source(source) {
-        for (const zip::Entry& entry : zip::readDirectory(source))
-            add(entry);
+        const std::vector<zip::Entry> entries = zip::readDirectory(source);
+        for (const zip::Entry& entry : entries)
+            if (entry.compressed && entry.bytes > 0)
+                refuse("its entry {} is compressed, which torch.save never does; load and save it with PyTorch first",
+                       nameOf(entry));
+        std::vector<zip::EntryStart> starts = zip::locate(source, entries);
+        m_entries.reserve(entries.size());
+        for (std::size_t index = 0; index < entries.size(); ++index)
+            add(entries[index], std::move(starts[index]));
     }
 
     TorchFile read(PickleCache* cache) {
@@ -150,15 +157,14 @@ private:
         std::optional<std::string> content;
     };
 
-    void add(const zip::Entry& entry) {
-        std::string name = entry.name.substr(entry.name.find('/') + 1);
+    /// Without the archive's folder.
+    static std::string nameOf(const zip::Entry& entry) { return entry.name.substr(entry.name.find('/') + 1); }
+
+    void add(const zip::Entry& entry, zip::EntryStart start) {
+        std::string name = nameOf(entry);
         m_contents.append(name).append(reinterpret_cast<const char*>(&entry.bytes), sizeof entry.bytes);
         Located located;
         if (entry.bytes > 0) {
-            if (entry.compressed)
-                refuse("its entry {} is compressed, which torch.save never does; load and save it with PyTorch first",
-                       name);
-            zip::EntryStart start = zip::locate(m_source, entry);
             if (start.content && entry.bytes <= 8)
                 m_contents += *start.content;
             located = {static_cast<std::int32_t>(m_records.size()), std::move(start.content)};

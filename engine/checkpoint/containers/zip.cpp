@@ -17,6 +17,7 @@ constexpr Index localBytes = 30;
 constexpr Index centralBytes = 46;
 constexpr Index endBytes = 22;
 constexpr Index locatorBytes = 20;
+constexpr Index tinyEntryBytes = 16;
 constexpr Index overflowed = 0xFFFFFFFF;
 constexpr U16 zip64Field = 1;
 constexpr U16 utf8Names = 0x0800;
@@ -59,6 +60,25 @@ void readZip64(std::string_view extra, std::initializer_list<Index*> fields) {
                 *field = loadLittle<Index>(extra, std::exchange(next, next + 8));
         return;
     }
+}
+
+/// Far enough for the local header, and for a tiny entry's bytes unless the header is unusually long.
+Index headerEndOf(const Entry& entry) {
+    constexpr Index usualExtraBytes = 128;
+    return entry.headerOffset + localBytes + std::ssize(entry.name) + usualExtraBytes + tinyEntryBytes;
+}
+
+EntryStart startOf(const Entry& entry, std::string_view header, Index archiveBytes) {
+    if (!header.starts_with(localSignature) || std::ssize(header) < localBytes ||
+        header.compare(localBytes, loadLittle<U16>(header, 26), entry.name) != 0)
+        refuse("the zip header of {} is damaged", entry.name);
+    const Index headerBytes = localBytes + loadLittle<U16>(header, 26) + loadLittle<U16>(header, 28);
+    EntryStart start{entry.headerOffset + headerBytes};
+    if (entry.bytes > archiveBytes - start.dataOffset)
+        refuse("it is cut short: {} needs {} bytes from byte {}", entry.name, entry.bytes, start.dataOffset);
+    if (entry.bytes <= tinyEntryBytes && headerBytes + entry.bytes <= std::ssize(header))
+        start.content = header.substr(headerBytes, entry.bytes);
+    return start;
 }
 
 std::string extraField(U16 id, std::string_view content) {
@@ -146,21 +166,29 @@ std::vector<Entry> readDirectory(const ByteSource& archive) {
     return entries;
 }
 
-EntryStart locate(const ByteSource& archive, const Entry& entry) {
-    constexpr Index tinyEntryBytes = 16;
-    constexpr Index usualExtraBytes = 128;
-    const std::string header =
-        archive.readUpTo(entry.headerOffset, localBytes + std::ssize(entry.name) + usualExtraBytes + tinyEntryBytes);
-    if (!header.starts_with(localSignature) || std::ssize(header) < localBytes ||
-        header.compare(localBytes, loadLittle<U16>(header, 26), entry.name) != 0)
-        refuse("the zip header of {} is damaged", entry.name);
-    const Index headerBytes = localBytes + loadLittle<U16>(header, 26) + loadLittle<U16>(header, 28);
-    EntryStart start{entry.headerOffset + headerBytes};
-    if (entry.bytes > archive.size() - start.dataOffset)
-        refuse("it is cut short: {} needs {} bytes from byte {}", entry.name, entry.bytes, start.dataOffset);
-    if (entry.bytes <= tinyEntryBytes && headerBytes + entry.bytes <= std::ssize(header))
-        start.content = header.substr(headerBytes, entry.bytes);
-    return start;
+std::vector<EntryStart> locate(const ByteSource& archive, std::span<const Entry> entries) {
+    constexpr Index largestGap = 4 << 10;
+    constexpr Index largestRead = 1 << 20;
+    std::vector<EntryStart> starts;
+    starts.reserve(entries.size());
+    while (starts.size() < entries.size()) {
+        const Index begin = entries[starts.size()].headerOffset;
+        Index end = headerEndOf(entries[starts.size()]);
+        std::size_t next = starts.size() + 1;
+        for (; next < entries.size() && end - begin < largestRead; ++next) {
+            if (entries[next].headerOffset < begin || entries[next].headerOffset > end + largestGap)
+                break;
+            end = std::max(end, headerEndOf(entries[next]));
+        }
+        const std::string bytes = archive.readUpTo(begin, end - begin);
+        while (starts.size() < next) {
+            const Entry& entry = entries[starts.size()];
+            const std::string_view header =
+                std::string_view(bytes).substr(entry.headerOffset - begin, headerEndOf(entry) - entry.headerOffset);
+            starts.push_back(entry.bytes > 0 ? startOf(entry, header, archive.size()) : EntryStart());
+        }
+    }
+    return starts;
 }
 
 std::string localHeader(const Entry& entry, Index base) {

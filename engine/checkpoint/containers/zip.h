@@ -5,6 +5,7 @@
 #include "engine/checkpoint/containers/byte_source.h"
 
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -27,8 +28,9 @@ struct EntryStart {
     /// The entry's bytes, if they are so few that they came with the header.
     std::optional<std::string> content;
 };
-/// Reads the local header, which alone tells where the data starts.
-EntryStart locate(const ByteSource& archive, const Entry& entry);
+/// Reads the local headers of the entries that hold bytes, which alone tell where the data starts. Headers that lie
+/// close together share one read.
+std::vector<EntryStart> locate(const ByteSource& archive, std::span<const Entry> entries);
 
 /// Where the CRC stands in a local header.
 inline constexpr Index localCrcOffset = 14;

@@ -46,8 +46,18 @@ std::optional<Box> firstOverlap(std::vector<Box>& boxes) {
     return std::nullopt;
 }
 
+/// Pieces that follow each other from the first element to the last need no geometry.
+bool isUnbroken(const Placement& placement, Index elements) {
+    if (placement.shards())
+        return true;
+    Index end = 0;
+    placement.forEachPiece([&](const Piece& piece) { end = piece.range.begin == end ? piece.range.end : -1; });
+    return end == elements;
+}
+
 std::optional<Finding> faultOf(const Tensor& tensor, const Content& content, const Replica& replica) {
-    if (const Part* part = flatPart(replica, tensor.shape); part && part->placement.shards())
+    if (const Part* part = flatPart(replica, tensor.shape);
+        part && isUnbroken(part->placement, elementsOf(tensor.shape)))
         return std::nullopt;
     std::vector<Box> boxes = boxesIn(replica);
     Finding finding{

@@ -35,6 +35,13 @@ void flatten(const py::Value& value, const std::string& prefix, NamedValues& ent
     }
 }
 
+struct ViewOrder {
+    bool operator()(const py::TensorView* a, const py::TensorView* b) const {
+        return std::tie(a->storage, a->offset, a->shape, a->strides, a->dtype) <
+               std::tie(b->storage, b->offset, b->shape, b->strides, b->dtype);
+    }
+};
+
 /// Classes that are plain data. Any other object in a state dict stands for a tensor that we cannot read.
 bool isPlainData(const py::Value& value) {
     const std::string type = value.className();
@@ -63,7 +70,7 @@ NamedValues flattenStateDict(const py::Value& dict, const std::string& prefix) {
 }
 
 void addWeights(LayoutBuilder& builder, TensorTable& table, FileId file, const NamedValues& entries) {
-    std::map<std::tuple<const py::Storage*, Index, Shape, Shape, DType>, const Tensor*> views;
+    std::map<const py::TensorView*, const Tensor*, ViewOrder> views;
     std::map<std::string, std::vector<std::string>> placeholders;
     for (const auto& [name, value] : entries) {
         if (!value.isTensor()) {
@@ -74,7 +81,7 @@ void addWeights(LayoutBuilder& builder, TensorTable& table, FileId file, const N
             continue;
         }
         const py::TensorView& view = value.tensor();
-        const Tensor*& same = views[{view.storage.get(), view.offset, view.shape, view.strides, view.dtype}];
+        const Tensor*& same = views[&view];
         if (same && elementsOf(view.shape) > 0 && (!table.find(name) || table.find(name) == same)) {
             table.addAlias(name, *same);
             continue;

@@ -77,6 +77,8 @@ public:
     }
 
     void run() {
+        if (!m_rules && !m_reading.details->pipeline) // one rank holds the whole model
+            return std::swap(m_builder.tensors, m_reading.ranks.front().table);
         std::vector<Tensor> tensors;
         for (int stage = 0; stage < m_reading.topology().pp; ++stage)
             joinStage(stage, tensors);
@@ -205,6 +207,8 @@ std::vector<NamedGroup> mergeGroups(const std::deque<ModelRank>& ranks) {
 
 /// After the dense parameters, by layer and then by number, as a model that held all experts would list them.
 void orderExperts(NamedGroup& group) {
+    if (std::ranges::none_of(group.members, [](const std::string& name) { return expertNameOf(name).has_value(); }))
+        return;
     std::map<std::string, std::size_t> layers;
     std::vector<std::pair<std::pair<std::size_t, int>, std::string>> keyed;
     for (std::string& name : group.members) {

@@ -157,6 +157,8 @@ void readModule(Reading& reading, ModelRank& rank) {
     rank.module = flattenStateDict(module);
     if (module.kind() == py::Kind::Object && reading.topology().pp == 1)
         reading.details->moduleAttributes = module.node()->call->state;
+    if (!reading.stage3 && !reading.ranks.front().root["shared_params"].truth())
+        return addWeights(reading.builder, rank.table, rank.file, rank.module);
     std::unordered_map<std::string, Shape> parameters;
     for (const NamedShapes& group : parameterShapesOf(rank))
         parameters.insert(group.begin(), group.end());

@@ -169,14 +169,15 @@ private:
         }
         m_state.other = py::makeDict(std::move(other));
         NamedValues entries;
+        entries.reserve(read.entries.size());
         for (std::int32_t record = 0; record < std::ssize(read.entries); ++record) {
-            const SafetensorsEntry& entry = read.entries[record];
+            SafetensorsEntry& entry = read.entries[record];
             py::Value tensor = py::makeNode(py::Kind::Tensor);
             const auto storage =
                 std::make_shared<py::Storage>(py::Storage{.bytes = read.records[record].bytes, .record = record});
             tensor.node()->call->tensor =
                 py::TensorView{storage, entry.dtype, 0, entry.shape, contiguousStrides(entry.shape)};
-            entries.emplace_back(entry.name, tensor);
+            entries.emplace_back(std::move(entry.name), std::move(tensor));
         }
         m_builder.layout.files[file].records = std::move(read.records);
         return entries;
