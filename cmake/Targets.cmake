@@ -33,6 +33,17 @@ function(shardscope_program target)
   shardscope_configure_target(${target} app)
 endfunction()
 
+# shardscope_precompile_standard_headers(TARGETS...) saves about two seconds on each of their sources. Not with clang,
+# whose precompiled headers hold times and so keep ccache from serving a new checkout.
+function(shardscope_precompile_standard_headers)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    foreach(target IN LISTS ARGN)
+      target_precompile_headers(${target} PRIVATE <algorithm> <chrono> <filesystem> <functional> <map> <memory> <mutex>
+        <set> <unordered_map> <variant> <fmt/format.h>)
+    endforeach()
+  endif()
+endfunction()
+
 # shardscope_embed(TARGET FUNCTION FILES...) compiles files of resources/ into TARGET, so that a copied program is whole.
 # It defines `std::vector<Resource> shardscope::FUNCTION()`; see engine/support/resource.h.
 function(shardscope_embed target function)

@@ -4,6 +4,8 @@ add_subdirectory(analysis)
 add_subdirectory(runs)
 add_subdirectory(service)
 add_subdirectory(service/serve)
+shardscope_precompile_standard_headers(shardscope_checkpoint shardscope_analysis shardscope_runs shardscope_launcher
+  shardscope_service shardscope_serve)
 if(SHARDSCOPE_TRAINING)
   add_subdirectory(training)
 endif()

@@ -17,6 +17,7 @@ shardscope_program(shardscope
     train_command.cpp
     window_commands.cpp
   LIBRARIES shardscope_serve CLI11::CLI11)
+shardscope_precompile_standard_headers(shardscope)
 
 # Opening a checkpoint of many tensors is mostly small allocations, and takes twice as long with glibc's allocator.
 if(SHARDSCOPE_MIMALLOC)
