@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+CORPUS = Path(__file__).resolve().parents[2] / "resources/examples/corpus.txt"
 WIDTH = 32
 LENGTH = 32
 
@@ -32,7 +33,7 @@ class Model(nn.Module):
 def train(folder, betas, spike_at=None):
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    text = torch.tensor(list((Path(__file__).parent / "ds_oracle.py").read_bytes()))
+    text = torch.tensor(list(CORPUS.read_bytes()))
     model = Model()
     optimizer = torch.optim.AdamW(model.named_parameters(), lr=3e-3, betas=betas)
     for step in range(1, 201):
