@@ -16,6 +16,7 @@ void printList(std::string_view heading, const std::vector<std::string>& lines) 
 }
 
 void printDryRun(const ConversionReply& reply, bool allowLoss) {
+    printLine("Would read " + printable(reply.source));
     printLine(
         fmt::format("Would write {} to {}", counted(std::ssize(reply.files), "file"), printable(reply.destination)));
     std::vector<std::vector<std::string>> rows;
@@ -34,6 +35,7 @@ void printDryRun(const ConversionReply& reply, bool allowLoss) {
 }
 
 void printResult(const ConversionReply& reply) {
+    printLine("Read " + printable(reply.source));
     printLine(fmt::format("Wrote {} ({}, {}) in {:.2f} s{}", printable(reply.destination),
                           counted(std::ssize(reply.files), "file"), formatBytes(reply.diskBytes), reply.seconds,
                           reply.ranks > 1 ? " on " + counted(reply.ranks, "rank") : ""));
@@ -58,7 +60,7 @@ struct ConversionArguments {
             options.end(),
             {{"--dry-run", &write.dryRun, "Print the files, the needs and the losses, and write nothing"},
              {"--force", &write.force, "Replace an existing destination, once the new one is whole"},
-             {"--allow-loss", &write.allowLoss, "Write even if weights, masters or moments are dropped"},
+             {"--allow-loss", &write.allowLoss, "Write even if weights or optimizer state are dropped"},
              {"--replicas", &replicas, "When copies that should be equal differ", "stop|first|mean"},
              {"--memory", &memory, "The most memory for buffers, such as 64M", "SIZE"},
              {"--no-sync", &noSync, "Do not wait until the output is on the disk"},
@@ -120,27 +122,30 @@ Command mergeCommand() {
 Command reshapeCommand() {
     const auto state = std::make_shared<ConversionArguments<ReshapeRequest>>();
     ReshapeRequest& request = state->request;
-    return {
-        "reshape", "Write a checkpoint for other ranks, another ZeRO stage or another format",
-        state->with({{"SRC", &request.source.path, "The checkpoint"},
-                     {"DST", &request.destination, "The folder to create"},
-                     {"--dp", &request.dp, "Data-parallel size", "N"},
-                     {"--tp", &request.tp, "Tensor-parallel size", "N"},
-                     {"--pp", &request.pp, "Pipeline stages", "N"},
-                     {"--ep", &request.ep, "Expert-parallel size", "N"},
-                     {"--zero-stage", &request.zeroStage, "ZeRO stage", "0|1|2|3"},
-                     {"--format", &request.format, "The format to write", "deepspeed|universal|dcp|ort"},
-                     {"--sub-group-size", &request.subGroupSize, "The loading job's ZeRO-3 sub_group_size", "N"},
-                     {"--max-group-size", &request.maxGroupSize, "The loading job's max_group_size for experts", "N"},
-                     {"--partition", &request.partition,
-                      "Pipeline stages: uniform, parameters, or first layers such as 0,3,7", "HOW"}}),
-        [state] {
-            // To `train`, --partition is Slurm's.
-            const std::string how = lowerCase(state->request.partition);
-            if (state->useSlurm && !how.empty() && how != "uniform" && how != "parameters" && how.find(',') == how.npos)
-                refuse("--partition divides a pipeline's layers; for Slurm's, give --slurm-partition");
-            return state->run();
-        }};
+    return {"reshape", "Write a checkpoint for other ranks, another ZeRO stage or another format",
+            state->with(
+                {{"SRC", &request.source.path, "The checkpoint"},
+                 {"DST", &request.destination, "The folder to create"},
+                 {"--dp", &request.dp, "Data-parallel size", "N"},
+                 {"--tp", &request.tp, "Tensor-parallel size", "N"},
+                 {"--pp", &request.pp, "Pipeline stages", "N"},
+                 {"--ep", &request.ep, "Expert-parallel size", "N"},
+                 {"--zero-stage", &request.zeroStage, "ZeRO stage", "0|1|2|3"},
+                 {"--format", &request.format, "The format to write", "deepspeed|universal|dcp|ort"},
+                 {"--sub-group-size", &request.subGroupSize, "The loading job's ZeRO-3 sub_group_size", "N"},
+                 {"--max-group-size", &request.maxGroupSize, "The loading job's max_group_size for experts", "N"},
+                 {"--partition", &request.partition,
+                  "Pipeline stages: uniform, parameters, or first layers such as 0,3,7", "HOW"},
+                 {"--set", &request.set,
+                  "A hyperparameter that the source does not record, such as lr=1e-5; may be repeated", "KEY=VALUE"}}),
+            [state] {
+                // To `train`, --partition is Slurm's.
+                const std::string how = lowerCase(state->request.partition);
+                if (state->useSlurm && !how.empty() && how != "uniform" && how != "parameters" &&
+                    how.find(',') == how.npos)
+                    refuse("--partition divides a pipeline's layers; for Slurm's, give --slurm-partition");
+                return state->run();
+            }};
 }
 
 Command shareCommand() {

@@ -26,7 +26,7 @@ inline std::vector<Option> withOpenOptions(std::vector<Option> options, Checkpoi
     options.push_back(
         {"--with", &checkpoint.otherFolders, "Another folder of the same checkpoint; may be repeated", "DIR"});
     options.push_back({"--rules", &checkpoint.rules, "How tensors are split between tensor-parallel ranks", "FILE"});
-    options.push_back({"--names", &checkpoint.names, "Parameter names for optimizer state that has none", "FILE"});
+    options.push_back({"--names", &checkpoint.names, "The parameter names of each optimizer group, in order", "FILE"});
     return options;
 }
 

@@ -85,7 +85,7 @@ bool holdsOptimizer(const Layout& layout) {
 
 fs::path pathOf(const Layout& layout) {
     const bool loneFile = layout.files.size() == 1 && layout.tag.empty() && !layout.files.front().path.empty();
-    return loneFile ? layout.files.front().path : layout.folder;
+    return layout.trainer ? layout.trainer->path : loneFile ? layout.files.front().path : layout.folder;
 }
 
 VerifyReply verifyCheckpoint(const Layout& layout, bool deep, Task& task) {
@@ -103,8 +103,8 @@ VerifyReply verifyCheckpoint(const Layout& layout, bool deep, Task& task) {
         reply.unexamined.emplace_back("the tensors' bytes, their CRCs and whether replicas agree (--deep reads them)");
     reply.unexamined.emplace_back("whether the values are healthy (`shardscope doctor` judges them)");
     std::vector<std::string> others;
-    for (const fs::path& path : layout.unexamined)
-        others.push_back(path.filename().string());
+    for (const Companion& companion : layout.companions)
+        others.push_back(companion.name);
     if (!others.empty())
         reply.unexamined.push_back(fmt::format("{}: {}", counted(std::ssize(others), "other file"), joinFirst(others)));
     rankFindings(reply.findings);
@@ -140,6 +140,8 @@ std::optional<ResumeVerdict> judgeResumption(const std::shared_ptr<const Layout>
                                                         .zeroStage = request.zeroStage,
                                                         .rules = rules}));
         const Target& target = plan.target();
+        for (const Finding& obstacle : target.obstacles)
+            refuse("{}. {}", obstacle.message, obstacle.advice);
         ResumeVerdict verdict{Resumption::AfterReshape,
                               fmt::format("it was saved as {} with {}, and the job loads {} with {}", layout->format,
                                           describeTopology(saved), target.layout.format,

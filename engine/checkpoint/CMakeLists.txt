@@ -15,6 +15,7 @@ shardscope_library(shardscope_checkpoint LAYER engine
     containers/zip.cpp
     dtype.cpp
     execute.cpp
+    formats/companions.cpp
     formats/coverage.cpp
     formats/dcp/entries.cpp
     formats/dcp/megatron_reader.cpp
@@ -35,22 +36,31 @@ shardscope_library(shardscope_checkpoint LAYER engine
     formats/deepspeed/shard_reader.cpp
     formats/format.cpp
     formats/layout_builder.cpp
+    formats/ledger.cpp
+    formats/model_files.cpp
     formats/note.cpp
     formats/optimizer_defaults.cpp
     formats/optimizer_state.cpp
     formats/ort/reader.cpp
     formats/ort/writer.cpp
+    formats/parameter_order.cpp
+    formats/quantization.cpp
     formats/registry.cpp
     formats/split_rules.cpp
     formats/state_dict.cpp
+    formats/stored_tensors.cpp
     formats/target_builder.cpp
     formats/tensor_slices.cpp
+    formats/trainer_folder.cpp
     formats/universal/reader.cpp
     formats/universal/writer.cpp
+    formats/whole/pretrained_names.cpp
     formats/whole/reader.cpp
+    formats/whole/ungathered.cpp
     formats/whole/writer.cpp
     layout.cpp
     layout_index.cpp
+    locate.cpp
     open.cpp
     output_writer.cpp
     overlap.cpp

@@ -7,6 +7,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <limits>
 
 namespace shardscope {
 namespace {
@@ -106,6 +107,22 @@ void widen(DType from, const std::byte* in, Out* out, std::size_t count) {
     }
 }
 
+/// Blocks of a fixed size, without an early exit, let the compiler use vectors.
+template <class Bits>
+bool holdsMagnitude(const std::byte* bytes, Index count, Bits magnitude) {
+    constexpr Index block = 256;
+    constexpr Bits withoutSign = std::numeric_limits<Bits>::max() / 2;
+    const auto* values = reinterpret_cast<const Bits*>(bytes);
+    Bits found = 0;
+    Index at = 0;
+    for (; at + block <= count; at += block)
+        for (Index i = 0; i < block; ++i)
+            found |= static_cast<Bits>((values[at + i] & withoutSign) == magnitude);
+    for (; at < count; ++at)
+        found |= static_cast<Bits>((values[at] & withoutSign) == magnitude);
+    return found != 0;
+}
+
 } // namespace
 
 int bitsOf(DType dtype) {
@@ -149,6 +166,16 @@ std::optional<DType> dtypeNamed(std::string_view name) {
 
 bool canConvert(DType from, DType to) {
     return from == to || ((isFloating(from) || from <= DType::I64) && isFloating(to) && bitsOf(to) >= 16);
+}
+
+bool canOverflow(DType from, DType to) {
+    return from != to && (to == DType::F16 || (to == DType::BF16 && from == DType::F32) || from == DType::F64);
+}
+
+bool holdsInfinity(DType dtype, const std::byte* values, Index count) {
+    if (dtype == DType::F32)
+        return holdsMagnitude<std::uint32_t>(values, count, 0x7F80'0000);
+    return holdsMagnitude<std::uint16_t>(values, count, dtype == DType::F16 ? 0x7C00 : 0x7F80);
 }
 
 void convertElements(DType from, const std::byte* in, DType to, std::byte* out, Index elements) {

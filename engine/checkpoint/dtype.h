@@ -33,6 +33,10 @@ std::optional<DType> dtypeNamed(std::string_view name);
 
 /// Whether convertElements() can do it: any real type becomes F16, BF16, F32 or F64.
 bool canConvert(DType from, DType to);
+/// Whether a finite value of one type can round to infinity in the other.
+bool canOverflow(DType from, DType to);
+/// Whether any of the values, which are F16, BF16 or F32, is infinite.
+bool holdsInfinity(DType dtype, const std::byte* values, Index count);
 /// Rounds to nearest even. Both buffers are aligned for their types and do not overlap.
 void convertElements(DType from, const std::byte* in, DType to, std::byte* out, Index count);
 

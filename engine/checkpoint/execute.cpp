@@ -147,6 +147,8 @@ Receipt writeSpans(const Plan& plan, const std::vector<FileSpan>& spans, const f
 }
 
 void execute(const Plan& plan, const fs::path& destination, const ExecuteOptions& options, Task& task) {
+    for (const Finding& obstacle : plan.target().obstacles)
+        refuse("{}. {}", obstacle.message, obstacle.advice);
     for (const Finding& obstacle : destinationObstacles(plan.source(), destination, plan.outputBytes(), options.force))
         refuse("{}. {}", obstacle.message, obstacle.advice);
     Staging staging(destination);

@@ -54,6 +54,8 @@ struct File {
     std::vector<Record> records;
     /// Set instead of `path` for tensors in memory; records are offsets from here.
     const std::byte* memory = nullptr;
+    /// An export of the weights needs nothing in it, and so goes on if it is damaged.
+    bool onlyForResuming = false;
 };
 
 struct Part {
@@ -136,10 +138,14 @@ struct ParameterGroup {
     std::optional<Index> step;
 };
 
+/// What the files prove about the optimizer's groups: their members in order, their members alone, or nothing.
+SHARDSCOPE_ENUM(GroupEvidence, Order, Members, None);
+
 /// State that is no tensor.
 struct TrainingState {
     std::optional<Index> step;
     std::vector<ParameterGroup> groups;
+    GroupEvidence groupEvidence = GroupEvidence::Order;
     std::optional<double> lossScale;
     /// DeepSpeed's scaler object, or None.
     py::Value lossScaler;
@@ -159,6 +165,12 @@ inline constexpr std::string_view unreadState = "unread_state";
 inline constexpr std::string_view missingRule = "missing_rule";
 /// An error that leaves the weights in training precision intact.
 inline constexpr std::string_view missingOptimizer = "missing_optimizer";
+/// Errors of a trainer's folder that leave the shards intact.
+inline constexpr std::string_view unfinishedSave = "unfinished_save";
+inline constexpr std::string_view missingResumeState = "missing_resume_state";
+/// The weights that a trainer exported beside its shards are unusable, although the shards are not.
+inline constexpr std::string_view damagedModelCopy = "damaged_model_copy";
+inline constexpr std::string_view newerCheckpoint = "newer_checkpoint";
 } // namespace finding
 
 inline constexpr Index maxTensors = 10'000'000;
@@ -166,6 +178,24 @@ inline constexpr Index maxTensors = 10'000'000;
 /// What only one format's reader and writer share.
 struct FormatDetails {
     virtual ~FormatDetails() = default;
+};
+
+SHARDSCOPE_ENUM(TrainerKind, Trainer, Accelerate);
+
+/// The folder that a trainer saved around the checkpoint, and resumes from.
+struct TrainerFolder {
+    TrainerKind kind = TrainerKind::Trainer;
+    fs::path path;
+    /// What trainer_state.json holds, if there is one.
+    Json progress;
+};
+
+/// A file or folder that belongs to the checkpoint, and that its format does not read.
+struct Companion {
+    std::string name;
+    fs::path path;
+    /// It lies among the shards of a tag folder, rather than in the folder around that.
+    bool liesInTag = false;
 };
 
 struct Layout {
@@ -183,8 +213,8 @@ struct Layout {
     /// In the model's order, where the format keeps it.
     std::vector<Tensor> tensors;
     TrainingState state;
-    /// Files that belong to the checkpoint but were not read, such as a Trainer's random states.
-    std::vector<fs::path> unexamined;
+    std::optional<TrainerFolder> trainer;
+    std::vector<Companion> companions;
     std::vector<Finding> findings;
     std::shared_ptr<const FormatDetails> details;
 

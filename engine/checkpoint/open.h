@@ -10,7 +10,7 @@ struct OpenOptions {
     std::vector<fs::path> otherFolders;
     /// Split rules, as JSON text.
     std::string rules;
-    /// The parameter names of each optimizer group, as JSON text, for state that was saved without them.
+    /// The parameter names of each optimizer group in order, as JSON text, where the checkpoint does not prove them.
     std::string names;
 };
 

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <cstring>
 
 namespace shardscope {
@@ -19,12 +20,30 @@ FileHandle openShared(const fs::path& path, Index size) {
     return FileHandle::openToWrite(path);
 }
 
+/// `written` holds that range of the fill's slice. An infinity in it must have been one in the source.
+void requireNoOverflow(const Fill& fill, Range range, TensorReader& reader, const std::byte* written) {
+    if (!canOverflow(fill.content->dtype, fill.dtype) || !holdsInfinity(fill.dtype, written, range.size()))
+        return;
+    std::vector<double> exact(range.size());
+    reader.read({*fill.tensor, *fill.content, fill.replica}, *fill.slice, range, DType::F64,
+                reinterpret_cast<std::byte*>(exact.data()));
+    for (Index i = 0; i < range.size(); ++i)
+        if (std::isfinite(exact[i]) && holdsInfinity(fill.dtype, written + bytesOf(fill.dtype, i), 1))
+            fail("{} ({}) holds {}, which would become infinite as {}. `merge --dtype {}` keeps it", fill.tensor->name,
+                 fill.content->role, exact[i], nameOf(fill.dtype),
+                 fill.content->dtype == DType::F64 ? "float64"
+                 : std::abs(exact[i]) < 3e38       ? "bf16"
+                                                   : "fp32");
+}
+
 void produceFill(const Fill& fill, Range bytes, TensorReader& reader, std::byte* out) {
     const Values values{*fill.tensor, *fill.content, fill.replica};
     const int bits = bitsOf(fill.dtype);
     if (bits % 8 == 0) {
         const Index first = fill.range.begin + bytes.begin * 8 / bits;
-        return reader.read(values, *fill.slice, {first, first + bytes.size() * 8 / bits}, fill.dtype, out);
+        const Range range{first, first + bytes.size() * 8 / bits};
+        reader.read(values, *fill.slice, range, fill.dtype, out);
+        return requireNoOverflow(fill, range, reader, out);
     }
     // Elements narrower than a byte go in groups of 8, which fill whole bytes.
     const Range groups{bytes.begin / bits, ceilDiv(bytes.end, bits)};

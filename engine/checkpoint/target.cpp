@@ -1,6 +1,9 @@
 #include "engine/checkpoint/target.h"
 
-#include "engine/checkpoint/formats/target_builder.h"
+#include "engine/checkpoint/formats/companions.h"
+#include "engine/checkpoint/formats/ledger.h"
+#include "engine/checkpoint/formats/optimizer_defaults.h"
+#include "engine/checkpoint/formats/quantization.h"
 #include "engine/support/text.h"
 
 namespace shardscope {
@@ -34,71 +37,20 @@ void checkDegrees(const TargetOptions& options) {
         refuse("the limit is {} ranks", formatCount(maxRanks));
 }
 
-/// Compares what the writer placed with what the source has, so that no writer can drop values unnoticed.
-void listWhatIsDropped(TargetBuilder& builder, bool keepsOptimizer) {
-    std::unordered_map<std::string_view, const Tensor*> placed;
-    for (const Tensor& tensor : builder.target.layout.tensors)
-        placed.emplace(tensor.name, &tensor);
-    std::vector<std::string> nameless;
-    std::map<std::string, std::vector<std::string>> droppedByRole;
-    for (const Tensor& tensor : builder.source.tensors) {
-        const auto found = placed.find(tensor.name);
-        const Tensor* kept = found == placed.end() ? nullptr : found->second;
-        if (!kept && tensor.kind == TensorKind::Nameless) {
-            nameless.push_back(tensor.name);
-            continue;
-        }
-        if (!kept && builder.options.trainableOnly && tensor.kind != TensorKind::Trainable)
-            continue;
-        for (const Content& content : tensor.contents) {
-            const bool isWeights = content.role == role::weight || content.role == role::master;
-            if (!(kept && (isWeights ? kept->bestWeights() : kept->find(content.role))) &&
-                (isWeights || keepsOptimizer))
-                droppedByRole[content.role].push_back(tensor.name);
-        }
-    }
-    for (const auto& [role, names] : droppedByRole) {
-        if (role::isCompressionState(role))
-            builder.warn(
-                "the 1-bit optimizer's error buffers and masks are not kept; DeepSpeed also discards them on loading");
-        else
-            builder.target.losses.push_back(
-                fmt::format("the {} of {}: {}", role, counted(std::ssize(names), "tensor"), joinFirst(names)));
-    }
-    if (!nameless.empty() && keepsOptimizer)
-        builder.target.losses.push_back(
-            fmt::format("the optimizer state of {} that the checkpoint does not name; --names can give the names",
-                        counted(std::ssize(nameless), "parameter")));
-    else if (!nameless.empty() && builder.source.find(nameless.front())->find(role::master))
-        builder.warn("the fp32 masters have no names, so the 16-bit weights are written; --names can give the names");
-    for (const Finding& finding : builder.source.findings) {
-        if (finding.code == finding::unreadWeights && builder.options.trainableOnly && finding.file.empty())
-            continue; // frozen or tied parameters, which are not asked for
-        const bool isState = finding.code == finding::unreadState;
-        if (finding.code == finding::unreadWeights || finding.code == finding::missingOptimizer ||
-            (isState && keepsOptimizer))
-            builder.target.losses.push_back(finding.message);
-        else if (finding.severity == Severity::Warning && !isState && finding.code != finding::missingRule)
-            builder.warn(finding.message);
-    }
-}
-
 } // namespace
 
 Target proposeTarget(const Layout& source, const TargetOptions& options) {
     checkDegrees(options);
     const Format& format = writerOf(options.format.empty() ? source.format : options.format);
+    checkGivenHyperparameters(source, options);
     TargetBuilder builder(source, options);
     builder.target.layout.format = format.name;
     builder.target.layout.state.step = source.state.step;
     format.write(builder);
+    requireQuantizedTypesKept(source, builder.target.layout);
+    if (!format.wholeTensors)
+        carryCompanions(builder);
     listWhatIsDropped(builder, !format.wholeTensors || options.optimizer);
-    if (!format.wholeTensors && !source.unexamined.empty()) {
-        std::vector<std::string> names;
-        for (const fs::path& path : source.unexamined)
-            names.push_back(path.filename());
-        builder.warn(fmt::format("these files beside the shards are not carried over: {}", joinFirst(names)));
-    }
     return std::move(builder.target);
 }
 

@@ -21,6 +21,8 @@ struct TargetOptions {
     std::string partition;
     /// Split rules, as JSON text.
     std::string rules;
+    /// Hyperparameters for a source that records none, as in "lr=1e-5" or "group.1.weight_decay=0".
+    std::vector<std::string> set;
 
     // For whole tensors: "safetensors", "torch" and "huggingface".
     bool optimizer = false;
@@ -64,6 +66,8 @@ struct Target {
     std::vector<std::string> losses;
     /// Anything else that it cannot keep.
     std::vector<std::string> warnings;
+    /// What the target needs and the source does not prove. With any of these it can be shown, but not written.
+    std::vector<Finding> obstacles;
 };
 
 /// Asks the writer of `options.format`. A layout that cannot hold the source is refused with the reason.

@@ -1,5 +1,6 @@
 // `merge` and `reshape`: the same plan and executor, with different targets.
 
+#include "engine/analysis/verify.h"
 #include "engine/checkpoint/execute.h"
 #include "engine/checkpoint/formats/format.h"
 #include "engine/checkpoint/replicas.h"
@@ -54,16 +55,31 @@ TargetOptions targetOf(const ReshapeRequest& request, const Layout& source) {
             .subGroupSize = request.subGroupSize,
             .maxGroupSize = request.maxGroupSize,
             .partition = request.partition,
-            .rules = jsonTextOf(request.source.rules)};
+            .rules = jsonTextOf(request.source.rules),
+            .set = request.set};
+}
+
+/// Whether the damage is all in what only resuming needs.
+bool sparesWeights(const Layout& source, const Finding& finding) {
+    const auto file = std::ranges::find(source.files, finding.file, &File::name);
+    return finding.code == finding::missingResumeState || (file != source.files.end() && file->onlyForResuming);
 }
 
 template <class Request>
 std::shared_ptr<const Plan> planFor(const Request& request, const std::shared_ptr<const Layout>& source) {
-    const auto isIntended = [&](const Finding& finding) {
-        return finding.severity != Severity::Error ||
-               (finding.code == finding::missingOptimizer && request.write.allowLoss);
+    const bool isOfWeightsAlone = [&] {
+        if constexpr (std::is_same_v<Request, MergeRequest>)
+            return !request.optimizer;
+        return false;
+    }();
+    const auto isHarmless = [&](const Finding& finding) {
+        if (finding.severity != Severity::Error || (isOfWeightsAlone && sparesWeights(*source, finding)))
+            return true;
+        return request.write.allowLoss &&
+               (finding.code == finding::missingOptimizer || finding.code == finding::unfinishedSave ||
+                finding.code == finding::missingResumeState);
     };
-    if (!std::ranges::all_of(source->findings, isIntended))
+    if (!std::ranges::all_of(source->findings, isHarmless))
         requireWhole(*source);
     return std::make_shared<const Plan>(source, proposeTarget(*source, targetOf(request, *source)));
 }
@@ -120,7 +136,8 @@ ConversionReply convert(const Request& request, Recipe recipe, Context& context)
     const ExecuteOptions options = executeOptionsOf(write);
     const Target& target = plan->target();
     const fs::path destination = resolvedDestination(request.destination);
-    ConversionReply reply{.destination = destination,
+    ConversionReply reply{.source = pathOf(plan->source()),
+                          .destination = destination,
                           .format = target.layout.format,
                           .topology = target.layout.topology,
                           .diskBytes = plan->outputBytes(),
@@ -135,8 +152,12 @@ ConversionReply convert(const Request& request, Recipe recipe, Context& context)
         reply.files.push_back({target.singleFile ? destination.filename().string() : file.name, file.stamp.size});
     if (target.singleFile && fs::is_directory(destination) && !fs::is_empty(destination))
         refuse("{} is a folder, and one file would replace it", destination.string());
-    if (!write.dryRun && !reply.obstacles.empty())
-        refuse("{}. {}", reply.obstacles.front().message, reply.obstacles.front().advice);
+    reply.obstacles.insert(reply.obstacles.begin(), target.obstacles.begin(), target.obstacles.end());
+    std::vector<std::string> reasons;
+    for (const Finding& obstacle : reply.obstacles)
+        reasons.push_back(fmt::format("{}. {}", obstacle.message, obstacle.advice));
+    if (!write.dryRun && !reasons.empty())
+        refuse("{}", join(reasons, "\nAlso, "));
     if (!write.dryRun && !write.allowLoss && !reply.losses.empty())
         refuse("the output would lose:{}\nGive --allow-loss to write it all the same.", listed(reply.losses));
 

@@ -3,6 +3,7 @@
 #include "engine/checkpoint/execute.h"
 #include "engine/checkpoint/formats/deepspeed/loss_scaler.h"
 #include "engine/checkpoint/formats/deepspeed/names.h"
+#include "engine/checkpoint/formats/model_files.h"
 #include "engine/checkpoint/open.h"
 #include "engine/checkpoint/staging.h"
 #include "engine/support/text.h"
@@ -184,10 +185,11 @@ void writeModelFiles(const ModelConfig& model, const fs::path& tagFolder) {
         replaceFile(tagFolder / "config.json", toText(model.huggingFace, true) + '\n');
     if (model.pretrained.empty())
         return;
-    for (const char* name : {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt",
-                             "special_tokens_map.json", "generation_config.json"})
-        if (fs::is_regular_file(model.pretrained / name))
-            replaceFile(tagFolder / name, readFile(model.pretrained / name));
+    for (const auto& [name, path] : modelFilesIn(model.pretrained)) {
+        fs::create_directories((tagFolder / name).parent_path());
+        if (!fs::exists(tagFolder / name))
+            replaceFile(tagFolder / name, readFile(path));
+    }
 }
 
 } // namespace

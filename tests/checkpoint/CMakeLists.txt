@@ -1,10 +1,15 @@
 shardscope_test(test_containers SOURCES test_containers.cpp
   LIBRARIES shardscope_checkpoint shardscope_convert PkgConfig::Highway LABELS checkpoint)
 shardscope_test(test_formats SOURCES test_formats.cpp PROGRAMS shardscope LABELS checkpoint)
+shardscope_test(test_folders SOURCES test_folders.cpp PROGRAMS shardscope LABELS checkpoint)
 shardscope_test(test_chains SOURCES test_chains.cpp LIBRARIES shardscope_checkpoint LABELS checkpoint)
 shardscope_test(test_read_ahead SOURCES test_read_ahead.cpp LIBRARIES shardscope_checkpoint LABELS checkpoint)
 
 shardscope_interop_test(test_reshape.py)
 shardscope_interop_test(test_torch_formats.py)
+shardscope_interop_test(test_ledger.py)
+shardscope_interop_test(test_parameter_order.py)
+shardscope_interop_test(test_pretrained.py)
+shardscope_interop_test(test_trainer.py)
 shardscope_interop_test(test_split_rules.py)
 shardscope_interop_test(test_parallel_experts.py)

@@ -1,5 +1,6 @@
 #include "engine/checkpoint/formats/format.h"
 
+#include "engine/checkpoint/formats/trainer_folder.h"
 #include "engine/support/text.h"
 
 namespace shardscope {
@@ -21,6 +22,11 @@ void Listing::include(const fs::path& other) {
         else
             files.emplace(entry.path().filename(), entry.path());
     }
+    if (!folders.contains(fsdpModelFolder.substr(0, fsdpModelFolder.size() - 1)))
+        return;
+    for (const std::string_view part : {fsdpModelFolder, fsdpOptimizerFolder})
+        for (const fs::directory_entry& entry : fs::directory_iterator(other / part, error))
+            files.emplace(std::string(part) + entry.path().filename().string(), entry.path());
 }
 
 bool isPlainName(std::string_view name) {
@@ -28,21 +34,9 @@ bool isPlainName(std::string_view name) {
            name.find_first_of(std::string_view("/\0", 2)) == std::string_view::npos;
 }
 
-bool isCompanion(std::string_view name) {
-    constexpr std::string_view names[] = {"config.json",
-                                          "generation_config.json",
-                                          "adapter_config.json",
-                                          "special_tokens_map.json",
-                                          "added_tokens.json",
-                                          "vocab.json",
-                                          "vocab.txt",
-                                          "merges.txt",
-                                          "spiece.model",
-                                          "sentencepiece.bpe.model",
-                                          "preprocessor_config.json",
-                                          "processor_config.json"};
-    return name.starts_with("tokenizer") || name.starts_with("chat_template.") ||
-           std::ranges::find(names, name) != std::end(names);
+std::string withoutDigits(std::string name) {
+    std::erase_if(name, [](char c) { return c >= '0' && c <= '9'; });
+    return name;
 }
 
 std::optional<std::vector<int>> matchNumbers(std::string_view name, std::string_view pattern) {

@@ -13,7 +13,7 @@ namespace shardscope {
 class LayoutBuilder;
 class TargetBuilder;
 
-/// The names in a checkpoint's folder, listed once.
+/// The names in a checkpoint's folder, listed once. The files of FSDP's two folders count too, as "folder/name".
 struct Listing {
     fs::path folder;
     /// The file that the user named, if any.
@@ -41,12 +41,15 @@ struct Format {
 
 /// In the order in which they are tried.
 const std::vector<Format>& formats();
+/// The first that recognises the listing; null if none does.
+const Format* formatOf(const Listing& listing);
+const Format& formatNamed(std::string_view name);
 
 /// Whether a name from inside a checkpoint is one file or folder name, and so cannot lead elsewhere.
 bool isPlainName(std::string_view name);
 
-/// Whether it is one of Hugging Face's config and tokenizer files, which travel with the weights.
-bool isCompanion(std::string_view name);
+/// What the names of a series, such as layers or steps, have in common.
+std::string withoutDigits(std::string name);
 
 /// The numbers that stand for the braces in a pattern such as "layer_{}-model_{}.pt", if the name fits it.
 std::optional<std::vector<int>> matchNumbers(std::string_view name, std::string_view pattern);

@@ -26,6 +26,7 @@ Note noteOf(const Layout& source, bool withOptimizer) {
         if (!noted.members.empty())
             note.groups.push_back(std::move(noted));
     }
+    note.groupEvidence = source.state.groupEvidence;
     note.lossScale = source.state.lossScale;
     note.scheduler = py::describe(source.state.scheduler);
     return note;
@@ -49,6 +50,8 @@ void applyNote(LayoutBuilder& builder, const Note& note) {
         for (const std::string& name : *names)
             if (Tensor* tensor = builder.tensors.find(name))
                 tensor->kind = kind;
+    if (!note.groups.empty())
+        state.groupEvidence = note.groupEvidence;
     if (state.groups.empty()) {
         std::vector<NamedGroup> groups;
         for (const Note::Group& group : note.groups) {

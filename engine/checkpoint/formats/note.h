@@ -25,9 +25,10 @@ struct Note {
     std::vector<std::string> buffers;
     std::string precision;
     std::vector<Group> groups;
+    GroupEvidence groupEvidence = GroupEvidence::Order;
     std::optional<double> lossScale;
     Json scheduler;
-    SHARDSCOPE_FIELDS(version, step, ties, frozen, buffers, precision, groups, lossScale, scheduler)
+    SHARDSCOPE_FIELDS(version, step, ties, frozen, buffers, precision, groups, groupEvidence, lossScale, scheduler)
 };
 
 Note noteOf(const Layout& source, bool withOptimizer);

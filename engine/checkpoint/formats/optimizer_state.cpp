@@ -1,6 +1,6 @@
 // Optimizer state that is saved by position, and the proofs that give it names.
 
-#include "engine/checkpoint/formats/state_dict.h"
+#include "engine/checkpoint/formats/parameter_order.h"
 #include "engine/support/text.h"
 
 #include <unordered_set>
@@ -209,9 +209,12 @@ std::vector<NamedGroup> addOptimizerState(LayoutBuilder& builder, TensorTable& t
     const Entries entries = entriesOf(optimizer);
     const bool flat =
         !optimizer.masters.isNone() && std::ranges::all_of(optimizer.masters.elements(), &py::Value::isTensor);
-    GroupNames names = optimizer.names;
-    if (names.empty())
-        names = flat ? namesByOffsets(entries, optimizer.module) : recordedNames(optimizer.stateDict, table);
+    // What the files record comes first: names that the user gives then only set the order.
+    GroupNames names = flat ? GroupNames() : recordedNames(optimizer.stateDict, table);
+    if (std::ranges::all_of(names, &std::vector<std::string>::empty))
+        names = optimizer.names;
+    if (names.empty() && flat)
+        names = namesByOffsets(entries, optimizer.module);
     if (names.empty() && !flat)
         names = namesByShapes(entries, optimizer.module, table);
     if (!names.empty() && names.size() != entries.size())
@@ -244,6 +247,9 @@ std::vector<NamedGroup> addOptimizerState(LayoutBuilder& builder, TensorTable& t
             group.members.push_back(tensor->name);
     }
     attacher.reportUnread();
+    if (const py::Items& states = optimizer.stateDict.at("state").items();
+        !states.empty() && states.front().first.isString())
+        builder.layout.state.groupEvidence = evidenceOf(groups, table);
     if (names.empty() && !entries.empty() && !optimizer.module.empty())
         builder.report({.severity = Severity::Note,
                         .code = "nameless_state",

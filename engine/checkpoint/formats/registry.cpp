@@ -2,6 +2,7 @@
 
 #include "engine/checkpoint/formats/dcp/dcp.h"
 #include "engine/checkpoint/formats/deepspeed/deepspeed.h"
+#include "engine/checkpoint/formats/deepspeed/names.h"
 #include "engine/checkpoint/formats/ort/ort.h"
 #include "engine/checkpoint/formats/universal/universal.h"
 #include "engine/checkpoint/formats/whole/whole.h"
@@ -24,6 +25,19 @@ const std::vector<Format>& formats() {
     return all;
 }
 
+const Format* formatOf(const Listing& listing) {
+    const auto found =
+        std::ranges::find_if(formats(), [&](const Format& format) { return format.recognises(listing); });
+    return found == formats().end() ? nullptr : &*found;
+}
+
+const Format& formatNamed(std::string_view name) {
+    const auto found = std::ranges::find(formats(), name, &Format::name);
+    if (found == formats().end())
+        refuse("there is no format '{}'", name);
+    return *found;
+}
+
 const std::vector<TagMarker>& tagMarkers() {
     constexpr auto itself = [](std::string_view content) { return std::string(content); };
     constexpr auto iteration = [](std::string_view content) {
@@ -37,6 +51,10 @@ const std::vector<TagMarker>& tagMarkers() {
 
 fs::path enclosingCheckpoint(const fs::path& path) {
     return universal::enclosing(path);
+}
+
+bool isSaveOfOurs(const Listing& listing) {
+    return listing.has(deepspeed::sideFileName(0));
 }
 
 bool isCheckpointFileName(std::string_view name) {

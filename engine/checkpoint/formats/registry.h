@@ -16,6 +16,9 @@ const std::vector<TagMarker>& tagMarkers();
 /// For a path deep inside a checkpoint's folder, that folder; otherwise the path itself.
 fs::path enclosingCheckpoint(const fs::path& path);
 
+/// Whether our own trainer saved this tag folder.
+bool isSaveOfOurs(const Listing& listing);
+
 /// Whether a lone file of this name is likely a checkpoint.
 bool isCheckpointFileName(std::string_view name);
 

@@ -2,6 +2,8 @@
 
 #include "engine/support/text.h"
 
+#include <re2/re2.h>
+
 namespace shardscope {
 namespace {
 
@@ -61,6 +63,11 @@ bool holdsTensor(const py::Value& value) {
     return value.isTensor() || value.className().starts_with("torch._utils._rebuild") ||
            value.className().starts_with("torch._tensor._rebuild") ||
            (value.isSequence() && std::ranges::any_of(value.elements(), holdsTensor));
+}
+
+bool namesRandomState(std::string_view key) {
+    static const RE2 words(R"((?i)(^|[^a-z])(rngs?|prng|random_states?)([^a-z]|$))");
+    return RE2::PartialMatch(re2::StringPiece(key.data(), key.size()), words);
 }
 
 NamedValues flattenStateDict(const py::Value& dict, const std::string& prefix) {

@@ -13,6 +13,8 @@ using GroupNames = std::vector<std::vector<std::string>>;
 /// The entries of a state dict. Nested dicts and lists that hold tensors give dotted names.
 NamedValues flattenStateDict(const py::Value& dict, const std::string& prefix = {});
 bool holdsTensor(const py::Value& value);
+/// Whether a key is one under which trainers save the state of a random generator.
+bool namesRandomState(std::string_view key);
 
 /// Adds tensors as weights; entries that are the very same view are tied. An object in a tensor's place is a finding.
 void addWeights(LayoutBuilder& builder, TensorTable& table, FileId file, const NamedValues& entries);

@@ -83,6 +83,8 @@ Range TargetBuilder::appendArchive(FileId id, const py::Value& root) {
     for (std::size_t key = 0; key < storages.size(); ++key) {
         const py::Storage& storage = *storages[key];
         const std::string name = fmt::format("data/{}", key);
+        if (storage.path)
+            m_copiedStorages.emplace(*storage.path, storage.offset);
         if (storage.literal || storage.bytes == 0) {
             addKnown(name, storage.literal.value_or(""));
             continue;
@@ -116,25 +118,23 @@ void TargetBuilder::appendSafetensors(FileId id, const std::vector<SafetensorsEn
     }
 }
 
-std::set<std::string> TargetBuilder::addCompanions(const std::string& prefix) {
-    std::set<std::string> names;
-    if (source.folder.empty())
-        return names;
-    // The nearest folder wins: the shards' own, then the save folder above a tag.
-    Listing listing = Listing::of(source.folder);
-    if (!source.tag.empty())
-        listing.include(source.folder.parent_path());
-    for (const auto& [name, path] : listing.files) {
-        if (!isCompanion(name) || !fs::is_regular_file(path))
-            continue;
-        names.insert(name);
-        const FileId file = addFile(prefix + name);
-        const Slot slot = addSlot(file, DType::U8, stampOf(path).size, Record::Slack::Header);
-        slot.storage->path = std::make_shared<const std::string>(path.string());
-        target.layout.files[file].stamp.size = slot.storage->bytes;
-        target.images[file].copies.push_back({slot.address.record, slot.storage});
-    }
-    return names;
+void TargetBuilder::addCopy(std::string name, const fs::path& path) {
+    const FileId file = addFile(std::move(name));
+    const Slot slot = addSlot(file, DType::U8, stampOf(path).size, Record::Slack::Header);
+    slot.storage->path = std::make_shared<const std::string>(path.string());
+    target.layout.files[file].stamp.size = slot.storage->bytes;
+    target.images[file].copies.push_back({slot.address.record, slot.storage});
+    m_copied.insert(path);
+}
+
+void TargetBuilder::addRewritten(std::string name, const fs::path& path, std::string content) {
+    appendBytes(addFile(std::move(name)), std::move(content));
+    m_copied.insert(path);
+}
+
+bool TargetBuilder::copies(const fs::path& path) const {
+    const auto first = m_copied.lower_bound(path);
+    return first != m_copied.end() && std::ranges::mismatch(path, *first).in1 == path.end();
 }
 
 void TargetBuilder::warn(std::string message) {

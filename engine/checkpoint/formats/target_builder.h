@@ -37,8 +37,14 @@ public:
     Range appendArchive(FileId file, const py::Value& root);
     /// Record i of the file holds entry i.
     void appendSafetensors(FileId file, const std::vector<SafetensorsEntry>& entries, const Metadata& metadata);
-    /// Copies the config and tokenizer files beside the source, and returns their names.
-    std::set<std::string> addCompanions(const std::string& prefix);
+    /// A file that is copied as it is.
+    void addCopy(std::string name, const fs::path& path);
+    /// A file that stands for the one at `path`, with other content.
+    void addRewritten(std::string name, const fs::path& path, std::string content);
+    /// Whether the output has that file, or one in that folder, by either of the two above.
+    bool copies(const fs::path& path) const;
+    /// The paths and offsets of the source's storages that archives have taken along as they are.
+    const std::set<std::pair<std::string, Index>>& copiedStorages() const { return m_copiedStorages; }
 
     /// Each message is kept once.
     void warn(std::string message);
@@ -53,6 +59,8 @@ private:
     Index append(FileId file, std::string bytes);
 
     std::unordered_map<const Tensor*, std::size_t> m_indices;
+    std::set<fs::path> m_copied;
+    std::set<std::pair<std::string, Index>> m_copiedStorages;
 };
 
 } // namespace shardscope

@@ -121,6 +121,8 @@ struct OutputFile {
 };
 
 struct ConversionReply {
+    /// The checkpoint that was read.
+    std::string source;
     std::string destination;
     std::string format;
     Topology topology;
@@ -134,13 +136,13 @@ struct ConversionReply {
     /// Weights, masters or moments that are dropped; writing then needs `allow_loss`.
     std::vector<std::string> losses;
     std::vector<std::string> warnings;
-    /// What would stop the real run: replicas that differ, an existing destination. Only a dry run returns any.
+    /// What would stop the real run, such as an unproven order or an existing destination. Only a dry run returns any.
     std::vector<Finding> obstacles;
     double seconds = 0;
     /// The processes that write, each with `memory_bytes`.
     int ranks = 1;
-    SHARDSCOPE_FIELDS(destination, format, topology, written, files, diskBytes, memoryBytes, settings, losses, warnings,
-                      obstacles, seconds, ranks)
+    SHARDSCOPE_FIELDS(source, destination, format, topology, written, files, diskBytes, memoryBytes, settings, losses,
+                      warnings, obstacles, seconds, ranks)
 };
 
 struct MergeRequest {
@@ -175,9 +177,11 @@ struct ReshapeRequest {
     std::optional<Index> subGroupSize;
     std::optional<Index> maxGroupSize;
     std::string partition;
+    /// Hyperparameters for a source that records none, as in "lr=1e-5".
+    std::vector<std::string> set;
     WriteOptions write;
     SHARDSCOPE_FIELDS(source, destination, format, dp, tp, pp, ep, zeroStage, subGroupSize, maxGroupSize, partition,
-                      write)
+                      set, write)
 };
 
 struct RuleTemplateReply {

@@ -74,6 +74,8 @@ std::string spell(const ReshapeRequest& reshape) {
     words.add("--sub-group-size", reshape.subGroupSize);
     words.add("--max-group-size", reshape.maxGroupSize);
     words.add("--partition", reshape.partition);
+    for (const std::string& setting : reshape.set)
+        words.add("--set", setting);
     return words.finish(reshape.source, reshape.write);
 }
 

@@ -19,6 +19,8 @@ struct Details : FormatDetails {
     Path optimizer{"optimizer"};
     /// The optimizer's dict has one level, with hyperparameters for each parameter.
     bool isOptimizerFlat = false;
+    /// The model and the optimizer each have a folder, as Accelerate saves FSDP's state.
+    bool isInTwoFolders = false;
     std::string schedulerKey = "lr_scheduler";
     /// Sharded tensors outside the model, such as an average of its weights, by name.
     std::map<std::string, Path> outside;

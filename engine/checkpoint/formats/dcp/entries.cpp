@@ -1,6 +1,7 @@
 #include "engine/checkpoint/formats/dcp/entries.h"
 
 #include "engine/checkpoint/containers/pickle.h"
+#include "engine/checkpoint/formats/parameter_order.h"
 #include "engine/support/text.h"
 
 namespace shardscope::dcp {
@@ -40,11 +41,11 @@ Places placesOf(const py::Value& metadata, bool& isTransformed) {
 
 class MetadataReader {
 public:
-    explicit MetadataReader(LayoutBuilder& builder) : m_builder(builder) {}
+    MetadataReader(LayoutBuilder& builder, const std::string& folder) : m_builder(builder), m_folder(folder) {}
 
     void read(const std::string& name) {
         py::Value metadata;
-        const FileId file = m_builder.expect(name);
+        const FileId file = m_builder.expect(m_folder + name);
         m_builder.parse(file, [&](const ByteSource& source) {
             if (source.size() > py::maxPickleBytes)
                 refuse("it is over the limit of {}", formatBytes(py::maxPickleBytes));
@@ -58,14 +59,36 @@ public:
                 add(metadata, placesOf(metadata, isTransformed));
         } catch (const Error& error) {
             m_builder.reject(file, FileStatus::Damaged, "damaged_shard", fmt::format("is damaged: {}", error.what()));
-            entries.clear();
+            m_entries.clear();
             m_indices.clear();
         }
         if (isTransformed)
             refuse("its data is compressed by a DCP stream extension, which is not read");
     }
 
-    std::vector<Entry> entries;
+    /// DCP deals values that several ranks hold out among them, and lists its entries rank by rank. Its paths keep
+    /// the order of the state dict, except that they list the stages of a pipeline backwards.
+    std::vector<Entry> takeEntriesInOrder() {
+        std::vector<Entry*> sorted;
+        for (Entry& entry : m_entries)
+            sorted.push_back(&entry);
+        std::ranges::stable_sort(sorted, {}, [&](const Entry* entry) {
+            const auto position = m_positions.find(entry->key);
+            return position == m_positions.end() ? m_positions.size() : position->second;
+        });
+        if (std::ranges::is_sorted(sorted))
+            return std::move(m_entries);
+        std::vector<std::string> tensors;
+        for (const Entry* entry : sorted)
+            if (entry->dtype)
+                tensors.push_back(entry->key);
+        if (!layersAscend(tensors))
+            return std::move(m_entries);
+        std::vector<Entry> entries;
+        for (Entry* entry : sorted)
+            entries.push_back(std::move(*entry));
+        return entries;
+    }
 
 private:
     void add(const py::Value& metadata, const Places& places) {
@@ -80,11 +103,11 @@ private:
         const auto megatron = byKey(metadata["mcore_data"]);
         for (const auto& [name, description] : metadata.at("state_dict_metadata").items()) {
             const std::string& key = name.string();
-            const auto [index, isNew] = m_indices.try_emplace(key, entries.size());
+            const auto [index, isNew] = m_indices.try_emplace(key, m_entries.size());
             if (isNew)
-                entries.push_back(
+                m_entries.push_back(
                     {key, paths.contains(key) && paths.at(key)->truth() ? paths.at(key)->elements() : Path{key}});
-            Entry& entry = entries[index->second];
+            Entry& entry = m_entries[index->second];
             if (std::ssize(entry.path) > py::maxPickleDepth / 2)
                 refuse("{} is nested too deeply", key);
             if (!description.find("chunks")) {
@@ -102,6 +125,9 @@ private:
             for (const py::Value& chunk : description["chunks"].elements())
                 addChunk(entry, {chunk.at("offsets").shape(), chunk.at("sizes").shape()}, places);
         }
+        if (metadata["planner_data"].isMapping())
+            for (const auto& [key, path] : metadata["planner_data"].items())
+                m_positions.try_emplace(key.string(), m_positions.size());
     }
 
     void addChunk(Entry& entry, Box box, const Places& places) {
@@ -121,11 +147,15 @@ private:
         const auto numbers = matchNumbers(place->second.file, "__{}_{}.distcp");
         const int rank = numbers ? std::min(numbers->front(), maxRanks - 1) : 0;
         m_builder.layout.topology.dp = std::max(m_builder.layout.topology.dp, rank + 1);
-        entry.chunks.push_back({std::move(box), m_builder.expect(place->second.file, rank), place->second.bytes});
+        entry.chunks.push_back(
+            {std::move(box), m_builder.expect(m_folder + place->second.file, rank), place->second.bytes});
     }
 
     LayoutBuilder& m_builder;
+    const std::string& m_folder;
+    std::vector<Entry> m_entries;
     std::unordered_map<std::string, std::size_t> m_indices;
+    std::unordered_map<std::string, std::size_t> m_positions;
     std::set<std::pair<std::string, Shape>> m_seen;
 };
 
@@ -165,22 +195,25 @@ std::string keyOf(const Path& path) {
     return join(parts, ".");
 }
 
-std::vector<Entry> readEntries(LayoutBuilder& builder) {
-    MetadataReader reader(builder);
+std::vector<Entry> readEntries(LayoutBuilder& builder, const std::string& folder) {
+    MetadataReader reader(builder, folder);
     int rankFiles = 0;
     for (const auto& [name, path] : builder.listing.files)
-        if (const auto numbers = matchNumbers(name, "__{}.metadata"); numbers && !builder.listing.has(metadataFile))
+        if (const auto numbers = matchNumbers(name, folder + "__{}.metadata");
+            numbers && !builder.listing.has(folder + std::string(metadataFile)))
             rankFiles = std::max(rankFiles, numbers->front() + 1);
     builder.checkPlausible(rankFiles);
     for (int rank = 0; rank < std::max(rankFiles, 1); ++rank)
         reader.read(rankFiles == 0 ? std::string(metadataFile) : fmt::format("__{}.metadata", rank));
-    const bool knowsFiles = !reader.entries.empty();
+    std::vector<Entry> entries = reader.takeEntriesInOrder();
+    const bool knowsFiles = !entries.empty();
     for (const auto& [name, path] : builder.listing.files)
-        if (knowsFiles && name.ends_with(".distcp") && !builder.isExpected(name) && stampOf(path).size > 0)
+        if (knowsFiles && name.starts_with(folder) && name.ends_with(".distcp") && !builder.isExpected(name) &&
+            stampOf(path).size > 0)
             builder.addStray(name, "the metadata does not refer to it");
 
     std::vector<ChunksOfFile> byFile(builder.layout.files.size());
-    for (Entry& entry : reader.entries)
+    for (Entry& entry : entries)
         for (Chunk& chunk : entry.chunks)
             byFile[chunk.file].emplace_back(&entry, &chunk);
     builder.task.begin("Reading headers", std::ssize(byFile));
@@ -195,7 +228,7 @@ std::vector<Entry> readEntries(LayoutBuilder& builder) {
             chunk->root = builder.isIntact(file) ? chunk->root : py::Value();
         builder.task.advance(1);
     });
-    return std::move(reader.entries);
+    return entries;
 }
 
 Placement placementOf(const LayoutBuilder& builder, const Chunk& chunk, const Shape& leading) {

@@ -30,8 +30,9 @@ struct Entry {
     py::Value value() const { return chunks.size() == 1 ? chunks.front().root : py::Value(); }
 };
 
-/// Also sets the number of ranks, and reports data files that the metadata does not know.
-std::vector<Entry> readEntries(LayoutBuilder& builder);
+/// Also sets the number of ranks, and reports data files that the metadata does not know. `folder` is empty, or names
+/// one within the listing's and ends with a slash.
+std::vector<Entry> readEntries(LayoutBuilder& builder, const std::string& folder);
 
 /// Of the chunk, or of the part of it that an index into its leading axes selects.
 Placement placementOf(const LayoutBuilder& builder, const Chunk& chunk, const Shape& leading = {});

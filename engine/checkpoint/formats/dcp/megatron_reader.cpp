@@ -223,13 +223,16 @@ private:
                 group.members.push_back(tensor.name);
         if (group.members.empty())
             return;
-        addGroups(m_builder, {group});
-        if (saved.isSequence() && saved.elements().size() > 1)
+        if (saved.isSequence() && saved.elements().size() > 1) {
+            group.hyperparameters = group.hyperparameters.without({"lr", "weight_decay", "lr_mult", "wd_mult"});
             m_builder.report({.severity = Severity::Warning,
                               .code = "groups_unknown",
                               .message = fmt::format("the members of the optimizer's {} groups are not recorded, so "
-                                                     "all parameters get the first group's hyperparameters",
+                                                     "no parameter's learning rate and weight decay are known",
                                                      saved.elements().size())});
+        }
+        addGroups(m_builder, {group});
+        m_state.groupEvidence = GroupEvidence::None;
     }
 
     LayoutBuilder& m_builder;

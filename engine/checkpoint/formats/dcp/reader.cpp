@@ -2,7 +2,9 @@
 
 #include "engine/checkpoint/formats/dcp/entries.h"
 #include "engine/checkpoint/formats/note.h"
-#include "engine/checkpoint/formats/state_dict.h"
+#include "engine/checkpoint/formats/parameter_order.h"
+#include "engine/checkpoint/formats/trainer_folder.h"
+#include "engine/checkpoint/formats/whole/ungathered.h"
 #include "engine/support/text.h"
 
 #include <unordered_set>
@@ -38,7 +40,8 @@ public:
     Reader(LayoutBuilder& builder, const std::vector<Entry>& entries)
         : m_builder(builder), m_entries(entries), m_state(builder.layout.state) {}
 
-    void run() {
+    void run(bool isInTwoFolders) {
+        m_details->isInTwoFolders = isInTwoFolders;
         findOptimizers();
         findModel();
         std::unordered_set<std::string> sharded;
@@ -63,7 +66,9 @@ public:
         for (const Entry& entry : m_entries)
             if (const auto part = optimizerPart(entry))
                 addOptimizerEntry(entry, part->first, part->second);
-        addGroups(m_builder, groups());
+        const std::vector<NamedGroup> saved = groups();
+        addGroups(m_builder, saved);
+        m_state.groupEvidence = evidenceOf(saved, m_builder.tensors);
         readTrainingState();
         m_builder.layout.details = m_details;
     }
@@ -176,6 +181,7 @@ private:
             tensor = &m_builder.tensors.obtain(stateName(root, owner), entry.shape);
             tensor->kind = parseIndex(owner) ? TensorKind::Nameless : TensorKind::Trainable;
         }
+        m_statePositions.try_emplace(owner, m_statePositions.size());
         if (tensor->shape == entry.shape)
             addContent(*tensor, field, entry);
         else if (m_unread.insert(field).second)
@@ -194,8 +200,11 @@ private:
         std::vector<std::pair<std::string, std::string>> keys;
         for (const auto& [key, saved] : m_groups)
             keys.push_back(key);
+        // A flat dict has no list of parameters, but its moments are in the optimizer's order.
         const auto positionOf = [&](const std::string& name) {
-            return m_builder.tensors.find(name) ? m_builder.tensors.indexOf(name) : 0;
+            return m_statePositions.contains(name) ? m_statePositions.at(name)
+                   : m_builder.tensors.find(name)  ? m_statePositions.size() + m_builder.tensors.indexOf(name)
+                                                   : 0;
         };
         std::ranges::stable_sort(keys, {}, [&](const auto& key) {
             return std::pair(key.first, m_details->isOptimizerFlat ? static_cast<Index>(positionOf(key.second))
@@ -204,6 +213,9 @@ private:
         std::vector<NamedGroup> groups;
         for (const auto& [root, owner] : keys) {
             const py::Value& saved = m_groups.at({root, owner});
+            // DCP deals such small values out among the ranks, so each parameter has them in another order.
+            if (m_details->isOptimizerFlat)
+                std::ranges::sort(saved.node()->items, {}, [](const auto& item) { return item.first.string(); });
             const py::Value hyperparameters = saved.without({"params", "param_names"});
             const Json settings = py::describe(hyperparameters);
             auto group =
@@ -252,6 +264,7 @@ private:
     std::map<std::vector<Index>, std::string> m_byPlaces;
     std::map<std::pair<std::string, std::string>, py::Value> m_groups;
     std::unordered_map<std::string, py::Items> m_scalars;
+    std::unordered_map<std::string, std::size_t> m_statePositions;
     std::set<std::string> m_unread;
 };
 
@@ -277,14 +290,22 @@ bool recognisesMegatron(const Listing& listing) {
 }
 
 void read(LayoutBuilder& builder) {
-    const std::vector<Entry> entries = readEntries(builder);
+    const auto holds = [&](std::string_view folder) {
+        const auto first = builder.listing.files.lower_bound(folder);
+        return first != builder.listing.files.end() && first->first.starts_with(folder);
+    };
+    const bool isInTwoFolders = holds(fsdpModelFolder) || holds(fsdpOptimizerFolder);
+    std::vector<Entry> entries = readEntries(builder, std::string(isInTwoFolders ? fsdpModelFolder : ""));
+    if (holds(fsdpOptimizerFolder)) {
+        std::ranges::move(readEntries(builder, std::string(fsdpOptimizerFolder)), std::back_inserter(entries));
+        for (File& file : builder.layout.files)
+            file.onlyForResuming = file.name.starts_with(fsdpOptimizerFolder);
+    }
     if (builder.layout.format == "megatron")
         readMegatron(builder, entries);
     else
-        Reader(builder, entries).run();
-    for (const auto& [name, path] : builder.listing.files)
-        if (!builder.isExpected(name) && !isCompanion(name) && !isPartOfCheckpoint(name))
-            builder.layout.unexamined.push_back(path);
+        Reader(builder, entries).run(isInTwoFolders);
+    whole::reportUngathered(builder);
 }
 
 } // namespace shardscope::dcp

@@ -5,6 +5,7 @@
 #include "engine/checkpoint/formats/note.h"
 #include "engine/checkpoint/formats/optimizer_defaults.h"
 #include "engine/checkpoint/formats/state_dict.h"
+#include "engine/checkpoint/formats/trainer_folder.h"
 
 namespace shardscope::dcp {
 namespace {
@@ -28,28 +29,30 @@ bool isOpenedUp(const py::Value& value) {
 class Writer {
 public:
     explicit Writer(TargetBuilder& builder) : m_builder(builder), m_source(builder.source) {
-        if (const auto* details = dynamic_cast<const Details*>(m_source.details.get()))
-            m_details = *details;
+        const auto* details = dynamic_cast<const Details*>(m_source.details.get());
+        m_details = details ? *details : Details();
+        m_details.isInTwoFolders |= !details && m_source.trainer;
     }
 
     void run() {
         m_builder.refuseModelAxes("DCP, which loads under any parallelism");
         m_builder.requireWholeTensors();
-        const int ranks = m_builder.options.dp.value_or(m_source.topology.dp);
-        m_builder.target.layout.topology.dp = ranks;
-        for (int rank = 0; rank < ranks; ++rank)
-            m_builder.addFile(fmt::format("__{}_0.distcp", rank), rank);
+        m_builder.target.layout.topology.dp = m_builder.options.dp.value_or(m_source.topology.dp);
+        beginFolder(m_details.isInTwoFolders ? fsdpModelFolder : "");
         addModel();
+        if (m_details.isInTwoFolders) {
+            addOtherState();
+            endFolder();
+            m_builder.require("FSDP with state_dict_type SHARDED_STATE_DICT, at any world size");
+            if (m_source.state.groups.empty())
+                return;
+            beginFolder(fsdpOptimizerFolder);
+            addOptimizer();
+            return endFolder();
+        }
         addOptimizer();
         addOtherState();
-        const py::Value metadata =
-            metadataObject("Metadata", py::makeDict({{"state_dict_metadata", py::makeDict(std::move(m_descriptions))},
-                                                     {"planner_data", py::makeDict(std::move(m_paths))},
-                                                     {"storage_data", py::makeDict(std::move(m_places))},
-                                                     {"storage_meta", {}},
-                                                     {"version", "1.0.0"}}));
-        m_builder.appendBytes(m_builder.addFile(std::string(metadataFile)), py::writePickle(metadata));
-        m_builder.addCompanions("");
+        endFolder();
         m_builder.require(fmt::format(
             "torch.distributed.checkpoint.load at any world size, with the model under '{}'{}", keyOf(m_details.model),
             m_source.state.groups.empty() ? ""
@@ -57,6 +60,23 @@ public:
     }
 
 private:
+    void beginFolder(std::string_view folder) {
+        m_folder = folder;
+        m_firstFile = static_cast<FileId>(m_builder.target.layout.files.size());
+        for (int rank = 0; rank < m_builder.target.layout.topology.dp; ++rank)
+            m_builder.addFile(fmt::format("{}__{}_0.distcp", folder, rank), rank);
+    }
+
+    void endFolder() {
+        const py::Value metadata = metadataObject(
+            "Metadata", py::makeDict({{"state_dict_metadata", py::makeDict(std::exchange(m_descriptions, {}))},
+                                      {"planner_data", py::makeDict(std::exchange(m_paths, {}))},
+                                      {"storage_data", py::makeDict(std::exchange(m_places, {}))},
+                                      {"storage_meta", {}},
+                                      {"version", "1.0.0"}}));
+        m_builder.appendBytes(m_builder.addFile(m_folder + std::string(metadataFile)), py::writePickle(metadata));
+    }
+
     struct Stored {
         Box box;
         FileId file;
@@ -76,7 +96,8 @@ private:
             m_places.emplace_back(
                 metadataObject("MetadataIndex", py::makeDict(std::move(index))),
                 py::makeInstance("torch.distributed.checkpoint.filesystem", "_StorageInfo",
-                                 py::makeDict({{"relative_path", m_builder.target.layout.files[chunk.file].name},
+                                 py::makeDict({{"relative_path",
+                                                m_builder.target.layout.files[chunk.file].name.substr(m_folder.size())},
                                                {"offset", chunk.bytes.begin},
                                                {"length", chunk.bytes.size()}})));
             boxes.push_back(metadataObject(
@@ -103,14 +124,15 @@ private:
         const Index rows = isCut ? ceilDiv(shape.front(), m_builder.target.layout.topology.dp) : 0;
         std::vector<Stored> chunks;
         for (FileId rank = 0; rank == 0 || (isCut && rank * rows < shape.front()); ++rank) {
+            const FileId file = m_firstFile + rank;
             Box box = wholeBox(shape);
             if (isCut)
                 std::tie(box.offset.front(), box.size.front()) =
                     std::pair(rank * rows, std::min(rows, shape.front() - rank * rows));
-            const TargetBuilder::Slot slot = m_builder.addSlot(rank, content.dtype, elementsOf(box.size));
+            const TargetBuilder::Slot slot = m_builder.addSlot(file, content.dtype, elementsOf(box.size));
             m_builder.addPart(tensor, content.role, content.dtype, 0,
                               {boxSlice(box), Placement::whole(elementsOf(box.size), slot.address)});
-            chunks.push_back({box, rank, m_builder.appendArchive(rank, slot.view(box.size))});
+            chunks.push_back({box, file, m_builder.appendArchive(file, slot.view(box.size))});
         }
         return chunks;
     }
@@ -125,7 +147,7 @@ private:
         } else {
             const Shape shape = value.isTensor() ? value.tensor().shape : Shape();
             describe(path, value.isTensor() ? std::optional(value.tensor().dtype) : std::nullopt, shape,
-                     {{wholeBox(shape), 0, m_builder.appendArchive(0, value)}});
+                     {{wholeBox(shape), m_firstFile, m_builder.appendArchive(m_firstFile, value)}});
         }
     }
 
@@ -171,7 +193,11 @@ private:
             }
             if (names.empty() && !group.members.empty())
                 continue;
-            const py::Value hyperparameters = completeHyperparameters(m_builder, group.hyperparameters);
+            const py::Value hyperparameters =
+                hyperparametersOf(m_builder, group.hyperparameters, &group - m_source.state.groups.data());
+            if (!hyperparameters.find("lr") && &group == m_source.state.groups.data())
+                m_builder.require("DefaultLoadPlanner(allow_partial_load=True): the source records no learning rate, "
+                                  "so the job keeps its own");
             for (const py::Value& owner : m_details.isOptimizerFlat ? names : py::List{index++})
                 for (const auto& [key, value] :
                      py::Items((m_details.isOptimizerFlat ? hyperparameters
@@ -191,7 +217,7 @@ private:
         const TrainingState& state = m_source.state;
         for (const auto& [key, value] : state.other.items())
             addValue({keyOf({key})}, value);
-        if (!state.scheduler.isNone())
+        if (!state.scheduler.isNone() && !(m_source.trainer && m_details.isInTwoFolders))
             addValue({m_details.schedulerKey}, state.scheduler);
         if (state.step && m_source.format != "dcp" && !state.other.find("step"))
             addValue({"step"}, *state.step);
@@ -203,6 +229,9 @@ private:
     TargetBuilder& m_builder;
     const Layout& m_source;
     Details m_details;
+    /// The checkpoint that is being written: its folder with a final slash, and its rank 0's file.
+    std::string m_folder;
+    FileId m_firstFile = 0;
     std::set<std::string> m_keys;
     py::Items m_descriptions;
     py::Items m_paths;

@@ -1,7 +1,8 @@
 #include "engine/checkpoint/formats/deepspeed/job.h"
 
+#include "engine/checkpoint/formats/note.h"
 #include "engine/checkpoint/formats/optimizer_defaults.h"
-#include "engine/checkpoint/formats/state_dict.h"
+#include "engine/checkpoint/formats/parameter_order.h"
 #include "engine/checkpoint/formats/tensor_slices.h"
 #include "engine/support/text.h"
 
@@ -74,7 +75,9 @@ void Job::chooseGroups() {
     isNameless = !hasNames && staysWhole && expertLayers.empty() && (saved.wrapper || isFp32);
     if (hasNames || isNameless)
         groups = source.state.groups;
-    if (groups.empty() && (topology.zeroStage > 0 || universal)) {
+    const bool hasGroups = !groups.empty();
+    // This one group only lets a dry run show the output's size: it is an obstacle to writing.
+    if (!hasGroups && (topology.zeroStage > 0 || universal)) {
         ParameterGroup& all = groups.emplace_back();
         for (const Tensor& tensor : source.tensors)
             if ((tensor.kind == TensorKind::Unknown || tensor.kind == TensorKind::Trainable) &&
@@ -82,18 +85,26 @@ void Job::chooseGroups() {
                 all.members.push_back(indexOf(tensor));
         if (all.members.empty())
             refuse("the source has no named parameters, which ZeRO needs; --names can give them");
-        builder.warn("the source names no optimizer groups, so all its floating-point parameters form one, in the "
-                     "model's order");
     }
+    std::optional<Finding> unproven =
+        unprovenGroups(source, hasGroups, universal ? GroupEvidence::Members : GroupEvidence::Order);
+    if (unproven && !groups.empty())
+        builder.target.obstacles.push_back(std::move(*unproven));
     for (const Tensor& tensor : source.tensors)
         m_kinds.push_back(tensor.kind == TensorKind::Nameless || tensor.kind == TensorKind::Frozen ? tensor.kind
                           : tensor.kind == TensorKind::Trainable                                   ? TensorKind::Frozen
                                                                  : TensorKind::Buffer);
+    std::optional<Finding> unset;
     for (ParameterGroup& group : groups) {
-        group.hyperparameters = completeHyperparameters(builder, group.hyperparameters);
+        const py::Value known = hyperparametersOf(builder, group.hyperparameters, &group - groups.data());
+        unset = unset ? unset : unknownHyperparameters(group.hyperparameters, known);
+        group.hyperparameters = known;
         for (const std::size_t member : group.members)
             m_kinds[member] = isNamed(member) ? TensorKind::Trainable : TensorKind::Nameless;
     }
+    // A universal checkpoint's loader changes only the hyperparameters that it finds.
+    if (unset && !universal)
+        builder.target.obstacles.push_back(std::move(*unset));
     std::vector<std::string> unknown;
     for (const Tensor& tensor : source.tensors)
         if (tensor.kind == TensorKind::Unknown && kindOf(tensor) == TensorKind::Buffer &&
@@ -216,7 +227,7 @@ void Job::stateRequirements() const {
     const bool keepsRanks = topology.tp == source.topology.tp && topology.pp == source.topology.pp && !isStage3() &&
                             source.topology.zeroStage != 3;
     for (const auto& [key, value] : source.state.other.items())
-        if (!keepsRanks && key.isString() && key.string().find("rng") != std::string::npos)
+        if (!keepsRanks && key.isString() && namesRandomState(key.string()) && !value.isNone())
             builder.warn("every rank gets the random state of rank 0");
     if (topology.tp * topology.pp > 100)
         builder.warn(
@@ -324,6 +335,9 @@ py::Value Job::clientStateOf(Coordinates at) const {
         state =
             state.with("ds_config", config.with("zero_optimization", updated(zero, {{"elastic_checkpoint", false}})));
     }
+    // The model file's order of parameters would pass for the job's.
+    if (source.state.groupEvidence != GroupEvidence::Order && universal)
+        state = state.with(noteKey, toText(toJson(Note{.groupEvidence = source.state.groupEvidence})));
     if (!builder.options.rules.empty())
         state = state.with(storedRulesKey, builder.options.rules);
     return state;
@@ -370,7 +384,6 @@ void write(TargetBuilder& builder) {
                 writeShards(job, {0, tp, pp}, groups);
         }
     }
-    builder.addCompanions(job.tag + "/");
     builder.appendBytes(builder.addFile("latest"), job.tag);
 }
 

@@ -244,7 +244,7 @@ void readWrappedOptimizer(Reading& reading, ModelRank& rank) {
         for (const auto& [name, shape] : group)
             optimizer.names.back().push_back(rank.table.obtain(name, shape).name);
     }
-    if (!reading.builder.options.names.empty()) {
+    if (!reading.builder.options.names.empty() && optimizer.names.empty()) {
         if (reading.topology().pp > 1)
             refuse("--names cannot name the state of several pipeline stages");
         optimizer.names = parseGroupNames(reading.builder.options.names);
@@ -319,13 +319,6 @@ void accountForOtherFiles(Reading& reading) {
         builder.report({.severity = Severity::Warning,
                         .code = std::string(finding::unreadState),
                         .message = "the optimizer state of experts without ZeRO (expp_rank files)"});
-    Listing beside = builder.listing;
-    if (fs::exists(beside.folder.parent_path() / "trainer_state.json"))
-        beside.include(beside.folder.parent_path());
-    for (const auto& [name, path] : beside.files)
-        if (!builder.isExpected(name) && !isCompanion(name) && name != "zero_to_fp32.py" && name != "latest" &&
-            !name.starts_with('.'))
-            builder.layout.unexamined.push_back(path);
 }
 
 void run(Reading reading) {

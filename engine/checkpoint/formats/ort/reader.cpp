@@ -84,8 +84,10 @@ public:
         state.step = group.step;
         if (root[noteKey].isString())
             applyNote(m_builder, parseNote(root[noteKey].string()));
-        if (state.groups.empty() && !group.members.empty())
+        if (state.groups.empty() && !group.members.empty()) {
             addGroups(m_builder, {group});
+            state.groupEvidence = GroupEvidence::None;
+        }
         m_details->isLamb = first->views.contains(std::string(stepKey));
         m_builder.layout.flavour = fmt::format("{}{}",
                                                group.members.empty() ? "weights"

@@ -115,7 +115,6 @@ void write(TargetBuilder& builder) {
             models[rank].emplace_back(std::string(stepKey), counterOf(source, *trained));
         builder.appendArchive(rank, own.with("model", py::makeDict(std::move(models[rank]))));
     }
-    builder.addCompanions("");
     builder.require(ranks == 1 ? "no ZeRO: the file is aggregated" : fmt::format("ZeRO on {} ranks", ranks));
     if (trained)
         builder.require(fmt::format("optimizer: {}", details.isLamb ? "LAMB" : "Adam"));

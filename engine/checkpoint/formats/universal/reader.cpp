@@ -1,5 +1,6 @@
 #include "engine/checkpoint/formats/deepspeed/deepspeed.h"
 #include "engine/checkpoint/formats/deepspeed/names.h"
+#include "engine/checkpoint/formats/note.h"
 #include "engine/checkpoint/formats/state_dict.h"
 #include "engine/checkpoint/formats/universal/universal.h"
 #include "engine/support/text.h"
@@ -183,6 +184,10 @@ void read(LayoutBuilder& builder) {
         attach(builder, *tensor, state);
     }
     readSteps(builder, states, optimizer);
+    if (TrainingState& state = builder.layout.state; state.other[noteKey].isString()) {
+        state.groupEvidence = parseNote(state.other[noteKey].string()).groupEvidence;
+        state.other = state.other.without({noteKey});
+    }
 
     const auto& details = static_cast<const deepspeed::Details&>(*builder.layout.details);
     if (details.roundRobin && !optimizer.find("optimizer_state_dict"))

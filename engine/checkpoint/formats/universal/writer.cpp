@@ -136,7 +136,6 @@ void write(TargetBuilder& builder) {
     if (job.groups.size() > 1)
         builder.warn("under ZeRO-3, DeepSpeed gives every optimizer group the hyperparameters of the first; --format "
                      "deepspeed --zero-stage 3 keeps them");
-    builder.addCompanions(job.tag + "/");
     builder.appendBytes(builder.addFile("latest_universal"), job.tag);
 }
 

@@ -1,6 +1,8 @@
 #include "engine/checkpoint/containers/safetensors_file.h"
+#include "engine/checkpoint/formats/companions.h"
 #include "engine/checkpoint/formats/note.h"
 #include "engine/checkpoint/formats/state_dict.h"
+#include "engine/checkpoint/formats/whole/ungathered.h"
 #include "engine/checkpoint/formats/whole/whole.h"
 #include "engine/support/text.h"
 
@@ -10,8 +12,11 @@ namespace shardscope::whole {
 namespace {
 
 constexpr std::string_view indexSuffix = ".index.json";
-constexpr std::string_view modelFiles[] = {"model.safetensors", "pytorch_model.bin", "adapter_model.safetensors",
-                                           "adapter_model.bin", "diffusion_pytorch_model.safetensors"};
+/// In the order in which loaders look: FSDP resumes from the first, and transformers takes a whole file before an
+/// index.
+constexpr std::string_view modelFiles[] = {"pytorch_model_fsdp.bin", "model.safetensors",
+                                           "pytorch_model.bin",      "adapter_model.safetensors",
+                                           "adapter_model.bin",      "diffusion_pytorch_model.safetensors"};
 
 /// "model-00002-of-00006.safetensors" is shard 2 of 6 of "model.safetensors".
 struct ShardName {
@@ -40,7 +45,7 @@ std::string mainFileOf(const Listing& listing) {
             return listing.has(index) ? index : shard || listing.chosen.ends_with(indexSuffix) ? listing.chosen : "";
     }
     for (const std::string_view name : modelFiles)
-        for (const std::string& candidate : {std::string(name) + std::string(indexSuffix), std::string(name)})
+        for (const std::string& candidate : {std::string(name), std::string(name) + std::string(indexSuffix)})
             if (listing.has(candidate))
                 return candidate;
     for (const auto& [name, path] : listing.files)
@@ -78,7 +83,8 @@ public:
         if (!m_optimizer.stateDict.isNone())
             addOptimizer();
         applyNote(m_builder, m_note);
-        reportPlaceholders();
+        reportUngathered(m_builder);
+        reportOtherRanks();
     }
 
 private:
@@ -250,13 +256,19 @@ private:
 
     void readTrainerFiles() {
         const Listing& listing = m_builder.listing;
-        if (listing.has("optimizer.pt")) {
-            const FileId file = m_builder.expect("optimizer.pt");
-            if (const py::Value root = m_builder.loadTorch(file); isOptimizerStateDict(root))
-                m_optimizer = {file, root};
-        }
+        const auto load = [&](const std::string& name) {
+            if (!listing.has(name))
+                return py::Value();
+            m_builder.layout.files[m_builder.expect(name)].onlyForResuming = true;
+            return m_builder.loadTorch(m_builder.expect(name));
+        };
+        const std::string optimizer = listing.has("optimizer.pt") ? "optimizer.pt" : "optimizer.bin";
+        if (const py::Value root = load(optimizer); isOptimizerStateDict(root))
+            m_optimizer = {m_builder.expect(optimizer), root};
+        if (m_builder.layout.trainer)
+            return;
         if (listing.has("scheduler.pt"))
-            m_state.scheduler = m_builder.loadTorch(m_builder.expect("scheduler.pt"));
+            m_state.scheduler = load("scheduler.pt");
         if (listing.has("trainer_state.json"))
             m_builder.parse(m_builder.expect("trainer_state.json"), [&](const ByteSource& source) {
                 m_state.step =
@@ -340,29 +352,21 @@ private:
         addGroups(m_builder, addOptimizerState(m_builder, m_builder.tensors, m_optimizer));
     }
 
-    /// A ZeRO-3 job that saves without gathering writes every parameter with the shape [0].
-    void reportPlaceholders() {
-        std::vector<std::string> names;
-        for (const Tensor& tensor : m_builder.tensors.all())
-            if (tensor.shape == Shape{0} && tensor.kind == TensorKind::Unknown &&
-                (tensor.name.ends_with("weight") || tensor.name.ends_with("bias") ||
-                 tensor.name.find("lora_") != std::string::npos))
-                names.push_back(tensor.name);
-        if (names.empty())
+    /// Whether one rank's file holds all of the model is not written in it.
+    void reportOtherRanks() {
+        const std::string& name = m_builder.listing.chosen;
+        if (!namesOneRank(name))
             return;
-        const auto shards = std::ranges::find_if(
-            m_builder.listing.folders, [](const std::string& name) { return name.starts_with("global_step"); });
-        const std::string where = shards == m_builder.listing.folders.end()
-                                      ? "the run's global_step folder"
-                                      : (m_builder.listing.folder / *shards).string();
-        m_builder.report(
-            {.code = "placeholder",
-             .message = fmt::format("{} have the shape [0]: they are ungathered ZeRO-3 placeholders, without data",
-                                    counted(std::ssize(names), "tensor")),
-             .advice =
-                 fmt::format("The values are in the shards: merge {}, with --trainable-only for an adapter.", where),
-             .file = m_builder.layout.files.front().name,
-             .tensors = std::move(names)});
+        std::vector<std::string> others;
+        for (const auto& [other, path] : m_builder.listing.files)
+            if (other != name && withoutRank(other) == withoutRank(name))
+                others.push_back(other);
+        if (!others.empty())
+            m_builder.report(
+                {.severity = Severity::Warning,
+                 .code = std::string(finding::unreadWeights),
+                 .message = fmt::format("what other ranks saved beside {}: {}", name, joinFirst(others, 3)),
+                 .file = name});
     }
 
     LayoutBuilder& m_builder;
