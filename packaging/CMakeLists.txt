@@ -36,7 +36,7 @@ shardscope_install_printed(shardscope.fish ${data}/fish/vendor_completions.d com
 # Debian's zsh looks in the first folder, and every other one in the second.
 shardscope_install_printed(_shardscope ${data}/zsh/vendor-completions completion zsh)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_shardscope DESTINATION ${data}/zsh/site-functions COMPONENT cli)
-install(FILES ../README.md ../CONTRIBUTING.md ../LICENSE DESTINATION ${manual} COMPONENT cli)
+install(FILES ../README.md ../CHANGELOG.md ../CONTRIBUTING.md ../LICENSE DESTINATION ${manual} COMPONENT cli)
 install(DIRECTORY ../docs ../examples DESTINATION ${manual} COMPONENT cli PATTERN regenerate EXCLUDE)
 install(DIRECTORY ../resources/examples ../resources/rules DESTINATION ${manual}/resources COMPONENT cli)
 shardscope_install_copyright(cli shardscope libcli11-dev libhwy-dev)

@@ -54,6 +54,7 @@ shardscope_library(shardscope_checkpoint LAYER engine
     formats/trainer_folder.cpp
     formats/universal/reader.cpp
     formats/universal/writer.cpp
+    formats/whole/own_names.cpp
     formats/whole/pretrained_names.cpp
     formats/whole/reader.cpp
     formats/whole/ungathered.cpp

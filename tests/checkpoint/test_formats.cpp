@@ -60,6 +60,16 @@ Words wordsOf(const QString& text) {
     return words;
 }
 
+/// The text of `--names` for one group of all that the case trains.
+std::string trainedNamesOf(const std::string& name) {
+    constexpr std::string_view prefix = "optimizer.exp_avg.";
+    Json::Array names;
+    for (const auto& [key, value] : expectedOf(name))
+        if (key.starts_with(prefix))
+            names.emplace_back(key.substr(prefix.size()));
+    return toText(Json::Object{{"groups", Json::Array{Json(names)}}});
+}
+
 constexpr auto zero0Names = R"({"groups": [
     ["embed.weight", "blocks.0.1.weight", "blocks.0.3.weight", "blocks.1.1.weight", "blocks.1.3.weight"],
     ["gain", "blocks.0.0.weight", "blocks.0.0.bias", "blocks.0.1.bias", "blocks.0.3.bias",
@@ -112,6 +122,11 @@ private slots:
         const std::string name = folder.toStdString();
         fs::path source = checkpointCase(name);
         Words names = name.starts_with("zero0") ? Words{"--names", zero0Names} : Words{};
+        // These cases record no hyperparameters, and ONNX Runtime no order either.
+        if (name.starts_with("ort") || name.ends_with("elastic"))
+            names = wordsOf("--set lr=1e-3 --set betas=0.9,0.999 --set eps=1e-8 --set weight_decay=0");
+        if (name.starts_with("ort"))
+            names = names + Words{"--names", trainedNamesOf(name)};
         for (const char* step : {"--format deepspeed --zero-stage 1 --dp 6", "--format universal",
                                  "--format ort --dp 5", "--format dcp --dp 7", "--format ort --dp 1"}) {
             const Outcome outcome = reshape(source, at(step), wordsOf(step) + std::exchange(names, {}));
@@ -139,6 +154,38 @@ private slots:
         VERIFY_CONTAINS(toText(dryRun["losses"]), "optimizer state of 14 parameters");
         QCOMPARE(reshape(source, at("zero2"), {"--zero-stage", "2"}).status, 2);
         QVERIFY(!fs::exists(at("zero2")));
+    }
+
+    void nothingIsMadeUpForDeepSpeed() {
+        const fs::path source = checkpointCase("ort-adam-fp32-dp3");
+        const Words target{"--format", "deepspeed", "--json"};
+        const Outcome dryRun = reshape(source, at("out"), target + Words{"--dry-run"});
+        VERIFY_STATUS(dryRun, 1);
+        VERIFY_CONTAINS(toText(dryRun.json()["obstacles"]), "unproven_order");
+        VERIFY_CONTAINS(toText(dryRun.json()["obstacles"]), "unknown_hyperparameters");
+
+        const Words named = target + Words{"--names", trainedNamesOf("ort-adam-fp32-dp3")};
+        const Words set = wordsOf("--set group.0.lr=2e-5 --set lr=1 --set betas=0.8,0.9 --set eps=1e-6");
+        VERIFY_CONTAINS(reshape(source, at("out"), named + set).errors, "optimizer's weight_decay");
+        for (const char* wrong : {"lr=fast", "lr=-1", "betas=0.9", "momentum=0.9", "group.1.lr=1", "lr"})
+            VERIFY_CONTAINS(reshape(source, at("out"), named + set + Words{"--set", wrong}).errors,
+                            std::string("--set ") + wrong);
+        QCOMPARE(reshape(source, at("out"), named + set + Words{"--set", "weight_decay=0.25"}).status, 0);
+        const Json group = runShardscope({"inspect", at("out"), "--json"}).json()["groups"].array().at(0);
+        QCOMPARE(group["hyperparameters"]["lr"].number(), 2e-5);
+        QCOMPARE(group["hyperparameters"]["weight_decay"].number(), 0.25);
+        VERIFY_CONTAINS(reshape(at("out"), at("again"), {"--set", "lr=1"}).errors, "records its own");
+    }
+
+    void namesMustFitTheRecordedGroups() {
+        const fs::path source = checkpointCase("zero2-bf16-dp3");
+        const auto errorsWith = [&](const std::string& names) {
+            return reshape(source, at("out"), {"--names", names}).errors;
+        };
+        VERIFY_CONTAINS(errorsWith(R"({"groups": [["gain"]]})"), "leaves out");
+        VERIFY_CONTAINS(errorsWith(R"({"groups": [["gain", "gain"]]})"), "twice");
+        VERIFY_CONTAINS(errorsWith(R"({"groups": [["mix.weight"]]})"), "does not train");
+        VERIFY_CONTAINS(errorsWith(trainedNamesOf("zero2-bf16-dp3")), "different hyperparameters");
     }
 
     void mergeOptions() {
@@ -260,7 +307,8 @@ private slots:
         QCOMPARE(runShardscope({"merge", step, at("model")}).status, 0);
         QVERIFY(fs::exists(at("model/config.json")) && fs::exists(at("model/tokenizer.json")) &&
                 !fs::exists(at("model/trainer_state.json")));
-        VERIFY_CONTAINS(reshape(step, at("dp2"), {"--dp", "2"}).errors, "trainer_state.json");
+        QCOMPARE(reshape(step, at("dp2"), {"--dp", "2"}).status, 0);
+        QVERIFY(fs::exists(at("dp2/trainer_state.json")) && fs::exists(at("dp2/tokenizer.json")));
     }
 
     void inspectAccountsForTheBytes() {

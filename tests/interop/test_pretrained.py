@@ -38,6 +38,7 @@ def test_wrappers_are_taken_off(shardscope, tmp_path, family, prefix):
     shardscope("merge", tmp_path / "in", tmp_path / "out")
     assert tensors_in(tmp_path / "out").keys() == model.state_dict().keys()
     assert_loads_as(tmp_path / "out", model)
+    shardscope("diff", tmp_path / "in", tmp_path / "out", "--weights-only")
     shardscope("merge", tmp_path / "in", tmp_path / "own.safetensors")
     assert load_file(tmp_path / "own.safetensors").keys() == state.keys()
 
@@ -75,6 +76,9 @@ def test_fused_experts_are_saved_as_transformers_saves_them(shardscope, tmp_path
     shardscope("merge", tmp_path / "in", tmp_path / "out")
     assert_same(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "theirs"))
     assert_loads_as(tmp_path / "out", model)
+    shardscope("diff", tmp_path / "theirs", tmp_path / "in", "--weights-only")
+    hf_oracle.new_model(tmp_path / "in", seed=1).save_pretrained(tmp_path / "other")
+    assert "experts.gate_up_proj" in shardscope("diff", tmp_path / "in", tmp_path / "other", "--json", status=1).stdout
 
 
 def test_the_config_names_the_type_that_was_written(shardscope, tmp_path):

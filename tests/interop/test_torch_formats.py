@@ -259,7 +259,10 @@ def test_transformers_loads_a_merged_folder(shardscope, tmp_path):
     model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=16, n_head=2, n_positions=8, vocab_size=19)).eval()
     model.config.save_pretrained(tmp_path / "source")
     torch.save(model.state_dict(), tmp_path / "source/pytorch_model.bin")
-    shardscope("reshape", tmp_path / "source", tmp_path / "zero", "--format", "deepspeed", "--zero-stage", 3, "--dp", 3)
+    names = json.dumps({"groups": [[name for name, _ in model.named_parameters()]]})
+    job = ["--names", names, *(f"--set={each}" for each in ("lr=0.1", "betas=0.9,0.99", "eps=1e-8", "weight_decay=0"))]
+    job += ["--format", "deepspeed", "--zero-stage", 3, "--dp", 3]
+    shardscope("reshape", tmp_path / "source", tmp_path / "zero", *job)
     shardscope("merge", tmp_path / "zero", tmp_path / "out", "--max-shard-size", "10KB")
     loaded, report = GPT2LMHeadModel.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values())

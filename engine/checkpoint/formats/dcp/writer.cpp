@@ -44,7 +44,7 @@ public:
             addOtherState();
             endFolder();
             m_builder.require("FSDP with state_dict_type SHARDED_STATE_DICT, at any world size");
-            if (m_source.state.groups.empty())
+            if (std::ranges::none_of(m_source.tensors, [](const Tensor& t) { return t.group && t.kind != TensorKind::Nameless; }))
                 return;
             beginFolder(fsdpOptimizerFolder);
             addOptimizer();

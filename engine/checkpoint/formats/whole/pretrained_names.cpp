@@ -89,7 +89,7 @@ PretrainedNames::PretrainedNames(const Layout& source, const std::vector<const T
     if (source.state.other.find("pytorch-lightning_version"))
         m_prefix += attributeOfModel(names, m_prefix, hasConfig);
     else if (const std::string first = names.empty() ? "" : firstPartOf(names.front().substr(m_prefix.size()));
-             hasConfig && !first.empty() && !config.find("auto_map") && isWrapper(names, m_prefix + first))
+             !first.empty() && !config.find("auto_map") && isWrapper(names, m_prefix + first))
         m_prefix += first;
     std::erase_if(names, [&](const std::string& name) { return !name.starts_with(m_prefix); });
     for (std::string& name : names)
