@@ -1,6 +1,7 @@
 #include "app/worker/token_file.h"
 
 #include "engine/checkpoint/containers/byte_source.h"
+#include "engine/support/byte_order_mark.h"
 #include "engine/support/text.h"
 #include "engine/training/seeds.h"
 
@@ -31,8 +32,14 @@ TokenFile::TokenFile(const fs::path& path, int binTokenBytes, Index vocabulary)
         readNumpyHeader();
         return;
     }
-    m_width = extension == ".bin" ? binTokenBytes : 1;
-    m_size = m_file->stamp().size / m_width;
+    const Index bytes = m_file->stamp().size;
+    if (extension == ".bin") {
+        m_width = binTokenBytes;
+    } else {
+        const std::string head = m_file->readAt(0, std::min<Index>(bytes, 8));
+        m_offset = std::ssize(head) - std::ssize(withoutByteOrderMark(head));
+    }
+    m_size = (bytes - m_offset) / m_width;
 }
 
 void TokenFile::readNumpyHeader() {

@@ -8,6 +8,7 @@ shardscope_library(shardscope_runs LAYER engine
     config_section.cpp
     config_text.cpp
     events.cpp
+    model_document.cpp
     model_shapes.cpp
     rank_reporter.cpp
     run_folder.cpp
@@ -16,7 +17,9 @@ shardscope_library(shardscope_runs LAYER engine
 # Launching runs, and watching them.
 shardscope_library(shardscope_launcher LAYER engine
   SOURCES
+    launch/data_checks.cpp
     launch/examples.cpp
+    launch/model_match.cpp
     launch/mpirun.cpp
     launch/planned_layout.cpp
     launch/prediction.cpp

@@ -6,6 +6,8 @@
 #include "engine/support/finding.h"
 #include "engine/support/topology.h"
 
+#include <algorithm>
+
 namespace shardscope {
 
 SHARDSCOPE_ENUM(ModelFamily, Gpt2, Llama);
@@ -17,6 +19,7 @@ struct RopeScaling {
     double lowFrequencyFactor = 1;
     double highFrequencyFactor = 4;
     Index originalPositions = 8192;
+    bool operator==(const RopeScaling&) const = default;
 };
 
 struct ModelConfig {
@@ -45,6 +48,8 @@ struct ModelConfig {
     double residualDropout = 0;
     /// The whole config.json that a checkpoint carries.
     Json huggingFace;
+    /// Llama only: this row of the embedding starts at zero, and looking it up gives it no gradient.
+    std::optional<Index> paddingToken;
 };
 
 /// With experts, the MLP of every `layerInterval`th block (the last of each interval) is a mixture.
@@ -69,7 +74,7 @@ struct DataConfig {
     /// If empty, the last twentieth of `train` is held out.
     fs::path validation;
     Index sequenceLength = 0;
-    /// The width of the unsigned little-endian ids in a `.bin` file.
+    /// The width of the little-endian ids in a `.bin` file. 1 also says that a text file's bytes are meant as ids.
     int tokenBytes = 2;
     /// Steps between validations; 0 for the last step only.
     Index validationInterval = 0;
@@ -139,6 +144,9 @@ struct OptimizerConfig {
     bool autoMask = true;
 
     bool compresses() const { return kind >= OptimizerKind::OneBitAdam; }
+    /// Of a 1-bit optimizer: when its variance freezes, and the key that says so.
+    Index frozenFrom() const { return kind == OptimizerKind::ZeroOneAdam ? varFreezeStep : freezeStep; }
+    const char* freezeKey() const { return kind == OptimizerKind::ZeroOneAdam ? "var_freeze_step" : "freeze_step"; }
 };
 
 SHARDSCOPE_ENUM(SchedulerKind, Constant, WarmupLr, WarmupDecayLr, WarmupCosineLr);
@@ -156,7 +164,18 @@ struct SchedulerConfig {
     // WarmupCosineLR.
     double warmupMinRatio = 0;
     double cosMinRatio = 1e-4;
+
+    /// The steps in which the learning rate rises.
+    Index risingSteps() const {
+        const bool flat = kind == SchedulerKind::WarmupCosineLr ? warmupMinRatio == 1 : warmupMaxLr == warmupMinLr;
+        return kind == SchedulerKind::Constant || flat ? 0 : warmupNumSteps;
+    }
 };
+
+/// A fifth of the run, and never within the learning rate's warm-up.
+constexpr Index usualFreezeStep(Index steps, Index warmupSteps) {
+    return std::max<Index>({2, steps / 5, warmupSteps});
+}
 
 SHARDSCOPE_ENUM(Precision, Fp32, Bf16, Fp16);
 
@@ -228,6 +247,8 @@ struct RunConfig {
 
     /// The DeepSpeed part of the config with "auto" filled in, for a checkpoint's `ds_config`.
     Json deepspeed;
+    /// In bf16, a step whose gradients are not finite is skipped. Otherwise it ends the run.
+    bool checkGradOverflow = true;
 };
 
 } // namespace shardscope

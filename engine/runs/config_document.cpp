@@ -101,7 +101,15 @@ Json readConfigFile(const fs::path& file, std::vector<Finding>& findings) {
 
 void mergeConfig(Json& base, const Json& overrides) {
     prepareModel(base, overrides["model"]);
+    const Json before = base["model"];
     mergeObjects(base, overrides);
+    if (!overrides["model"].isObject() || base["model"]["pretrained"].isNull())
+        return;
+    // A null that finds no key to remove here is meant for a key of the folder's config.json.
+    Json& model = base.set("model", base["model"]);
+    for (const auto& [key, value] : overrides["model"].object())
+        if (value.isNull() && before[key].isNull())
+            model.set(key, Json());
 }
 
 void applyAssignment(Json& config, std::string_view assignment, const fs::path& folder) {

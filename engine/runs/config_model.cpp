@@ -1,5 +1,6 @@
-#include "engine/runs/config_document.h"
 #include "engine/runs/config_parts.h"
+#include "engine/runs/model_document.h"
+#include "engine/support/text.h"
 
 #include <algorithm>
 
@@ -11,11 +12,14 @@ constexpr Index maxWidth = 1 << 18;
 constexpr Index maxTable = 1 << 24;
 constexpr Index maxExpertsInAll = 1 << 16;
 constexpr NumberRange probability{0, 0.999};
+constexpr std::string_view unreadReason = "transformers does not read it for this model either";
 
 /// Reads a Hugging Face config, and writes each default into it: ours are not all the same as transformers'.
 class ModelReader {
 public:
-    ModelReader(ConfigSection& keys, Json& resolved) : m_keys(keys), m_resolved(resolved) {}
+    /// `own` has the keys that the run's config gives, as opposed to those of a model's folder.
+    ModelReader(ConfigSection& keys, const Json& own, Json& resolved)
+        : m_keys(keys), m_own(own), m_resolved(resolved) {}
 
     void readGpt2(ModelConfig& model) {
         architecture("GPT2LMHeadModel");
@@ -34,7 +38,7 @@ public:
         model.embeddingDropout = number("embd_pdrop", 0, probability);
         model.attentionDropout = number("attn_pdrop", 0, probability);
         model.residualDropout = number("resid_pdrop", 0, probability);
-        m_keys.reject({"scale_attn_by_inverse_layer_idx", "add_cross_attention"}, "this variant is not built in");
+        m_keys.reject({"scale_attn_by_inverse_layer_idx"}, "this variant is not built in");
         m_keys.rejectUnless("scale_attn_weights", true, "attention is always scaled");
         // transformers would default these to 50256.
         for (const char* key : {"bos_token_id", "eos_token_id"})
@@ -66,29 +70,84 @@ public:
         model.mlpBias = flag("mlp_bias", false);
         model.normEpsilon = number("rms_norm_eps", 1e-6);
         model.attentionDropout = number("attention_dropout", 0, probability);
-        model.ropeTheta = m_keys.number("rope_theta", model.ropeTheta, {1});
-        readRope(m_keys.section("rope_scaling"), model);
-        readRope(m_keys.section("rope_parameters"), model);
+        if (m_keys.given("pad_token_id")) {
+            // PyTorch counts a negative one from the end.
+            const Index token = m_keys.whole("pad_token_id", 0, -model.vocabulary, model.vocabulary - 1);
+            model.paddingToken = token < 0 ? token + model.vocabulary : token;
+        }
+        readRope(model);
         m_keys.reject({"rope_interleaved", "sliding_window"}, "this variant is not built in");
         m_keys.rejectUnless("partial_rotary_factor", 1, "all of each head is rotated");
     }
 
 private:
-    static void readRope(ConfigSection rope, ModelConfig& model) {
-        model.ropeTheta = rope.number("rope_theta", model.ropeTheta, {1});
-        rope.rejectUnless("partial_rotary_factor", 1, "all of each head is rotated");
-        if (rope.choice(rope.given("rope_type") ? "rope_type" : "type", {"default", "llama3"}) == 1)
-            model.ropeScaling = {rope.number("factor", 8, {1}), rope.number("low_freq_factor", 1, {1e-6}),
-                                 rope.number("high_freq_factor", 4, {1e-6}),
-                                 rope.whole("original_max_position_embeddings", 8192, 1)};
+    struct Rope {
+        double theta = 0;
+        std::optional<RopeScaling> scaling;
+        bool operator==(const Rope&) const = default;
+    };
+
+    /// transformers 4 has rope_theta beside rope_scaling, and transformers 5 has both in rope_parameters.
+    void readRope(ModelConfig& model) {
+        const Rope older = ropeSection("rope_scaling", model);
+        const Rope newer = ropeSection("rope_parameters", model);
+        const auto holdsKeys = [&](const char* key) {
+            return m_keys.raw(key).isObject() && !m_keys.raw(key).object().empty();
+        };
+        if (holdsKeys("rope_scaling") && holdsKeys("rope_parameters") && older != newer)
+            contradiction("rope_parameters", "rope_scaling");
+        const char* name = holdsKeys("rope_scaling") ? "rope_scaling" : "rope_parameters";
+        const Rope& rope = holdsKeys("rope_scaling") ? older : newer;
+        model.ropeTheta = m_resolved.set("rope_theta", rope.theta).number();
+        model.ropeScaling = rope.scaling;
+        if (holdsKeys(name)) {
+            Json& section = m_resolved.set(name, m_keys.raw(name));
+            section.set("rope_theta", rope.theta);
+            if (rope.scaling)
+                section.set("original_max_position_embeddings", rope.scaling->originalPositions);
+        }
+    }
+
+    Rope ropeSection(const std::string& name, const ModelConfig& model) {
+        ConfigSection keys = m_keys.section(name);
+        const double outerTheta = m_keys.number("rope_theta", ModelConfig().ropeTheta, {1});
+        Rope rope{keys.number("rope_theta", outerTheta, {1})};
+        if (rope.theta != outerTheta && m_keys.given("rope_theta"))
+            contradiction("rope_theta", name + ".rope_theta");
+        constexpr auto original = "original_max_position_embeddings";
+        const Index outerOriginal = m_keys.whole(original, model.positions, 1);
+        keys.raw("type");
+        if (keys.choice(keys.given("rope_type") ? "rope_type" : "type", {"default", "llama3"}) == 1) {
+            for (const char* key : {"factor", "low_freq_factor", "high_freq_factor"})
+                if (!keys.given(key))
+                    keys.error(key, "missing; transformers has no default for it");
+            rope.scaling = {keys.number("factor", 8, {1}), keys.number("low_freq_factor", 1, {1e-6}),
+                            keys.number("high_freq_factor", 4, {1e-6}), keys.whole(original, outerOriginal, 1)};
+            if (rope.scaling->highFrequencyFactor < rope.scaling->lowFrequencyFactor)
+                keys.error("high_freq_factor", "must not be below low_freq_factor");
+            if (rope.scaling->originalPositions != outerOriginal && m_keys.given(original))
+                contradiction(original, name + "." + original);
+        }
+        keys.rejectUnless("partial_rotary_factor", 1, "all of each head is rotated");
+        keys.reject({"full_attention", "sliding_attention"}, "all layers share one rotation");
+        keys.ignoreAllBut(m_own[name], unreadReason);
+        keys.finish();
+        return rope;
+    }
+
+    void contradiction(std::string_view key, std::string_view other) {
+        m_keys.report(Severity::Error, "conflicting_keys", key,
+                      fmt::format("contradicts model.{}, which is another spelling of it", other), "Keep one of them.");
     }
 
     void architecture(const char* name) { m_resolved.set("architectures", Json::Array{name}); }
 
     Index size(const char* key, Index fallback, Index most, const char* alias = nullptr) {
         const Index value = m_keys.whole(key, fallback, 1, most);
-        // transformers, too, lets the alias win.
-        return m_resolved.set(key, alias ? m_keys.whole(alias, value, 1, most) : value).integer();
+        const Index aliased = alias ? m_keys.whole(alias, value, 1, most) : value;
+        if (aliased != value && m_keys.given(key))
+            contradiction(key, alias);
+        return m_resolved.set(key, aliased).integer();
     }
 
     double number(const char* key, double fallback, NumberRange range = {}) {
@@ -104,80 +163,82 @@ private:
     }
 
     ConfigSection& m_keys;
+    const Json& m_own;
     Json& m_resolved;
 };
 
-/// The model's own keys, over those of its folder.
-Json modelDocument(ConfigSection& root, ModelConfig& model) {
-    Json given = root.raw("model");
-    if (given.isString())
-        given = Json::Object{{"pretrained", given}};
-    if (!given.isObject())
-        refuse("give the keys of a Hugging Face config.json, or the path of a model's folder");
-    if (given["pretrained"].isNull())
-        return given;
-    model.pretrained = given["pretrained"].string();
-    const fs::path file = model.pretrained / "config.json";
-    if (!fs::is_regular_file(file))
-        refuse("{} is no folder with a config.json; models are not downloaded", model.pretrained.string());
-    Json document = parseJson(readFile(file, 16 << 20), file.string());
-    document.object();
-    given.set("pretrained", Json());
-    mergeConfig(document, given);
-    return document;
+/// Keys that transformers reads for every model, and with which it would compute something else than we do.
+void rejectOtherVariants(ConfigSection& keys) {
+    keys.rejectUnless("is_causal", true, "a token attends only to earlier ones");
+    keys.reject(
+        {"attention_chunk_size", "per_layer_config", "pruned_heads", "is_encoder_decoder", "add_cross_attention"},
+        "this variant is not built in");
+    if (const std::vector<std::string> types = keys.texts("layer_types");
+        std::ranges::count(types, "full_attention") != std::ssize(types))
+        keys.report(Severity::Error, "unsupported_key", "layer_types",
+                    "would change the result: every layer has full attention");
+    keys.reject({"quantization_config"}, "quantized weights cannot be trained");
+    keys.reject({"num_local_experts", "num_experts"}, "experts are set in the config's moe section");
+    keys.reject({"transformers_weights"}, "the weights are read from the usual files");
+    if (!keys.raw("auto_map")["AutoModelForCausalLM"].isNull())
+        keys.report(Severity::Warning, "remote_code", "auto_map",
+                    "the model's own code is not run; it trains as transformers builds it without trust_remote_code");
 }
 
 /// What a config.json may hold that has no bearing on training. It goes into the checkpoint's config.json.
 void passOver(ConfigSection& keys) {
-    for (const char* key : {"architectures",
-                            "bos_token_id",
-                            "eos_token_id",
-                            "pad_token_id",
-                            "use_cache",
-                            "torch_dtype",
-                            "dtype",
-                            "transformers_version",
-                            "_name_or_path",
-                            "n_ctx",
-                            "reorder_and_upcast_attn",
-                            "pretraining_tp",
-                            "task_specific_params",
-                            "summary_type",
-                            "summary_use_proj",
-                            "summary_activation",
-                            "summary_proj_to_labels",
-                            "summary_first_dropout",
-                            "id2label",
-                            "label2id"})
-        keys.raw(key);
+    constexpr std::string_view common =
+        "architectures attn_implementation bos_token_id chunk_size_feed_forward cross_attention_hidden_size "
+        "decoder_start_token_id dtype eos_token_id finetuning_task id2label is_decoder is_llama_config label2id "
+        "n_ctx n_special name_or_path num_labels output_attentions output_hidden_states output_past pad_token_id "
+        "predict_special_tokens prefix pretraining_tp problem_type reorder_and_upcast_attn return_dict sep_token_id "
+        "summary_activation summary_first_dropout summary_proj_to_labels summary_type summary_use_proj "
+        "task_specific_params tf_legacy_loss tie_encoder_decoder tokenizer_class torch_dtype torchscript "
+        "transformers.js_config transformers_version unsloth_fixed unsloth_version use_bfloat16 use_cache";
+    constexpr std::string_view generation =
+        "bad_words_ids begin_suppress_tokens diversity_penalty do_sample early_stopping encoder_no_repeat_ngram_size "
+        "exponential_decay_length_penalty forced_bos_token_id forced_eos_token_id length_penalty max_length "
+        "min_length no_repeat_ngram_size num_beam_groups num_beams num_return_sequences output_scores "
+        "remove_invalid_values repetition_penalty return_dict_in_generate suppress_tokens temperature top_k top_p "
+        "typical_p";
+    for (const std::string_view names : {common, generation})
+        for (const std::string& key : split(names, ' '))
+            keys.raw(key);
 }
 
 } // namespace
 
 void readModel(ConfigSection& root, RunConfig& config, std::vector<Finding>& findings) {
     ModelConfig& model = config.model;
+    Json own = root.raw("model");
+    if (own.isString())
+        own = Json::Object{{"pretrained", own}};
     Json document = Json::Object{{"model_type", "gpt2"}};
     try {
-        document = modelDocument(root, model);
+        if (!own.isObject())
+            refuse("give the keys of a Hugging Face config.json, or the path of a model's folder");
+        if (!own["pretrained"].isNull())
+            model.pretrained = own["pretrained"].string();
+        document = own["pretrained"].isNull() ? own : readModelDocument(model.pretrained, own);
     } catch (const Error& error) {
         root.error("model", error.what());
     }
     model.huggingFace = document;
     ConfigSection keys(&document, "model", findings);
+    keys.raw("pretrained");
     if (!keys.given("model_type"))
         keys.error("model_type", "missing; choose gpt2 or llama");
     model.family = static_cast<ModelFamily>(keys.choice("model_type", {"gpt2", "llama"}));
     model.huggingFace.set("model_type", nameOf(model.family));
 
-    ModelReader reader(keys, model.huggingFace);
+    ModelReader reader(keys, own, model.huggingFace);
     model.family == ModelFamily::Gpt2 ? reader.readGpt2(model) : reader.readLlama(model);
     model.initializerRange = keys.number("initializer_range", model.initializerRange);
     config.activationCheckpointing = keys.flag("gradient_checkpointing", false);
-    keys.reject({"quantization_config"}, "quantized weights cannot be trained");
-    keys.reject({"num_local_experts", "num_experts"}, "experts are set in the config's moe section");
+    rejectOtherVariants(keys);
     passOver(keys);
-    if (model.pretrained.empty())
-        keys.finish();
+    keys.ignoreAllBut(own, unreadReason);
+    keys.finish();
 }
 
 void readMoe(ConfigSection& root, RunConfig& config) {
@@ -201,6 +262,8 @@ void readMoe(ConfigSection& root, RunConfig& config) {
         moe = {};
         return;
     }
+    // No shape shows it, so a checkpoint has to say it.
+    config.model.huggingFace.set("num_experts_per_tok", moe.topK);
     if (config.ranks % moe.epSize != 0 || moe.experts % moe.epSize != 0)
         keys.error("ep_size", fmt::format("{} must divide both the {} ranks and the {} experts", moe.epSize,
                                           config.ranks, moe.experts));

@@ -23,11 +23,14 @@ void readCommon(ConfigSection& params, OptimizerConfig& optimizer) {
             params.error("betas", "each must be at least 0 and below 1");
     }
     optimizer.epsilon = params.number("eps", optimizer.epsilon, {1e-30});
-    optimizer.weightDecay = params.number("weight_decay", 0);
+    // With torch_adam, DeepSpeed builds PyTorch's optimizer, and torch.optim.AdamW decays unless it is told not to.
+    const bool torchAdamW = optimizer.kind == OptimizerKind::AdamW && params.flag("torch_adam", false);
+    params.resolveAuto("weight_decay", 0.0);
+    optimizer.weightDecay = params.number("weight_decay", torchAdamW ? 0.01 : 0);
     params.reject({"amsgrad"}, "AMSGrad is not built in");
     params.reject({"maximize"}, "the loss is always minimized");
     params.reject({"max_grad_norm"}, "DeepSpeed refuses it too; use gradient_clipping");
-    params.ignore({"torch_adam", "fused", "foreach", "set_grad_none", "fp32_optimizer_states"},
+    params.ignore({"torch_adam", "fused", "foreach", "capturable", "set_grad_none", "fp32_optimizer_states"},
                   "the optimizer is always our fused one, with fp32 state");
     if (optimizer.compresses()) {
         optimizer.biasCorrection = false;
@@ -40,8 +43,6 @@ void readCommon(ConfigSection& params, OptimizerConfig& optimizer) {
 
 void readSpecific(ConfigSection& params, OptimizerConfig& optimizer) {
     using enum OptimizerKind;
-    if (optimizer.kind == Adam && params.flag("adam_w_mode", true))
-        optimizer.kind = AdamW;
     if (optimizer.kind == Lamb || optimizer.kind == OneBitLamb) {
         optimizer.maxCoeff = params.number("max_coeff", optimizer.maxCoeff);
         optimizer.minCoeff = params.number("min_coeff", optimizer.minCoeff, {0, optimizer.maxCoeff});
@@ -92,6 +93,16 @@ NamePatterns readPatterns(ConfigSection& keys, const std::vector<ParameterShape>
 
 GroupConfig readGroup(ConfigSection& keys, const RunConfig& config, const std::vector<ParameterShape>& parameters) {
     GroupConfig group{readPatterns(keys, parameters)};
+    const auto matches = [&](const ParameterShape& shape) { return group.parameters.matches(shape.name); };
+    const auto joins = [&](const ParameterShape& shape) {
+        return matches(shape) && std::ranges::none_of(config.optimizer.groups, [&](const GroupConfig& earlier) {
+                   return earlier.parameters.matches(shape.name);
+               });
+    };
+    if (std::ranges::any_of(parameters, matches) && std::ranges::none_of(parameters, joins))
+        keys.report(Severity::Error, "conflicting_keys", "params",
+                    "earlier groups take every parameter that it matches",
+                    "A parameter is in the first group that matches, so move this group up.");
     if (keys.given("lr"))
         group.learningRate = keys.number("lr", 0);
     if (keys.given("weight_decay"))
@@ -132,15 +143,47 @@ MaskConfig readMask(ConfigSection& keys, const std::vector<ParameterShape>& para
     return mask;
 }
 
-void checkFreeze(ConfigSection& params, const RunConfig& config) {
+void checkFreeze(ConfigSection& root, const RunConfig& config) {
     const OptimizerConfig& optimizer = config.optimizer;
+    const std::string key = std::string("optimizer.params.") + optimizer.freezeKey();
+    const Index warmup = config.scheduler.risingSteps();
+    const Index usual = usualFreezeStep(config.steps, warmup);
+    const std::string advice = usual < config.steps
+                                   ? fmt::format("Set it to {} or later, or shorten the warm-up.", usual)
+                                   : "Lower scheduler.params.warmup_num_steps, and freeze after the warm-up.";
     if (config.ranks == 1)
-        params.report(Severity::Note, "nothing_to_compress", "", "one rank sends nothing, so nothing is compressed");
-    if (optimizer.kind != OptimizerKind::ZeroOneAdam && optimizer.freezeStep > config.steps)
-        params.report(Severity::Warning, "never_compresses", "freeze_step",
-                      fmt::format("the run ends at step {}, before compression starts at step {}", config.steps,
-                                  optimizer.freezeStep),
-                      "A fifth of the steps is a usual choice.");
+        root.report(Severity::Note, "nothing_to_compress", "optimizer.params",
+                    "one rank sends nothing, so nothing is compressed");
+    if (optimizer.frozenFrom() <= config.steps && optimizer.frozenFrom() < warmup)
+        root.report(Severity::Error, "freeze_in_warmup", key,
+                    fmt::format("the variance would freeze at step {}, while the learning rate rises until step {}; "
+                                "the gradients outgrow such a variance, and training diverges",
+                                optimizer.frozenFrom(), warmup),
+                    advice);
+    else if (optimizer.kind != OptimizerKind::ZeroOneAdam && optimizer.freezeStep > config.steps)
+        root.report(Severity::Warning, "never_compresses", key,
+                    fmt::format("the run ends at step {}, before compression starts at step {}", config.steps,
+                                optimizer.freezeStep),
+                    usual < config.steps ? fmt::format("{} is a usual choice here.", usual) : advice);
+}
+
+/// Learning rates that the config states, and that the scheduler would not use.
+void rejectReplacedRates(ConfigSection& params, const RunConfig& config) {
+    const SchedulerConfig& scheduler = config.scheduler;
+    if (scheduler.kind == SchedulerKind::WarmupCosineLr) {
+        params.rejectUnless("warmup_max_lr", config.optimizer.learningRate,
+                            "WarmupCosineLR rises to the optimizer's lr");
+        params.rejectUnless("warmup_min_lr", scheduler.warmupMinRatio * config.optimizer.learningRate,
+                            "WarmupCosineLR starts from warmup_min_ratio");
+    } else {
+        params.reject({"warmup_min_ratio"}, "this scheduler starts from warmup_min_lr");
+    }
+    for (const GroupConfig& group : config.optimizer.groups)
+        if (scheduler.warmupMaxLr && group.learningRate && group.learningRate != scheduler.warmupMaxLr)
+            params.report(Severity::Error, "conflicting_keys", "warmup_max_lr",
+                          fmt::format("{} would replace the lr of {} that the group of {} has", *scheduler.warmupMaxLr,
+                                      *group.learningRate, join(group.parameters.patterns, ", ")),
+                          "Groups keep their own lr with WarmupCosineLR, or with WarmupLR without warmup_max_lr.");
 }
 
 } // namespace
@@ -162,6 +205,8 @@ void readOptimizer(ConfigSection& root, RunConfig& config) {
     optimizer.kind = static_cast<OptimizerKind>(
         keys.choice("type", {"Adam", "AdamW", "Lamb", "OneBitAdam", "OneBitLamb", "ZeroOneAdam"}, 1));
     ConfigSection params = keys.section("params");
+    if (optimizer.kind == OptimizerKind::Adam && params.flag("adam_w_mode", true))
+        optimizer.kind = OptimizerKind::AdamW;
     readCommon(params, optimizer);
     readSpecific(params, optimizer);
     readBackend(params, config);
@@ -174,7 +219,6 @@ void readOptimizer(ConfigSection& root, RunConfig& config) {
         for (ConfigSection& mask : keys.sections("exp_avg_mask"))
             optimizer.masks.push_back(readMask(mask, parameters));
         optimizer.autoMask = keys.flag("auto_mask", true);
-        checkFreeze(params, config);
     }
     keys.ignore({"exp_avg_mask", "auto_mask"}, "only compressed momentum is masked");
     keys.ignore({"legacy_fusion"}, "the optimizer is always our fused one");
@@ -211,6 +255,7 @@ void readScheduler(ConfigSection& root, RunConfig& config) {
                                           given ? "" : "its default of ", *scheduler.warmupMaxLr,
                                           config.optimizer.learningRate));
         }
+        rejectReplacedRates(params, config);
         params.rejectUnless("last_batch_iteration", -1, "the schedule's position comes from the checkpoint");
         params.ignore({"total_num_steps", "warmup_min_ratio", "cos_min_ratio", "warmup_min_lr", "warmup_max_lr"},
                       "it belongs to another scheduler");
@@ -221,6 +266,8 @@ void readScheduler(ConfigSection& root, RunConfig& config) {
                           fmt::format("the run ends at step {}, within the warm-up of {} steps", config.steps,
                                       scheduler.warmupNumSteps));
     }
+    if (config.optimizer.compresses())
+        checkFreeze(root, config);
     if (config.optimizer.compresses() && !scheduler.linearWarmup)
         params.report(Severity::Warning, "steep_warmup", "warmup_type",
                       fmt::format("1-bit optimizers have no bias correction, so with {} their first updates are too "

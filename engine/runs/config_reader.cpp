@@ -33,7 +33,9 @@ void readData(ConfigSection& root, RunConfig& config) {
     if (data.sequenceLength > config.model.positions)
         keys.error("sequence_length", fmt::format("{} is more than the model's {} positions", data.sequenceLength,
                                                   config.model.positions));
-    data.tokenBytes = 2 << keys.choice("dtype", {"uint16", "uint32"}, config.model.vocabulary > 65'536 ? 1 : 0);
+    constexpr int widths[] = {1, 2, 4, 4, 8, 8};
+    data.tokenBytes = widths[keys.choice("dtype", {"uint8", "uint16", "uint32", "int32", "uint64", "int64"},
+                                         config.model.vocabulary > 65'536 ? 2 : 1)];
     data.validationInterval = keys.whole("validation_interval", std::max<Index>(10, config.steps / 10), 0);
     data.validationSequences = keys.whole("validation_sequences", data.validationSequences, 1);
     keys.finish();
@@ -74,13 +76,20 @@ void readBatch(ConfigSection& root, RunConfig& config) {
     root.resolveAuto(accumulationKey, accumulation);
 }
 
-void readLossScale(ConfigSection& fp16, LossScaleConfig& scale) {
+void readLossScale(ConfigSection& fp16, RunConfig& config) {
+    LossScaleConfig& scale = config.lossScale;
     scale.fixed = fp16.number("loss_scale", 0);
     scale.initialPower = static_cast<int>(fp16.whole("initial_scale_power", scale.initialPower, 0, 100));
     scale.window = fp16.whole("loss_scale_window", scale.window, 1);
     scale.hysteresis = static_cast<int>(fp16.whole("hysteresis", scale.hysteresis, 0));
     scale.consecutiveHysteresis = fp16.flag("consecutive_hysteresis", false);
     scale.minimum = fp16.number("min_loss_scale", scale.minimum, {1e-30});
+    if (config.zero.stage > 0)
+        return;
+    if (config.precision == Precision::Fp16 && fp16.given("hysteresis") && scale.hysteresis > 1)
+        fp16.report(Severity::Note, "ignored_key", "hysteresis",
+                    "ignored: without ZeRO, DeepSpeed halves the scale at every overflow");
+    scale.hysteresis = 1;
 }
 
 Precision precisionNamed(ConfigSection& keys, std::string_view key, Precision fallback) {
@@ -95,13 +104,20 @@ void readPrecision(ConfigSection& root, RunConfig& config) {
     if (useFp16 && useBf16)
         bf16.error("enabled", "fp16 is enabled too; choose one");
     config.precision = useFp16 ? Precision::Fp16 : useBf16 ? Precision::Bf16 : Precision::Fp32;
-    readLossScale(fp16, config.lossScale);
+    if (root.given("bf16") && root.raw("bfloat16")["enabled"] == Json(!useBf16))
+        root.report(Severity::Error, "conflicting_keys", "bfloat16", "contradicts bf16, which is its newer name",
+                    "Keep one of them.");
+    readLossScale(fp16, config);
     fp16.reject({"fp16_master_weights_and_grads"}, "masters are always fp32");
     fp16.ignore({"auto_cast"}, "the inputs are token ids");
+    fp16.ignore({"opt_level", "fp16_opt_level"}, "it belongs to Apex");
     fp16.finish();
     bf16.reject({"bf16_master_weights_and_grads", "bf16_optimizer_states"}, "masters and moments are always fp32");
     bf16.ignore({"immediate_grad_update"}, "it only tunes DeepSpeed's own code");
-    bf16.reject({"check_overflow", "check_grad_overflow"}, "only fp16 skips steps");
+    config.checkGradOverflow = bf16.flag("check_grad_overflow", bf16.flag("check_overflow", true));
+    bf16.ignore({"loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "consecutive_hysteresis",
+                 "min_loss_scale", "auto_cast"},
+                "it belongs to fp16");
     bf16.finish();
 
     ConfigSection types = root.section("data_types");
@@ -141,9 +157,21 @@ void passOverZeroKeys(ConfigSection& keys) {
                  "zero_hpz_partition_size",
                  "mics_shard_size",
                  "mics_hierarchical_params_gather",
-                 "pipeline_loading_checkpoint"},
+                 "pipeline_loading_checkpoint",
+                 "save_muon_momentum_buffer_in_memory",
+                 "max_live_parameters",
+                 "max_reuse_distance",
+                 "model_persistence_threshold",
+                 "module_granularity_threshold",
+                 "use_all_reduce_for_fetch_params",
+                 "allgather_sequential",
+                 "allgather_size",
+                 "max_elements_per_comm",
+                 "find_unused_parameters",
+                 "grad_hooks"},
                 "it only tunes DeepSpeed's own code");
-    keys.ignore({"stage3_gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save"},
+    keys.ignore({"stage3_gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save",
+                 "gather_16bit_weights_on_model_save"},
                 "`shardscope merge` makes whole weights from any checkpoint");
     keys.ignore({"elastic_checkpoint"}, "any checkpoint resumes on any number of ranks");
     keys.rejectUnless("load_from_fp32_weights", true, "resuming always loads the fp32 masters");
@@ -170,9 +198,12 @@ void readZero(ConfigSection& root, RunConfig& config) {
     zero.allgatherBucketSize = keys.whole("allgather_bucket_size", zero.allgatherBucketSize, 1, maxElements);
     zero.overlapComm = keys.flag("overlap_comm", zero.overlapComm);
     zero.subGroupSize = keys.whole("sub_group_size", zero.subGroupSize, 1, maxElements);
-    zero.prefetchBucketSize = keys.whole("stage3_prefetch_bucket_size", zero.prefetchBucketSize, 0, maxElements);
-    zero.paramPersistenceThreshold =
-        keys.whole("stage3_param_persistence_threshold", zero.paramPersistenceThreshold, 0, maxElements);
+    // DeepSpeed takes these with or without the prefix.
+    const auto stage3 = [&](const std::string& key, Index usual) {
+        return keys.whole("stage3_" + key, keys.whole(key, usual, 0, maxElements), 0, maxElements);
+    };
+    zero.prefetchBucketSize = stage3("prefetch_bucket_size", zero.prefetchBucketSize);
+    zero.paramPersistenceThreshold = stage3("param_persistence_threshold", zero.paramPersistenceThreshold);
     passOverZeroKeys(keys);
     keys.finish();
 }
@@ -207,8 +238,10 @@ void passOverRootKeys(ConfigSection& root) {
     root.ignore({"zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "disable_allgather", "allgather_size",
                  "prescale_gradients", "gradient_predivide_factor", "sparse_gradients", "aio", "graph_harvesting",
                  "compile", "checkpoint", "nebula", "vocabulary_size", "dataloader_drop_last",
-                 "seq_parallel_communication_data_type", "use_data_before_expert_parallelism"},
+                 "seq_parallel_communication_data_type", "use_data_before_expert_parallelism", "datastates",
+                 "managed_gradient_accumulation", "use_node_local_storage"},
                 "it only tunes DeepSpeed's own code");
+    root.ignore({"data_parallel_size"}, "--ranks sets it");
     root.rejectUnless("gradient_allreduce_op", "mean", "gradients are always averaged");
     root.reject({"fp32_allreduce"}, "set data_types.grad_accum_dtype to fp32 instead");
     root.reject({"sparse_attention", "progressive_layer_drop", "curriculum_learning", "data_efficiency",
@@ -283,8 +316,8 @@ CheckedConfig checkConfig(const Json& document, int ranks, DeviceChoice device) 
     readBatch(root, config);
     readOptimizer(root, config);
     readScheduler(root, config);
-    readPrecision(root, config);
     readZero(root, config);
+    readPrecision(root, config);
     readActivationCheckpointing(root, config);
     config.gradientClipping = root.number("gradient_clipping", 1);
     readTensorBoard(root, config);
@@ -293,6 +326,18 @@ CheckedConfig checkConfig(const Json& document, int ranks, DeviceChoice device) 
     checkCombinations(root, config);
     config.deepspeed = deepspeedPart(std::move(resolved));
     return checked;
+}
+
+CheckedConfig checkModelFolder(const fs::path& folder) {
+    CheckedConfig checked;
+    Json document = Json::Object{{"model", folder.string()}};
+    ConfigSection root(&document, "", checked.findings);
+    readModel(root, checked.config, checked.findings);
+    return checked;
+}
+
+bool spoilsConfig(const Finding& finding) {
+    return finding.severity == Severity::Error && (finding.code == "bad_value" || finding.code == "bad_combination");
 }
 
 bool hasErrors(const std::vector<Finding>& findings) {

@@ -15,6 +15,12 @@ struct CheckedConfig {
 /// pretrained model's config.json.
 CheckedConfig checkConfig(const Json& document, int ranks, DeviceChoice device = DeviceChoice::Cpu);
 
+/// The model that a folder's config.json describes; the rest of the config keeps its defaults.
+CheckedConfig checkModelFolder(const fs::path& folder);
+
+/// An error after which the config lacks a value, or has values that do not fit together. After any other, it still
+/// describes the run well enough to predict its memory and draw its partitions.
+bool spoilsConfig(const Finding& finding);
 bool hasErrors(const std::vector<Finding>& findings);
 /// Refuses, with every error and its advice, if there is one.
 void refuseErrors(const std::vector<Finding>& findings);

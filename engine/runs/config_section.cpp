@@ -15,6 +15,12 @@ bool isOff(const Json& value) {
     return value.isNull() || value == Json(false) || value == Json("auto") || (value.isNumber() && value.number() == 0);
 }
 
+/// JSON has no comments, so people keep remarks under keys such as these.
+bool isRemark(std::string_view key) {
+    constexpr std::string_view beginnings[] = {"_", "#", "//", "$", "comment", "description", "note", "remark"};
+    return std::ranges::any_of(beginnings, [&](std::string_view beginning) { return key.starts_with(beginning); });
+}
+
 std::size_t editDistance(std::string_view a, std::string_view b) {
     std::vector<std::size_t> row(b.size() + 1);
     std::iota(row.begin(), row.end(), 0);
@@ -181,17 +187,26 @@ void ConfigSection::error(std::string_view key, std::string_view message, std::s
     report(Severity::Error, "bad_value", key, message, std::move(advice));
 }
 
+void ConfigSection::ignoreAllBut(const Json& own, std::string_view reason) {
+    if (!m_object)
+        return;
+    for (const auto& [key, value] : m_object->object())
+        if (!own.find(key) && !isRemark(key))
+            ignore({key}, reason);
+}
+
 void ConfigSection::finish() {
     if (!m_object)
         return;
     for (const auto& [key, value] : m_object->object()) {
-        if (m_known.contains(key) || value.isNull())
+        if (m_known.contains(key) || value.isNull() || isRemark(key))
             continue;
         const auto distance = [name = lowerCase(key)](const std::string& known) { return editDistance(name, known); };
         const auto nearest = std::ranges::min_element(m_known, {}, distance);
         const bool close = nearest != m_known.end() && distance(*nearest) <= std::min<std::size_t>(2, key.size() / 3);
-        report(Severity::Warning, "unknown_key", key, "ignored: no such key is known here",
-               close ? fmt::format("Did you mean {}?", *nearest) : "");
+        report(Severity::Error, "unknown_key", key, "no such key is known here",
+               close ? fmt::format("Did you mean {}?", *nearest)
+                     : "Correct or remove it, or start its name with _ to keep it as a remark.");
     }
 }
 

@@ -54,7 +54,9 @@ public:
     void report(Severity severity, std::string code, std::string_view key, std::string_view message,
                 std::string advice = {});
     void error(std::string_view key, std::string_view message, std::string advice = {});
-    /// Warns of every key that nothing has asked for.
+    /// Ignores the keys that nothing has asked for, except the members of `own`.
+    void ignoreAllBut(const Json& own, std::string_view reason);
+    /// Every key that nothing has asked for is an error, unless it is a remark such as "_comment".
     void finish();
 
 private:

@@ -11,6 +11,7 @@
 //   attempts/N/supervisor.json       who watches the ranks
 //   attempts/N/outcome.json          how it ended
 //   attempts/N/superseded/           checkpoints of later steps than the one that this attempt resumed
+//   attempts/N/diverged/             its last checkpoint, if that gave no finite loss
 
 #include "engine/runs/config.h"
 #include "engine/runs/events.h"

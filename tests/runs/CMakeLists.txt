@@ -2,6 +2,7 @@ shardscope_library(shardscope_run_fixtures LAYER app SOURCES run_fixtures.cpp PU
 set(libraries shardscope_run_fixtures shardscope_launcher)
 
 shardscope_test(test_run_config SOURCES test_run_config.cpp LIBRARIES ${libraries})
+shardscope_test(test_run_inputs SOURCES test_run_inputs.cpp LIBRARIES ${libraries})
 shardscope_test(test_run_watch SOURCES test_run_watch.cpp LIBRARIES ${libraries} PROGRAMS shardscope)
 if(TARGET shardscope-worker)
   shardscope_test(test_launch SOURCES test_launch.cpp LIBRARIES ${libraries} PROGRAMS shardscope shardscope-worker)

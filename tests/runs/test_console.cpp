@@ -117,7 +117,7 @@ private slots:
         driver.choose("zero_optimization.stage", "1: optimizer");
         driver.choose("model.model_type", "Llama");
         VERIFY_CONTAINS(configText(driver), "\"hidden_size\": 96");
-        QCOMPARE(driver.find<QLineEdit>("optimizer.params.freeze_step")->text(), "80");
+        QCOMPARE(driver.find<QLineEdit>("optimizer.params.freeze_step")->text(), "100"); // after the warm-up
         QCOMPARE(driver.find<BarChart>("predicted_stages")->rows().size(), 2U);
         driver.click("show_partitions");
         QCOMPARE(driver.window.currentPage()->objectName(), "partitions");

@@ -64,7 +64,9 @@ private slots:
             for (const char* key : {"model", "data", "steps"})
                 document.set(key, ours[key]);
             const CheckedConfig checked = checkConfig(document, 2);
-            QVERIFY2(!hasErrors(checked.findings), (entry.path().string() + textOf(checked.findings)).c_str());
+            // This one spells cuda_aware as DeepSpeed refuses it, and freezes at step 2 of a warm-up of 5,000.
+            const bool faulty = entry.path().filename() == "1bit_deepspeed.json";
+            QVERIFY2(hasErrors(checked.findings) == faulty, (entry.path().string() + textOf(checked.findings)).c_str());
             for (const auto& [key, value] : flattenConfig(document))
                 if (key.find("offload_optimizer") != std::string::npos)
                     VERIFY_CONTAINS(textOf(checked.findings), "offload_optimizer: ignored");
@@ -96,8 +98,26 @@ private slots:
         add("steps=1.5", "error bad_value: steps");
         add("model.n_head=3", "3 heads do not divide");
         add("data.sequence_length=32", "more than the model's 31 positions");
-        add("gradient_cliping=1", "warning unknown_key: gradient_cliping: ignored: no such key is known here Did you "
-                                  "mean gradient_clipping?");
+        add("gradient_cliping=1", "error unknown_key: gradient_cliping: no such key is known here Did you mean "
+                                  "gradient_clipping?");
+        for (const std::string key :
+             {"learning_rate", "model.n_heads", "data.validaton", "optimizer.param", "optimizer.params.weight-decay",
+              "scheduler.params.warmup_steps", "fp16.enable", "zero_optimization.Stage", "moe.topk"})
+            add((key + "=1").c_str(), ("error unknown_key: " + key).c_str());
+        add("bf16.enabled=false bfloat16.enabled=true", "error conflicting_keys: bfloat16");
+        add("scheduler.type=WarmupCosineLR scheduler.params.warmup_max_lr=0.5", "rises to the optimizer's lr");
+        add("scheduler.params.warmup_min_ratio=0.5", "error unsupported_key: scheduler.params.warmup_min_ratio");
+        add(R"(scheduler.params.warmup_max_lr=0.01 optimizer.param_groups=[{"params":"*.bias","lr":1}])",
+            "error conflicting_keys: scheduler.params.warmup_max_lr: 0.01 would replace the lr of 1");
+        add(R"(optimizer.param_groups=[{"params":"*"},{"params":"*.bias","lr":1}])",
+            "error conflicting_keys: optimizer.param_groups.1.params");
+        add("optimizer.type=OneBitLamb zero_optimization.stage=0 optimizer.params.freeze_step=3",
+            "error freeze_in_warmup: optimizer.params.freeze_step: the variance would freeze at step 3");
+        add("optimizer.type=ZeroOneAdam optimizer.params.var_freeze_step=5 scheduler.params.warmup_num_steps=9",
+            "Set it to 9 or later");
+        add("optimizer.type=OneBitAdam optimizer.params.freeze_step=5 scheduler.params.warmup_num_steps=null",
+            "Lower scheduler.params.warmup_num_steps");
+        add("optimizer.type=OneBitAdam scheduler.params.warmup_num_steps=9", "9 is a usual choice here");
         add("optimizer.type=OneBitAdam zero_optimization.stage=0 scheduler.params.warmup_type=null",
             "warning steep_warmup");
         add("optimizer.type=OneBitAdam zero_optimization.stage=0", "warning never_compresses");
@@ -110,6 +130,36 @@ private slots:
         QFETCH(QByteArray, expected);
         QCOMPARE(textOf(check({}).findings), "");
         VERIFY_CONTAINS(textOf(check(wordsOf(assignments)).findings), expected.toStdString());
+    }
+
+    void acceptsWhatCannotChangeTheResult() {
+        for (const char* assignments :
+             {"_comment=mine optimizer.params._why=tuned //=old $schema=x", "bf16.loss_scale=0 fp16.opt_level=O2",
+              "zero_optimization.max_live_parameters=1e9 managed_gradient_accumulation=true",
+              "scheduler.type=WarmupCosineLR scheduler.params.warmup_max_lr=auto scheduler.params.warmup_min_lr=0",
+              "optimizer.type=OneBitAdam zero_optimization.stage=0 optimizer.params.freeze_step=4"}) {
+            const CheckedConfig checked = check(wordsOf(assignments));
+            QVERIFY2(!hasErrors(checked.findings), textOf(checked.findings).c_str());
+        }
+        QCOMPARE(check({"zero_optimization.param_persistence_threshold=7"}).config.zero.paramPersistenceThreshold, 7);
+    }
+
+    void takesDeepSpeedsDefaults() {
+        const auto decayOf = [](const char* assignments) {
+            return check(wordsOf(assignments)).config.optimizer.weightDecay;
+        };
+        QCOMPARE(decayOf(""), 0.0);
+        QCOMPARE(decayOf("optimizer.params.torch_adam=true"), 0.01);
+        QCOMPARE(decayOf("optimizer.params.torch_adam=true optimizer.type=Adam"), 0.01);
+        QCOMPARE(decayOf("optimizer.params.torch_adam=true optimizer.type=Adam optimizer.params.adam_w_mode=false"),
+                 0.0);
+        QCOMPARE(decayOf("optimizer.params.torch_adam=true optimizer.params.weight_decay=auto"), 0.0);
+        QCOMPARE(check({"fp16.enabled=true"}).config.lossScale.hysteresis, 2);
+        QCOMPARE(
+            check({"fp16.enabled=true", "fp16.hysteresis=3", "zero_optimization.stage=0"}).config.lossScale.hysteresis,
+            1);
+        QVERIFY(check({"bf16.enabled=true"}).config.checkGradOverflow);
+        QVERIFY(!check({"bf16.enabled=true", "bf16.check_grad_overflow=false"}).config.checkGradOverflow);
     }
 
     void derivesTheBatchAsDeepSpeedDoes() {
@@ -223,24 +273,6 @@ private slots:
         QVERIFY(findings.empty());
         checkMemory(plan, 2500, findings);
         VERIFY_CONTAINS(textOf(findings), "ZeRO stage 2 would need");
-    }
-
-    void checksTheData() {
-        const Scratch scratch;
-        const auto findingsOn = [&](const char* name, const std::string& content) {
-            if (!content.empty())
-                replaceFile(scratch / name, content);
-            std::vector<Finding> findings;
-            checkData(check({"data.train=" + (scratch / name).string()}).config, findings);
-            return textOf(findings);
-        };
-        VERIFY_CONTAINS(findingsOn("absent.txt", ""), "error bad_data: data.train: cannot open");
-        VERIFY_CONTAINS(findingsOn("short.txt", "too short"), "short.txt has 9 tokens");
-        VERIFY_CONTAINS(findingsOn("odd.bin", std::string(1001, '\0')), "no whole number of 2-byte ids");
-        VERIFY_CONTAINS(findingsOn("large.bin", std::string(1000, '\1')), "holds the token 257");
-        VERIFY_CONTAINS(findingsOn("packed.gz", std::string(1000, '\0')), "does not look like UTF-8 text");
-        VERIFY_CONTAINS(findingsOn("text.npy", std::string(1000, 'a')), "is no NumPy file");
-        QCOMPARE(findingsOn("fine.bin", std::string(1000, '\0')), "");
     }
 
     void readsHostFiles() {

@@ -232,6 +232,19 @@ private slots:
         QCOMPARE(report.traffic->breakEvenSpeed, 25'000 / 0.5);
     }
 
+    void anOlderRunWithKeysThatAreNowRefusedKeepsItsPrediction() {
+        const Scratch scratch;
+        ScriptedRun script(scratch / "run");
+        script.beginAttempt(tinyConfig({"optimizer.type=OneBitAdam", "zero_optimization.stage=0",
+                                        "optimizer.params.freeze_step=2", "gradient_cliping=1"}),
+                            2);
+        script.record(0, {StepEvent{.step = 1}, StepEvent{.step = 2, .compressed = true, .bytesSent = 280}});
+        Task task;
+        const CompressionReport report = reportOnCompression({.run = scratch / "run"}, task);
+        QCOMPARE(report.traffic.value().plainPerStep, 25'280);
+        VERIFY_CONTAINS(report.advice->advice, "Set freeze_step to 4 or later");
+    }
+
     void readsTheErrorsOfDeepSpeedsOneBitCheckpoint() {
         Task task;
         const CompressionReport report =

@@ -170,6 +170,15 @@ private slots:
         QCOMPARE(std::ranges::min(batches.validation(0, 6)), 950);
     }
 
+    void aByteOrderMarkIsNoPartOfTheText() {
+        const Scratch scratch;
+        replaceFile(scratch / "text.txt", "\xEF\xBB\xBFhi");
+        const TokenFile file(scratch / "text.txt", 2, 256);
+        std::vector<Index> ids(file.size());
+        file.read(0, ids);
+        QCOMPARE(ids, (std::vector<Index>{'h', 'i'}));
+    }
+
     void unusableTokenFilesAreRefusedWithTheCause() {
         const Scratch scratch;
         const auto errorWith = [&](const std::string& content) {

@@ -1,5 +1,6 @@
 #include "views/console/config_form.h"
 
+#include "engine/runs/config.h"
 #include "engine/runs/config_text.h"
 #include "engine/support/text.h"
 #include "views/common/paths.h"
@@ -224,8 +225,11 @@ ConfigForm::Edits ConfigForm::changeOptimizer(int chosen) const {
     const Json& steps = value("steps");
     Json freeze =
         value(optimizer() == zeroOneAdam ? "optimizer.params.var_freeze_step" : "optimizer.params.freeze_step");
+    const Json& warmup = value("scheduler.params.warmup_num_steps");
+    // "auto" is a tenth of the steps, which ends before the usual freeze.
+    const Index unstated = warmup.isNull() && !value("scheduler").isNull() ? SchedulerConfig().warmupNumSteps : 0;
     if (freeze.isNull() && steps.isInteger())
-        freeze = std::max<Index>(2, steps.integer() / 5);
+        freeze = usualFreezeStep(steps.integer(), warmup.isInteger() ? warmup.integer() : unstated);
     return {{"optimizer.type", optimizerTypes[static_cast<std::size_t>(chosen)]},
             {"optimizer.params.freeze_step", chosen >= firstCompressing && chosen != zeroOneAdam ? freeze : Json()},
             {"optimizer.params.var_freeze_step", chosen == zeroOneAdam ? freeze : Json()}};

@@ -13,9 +13,10 @@ namespace {
 RunConfig shapingConfigOf(const PlannedRun& run) {
     CheckedConfig checked = checkConfig(run.config, run.ranks);
     std::erase_if(checked.findings, [](const Finding& finding) {
-        return std::ranges::none_of(
-            std::initializer_list<const char*>{"model", "moe", "zero_", "optimizer", "bf16", "fp16"},
-            [&](const char* key) { return finding.message.starts_with(key); });
+        return finding.code == "freeze_in_warmup" ||
+               std::ranges::none_of(
+                   std::initializer_list<const char*>{"model", "moe", "zero_", "optimizer", "bf16", "fp16"},
+                   [&](const char* key) { return finding.message.starts_with(key); });
     });
     refuseErrors(checked.findings);
     return std::move(checked.config);

@@ -9,7 +9,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 
 namespace shardscope {
 namespace {
@@ -47,63 +46,6 @@ DeviceReport askWorker() {
     return {.problem = fmt::format("shardscope-worker --devices {}: {}",
                                    output.status ? output.status->description() : "did not answer",
                                    trimmed(output.text).substr(0, 500))};
-}
-
-Index largestId(std::string_view bytes, std::size_t width) {
-    std::uint32_t largest = 0;
-    for (std::size_t at = 0; at + width <= bytes.size(); at += width) {
-        std::uint32_t id = 0;
-        std::memcpy(&id, bytes.data() + at, width);
-        largest = std::max(largest, id);
-    }
-    return largest;
-}
-
-/// Reads its first MiB only; the worker checks each id that it uses.
-void checkDataFile(const RunConfig& config, std::string_view key, const fs::path& path, Index shares,
-                   std::vector<Finding>& findings) {
-    const auto report = [&](Severity severity, const std::string& message, std::string advice = {}) {
-        findings.push_back({severity, "bad_data", fmt::format("data.{}: {}", key, message), std::move(advice)});
-    };
-    std::string head;
-    Index size = 0;
-    try {
-        const FileHandle file = FileHandle::openToRead(path);
-        size = file.stamp().size;
-        head = file.readAt(0, std::min<Index>(size, 1 << 20));
-    } catch (const Error& error) {
-        return report(Severity::Error, error.what());
-    }
-    const std::string name = path.filename().string();
-    const std::string extension = lowerCase(path.extension().string());
-    if (extension == ".npy") {
-        if (!head.starts_with("\x93NUMPY"))
-            report(Severity::Error, name + " is no NumPy file");
-        return;
-    }
-    const bool isText = extension != ".bin";
-    const Index width = isText ? 1 : config.data.tokenBytes;
-    const Index needed = shares * (config.data.sequenceLength + 1);
-    if (size % width != 0)
-        report(Severity::Error,
-               fmt::format("{} has {} bytes, which is no whole number of {}-byte ids", name, size, width),
-               "data.dtype says whether they are uint16 or uint32.");
-    else if (size / width < needed)
-        report(Severity::Error,
-               fmt::format("{} has {}, and sequences of {} need at least {}{}", name, counted(size / width, "token"),
-                           config.data.sequenceLength, formatCount(needed),
-                           shares > 1 ? ", as a twentieth is held out for validation" : ""));
-    else if (const Index id = largestId(head, static_cast<std::size_t>(width)); id >= config.model.vocabulary)
-        report(Severity::Error,
-               fmt::format("{} holds the token {}, beyond the vocabulary of {}", name, id, config.model.vocabulary),
-               isText ? "Text is read as bytes, so vocab_size should be 256."
-                      : "Check vocab_size, and whether data.dtype is uint16 or uint32.");
-    else if (isText && head.find('\0') != std::string::npos)
-        report(Severity::Warning, name + " does not look like UTF-8 text, but is read as such, byte by byte",
-               "Unpack or convert it; files of token ids end in .bin or .npy.");
-    else if (isText && !config.model.pretrained.empty() && config.model.vocabulary > 256)
-        report(Severity::Warning, name + " is read as bytes, which are not the pretrained model's tokens",
-               "Tokenize it into a .bin or .npy file with the model's tokenizer.");
 }
 
 } // namespace
@@ -197,14 +139,6 @@ void checkPrograms(bool slurm, std::vector<Finding>& findings) {
     if (!slurm && !findMpirun())
         findings.push_back({Severity::Error, "no_mpirun", "Open MPI's mpirun is not on PATH",
                             "Install openmpi-bin, or load your cluster's Open MPI module."});
-}
-
-void checkData(const RunConfig& config, std::vector<Finding>& findings) {
-    const DataConfig& data = config.data;
-    if (!data.train.empty())
-        checkDataFile(config, "train", data.train, data.validation.empty() ? 20 : 1, findings);
-    if (!data.validation.empty())
-        checkDataFile(config, "validation", data.validation, 1, findings);
 }
 
 void checkDisk(const RunConfig& config, const RunPlan& plan, std::vector<Finding>& findings) {

@@ -22,7 +22,11 @@ void checkMemory(const RunPlan& plan, Index bytesPerRank, std::vector<Finding>& 
 Index hostMemoryPerRank(int ranks);
 
 void checkPrograms(bool slurm, std::vector<Finding>& findings);
+/// Reads a sample of each file; the worker checks every id that it uses.
 void checkData(const RunConfig& config, std::vector<Finding>& findings);
+/// `trainedOn` is the last attempt's training data, or empty.
+void checkResumedData(const RunConfig& config, const fs::path& checkpoint, const fs::path& trainedOn,
+                      std::vector<Finding>& findings);
 void checkDisk(const RunConfig& config, const RunPlan& plan, std::vector<Finding>& findings);
 
 } // namespace shardscope

@@ -1,13 +1,14 @@
 #include "engine/runs/launch/resume.h"
 
+#include "engine/analysis/latest.h"
 #include "engine/checkpoint/open.h"
+#include "engine/checkpoint/tensor_reader.h"
 #include "engine/runs/config_document.h"
-#include "engine/runs/model_shapes.h"
+#include "engine/runs/launch/model_match.h"
 #include "engine/support/text.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 namespace shardscope {
@@ -35,60 +36,103 @@ std::vector<fs::path> laterCheckpoints(const RunFolder& run, const fs::path& res
     return later;
 }
 
-Layout openWhole(const fs::path& path) {
+/// Reads all of a small checkpoint, and the same share of every tensor of a large one. The ranks check the rest.
+void requireFinite(const Layout& layout) {
+    constexpr double budget = 1 << 24;
+    constexpr Index least = 256;
+    std::vector<Values> contents;
+    double total = 0;
+    for (const Tensor& tensor : layout.tensors)
+        for (const Content& content : tensor.contents)
+            if (tensor.kind != TensorKind::Buffer && !role::isCompressionState(content.role)) {
+                contents.push_back({tensor, content});
+                total += static_cast<double>(elementsOf(tensor.shape));
+            }
+    SourceFiles files(layout);
+    TensorReader reader(files);
+    std::vector<float> sample;
+    for (const Values& values : contents) {
+        const Index size = elementsOf(values.tensor.shape);
+        const auto share = static_cast<Index>(static_cast<double>(size) * budget / std::max(total, budget));
+        sample.resize(std::min(size, std::max(share, least)));
+        reader.read(values, {0, std::ssize(sample)}, sample.data());
+        if (!std::ranges::all_of(sample, [](float value) { return std::isfinite(value); }))
+            refuse("the {} of {} in {} holds NaN or infinity", values.content.role, values.tensor.name,
+                   layout.folder.string());
+    }
+}
+
+Layout openSound(const fs::path& path) {
     Layout layout = openCheckpoint(path);
     requireWhole(layout);
+    requireFinite(layout);
     return layout;
 }
 
-std::optional<Layout> newestWhole(const RunFolder& run, std::vector<Finding>& findings) {
-    const std::map<Index, fs::path> saved = savedCheckpoints(run);
-    for (auto checkpoint = saved.rbegin(); checkpoint != saved.rend(); ++checkpoint) {
-        try {
-            return openWhole(checkpoint->second);
-        } catch (const Error& error) {
-            findings.push_back({Severity::Warning, "damaged_checkpoint",
-                                fmt::format("resume: passing over step {}: {}", checkpoint->first, error.what())});
-        }
-    }
-    if (!saved.empty())
-        refuse("resume: no checkpoint in {} is whole", run.checkpoints().string());
-    return std::nullopt;
+/// A checkpoint to try, and its step as far as that is known before it is opened.
+struct Candidate {
+    fs::path path;
+    Index step = 0;
+};
+
+/// Newest first. Until a run has saved beyond the checkpoint that it last started from, that one is its newest.
+std::vector<Candidate> candidatesOf(const RunFolder& run) {
+    std::map<Index, fs::path> saved = savedCheckpoints(run);
+    if (run.attemptCount() > 0)
+        if (const Attempt last = run.lastAttempt();
+            !last.resume.empty() && (saved.empty() || saved.rbegin()->first < last.resumeStep))
+            saved.emplace(last.resumeStep, last.resume);
+    std::vector<Candidate> candidates;
+    for (auto checkpoint = saved.rbegin(); checkpoint != saved.rend(); ++checkpoint)
+        candidates.push_back({checkpoint->second, checkpoint->first});
+    return candidates;
 }
 
-void requireSameModel(const Layout& layout, const RunConfig& config) {
-    std::map<std::string_view, const Tensor*> tensors;
-    for (const Tensor& tensor : layout.tensors) {
-        tensors.emplace(tensor.name, &tensor);
-        for (const std::string& alias : tensor.aliases)
-            tensors.emplace(alias, &tensor);
-    }
-    std::vector<std::string> faults;
-    std::vector<const Tensor*> used;
-    for (const ParameterShape& parameter : parametersOf(config.model, config.moe)) {
-        const auto found = tensors.find(parameter.name);
-        if (found == tensors.end()) {
-            faults.push_back("it lacks " + parameter.name);
-            continue;
+/// Newest first, whatever the folder's `latest` file says.
+std::vector<Candidate> candidatesIn(const fs::path& folder) {
+    LatestRequest request{.folder = folder.string()};
+    request.all = true;
+    Task task;
+    std::vector<Candidate> candidates;
+    for (const CheckpointVerdict& verdict : findLatest(request, task).checkpoints)
+        if (verdict.hasOptimizer || !verdict.whole)
+            candidates.push_back(
+                {verdict.path,
+                 verdict.step.value_or(numberInName(fs::path(verdict.path).filename().string()).value_or(0))});
+    return candidates;
+}
+
+Layout newestSound(const std::vector<Candidate>& candidates, const fs::path& folder, std::vector<Finding>& findings) {
+    for (const auto& [path, step] : candidates) {
+        try {
+            return openSound(path);
+        } catch (const Error& error) {
+            findings.push_back({Severity::Warning, "damaged_checkpoint",
+                                fmt::format("resume: passing over step {}: {}", step, error.what())});
         }
-        used.push_back(found->second);
-        if (!std::ranges::equal(found->second->shape, parameter.shape))
-            faults.push_back(fmt::format("its {} is [{}], not [{}]", parameter.name,
-                                         fmt::join(found->second->shape, ", "), fmt::join(parameter.shape, ", ")));
     }
-    std::ranges::sort(used);
-    for (const Tensor& tensor : layout.tensors)
-        if (tensor.kind == TensorKind::Trainable && !std::ranges::binary_search(used, &tensor))
-            faults.push_back("the model lacks its " + tensor.name);
-    if (!faults.empty())
-        refuse("resume: {} is of another model: {}", layout.folder.string(), joinFirst(faults, 3));
+    refuse("resume: no checkpoint in {} is whole and finite, with optimizer state", folder.string());
+}
+
+/// Nothing if the run has no checkpoint at all.
+std::optional<Layout> chooseCheckpoint(const RunFolder& run, const fs::path& asked, std::vector<Finding>& findings) {
+    if (asked.empty()) {
+        const std::vector<Candidate> own = candidatesOf(run);
+        return own.empty() ? std::nullopt : std::optional(newestSound(own, run.checkpoints(), findings));
+    }
+    if (const RunFolder other(asked); other.attemptCount() > 0)
+        return newestSound(candidatesOf(other), other.checkpoints(), findings);
+    const std::vector<fs::path> listed = listCheckpoints(asked);
+    if (listed.size() > 1)
+        return newestSound(candidatesIn(asked), asked, findings);
+    return openSound(listed.empty() ? asked : listed.front());
 }
 
 } // namespace
 
 ResumePoint findResumePoint(const RunFolder& run, const fs::path& asked, const RunConfig& config,
                             std::vector<Finding>& findings) {
-    const std::optional<Layout> layout = asked.empty() ? newestWhole(run, findings) : openWhole(asked);
+    const std::optional<Layout> layout = chooseCheckpoint(run, asked, findings);
     if (!layout) {
         findings.push_back(
             {Severity::Warning, "nothing_saved", "resume: the run has saved no checkpoint, so it starts from step 0"});
@@ -98,7 +142,7 @@ ResumePoint findResumePoint(const RunFolder& run, const fs::path& asked, const R
         refuse("resume: {} records no step; to start from its weights, merge it into a folder and give that as the "
                "config's model",
                layout->folder.string());
-    requireSameModel(*layout, config);
+    requireSameModel(*layout, config, findings);
     const bool isFile = fs::is_regular_file(asked) && layout->tag.empty();
     ResumePoint point{fs::weakly_canonical(fs::absolute(isFile ? asked : layout->folder)), *layout->state.step};
     if (const int saved = layout->topology.dp; saved != config.ranks && layout->topology.zeroStage)
@@ -127,13 +171,11 @@ void noteConfigChanges(const Json& before, const Json& after, std::vector<Findin
 }
 
 void setAsideLaterCheckpoints(const RunFolder& run, const Attempt& attempt) {
-    const std::vector<fs::path> later = laterCheckpoints(run, attempt.resume, attempt.resumeStep);
-    if (later.empty())
-        return;
     const fs::path folder = run.attemptFolder(attempt.number) / "superseded";
-    fs::create_directories(folder);
-    for (const fs::path& checkpoint : later)
+    for (const fs::path& checkpoint : laterCheckpoints(run, attempt.resume, attempt.resumeStep)) {
+        fs::create_directories(folder);
         fs::rename(checkpoint, folder / checkpoint.filename());
+    }
     if (const std::map<Index, fs::path> left = savedCheckpoints(run); left.empty())
         fs::remove(run.checkpoints() / "latest");
     else

@@ -10,14 +10,15 @@ struct ResumePoint {
     Index step = 0;
 };
 
-/// The checkpoint at `asked`, or else the run's newest whole one. Refuses one that does not fit the config's model.
+/// The checkpoint at `asked`, or else the newest that is whole and finite: of those in `asked`, or of the run's own.
+/// Refuses one that does not fit the config's model.
 ResumePoint findResumePoint(const RunFolder& run, const fs::path& asked, const RunConfig& config,
                             std::vector<Finding>& findings);
 
 void noteConfigChanges(const Json& before, const Json& after, std::vector<Finding>& findings);
 
 /// Checkpoints of the steps that the attempt will repeat belong to another history. They move into its folder, so that
-/// they are neither replaced nor taken for the newest.
+/// they are neither replaced nor taken for the newest. `latest` then names the newest that is left.
 void setAsideLaterCheckpoints(const RunFolder& run, const Attempt& attempt);
 
 } // namespace shardscope

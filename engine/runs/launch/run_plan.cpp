@@ -2,6 +2,7 @@
 
 #include "engine/runs/config_document.h"
 #include "engine/runs/config_reader.h"
+#include "engine/runs/launch/model_match.h"
 #include "engine/runs/launch/mpirun.h"
 #include "engine/runs/launch/prediction.h"
 #include "engine/runs/launch/preflight.h"
@@ -130,6 +131,8 @@ private:
         predictStages(config);
         if (m_spec.resume)
             guard("bad_resume", [&] { planResume(config); });
+        if (m_plan.resume.empty() && !config.model.pretrained.empty())
+            checkPretrained(config);
         m_plan.lastStep = std::min(config.steps, m_spec.until.value_or(config.steps));
         if (m_plan.firstStep >= m_plan.lastStep)
             m_findings.push_back(
@@ -158,8 +161,17 @@ private:
         const ResumePoint point = findResumePoint(m_run, *m_spec.resume, config, m_findings);
         m_plan.resume = point.path.string();
         m_plan.firstStep = point.step;
+        const Json trainedOn = m_last ? m_last->config["data"]["train"] : Json();
+        // A pretrained model's data has been checked against that model.
+        if (!point.path.empty() && config.model.pretrained.empty())
+            checkResumedData(config, point.path, trainedOn.isString() ? trainedOn.string() : "", m_findings);
         if (m_last)
             noteConfigChanges(m_last->config, m_plan.config, m_findings);
+    }
+
+    void checkPretrained(const RunConfig& config) {
+        if (!guard("bad_model", [&] { checkPretrainedWeights(config, m_findings); }))
+            m_findings.back().message.insert(0, "model: ");
     }
 
     void checkMachine(const RunConfig& config) {

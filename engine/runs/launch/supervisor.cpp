@@ -184,9 +184,6 @@ private:
 Attempt addRequeuedAttempt(const RunFolder& run, const Attempt& last) {
     RunSpec spec = specToResume(run, last);
     spec.until = last.until;
-    // Until its first save, it goes back to the checkpoint that it started from.
-    if (!last.resume.empty() && fs::is_empty(run.checkpoints()))
-        spec.resume = last.resume;
     const Attempt attempt = addAttempt(spec, planRun(spec));
     replaceFile(slurmJobFile(run, attempt.number), slurmJobOf(run, last.number) + '\n');
     return attempt;

@@ -57,10 +57,6 @@ ErrorMap mapOf(const RankHistory& rank, const CompressionRequest& request) {
     return rows.map(std::move(columns), values);
 }
 
-Index freezeStepOf(const OptimizerConfig& optimizer) {
-    return optimizer.kind == OptimizerKind::ZeroOneAdam ? optimizer.varFreezeStep : optimizer.freezeStep;
-}
-
 Index timeConstantOf(const OptimizerConfig& optimizer) {
     return std::max<Index>(1, std::llround(1 / (1 - optimizer.beta2)));
 }
@@ -92,14 +88,14 @@ std::optional<Index> settledFrom(const Series& change) {
 }
 
 Finding adviseOnFreezing(const RunConfig& config, const Series& change, const CompressionReport& report) {
-    const char* key = config.optimizer.kind == OptimizerKind::ZeroOneAdam ? "var_freeze_step" : "freeze_step";
-    const Index freezeStep = freezeStepOf(config.optimizer);
-    const Index warmup = config.scheduler.kind == SchedulerKind::Constant ? 0 : config.scheduler.warmupNumSteps;
+    const char* key = config.optimizer.freezeKey();
+    const Index freezeStep = config.optimizer.frozenFrom();
+    const Index warmup = config.scheduler.risingSteps();
     const Index timeConstant = timeConstantOf(config.optimizer);
     if (freezeStep < warmup)
         return {Severity::Warning, "freeze_in_warmup",
                 fmt::format("The variance freezes at step {}, while the learning rate still rises.", freezeStep),
-                fmt::format("Set {} to {} or later.", key, warmup)};
+                fmt::format("Set {} to {} or later, or shorten the warm-up.", key, warmup)};
     if (report.settledStep) {
         const Index enough = std::max(*report.settledStep, warmup);
         return {Severity::Note, "variance_settled",
@@ -190,7 +186,7 @@ CompressionReport compressionOf(const RunHistory& history, const CompressionRequ
     if (request.rank < 0 || request.rank >= std::min(config.ranks, RunHistory::detailedRanks))
         refuse("the errors by step are kept for ranks 0 to {}, not for rank {}",
                std::min(config.ranks, RunHistory::detailedRanks) - 1, request.rank);
-    CompressionReport report{.freezeStep = history.freeze ? history.freeze->step : freezeStepOf(optimizer),
+    CompressionReport report{.freezeStep = history.freeze ? history.freeze->step : optimizer.frozenFrom(),
                              .frozen = history.freeze.has_value(),
                              .map = mapOf(history.ranks[static_cast<std::size_t>(request.rank)], request),
                              .traffic = trafficOf(history)};

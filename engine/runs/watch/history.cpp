@@ -46,7 +46,7 @@ void RunHistory::update(Task& task) {
 void RunHistory::beginAttempt(int number) {
     Attempt attempt = m_run.attempt(number);
     CheckedConfig checked = checkConfig(attempt.config, attempt.ranks, attempt.device);
-    m_prediction = hasErrors(checked.findings) ? Prediction() : predict(checked.config);
+    m_prediction = std::ranges::any_of(checked.findings, spoilsConfig) ? Prediction() : predict(checked.config);
     const std::vector<LogLine> lines = log();
     m_log.assign(lines.begin(), lines.end());
     m_attempt = std::move(attempt);

@@ -1,0 +1,17 @@
+#pragma once
+
+// Whether stored weights are those of the config's model. Shapes do not prove it: heads, activations and rotations have
+// none of their own.
+
+#include "engine/checkpoint/layout.h"
+#include "engine/runs/config.h"
+
+namespace shardscope {
+
+/// Refuses a checkpoint whose tensors, or the config.json beside them, are of another model.
+void requireSameModel(const Layout& layout, const RunConfig& config, std::vector<Finding>& findings);
+
+/// Refuses a pretrained folder whose weights the config's model would lack, drop or misread.
+void checkPretrainedWeights(const RunConfig& config, std::vector<Finding>& findings);
+
+} // namespace shardscope
