@@ -1,11 +1,13 @@
 #include "app/worker/background_saver.h"
 
+#include "engine/training/divergence.h"
+
 namespace shardscope::training {
 
 using namespace std::chrono_literals;
 
-BackgroundSaver::BackgroundSaver(const Engine& engine, fs::path folder, RankReporter& reporter)
-    : m_engine(engine), m_folder(std::move(folder)), m_reporter(reporter) {
+BackgroundSaver::BackgroundSaver(const Engine& engine, fs::path folder, fs::path aside, RankReporter& reporter)
+    : m_engine(engine), m_folder(std::move(folder)), m_aside(std::move(aside)), m_reporter(reporter) {
     if (engine.state().world.rank() == 0)
         Snapshot::discardUnpublished(m_folder);
     engine.state().world.barrier();
@@ -14,6 +16,7 @@ BackgroundSaver::BackgroundSaver(const Engine& engine, fs::path folder, RankRepo
 void BackgroundSaver::start() {
     finish();
     m_stopwatch = {};
+    m_approved = false;
     m_step = m_engine.counters().steps;
     Snapshot snapshot(m_engine.state(), m_engine.optimizer(), m_engine.counters());
     m_tag = snapshot.tag();
@@ -25,6 +28,10 @@ void BackgroundSaver::start() {
             auto [freedWhenWritten, copied] = std::move(taken);
             freedWhenWritten.copyValues();
             copied.set_value();
+            if (const std::optional<std::string> name = freedWhenWritten.firstNotFinite())
+                fail("{}", describeDivergence(
+                               m_engine.state().config, m_step,
+                               fmt::format("step {} was not saved, as the state of {} is not finite", m_step, *name)));
             Task task([this](const Progress&) { m_progressed = true; });
             freedWhenWritten.write(m_folder, task);
         });
@@ -46,6 +53,8 @@ bool BackgroundSaver::writing() {
 }
 
 void BackgroundSaver::publish() {
+    if (!m_approved)
+        return;
     const std::string tag = std::exchange(m_tag, {});
     if (tag.empty() || m_engine.state().world.rank() != 0)
         return;
@@ -55,6 +64,17 @@ void BackgroundSaver::publish() {
         if (const Index keep = m_engine.state().config.keepCheckpoints; keep > 0)
             Snapshot::prune(m_folder, tag, keep);
     });
+}
+
+void BackgroundSaver::setAside() {
+    const std::string tag = std::exchange(m_tag, {});
+    if (m_engine.state().world.rank() != 0)
+        return;
+    Snapshot::setAside(m_folder, tag, m_aside);
+    m_reporter.record(LogEvent{m_step, Severity::Warning,
+                               fmt::format("the weights of step {} gave no finite result, so they are in {} and not "
+                                           "among the checkpoints",
+                                           m_step, (m_aside / tag).string())});
 }
 
 void BackgroundSaver::await() {
@@ -74,7 +94,7 @@ void BackgroundSaver::finish() {
         return;
     m_engine.state().world.barrier();
     m_pauseSeconds += waited.seconds();
-    publish();
+    m_approved ? publish() : setAside();
     await();
 }
 

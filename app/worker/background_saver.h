@@ -8,10 +8,12 @@
 
 namespace shardscope::training {
 
-/// Writes one checkpoint at a time while training goes on. Every rank makes the same calls.
+/// Writes one checkpoint at a time while training goes on. Every rank makes the same calls. A checkpoint gets its name,
+/// and displaces older ones, only if all its values are finite and it has been approved.
 class BackgroundSaver {
 public:
-    BackgroundSaver(const Engine& engine, fs::path folder, RankReporter& reporter);
+    /// One that is never approved goes into `aside`.
+    BackgroundSaver(const Engine& engine, fs::path folder, fs::path aside, RankReporter& reporter);
 
     /// Finishes the last one first. The state is copied during the next forward and backward passes, which only read
     /// it.
@@ -20,19 +22,25 @@ public:
     void awaitCopy();
     /// Whether this rank still writes. Throws if it has failed to.
     bool writing();
-    /// Once no rank writes: rank 0 names the checkpoint and removes old ones.
+    /// A forward pass since start() has given a finite loss.
+    void approve() { m_approved = true; }
+    /// Once no rank writes: rank 0 names an approved checkpoint and removes old ones.
     void publish();
+    /// Publishes the last one, or sets it aside.
     void finish();
 
 private:
     void await();
+    void setAside();
 
     const Engine& m_engine;
     const fs::path m_folder;
+    const fs::path m_aside;
     RankReporter& m_reporter;
     /// Of the checkpoint that is not yet published; empty if there is none.
     std::string m_tag;
     Index m_step = 0;
+    bool m_approved = false;
     Stopwatch m_stopwatch;
     double m_pauseSeconds = 0;
     std::atomic<bool> m_progressed = false;

@@ -1,10 +1,12 @@
 #include "app/worker/training_run.h"
 
 #include "engine/training/device.h"
+#include "engine/training/divergence.h"
 
 #include <ATen/ops/from_blob.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <fstream>
 
 namespace shardscope::training {
@@ -34,7 +36,7 @@ TrainingRun::TrainingRun(const RunFolder& folder, const Attempt& attempt, const 
     : m_folder(folder), m_attempt(attempt), m_config(config), m_world(cluster.world()), m_reporter(reporter),
       m_batches(config), m_model(config, cluster),
       m_engine(m_model.module(), config, cluster, initializerOf(m_model, attempt, config)),
-      m_saver(m_engine, folder.checkpoints(), reporter) {
+      m_saver(m_engine, folder.checkpoints(), folder.attemptFolder(attempt.number) / "diverged", reporter) {
     m_engine.onPhase = [this](std::string_view phase) {
         enter(phase, stepsDone() + 1);
         if (phase == "step")
@@ -102,6 +104,8 @@ void TrainingRun::train() {
         m_engine.accumulate([&] { return m_model.loss(windows(m_batches.training(first, batch.micro))); });
     }
     const StepResult result = m_engine.step(diagnose);
+    if (std::isfinite(result.loss))
+        m_saver.approve();
     std::optional<ExpertEvent> experts = m_model.router() ? m_model.router()->takeLoad(diagnose) : std::nullopt;
 
     StepEvent event{.step = step,
@@ -126,8 +130,7 @@ void TrainingRun::train() {
     }
 }
 
-void TrainingRun::validate() {
-    const Index total = m_batches.validationWindows();
+double TrainingRun::validationLoss(Index total) {
     const Index micro = m_config.batch.micro;
     double sum = 0;
     m_model.setTraining(false);
@@ -141,8 +144,25 @@ void TrainingRun::validate() {
     }
     m_model.setTraining(true);
     const double loss = m_world.sum(std::vector{sum}).front() / static_cast<double>(total);
+    if (std::isfinite(loss)) {
+        m_saver.approve();
+        return loss;
+    }
     if (m_world.rank() == 0)
         m_reporter.record(ValidationEvent{stepsDone(), loss});
+    throw Divergence(describeDivergence(m_config, stepsDone(),
+                                        fmt::format("the validation loss after step {} is not finite", stepsDone())));
+}
+
+void TrainingRun::validate() {
+    const double loss = validationLoss(m_batches.validationWindows());
+    if (m_world.rank() == 0)
+        m_reporter.record(ValidationEvent{stepsDone(), loss});
+}
+
+void TrainingRun::finishSaving() {
+    enter("save", stepsDone());
+    m_saver.finish();
 }
 
 void TrainingRun::reportMemory() {
@@ -172,6 +192,17 @@ TrainingRun::Orders TrainingRun::agree(bool signalled) {
 
 EndEvent TrainingRun::run(const volatile std::sig_atomic_t& stopSignal) {
     load();
+    try {
+        return trainToTheEnd(stopSignal);
+    } catch (const Divergence&) {
+        // A checkpoint that is still being written may be the last good one.
+        finishSaving();
+        m_world.barrier();
+        throw;
+    }
+}
+
+EndEvent TrainingRun::trainToTheEnd(const volatile std::sig_atomic_t& stopSignal) {
     const Index first = stepsDone() + 1;
     std::string stopReason;
     while (stepsDone() < m_config.steps && stopReason.empty()) {
@@ -180,15 +211,19 @@ EndEvent TrainingRun::run(const volatile std::sig_atomic_t& stopSignal) {
         const Orders orders = agree(stopSignal != 0);
         stopReason = step == m_attempt.until ? fmt::format("reached step {}, as asked", step) : orders.stopReason;
         const bool last = step == m_config.steps || !stopReason.empty();
-        // The save comes first: after a signal, time may be short.
         if (last || orders.save || isMultiple(step, m_config.saveInterval)) {
             enter("save", step);
             m_saver.start();
         }
-        if (last)
-            m_saver.finish();
+        // After a signal, time may be short, so one window has to do as the proof of the last checkpoint.
+        if (!orders.stopReason.empty()) {
+            validationLoss(1);
+            finishSaving();
+        }
         if (last || isMultiple(step, m_config.data.validationInterval))
             validate();
+        if (last)
+            finishSaving();
         if (last || step == first || isMultiple(step, m_config.diagnosticsInterval))
             reportMemory();
     }

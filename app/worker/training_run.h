@@ -14,7 +14,8 @@ public:
     TrainingRun(const RunFolder& folder, const Attempt& attempt, const RunConfig& config, const Cluster& cluster,
                 RankReporter& reporter);
 
-    /// Until the last step, a request, or `stopSignal` being set on any rank. The last step done is saved.
+    /// Until the last step, a request, or `stopSignal` being set on any rank. The last step done is saved,
+    /// unless training has diverged.
     EndEvent run(const volatile std::sig_atomic_t& stopSignal);
     Index stepsDone() const { return m_engine.counters().steps; }
     /// The phase that it entered last, and the step of that.
@@ -28,7 +29,11 @@ private:
 
     void load();
     void train();
+    /// The mean over the first `total` validation windows. Throws unless it is finite.
+    double validationLoss(Index total);
     void validate();
+    void finishSaving();
+    EndEvent trainToTheEnd(const volatile std::sig_atomic_t& stopSignal);
     Orders agree(bool signalled);
     void report(OptimizerReport report, Index step);
     void reportMemory();

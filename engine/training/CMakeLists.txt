@@ -8,6 +8,7 @@ shardscope_library(shardscope_training LAYER engine
     collectives/mpi_exchange.cpp
     collectives/mpi_transport.cpp
     device.cpp
+    divergence.cpp
     engine.cpp
     gradient_reducer.cpp
     model_state.cpp

@@ -1,6 +1,7 @@
 #include "engine/training/engine.h"
 
 #include "engine/training/device.h"
+#include "engine/training/divergence.h"
 #include "engine/training/saved_state.h"
 #include "engine/training/seeds.h"
 #include "engine/training/snapshot.h"
@@ -9,6 +10,30 @@
 #include <numeric>
 
 namespace shardscope::training {
+namespace {
+
+/// Updates the loss scale. Throws if the gradients are not finite and skipping the step cannot help.
+void judgeGradients(const RunConfig& config, const StepResult& result, Index step, LossScaler& scaler) {
+    const bool fp16 = config.precision == Precision::Fp16;
+    const bool skips = fp16 || (config.precision == Precision::Bf16 && config.checkGradOverflow);
+    const LossScaleConfig scaling = fp16 ? config.lossScale : LossScaleConfig{.fixed = 1};
+    if (skips ? scaler.update(scaling, result.skipped) : !result.skipped)
+        return;
+    if (fp16 && !isFrozenAt(config, step))
+        throw Divergence(fmt::format(
+            "fp16 overflowed in {} steps in a row, up to step {}, and the loss scale cannot go below {}. {}",
+            scaler.overflowsInARow, step, result.lossScale,
+            std::isfinite(result.loss)
+                ? "Lower loss_scale or min_loss_scale, or use bf16"
+                : "The forward pass itself overflows, which no scale can mend: use bf16 or fp32"));
+    const std::string steps = scaler.overflowsInARow > 1
+                                  ? fmt::format("steps {} to {}", step - scaler.overflowsInARow + 1, step)
+                                  : fmt::format("step {}", step);
+    throw Divergence(describeDivergence(
+        config, step, fmt::format("the gradients of {} are not finite (loss {:.4g})", steps, result.loss)));
+}
+
+} // namespace
 
 Engine::Engine(torch::nn::Module& model, const RunConfig& config, const Cluster& cluster, const Initializer& initial)
     : Engine(partsOf(model), config, cluster, initial) {}
@@ -121,15 +146,7 @@ StepResult Engine::step(bool diagnose) {
     StepResult result{loss, inputs.learningRates.front(), std::sqrt(squares), m_counters.scaler.scale,
                       !std::isfinite(squares)};
     const Index step = m_counters.steps + 1;
-    if (m_config.precision != Precision::Fp16 && result.skipped)
-        fail("training diverged: the gradients of step {} are not finite (loss {:.4g}). Resume from an earlier "
-             "checkpoint with a lower learning rate",
-             step, loss);
-    if (m_config.precision == Precision::Fp16 && !m_counters.scaler.update(m_config.lossScale, result.skipped))
-        fail("fp16 overflowed in {} steps in a row, up to step {}, and the loss scale cannot go below {}. {}",
-             m_counters.scaler.overflowsInARow, step, result.lossScale,
-             std::isfinite(loss) ? "Lower loss_scale or min_loss_scale, or use bf16"
-                                 : "The forward pass itself overflows, which no scale can mend: use bf16 or fp32");
+    judgeGradients(m_config, result, step, m_counters.scaler);
     m_counters.steps = step;
     m_counters.samples += m_config.batch.total;
     if (result.skipped) {

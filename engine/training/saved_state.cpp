@@ -5,6 +5,7 @@
 #include "engine/checkpoint/layout_index.h"
 #include "engine/checkpoint/open.h"
 #include "engine/checkpoint/tensor_reader.h"
+#include "engine/training/divergence.h"
 #include "engine/training/engine.h"
 
 #include <ATen/ops/empty.h>
@@ -64,6 +65,29 @@ struct SavedState::Source {
             into.copy_(host);
     }
 
+    void readFinite(const Tensor& tensor, const Content& content, Range range, const at::Tensor& into) {
+        read(tensor, content, range, into);
+        if (!range.empty() && !allFinite(into))
+            fail("the {} of {} in {} holds NaN or infinity. Start from an earlier checkpoint", content.role,
+                 tensor.name, layout.folder.string());
+    }
+
+    /// The model has one tensor under all of a parameter's names, so the checkpoint must not have different ones.
+    void requireTied(const Parameter& parameter, const Tensor& tensor, const at::Tensor& owned) {
+        for (const std::string& alias : parameter.aliases) {
+            const Tensor* other = byName.find(alias);
+            if (other == nullptr || other == &tensor || other->bestWeights() == nullptr)
+                continue;
+            const at::Tensor values = at::empty(owned.sizes());
+            if (other->shape == tensor.shape)
+                read(*other, *other->bestWeights(), parameter.owned, values);
+            if (other->shape != tensor.shape || !values.equal(owned.cpu()))
+                refuse("{} and {} differ in {}, and the model ties them. Untie them: for a built-in model, with --set "
+                       "model.tie_word_embeddings=false",
+                       tensor.name, alias, layout.folder.string());
+        }
+    }
+
     const Layout layout;
     const TensorsByName byName{layout};
     ChecksumAudit audit;
@@ -98,7 +122,9 @@ void SavedState::openSideFiles() {
 void SavedState::loadWeights() const {
     for (const Parameter& parameter : m_state.parameters) {
         const Tensor& tensor = m_source->tensorOf(parameter);
-        m_source->read(tensor, *tensor.bestWeights(), parameter.owned, parameter.in(parameter.group->master));
+        const at::Tensor master = parameter.in(parameter.group->master);
+        m_source->readFinite(tensor, *tensor.bestWeights(), parameter.owned, master);
+        m_source->requireTied(parameter, tensor, master);
     }
     for (const Parameter& parameter : m_state.frozen) {
         const Tensor& tensor = m_source->tensorOf(parameter);
@@ -118,7 +144,7 @@ void SavedState::readOwned(const Parameter& parameter, std::string_view role, co
                "folder and give that as the config's model",
                m_source->layout.folder.string(), role, parameter.name);
     if (content != nullptr)
-        m_source->read(tensor, *content, parameter.owned, into);
+        m_source->readFinite(tensor, *content, parameter.owned, into);
 }
 
 void SavedState::loadMoments() const {
@@ -163,6 +189,7 @@ Counters SavedState::counters() const {
     } else if (const deepspeed::LossScale theirs = deepspeed::lossScaleOf(saved.lossScaler); theirs.dynamic) {
         scaler = {theirs.scale, theirs.iteration, theirs.lastOverflow, static_cast<int>(theirs.hysteresis)};
     }
+    scaler.hysteresis = std::min(scaler.hysteresis, config.lossScale.hysteresis);
     if (config.lossScale.fixed > 0)
         scaler.scale = config.lossScale.fixed;
     return counters;

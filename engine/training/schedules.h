@@ -18,7 +18,7 @@ struct LossScaler {
     SHARDSCOPE_FIELDS(scale, iteration, lastOverflow, hysteresis, overflowsInARow)
 
     static LossScaler initial(const LossScaleConfig& config);
-    /// After every fp16 step. False if it overflowed and no scale is left to try.
+    /// After every step that may be skipped. False if it overflowed and no scale is left to try.
     [[nodiscard]] bool update(const LossScaleConfig& config, bool overflow);
 };
 

@@ -6,6 +6,7 @@
 #include "engine/checkpoint/open.h"
 #include "engine/checkpoint/staging.h"
 #include "engine/support/text.h"
+#include "engine/training/divergence.h"
 #include "engine/training/side_file.h"
 
 #include <ATen/ops/empty.h>
@@ -260,6 +261,17 @@ void Snapshot::copyValues() {
         content.layout->files[source].memory = static_cast<const std::byte*>(content.memory[source].data_ptr());
 }
 
+std::optional<std::string> Snapshot::firstNotFinite() const {
+    const Content& content = *m_content;
+    for (std::size_t at = 0; at < content.memory.size(); ++at)
+        if (const File& file = content.layout->files[at]; file.memory != nullptr && !allFinite(content.memory[at]))
+            return file.name;
+    for (const auto& [name, tensor] : content.local)
+        if (!allFinite(tensor))
+            return name;
+    return std::nullopt;
+}
+
 const std::string& Snapshot::tag() const {
     return m_content->tag;
 }
@@ -283,6 +295,12 @@ void Snapshot::publish(const fs::path& folder, const std::string& tag) {
     fs::remove_all(hidden);
     requireWhole(openCheckpoint(folder / tag));
     replaceFile(folder / "latest", tag);
+}
+
+void Snapshot::setAside(const fs::path& folder, const std::string& tag, const fs::path& aside) {
+    const fs::path hidden = hiddenFolder(folder, tag);
+    fs::remove_all(aside);
+    fs::rename(hidden, aside);
 }
 
 void Snapshot::discardUnpublished(const fs::path& folder) {

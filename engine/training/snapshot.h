@@ -13,6 +13,9 @@ public:
     /// Into host memory. Once, before write().
     void copyValues();
 
+    /// After copyValues(): the name of a tensor for which this rank would write a NaN or an infinity.
+    std::optional<std::string> firstNotFinite() const;
+
     /// "global_step100".
     const std::string& tag() const;
     /// Every rank writes its files into a hidden folder of the save folder.
@@ -20,6 +23,9 @@ public:
 
     /// One rank, once all have written: names the checkpoint, checks that it is whole, and points `latest` to it.
     static void publish(const fs::path& folder, const std::string& tag);
+    /// One rank, once all have written: moves the checkpoint into `aside`, where no resume looks, in place of any
+    /// other.
+    static void setAside(const fs::path& folder, const std::string& tag, const fs::path& aside);
     /// One rank, while none writes: removes what killed writers have left.
     static void discardUnpublished(const fs::path& folder);
     /// Removes the oldest checkpoints before `tag`, which is whole, until `keep` are left with it.

@@ -33,15 +33,18 @@ MODELS = {
 }  # fmt: skip
 
 
-@pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("inputs")
+def write_inputs(folder):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     for name, config in MODELS.items():
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / name)
     np.save(folder / "ids.npy", torch.randint(VOCABULARY, (BATCH * LENGTH + 1,)).numpy())
     return folder
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    return write_inputs(tmp_path_factory.mktemp("inputs"))
 
 
 def write_config(path, inputs, model="gpt2", stage=0, optimizer="AdamW", **keys):

@@ -9,4 +9,7 @@ shardscope_test(test_training_library SOURCES test_training_library.cpp
   LIBRARIES shardscope_checkpoint shardscope_token_data PROGRAMS own_module training_probe)
 shardscope_test(test_training_runs SOURCES test_training_runs.cpp
   LIBRARIES shardscope_checkpoint shardscope_runs PROGRAMS shardscope shardscope-worker)
+shardscope_test(test_training_recovery SOURCES test_training_recovery.cpp
+  LIBRARIES shardscope_checkpoint shardscope_runs PROGRAMS shardscope shardscope-worker)
 shardscope_interop_test(test_training.py)
+shardscope_interop_test(test_config_meaning.py)

@@ -1,9 +1,7 @@
 // Whole runs of tiny models through `shardscope train`. tests/interop/test_training.py compares them with PyTorch.
 
 #include "engine/runs/rank_reporter.h"
-#include "engine/support/text.h"
-#include "tests/support/testing.h"
-#include "tests/training/saved_values.h"
+#include "tests/training/tiny_run.h"
 
 #include <csignal>
 #include <future>
@@ -14,87 +12,9 @@ using namespace shardscope::testing;
 
 namespace {
 
-constexpr auto baseConfig = R"({
-    "model": {"model_type": "gpt2", "n_layer": 2, "n_embd": 18, "n_head": 3, "n_positions": 12, "vocab_size": 131},
-    "data": {"train": "text.txt", "sequence_length": 8, "validation_sequences": 7},
-    "steps": 12, "train_batch_size": 12, "gradient_accumulation_steps": 2, "diagnostics_interval": 2,
-    "optimizer": {"type": "AdamW", "params": {"lr": 3e-3, "eps": 1e-6, "weight_decay": 0.1},
-                  "param_groups": [{"params": ["*.bias", "*ln_*"], "weight_decay": 0}]},
-    "scheduler": {"type": "WarmupCosineLR", "params": {"warmup_num_steps": 3, "warmup_type": "linear"}},
-    "zero_optimization": {"reduce_bucket_size": 1000, "stage3_param_persistence_threshold": 20, "sub_group_size": 900}
-})";
-
-using Settings = std::vector<std::string>;
-
-Settings operator+(Settings first, const Settings& second) {
-    first.insert(first.end(), second.begin(), second.end());
-    return first;
-}
-
-Settings stage(int number) {
-    return {fmt::format("zero_optimization.stage={}", number)};
-}
-
 const Settings oneBitAdam{"optimizer.type=OneBitAdam", "optimizer.params.freeze_step=5"};
 const Settings experts{"moe.num_experts=4", "moe.top_k=2", "moe.max_group_size=3000", "zero_optimization.stage=2"};
 const Settings dropout{"model.resid_pdrop=0.1", "model.attn_pdrop=0.1"};
-
-/// A run in a folder of its own.
-class Run {
-public:
-    explicit Run(Settings settings) : m_settings(std::move(settings)) {
-        std::string text;
-        for (int line = 0; line < 300; ++line)
-            text += fmt::format("{} times {} is {}.\n", line % 17, line % 13, line % 17 * (line % 13));
-        replaceFile(m_scratch / "text.txt", text);
-        replaceFile(m_scratch / "config.json", baseConfig);
-    }
-
-    Outcome attempt(int ranks, const Settings& flags = {}) const {
-        Settings words{"train", m_scratch / "config.json", "--out", folder().path(), "--device", "cpu"};
-        for (const std::string& setting : m_settings)
-            words = words + Settings{"--set", setting};
-        return runShardscope(words + Settings{"--ranks", std::to_string(ranks)} + flags);
-    }
-
-    const Run& train(int ranks, const Settings& flags = {}) const {
-        if (const Outcome outcome = attempt(ranks, flags); outcome.status != 0)
-            fail("{}{}", outcome.output, outcome.errors);
-        return *this;
-    }
-
-    RunFolder folder() const { return RunFolder(m_scratch / "run"); }
-    fs::path checkpoint(int step) const { return folder().checkpoints() / fmt::format("global_step{}", step); }
-    SavedValues end() const { return savedValues(folder().checkpoints()); }
-
-    /// Of all attempts.
-    template <class Body>
-    std::vector<Body> events(int rank = 0) const {
-        std::vector<Body> found;
-        for (int attempt = 1; attempt <= folder().attemptCount(); ++attempt)
-            if (fs::exists(folder().eventFile(attempt, rank)))
-                for (const Event& event : parseEvents(readFile(folder().eventFile(attempt, rank))).events)
-                    if (const auto* body = std::get_if<Body>(&event.body))
-                        found.push_back(*body);
-        return found;
-    }
-
-    SavedValues losses() const {
-        SavedValues losses{{"validation", {static_cast<float>(events<ValidationEvent>().back().loss)}}};
-        for (const StepEvent& step : events<StepEvent>())
-            losses["training"].push_back(static_cast<float>(step.loss));
-        return losses;
-    }
-
-    Index parameters() const {
-        const std::vector<Index> elements = events<StartEvent>().front().elements;
-        return std::accumulate(elements.begin(), elements.end(), Index{0});
-    }
-
-private:
-    Scratch m_scratch;
-    Settings m_settings;
-};
 
 bool near(double got, double wanted, double share) {
     return std::abs(got - wanted) <= share * wanted;
@@ -266,23 +186,18 @@ private slots:
         QVERIFY(distance(frozen.train(2).end(), warm.train(2).end()) < 1e-4);
     }
 
-    void hopelessRunsStopAndSayWhy() {
-        const Outcome overflow =
-            Run({"fp16.enabled=true", "fp16.initial_scale_power=3", "model.initializer_range=3e4"}).attempt(2);
-        QCOMPARE(overflow.status, 1);
-        VERIFY_CONTAINS(overflow.output + overflow.errors, "The forward pass itself overflows");
-        const Outcome diverged = Run({"optimizer.params.lr=1e30"}).attempt(2);
-        QCOMPARE(diverged.status, 1);
-        VERIFY_CONTAINS(diverged.output + diverged.errors, "training diverged");
+    void thePaddingTokensEmbeddingStaysZero() {
+        const Run run({R"(model={"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 16, "vocab_size": 131,
+                                 "intermediate_size": 8, "num_attention_heads": 2, "pad_token_id": 32})",
+                       "optimizer.param_groups=[]", "steps=4"});
+        const std::vector<float> embedding = run.train(1).end().at("model.embed_tokens.weight");
+        QCOMPARE(std::ranges::count(std::span(embedding).subspan(32 * 16, 16), 0.0F), 16);
+        QCOMPARE(std::ranges::count(embedding, 0.0F), 16);
     }
 
     void retentionKeepsTheNewest() {
         const Run run({"save_interval=1", "keep_checkpoints=2", "zero_optimization.stage=1"});
-        std::vector<std::string> names;
-        for (const fs::directory_entry& entry : fs::directory_iterator(run.train(2).folder().checkpoints()))
-            names.push_back(entry.path().filename());
-        std::ranges::sort(names);
-        QCOMPARE(join(names, " "), std::string("global_step11 global_step12 latest"));
+        QCOMPARE(run.train(2).saved(), "global_step11 global_step12 latest");
         QCOMPARE(run.events<CheckpointEvent>().size(), 12U);
     }
 

@@ -233,8 +233,11 @@ Initializer LanguageModel::initializer() const {
         std::uint64_t seed = mixed({network->seed});
         for (const char letter : name)
             seed = mixed({static_cast<Index>(seed), letter});
-        return at::empty(shape).normal_(0, model.initializerRange / std::sqrt(residuals),
-                                        at::detail::createCPUGenerator(seed));
+        at::Tensor values = at::empty(shape).normal_(0, model.initializerRange / std::sqrt(residuals),
+                                                     at::detail::createCPUGenerator(seed));
+        if (model.paddingToken && name.ends_with("embed_tokens.weight"))
+            values[*model.paddingToken].zero_();
+        return values;
     };
 }
 
@@ -250,7 +253,7 @@ Router* LanguageModel::router() {
 
 at::Tensor LanguageModel::logits(const at::Tensor& tokens) {
     Network& network = *m_network;
-    at::Tensor x = at::embedding(network.tokens, tokens);
+    at::Tensor x = at::embedding(network.tokens, tokens, network.layers.model.paddingToken.value_or(-1));
     if (network.positions.defined())
         x = x + network.positions.narrow(0, 0, tokens.size(1));
     x = network.layers.dropout(x, network.layers.model.embeddingDropout);
