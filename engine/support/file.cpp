@@ -18,10 +18,19 @@ FileStamp stampFrom(const struct stat& status) {
     return {status.st_size, status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec, status.st_ino};
 }
 
+/// O_NONBLOCK keeps a pipe from hanging us. It also keeps us from waiting while a file server gives up its lease on a
+/// regular file, so such a file is opened again without it.
+int openDescriptor(const fs::path& path, int flags) {
+    const int descriptor = ::open(path.c_str(), flags | O_CLOEXEC, 0666);
+    if (std::error_code ignored; descriptor >= 0 || errno != EWOULDBLOCK || !fs::is_regular_file(path, ignored))
+        return descriptor;
+    return static_cast<int>(TEMP_FAILURE_RETRY(::open(path.c_str(), (flags & ~O_NONBLOCK) | O_CLOEXEC, 0666)));
+}
+
 } // namespace
 
 FileHandle::FileHandle(fs::path path, int flags)
-    : m_path(std::move(path)), m_descriptor(::open(m_path.c_str(), flags | O_CLOEXEC, 0666)) {
+    : m_path(std::move(path)), m_descriptor(openDescriptor(m_path, flags)) {
     if (m_descriptor < 0)
         refuse("cannot open {}: {}", m_path.string(), std::strerror(errno));
 }
@@ -31,6 +40,8 @@ FileHandle FileHandle::openToRead(const fs::path& path) {
     struct stat status{};
     if (::fstat(file.m_descriptor, &status) != 0 || !S_ISREG(status.st_mode))
         refuse("cannot read {}: it is not a regular file", path.string());
+    // Or a file system that recalls files from tape may fail a read instead of waiting.
+    ::fcntl(file.m_descriptor, F_SETFL, 0);
     return file;
 }
 
