@@ -1,6 +1,7 @@
 #include "app/cli/command.h"
 #include "app/cli/terminal.h"
 #include "engine/service/installation.h"
+#include "engine/support/printable.h"
 #include "engine/support/text.h"
 
 #include <CLI/CLI.hpp>
@@ -63,13 +64,13 @@ int parseAndRun(const std::vector<Command>& commands, int argc, char** argv) {
     } catch (const CLI::Success& request) {
         return program.exit(request);
     } catch (const CLI::ParseError& error) {
-        refuse("{}\nRun with --help for the commands and their options.", error.what());
+        refuseInLines({error.what(), "Run with --help for the commands and their options."});
     }
     const std::string chosen =
         program.get_subcommands().empty() ? "gui" : program.get_subcommands().front()->get_name();
     const auto command = std::ranges::find(commands, chosen, &Command::name);
     if (command == commands.end())
-        refuse("{}", program.help());
+        refuseInLines(split(program.help(), '\n'));
     return command->run();
 }
 
@@ -82,10 +83,10 @@ int runCommandLine(const std::vector<Command>& commands, int argc, char** argv) 
             fail("cannot write to standard output: {}", std::strerror(errno));
         return status;
     } catch (const Error& error) {
-        printNotice(error.what());
+        printError(error);
         return error.exitStatus();
     } catch (const std::exception& error) {
-        printNotice(error.what());
+        printError(error);
         return 2;
     }
 }

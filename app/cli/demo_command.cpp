@@ -5,6 +5,7 @@
 #include "engine/runs/launch/run_plan.h"
 #include "engine/service/analysis_operations.h"
 #include "engine/service/checkpoint_operations.h"
+#include "engine/support/printable.h"
 #include "engine/support/text.h"
 
 #include <algorithm>
@@ -93,7 +94,7 @@ private:
         echo(words);
         RunStatus status = trainInForeground(spec, planRun(spec));
         if (status.state == RunState::Failed)
-            fail("{}", status.message);
+            failInLines(split(status.message, '\n'));
         if (status.state == RunState::Stopped)
             throw Error(Error::Kind::Cancelled, "the demo was stopped");
         return status;

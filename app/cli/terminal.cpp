@@ -1,5 +1,6 @@
 #include "app/cli/terminal.h"
 
+#include "engine/support/printable.h"
 #include "engine/support/text.h"
 
 #include <unistd.h>
@@ -48,6 +49,11 @@ private:
     std::chrono::steady_clock::time_point m_start;
 };
 
+void printComplaint(std::string_view printableText) {
+    std::fflush(stdout);
+    fmt::print(stderr, "shardscope: {}\n", printableText);
+}
+
 std::size_t widthOf(std::string_view text) {
     return static_cast<std::size_t>(std::ranges::count_if(text, [](char c) { return (c & 0xC0) != 0x80; }));
 }
@@ -55,26 +61,20 @@ std::size_t widthOf(std::string_view text) {
 } // namespace
 
 void printLine(std::string_view text) {
-    fmt::print("{}\n", printable(text, true));
+    const std::size_t blankLines = std::min(text.find_first_not_of('\n'), text.size());
+    fmt::print("{}{}\n", text.substr(0, blankLines), printable(text.substr(blankLines)));
 }
 
 void printJson(const Json& json) {
-    // JSON escapes C0 controls already; DEL and C1 controls are legal in it, and need the same care.
-    const std::string text = toText(json, true);
-    std::string safe;
-    for (std::size_t i = 0; i < text.size(); ++i) {
-        const bool isC1 = text[i] == '\xC2' && static_cast<unsigned char>(text[i + 1]) < 0xA0;
-        if (isC1 || text[i] == '\x7F')
-            safe += fmt::format("\\u{:04x}", static_cast<unsigned char>(text[isC1 ? ++i : i]));
-        else
-            safe += text[i];
-    }
-    fmt::print("{}\n", safe);
+    fmt::print("{}\n", printableJson(toText(json, true)));
 }
 
 void printNotice(std::string_view text) {
-    std::fflush(stdout);
-    fmt::print(stderr, "shardscope: {}\n", printable(text, true));
+    printComplaint(printable(text));
+}
+
+void printError(const std::exception& error) {
+    printComplaint(printableMessage(error));
 }
 
 void printTable(const std::vector<std::vector<std::string>>& rows, std::string_view alignment) {
@@ -106,9 +106,9 @@ void printFindings(const std::vector<Finding>& findings) {
         if (finding.elementBegin && finding.elementEnd)
             place.push_back(fmt::format("elements [{}, {})", *finding.elementBegin, *finding.elementEnd));
         if (!place.empty())
-            printLine("  where: " + printable(join(place, ", ")));
+            printLine("  where: " + join(place, ", "));
         if (!finding.tensors.empty())
-            printLine("  tensors: " + printable(joinFirst(finding.tensors, 8)));
+            printLine("  tensors: " + joinFirst(finding.tensors, 8));
         if (!finding.advice.empty())
             printLine("  " + finding.advice);
     }

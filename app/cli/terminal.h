@@ -1,6 +1,6 @@
 #pragma once
 
-// All text goes out through these, which keep a file's control characters from reaching the terminal.
+// All text goes out through these, which escape control characters and line breaks, so that no name forges a line.
 
 #include "engine/support/fields.h"
 #include "engine/support/finding.h"
@@ -8,11 +8,12 @@
 
 namespace shardscope::cli {
 
-/// To standard output.
+/// One line to standard output. Line breaks at its start are blank lines before it.
 void printLine(std::string_view text = {});
 void printJson(const Json& json);
 /// To standard error, after the program's name.
 void printNotice(std::string_view text);
+void printError(const std::exception& error);
 /// Columns are padded to the widest cell. `alignment` has 'l' or 'r' for each.
 void printTable(const std::vector<std::vector<std::string>>& rows, std::string_view alignment);
 void printFindings(const std::vector<Finding>& findings);

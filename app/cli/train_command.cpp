@@ -4,6 +4,7 @@
 #include "engine/runs/launch/run_plan.h"
 #include "engine/runs/launch/supervisor.h"
 #include "engine/runs/watch/event_file.h"
+#include "engine/support/printable.h"
 #include "engine/support/text.h"
 
 #include <thread>
@@ -139,7 +140,8 @@ int dryRun(const RunPlan& plan, bool json) {
         if (plan.prediction)
             printPrediction(plan);
         if (!plan.script.empty())
-            printLine("\n" + plan.script);
+            for (const std::string& line : split("\n" + plan.script, '\n'))
+                printLine(line);
         std::vector<Finding> findings = plan.findings;
         std::erase_if(findings, [](const Finding& finding) { return finding.severity == Severity::Error; });
         if (plan.prediction && !findings.empty())
@@ -168,7 +170,7 @@ int train(const TrainArguments& arguments) {
     else
         printStatus(status);
     if (status.state == RunState::Failed)
-        fail("{}", status.message);
+        failInLines(split(status.message, '\n'));
     return 0;
 }
 

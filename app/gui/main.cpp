@@ -2,6 +2,7 @@
 #include "engine/support/text.h"
 #include "views/common/remote.h"
 #include "views/common/theme.h"
+#include "views/common/widgets.h"
 #include "views/console/console.h"
 
 #include <QApplication>
@@ -36,7 +37,7 @@ int takeScreenshot(MainWindow& window, const QString& view, const QString& file)
     try {
         savePicture(window, file);
     } catch (const Error& error) {
-        return complain(error.what());
+        return complain(errorText(error));
     }
     return 0;
 }

@@ -124,7 +124,7 @@ void MainWindow::followBackend() {
     connect(&backend, &Backend::becameIdle, this, [showActivity] { showActivity({}, 0); });
     connect(&m_workspace, &Workspace::opening, this, [this, showActivity](const QString& path) {
         m_banner->hide();
-        showActivity(tr("Opening %1").arg(path.right(80)), -1);
+        showActivity(tr("Opening %1").arg(printable(path).right(80)), -1);
     });
     connect(&m_workspace, &Workspace::failed, this, [this](const QString& text) {
         // Otherwise the link's banner has the cause.

@@ -55,7 +55,7 @@ void MainWindow::addRecentMenu(QMenu& file) {
         menu->clear();
         int number = 0;
         for (const QString& path : m_recent.paths())
-            menu->addAction(QString("&%1  ").arg(++number) + QString(path).replace('&', "&&"), this,
+            menu->addAction(QString("&%1  ").arg(++number) + printable(path).replace('&', "&&"), this,
                             [this, path] { m_workspace.openAddress(path); });
         menu->addSeparator();
         menu->addAction(tr("&Clear"), &m_recent, &RecentItems::clear)->setEnabled(number > 0);
@@ -132,7 +132,7 @@ void MainWindow::exportPicture() {
         savePicture(*currentPage()->picture(), path);
         statusBar()->showMessage(tr("Saved %1").arg(path), 8000);
     } catch (const Error& error) {
-        m_banner->showMessage(Tone::Bad, error.what());
+        m_banner->showMessage(Tone::Bad, errorText(error));
     }
 }
 
@@ -150,7 +150,7 @@ void MainWindow::exportTable() {
         saveTable(table, path);
         statusBar()->showMessage(tr("Saved %1").arg(path), 8000);
     } catch (const Error& error) {
-        m_banner->showMessage(Tone::Bad, error.what());
+        m_banner->showMessage(Tone::Bad, errorText(error));
     }
 }
 

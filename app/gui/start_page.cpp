@@ -67,9 +67,10 @@ void StartPage::listRecent() {
     clearLayout(m_list);
     for (const QString& path : m_recent.paths()) {
         auto* where = new ElidedLabel("muted");
-        where->setText(path);
+        where->setText(printable(path));
         QPushButton* open = makeButton(
-            QDir(path).dirName().left(60).replace('&', "&&"), [this, path] { workspace().openAddress(path); }, "link");
+            printable(QDir(path).dirName()).left(60).replace('&', "&&"),
+            [this, path] { workspace().openAddress(path); }, "link");
         QPushButton* forget = makeButton(tr("Forget"), [this, path] { m_recent.forget(path); }, "link");
         m_list->addLayout(row({open, {where, 1}, forget}));
     }

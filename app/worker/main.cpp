@@ -21,7 +21,7 @@ volatile std::sig_atomic_t stopSignal = 0;
 /// Without libtorch's C++ backtrace.
 std::string messageOf(const std::exception& error) {
     const auto* torchError = dynamic_cast<const c10::Error*>(&error);
-    return torchError != nullptr ? torchError->what_without_backtrace() : error.what();
+    return torchError != nullptr ? torchError->what_without_backtrace() : printable(error.what());
 }
 
 /// The `torch` folder that this process has its libtorch from.

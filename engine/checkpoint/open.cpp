@@ -4,6 +4,7 @@
 #include "engine/checkpoint/formats/registry.h"
 #include "engine/checkpoint/staging.h"
 #include "engine/support/byte_order_mark.h"
+#include "engine/support/printable.h"
 #include "engine/support/text.h"
 
 namespace shardscope {
@@ -80,8 +81,8 @@ std::string withoutDigits(std::string text) {
     std::vector<std::string> supported;
     for (const Format& format : formats())
         supported.emplace_back(format.description);
-    refuse("{} is not a checkpoint that Shardscope reads.\nFound: {}.\nSupported: {}.", path.string(), found,
-           join(supported, "; "));
+    refuseInLines({fmt::format("{} is not a checkpoint that Shardscope reads.", path.string()),
+                   fmt::format("Found: {}.", found), fmt::format("Supported: {}.", join(supported, "; "))});
 }
 
 struct Located {
@@ -193,8 +194,7 @@ void requireWhole(const Layout& layout) {
         lines[mostShown] = fmt::format("and {} more, which `shardscope verify` lists", lines.size() - mostShown);
         lines.resize(mostShown + 1);
     }
-    fail("the checkpoint in {} is not whole:\n  {}{}{}", layout.folder.string(), join(lines, "\n  "),
-         advice.empty() ? "" : "\n", advice);
+    failWithList(fmt::format("the checkpoint in {} is not whole:", layout.folder.string()), lines, advice);
 }
 
 } // namespace shardscope

@@ -1,6 +1,7 @@
 #include "engine/runs/config_reader.h"
 
 #include "engine/runs/config_parts.h"
+#include "engine/support/printable.h"
 #include "engine/support/text.h"
 
 #include <algorithm>
@@ -305,7 +306,7 @@ void refuseErrors(const std::vector<Finding>& findings) {
         if (finding.severity == Severity::Error)
             lines.push_back(finding.message + (finding.advice.empty() ? "" : ". " + finding.advice));
     if (!lines.empty())
-        refuse("the run cannot start:\n  {}", join(lines, "\n  "));
+        refuseWithList("the run cannot start:", lines);
 }
 
 } // namespace shardscope

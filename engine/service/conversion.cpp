@@ -6,6 +6,7 @@
 #include "engine/checkpoint/staging.h"
 #include "engine/service/checkpoint_operations.h"
 #include "engine/service/crew.h"
+#include "engine/support/printable.h"
 #include "engine/support/text.h"
 
 #include <chrono>
@@ -86,12 +87,13 @@ std::shared_ptr<const Layout> withMeans(const Layout& source, const std::vector<
     return layout;
 }
 
-std::string listed(const std::vector<std::string>& lines) {
+std::vector<std::string> listed(std::vector<std::string> lines) {
     constexpr std::size_t mostShown = 8;
-    std::string text;
-    for (std::size_t i = 0; i < std::min(lines.size(), mostShown); ++i)
-        text += "\n  " + lines[i];
-    return lines.size() > mostShown ? fmt::format("{}\n  and {} more", text, lines.size() - mostShown) : text;
+    if (lines.size() > mostShown) {
+        lines[mostShown] = fmt::format("and {} more", lines.size() - mostShown);
+        lines.resize(mostShown + 1);
+    }
+    return lines;
 }
 
 /// What only the source's values or the destination's folder show.
@@ -138,7 +140,7 @@ ConversionReply convert(const Request& request, Recipe recipe, Context& context)
     if (!write.dryRun && !reply.obstacles.empty())
         refuse("{}. {}", reply.obstacles.front().message, reply.obstacles.front().advice);
     if (!write.dryRun && !write.allowLoss && !reply.losses.empty())
-        refuse("the output would lose:{}\nGive --allow-loss to write it all the same.", listed(reply.losses));
+        refuseWithList("the output would lose:", listed(reply.losses), "Give --allow-loss to write it all the same.");
 
     std::ranges::move(warningsFromFiles(*plan, destination, write.force), std::back_inserter(reply.warnings));
     const std::vector<Finding> differences = compareReplicas(plan->source(), plan->inputs(), context.task);
@@ -152,7 +154,7 @@ ConversionReply convert(const Request& request, Recipe recipe, Context& context)
     }
     if (!write.dryRun) {
         if (!reply.obstacles.empty())
-            fail("copies that should be equal are not:{}\n{}", listed(messages), differences.front().advice);
+            failWithList("copies that should be equal are not:", listed(messages), differences.front().advice);
         if (!differences.empty() && write.replicas == ReplicaChoice::Mean) {
             recipe.means = differences;
             plan = planFor(request, withMeans(plan->source(), differences));

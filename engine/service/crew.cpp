@@ -4,10 +4,10 @@
 #include "engine/checkpoint/shares.h"
 #include "engine/checkpoint/staging.h"
 #include "engine/runs/launch/slurm.h"
+#include "engine/support/printable.h"
 #include "engine/support/text.h"
 
 #include <csignal>
-#include <random>
 
 namespace shardscope {
 namespace {
@@ -111,11 +111,13 @@ std::vector<Receipt> collectReceipts(const fs::path& folder, int ranks, const Pr
         return receipts;
     constexpr std::size_t mostShown = 2000;
     const std::string output = readFile(launch.output);
-    fail("{} {}, and nothing was published.{} Every host must see the source, the destination and {} under the same "
-         "paths.\n{}",
-         fs::path(launch.arguments.front()).filename().string(), status.description(),
-         silent.empty() ? "" : fmt::format(" Ranks that did not finish: {}.", joinFirst(silent)),
-         executablePath().string(), trimmed(output.substr(output.size() - std::min(output.size(), mostShown))));
+    failWithList(
+        fmt::format("{} {}, and nothing was published.{} Every host must see the source, the destination and {} "
+                    "under the same paths.",
+                    fs::path(launch.arguments.front()).filename().string(), status.description(),
+                    silent.empty() ? "" : fmt::format(" Ranks that did not finish: {}.", joinFirst(silent)),
+                    executablePath().string()),
+        split(trimmed(output.substr(output.size() - std::min(output.size(), mostShown))), '\n'));
 }
 
 Receipt writeShareOf(const Order& order, int rank, const fs::path& folder) {
@@ -168,9 +170,7 @@ ProcessOptions Crew::launchIn(const fs::path& folder) const {
 
 void Crew::write(const Plan& plan, const Recipe& recipe, const fs::path& destination, Task& task) const {
     Staging staging(destination);
-    // The ranks of an earlier attempt may have outlived it, and must not find this one's files under their names.
-    std::random_device random;
-    const fs::path folder = staging.scratch() / fmt::format("{:08x}{:08x}", random(), random());
+    const fs::path folder = staging.scratch();
     fs::create_directories(folder);
     overwrite(folder / "order.json",
               toText(toJson(Order{pinned(recipe, plan.source()), fingerprintOf(plan, recipe), m_ranks,

@@ -7,6 +7,7 @@ shardscope_library(shardscope_support LAYER support
     json.cpp
     json_text.cpp
     portable_copy.cpp
+    printable.cpp
     process.cpp
     task.cpp
     text.cpp

@@ -119,21 +119,6 @@ std::string validUtf8(std::string_view text) {
     return valid;
 }
 
-std::string printable(std::string_view text, bool multiline) {
-    const std::string valid = validUtf8(text);
-    std::string safe;
-    for (std::size_t i = 0; i < valid.size(); ++i) {
-        const auto byte = static_cast<unsigned char>(valid[i]);
-        if (byte == 0xC2 && static_cast<unsigned char>(valid[i + 1]) < 0xA0)
-            safe += fmt::format("\\x{:02x}", static_cast<unsigned char>(valid[++i]));
-        else if ((byte < 0x20 && !(multiline && byte == '\n')) || byte == 0x7F)
-            safe += fmt::format("\\x{:02x}", byte);
-        else
-            safe += valid[i];
-    }
-    return safe;
-}
-
 std::string shellQuoted(std::string_view word) {
     const auto plain = [](unsigned char c) {
         return c < 0x80 && (std::isalnum(c) || (c != 0 && std::strchr("_-+./:,@%", c)));

@@ -219,13 +219,15 @@ private slots:
 
     void controlCharactersNeverReachTheTerminal() {
         const Scratch scratch;
-        const std::string name = "evil\x1b]0;title\x07\r\xc2\x9b"s + "2J";
-        const fs::path source = withTensorNamed(scratch, name);
+        const std::string name = "evil\x1b]0;title\x07\r\xc2\x9b"s + "2J\nforged\u2028\xe2\x80\xae";
+        const fs::path source = scratch / "saves\nforged";
+        fs::rename(withTensorNamed(scratch, name), source);
         plant(source, name, "master", {0, 1}, [](float) { return NAN; });
         for (std::vector<std::string> command :
              std::vector<std::vector<std::string>>{{"inspect"},
                                                    {"inspect", "--stats", "--histogram"},
                                                    {"inspect", "--tensor", name},
+                                                   {"inspect", "--tensor", name + "!"},
                                                    {"verify", "--deep"},
                                                    {"doctor", "--layers"},
                                                    {"diff", zero2},
@@ -236,8 +238,38 @@ private slots:
                 const Outcome outcome = runShardscope(command);
                 const std::string text = outcome.output + outcome.errors;
                 VERIFY_CONTAINS(text, "evil");
-                QVERIFY2(text.find_first_of("\x1b\x07\r\x9b") == std::string::npos, command.front().c_str());
+                for (const char* raw : {"\x1b", "\x07", "\r", "\x9b", "\nforged", "\xe2\x80"})
+                    QVERIFY2(text.find(raw) == std::string::npos, text.c_str());
             }
+        }
+    }
+
+    void aPathCannotForgeALine() {
+        const Scratch scratch;
+        const fs::path saves = scratch.copy(zero2, "saves\nforged");
+        const Outcome latest = runShardscope({"latest", saves});
+        QCOMPARE(latest.output, "");
+        VERIFY_CONTAINS(latest.errors,
+                        "saves\\x0aforged/global_step3, and its path has a control character; rename it");
+        QCOMPARE(runShardscope({"latest", saves, "--json"}).json()["path"].string(), (saves / "global_step3").string());
+
+        fs::remove(saves / "global_step3/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt");
+        VERIFY_CONTAINS(runShardscope({"reshape", saves, scratch / "out"}).errors,
+                        "saves\\x0aforged/global_step3 is not whole:\n  ");
+        replaceFile(scratch / "x\nforged", "");
+        for (const std::vector<std::string>& command :
+             std::vector<std::vector<std::string>>{{"inspect", scratch / "x\nforged"},
+                                                   {"inspect", scratch / "absent\nforged"},
+                                                   {"inspect", zero2, "extra\nforged"},
+                                                   {"status", scratch / "absent\nforged"},
+                                                   {"train", scratch / "absent\nforged", "--out", scratch / "run"},
+                                                   {"merge", zero2, saves},
+                                                   {"latest", saves},
+                                                   {"verify", saves}}) {
+            const Outcome outcome = runShardscope(command);
+            const std::string text = outcome.output + outcome.errors;
+            VERIFY_CONTAINS(text, "\\x0aforged");
+            QVERIFY2(text.find("\nforged") == std::string::npos, text.c_str());
         }
     }
 };

@@ -1,9 +1,15 @@
 #include "engine/support/finding.h"
+#include "engine/support/printable.h"
 #include "engine/support/task.h"
 #include "engine/support/text.h"
 #include "tests/support/testing.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
+
 #include <cmath>
+#include <csignal>
+#include <thread>
 
 using namespace shardscope;
 using namespace shardscope::testing;
@@ -49,6 +55,35 @@ private slots:
         QCOMPARE(printable("a\x1b[2J\xC2\x9B\xFF"), "a\\x1b[2J\\x9b\xEF\xBF\xBD"s);
         QCOMPARE(shellQuoted("it's $HOME"), R"('it'\''s $HOME')"s);
         QVERIFY(naturalLess("layers.2", "layers.10"));
+    }
+
+    void onlyOurOwnLineBreaksAreShown() {
+        QCOMPARE(printable("a\n\xE2\x80\xAE\xE2\x80\xA8\xC3\xA9"), "a\\x0a\\u202e\\u2028\xC3\xA9"s);
+        const Json name("\x7F\xE2\x81\xA6");
+        QCOMPARE(printableJson(toText(name)), R"("\u007f\u2066")"s);
+        QCOMPARE(printableMessage(Error(Error::Kind::Input, "a\nb")), "a\\x0ab"s);
+        const MultilineError error(Error::Kind::Input, {"lost:", "  a\nb", "  c", "Restore it."});
+        QCOMPARE(printableMessage(error), "lost:\n  a\\x0ab\n  c\nRestore it."s);
+        QCOMPARE(std::string(error.what()), "lost: a\nb; c. Restore it."s);
+    }
+
+    void aLeaseIsWaitedForAndAPipeIsNot() {
+        const Scratch scratch;
+        QCOMPARE(::mkfifo((scratch / "pipe").c_str(), 0600), 0);
+        VERIFY_CONTAINS(errorOf([&] { readFile(scratch / "pipe"); }), "not a regular file");
+
+        replaceFile(scratch / "leased", "content");
+        const FileHandle holder = FileHandle::openToWrite(scratch / "leased");
+        std::signal(SIGIO, SIG_IGN);
+        if (::fcntl(holder.descriptor(), F_SETLEASE, F_WRLCK) != 0)
+            QSKIP("this file system grants no leases");
+        // As a file server does: it gives the lease up a little after it is asked to.
+        const std::jthread server([&](const std::stop_token& stop) {
+            while (::fcntl(holder.descriptor(), F_GETLEASE) == F_WRLCK && !stop.stop_requested())
+                std::this_thread::sleep_for(std::chrono::milliseconds(20));
+            ::fcntl(holder.descriptor(), F_SETLEASE, F_UNLCK);
+        });
+        QCOMPARE(errorOf([&] { readFile(scratch / "leased"); }), ""s);
     }
 
     void parallelWorkStopsAtTheFirstError() {

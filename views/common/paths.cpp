@@ -17,7 +17,7 @@ public:
         setObjectName("browser");
         resize(680, 520);
         QPushButton* up =
-            named("up", makeButton(tr("Up"), [this] { enter(qt(m_folder.path).section('/', 0, -2) + '/'); }));
+            named("up", makeButton(tr("Up"), [this] { enter(verbatim(m_folder.path).section('/', 0, -2) + '/'); }));
         QPushButton* choose = named("choose", makeButton(tr("Choose"), [this] { accept(); }, "primary"));
         QPushButton* cancel = makeButton(tr("Cancel"), [this] { reject(); });
         for (QPushButton* button : {up, choose, cancel})
@@ -49,10 +49,10 @@ public:
 private:
     bool isFolder(int row) const { return row < std::ssize(m_folder.folders); }
     QString nameOf(int row) const {
-        return qt(isFolder(row) ? m_folder.folders[row] : m_folder.files[row - m_folder.folders.size()]);
+        return verbatim(isFolder(row) ? m_folder.folders[row] : m_folder.files[row - m_folder.folders.size()]);
     }
     QString within(const QString& name) const {
-        return qt(m_folder.path) + (m_folder.path == "/" || name.isEmpty() ? "" : "/") + name;
+        return verbatim(m_folder.path) + (m_folder.path == "/" || name.isEmpty() ? "" : "/") + name;
     }
     QString pathOf(int row) const { return within(nameOf(row)); }
 
@@ -81,7 +81,7 @@ private:
     QLineEdit* m_path = named("folder", new QLineEdit);
     Banner* m_problem = new Banner;
     TableView* m_list = new TableView("entries", {{tr("Name"), 0, Column::Left, [this](int row) {
-                                                       return Cell{nameOf(row) + (isFolder(row) ? "/" : "")};
+                                                       return Cell{printable(nameOf(row)) + (isFolder(row) ? "/" : "")};
                                                    }}});
     Pending m_listing;
 };

@@ -2,6 +2,7 @@
 
 #include "engine/support/error.h"
 #include "views/common/theme.h"
+#include "views/common/widgets.h"
 
 #include <QApplication>
 #include <QClipboard>
@@ -82,7 +83,7 @@ void Plot::contextMenuEvent(QContextMenuEvent* event) {
             if (!path.isEmpty())
                 save(path);
         } catch (const Error& error) {
-            QMessageBox::warning(this, tr("Save Picture"), Qt::convertFromPlainText(error.what()));
+            QMessageBox::warning(this, tr("Save Picture"), Qt::convertFromPlainText(errorText(error)));
         }
     });
     menu.exec(event->globalPos());

@@ -30,13 +30,14 @@ QStringList sshCommand(const QString& host, std::string_view script) {
         refuse("'{}' is not the name of a host", host.toStdString());
     QStringList words{"env"};
     if (const std::optional<fs::path> window = findSiblingProgram("shardscope-gui"))
-        words << "SSH_ASKPASS=" + qt(window->string()) << "SSH_ASKPASS_REQUIRE=force" << QString(askingVariable) + "=1";
+        words << "SSH_ASKPASS=" + verbatim(window->string()) << "SSH_ASKPASS_REQUIRE=force"
+              << QString(askingVariable) + "=1";
     words << "ssh" << "-T";
     // A silent link counts as dropped after 20 s. The user's forwardings and login command are for their own logins.
     for (const char* option :
          {"ServerAliveInterval=5", "ServerAliveCountMax=4", "ClearAllForwardings=yes", "RemoteCommand=none"})
         words << "-o" << option;
-    return words << "--" << host << "sh -c " + qt(shellQuoted(script));
+    return words << "--" << host << "sh -c " + verbatim(shellQuoted(script));
 }
 
 } // namespace
@@ -69,7 +70,7 @@ void copyProgramTo(const QString& host, const QString& program, QObject* owner,
         runAndCapture({.arguments = {program.toStdString(), "portable-copy", folder->path().toStdString()}},
                       std::chrono::seconds(30));
     if (!copy.status || !copy.status->succeeded())
-        return onDone(QObject::tr("The copy could not be made. %1").arg(qt(copy.text).trimmed()));
+        return onDone(QObject::tr("The copy could not be made. %1").arg(linesText(copy.text).trimmed()));
     auto* ssh = new QProcess(owner);
     auto* tar = new QProcess(ssh);
     tar->setStandardOutputProcess(ssh);

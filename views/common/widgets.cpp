@@ -1,5 +1,6 @@
 #include "views/common/widgets.h"
 
+#include "engine/support/printable.h"
 #include "engine/support/text.h"
 #include "views/common/theme.h"
 
@@ -78,6 +79,28 @@ private:
 };
 
 } // namespace
+
+QString qt(std::string_view text) {
+    return verbatim(printable(text));
+}
+
+QString printable(const QString& text) {
+    return qt(text.toStdString());
+}
+
+QString linesText(std::string_view text) {
+    std::vector<std::string> lines = split(text, '\n');
+    // Tabs and the ends of Windows' lines forge nothing.
+    for (std::string& line : lines) {
+        std::ranges::replace(line, '\t', ' ');
+        line = printable(std::string_view(line).substr(0, line.find_last_not_of('\r') + 1));
+    }
+    return verbatim(join(lines, "\n"));
+}
+
+QString errorText(const std::exception& error) {
+    return verbatim(printableMessage(error));
+}
 
 QString bytesText(Index bytes) {
     return qt(formatBytes(bytes));

@@ -19,7 +19,14 @@ class QTreeView;
 
 namespace shardscope {
 
-inline QString qt(std::string_view text) {
+/// For showing, on one line: control characters are escaped, as in the terminal.
+QString qt(std::string_view text);
+QString printable(const QString& text);
+/// For text whose line breaks are its own, such as a program's output.
+QString linesText(std::string_view text);
+QString errorText(const std::exception& error);
+/// For what is edited, copied or sent back, and so must stay as it is.
+inline QString verbatim(std::string_view text) {
     return QString::fromUtf8(text.data(), static_cast<qsizetype>(text.size()));
 }
 QString bytesText(Index bytes);

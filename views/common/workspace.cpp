@@ -3,6 +3,7 @@
 #include "engine/service/messages/planned_run.h"
 #include "engine/service/messages/runs.h"
 #include "views/common/remote.h"
+#include "views/common/widgets.h"
 
 namespace shardscope {
 namespace {
@@ -38,7 +39,7 @@ bool Workspace::connectTo(const QString& host) try {
     emit connecting(host);
     return true;
 } catch (const Error& error) {
-    emit failed(error.what());
+    emit failed(errorText(error));
     return false;
 }
 
@@ -64,7 +65,7 @@ void Workspace::open(const std::string& path, const QString& view) {
                 emit configRequested(QString::fromStdString(found.path));
             m_opening = m_backend.send(PlanRunRequest{spec}, [this, view, path = found.path](const RunPlan& plan) {
                 if (plan.config.isNull())
-                    emit failed(QString::fromStdString(plan.findings.front().message));
+                    emit failed(qt(plan.findings.front().message));
                 else
                     load({.path = pathOf(PlannedRun{path, plan.config, plan.ranks})}, view, path);
             });

@@ -43,7 +43,7 @@ Json valueTyped(const QString& text) {
 }
 
 void showText(QLineEdit& edit, const Json& value) {
-    const QString text = value.isNull() ? QString() : qt(value.isString() ? value.string() : toText(value));
+    const QString text = value.isNull() ? QString() : verbatim(value.isString() ? value.string() : toText(value));
     if (!(valueTyped(edit.text()) == value) && edit.text() != text)
         edit.setText(text);
 }
@@ -166,7 +166,7 @@ void ConfigForm::addPath(const QString& label, const std::string& key, bool fold
     connect(field->edit(), &QLineEdit::editingFinished, this, send);
     const auto show = [field](const Json& shown) {
         if (const std::string path = shown.isString() ? shown.string() : ""; path != field->path())
-            field->edit()->setText(qt(path));
+            field->edit()->setText(verbatim(path));
     };
     addField(label, {fullKey, field, field->edit(), show, std::move(applies)});
 }

@@ -79,7 +79,7 @@ public:
         return m_place.missing();
     }
 
-    void setOut(const std::string& folder) { m_out->edit()->setText(qt(folder)); }
+    void setOut(const std::string& folder) { m_out->edit()->setText(verbatim(folder)); }
 
 private:
     void showPlace() {
@@ -183,7 +183,7 @@ private:
         const int scrolled = m_editor->verticalScrollBar()->value();
         QTextCursor cursor(m_editor->document());
         cursor.select(QTextCursor::Document);
-        cursor.insertText(qt(text));
+        cursor.insertText(verbatim(text));
         m_editor->verticalScrollBar()->setValue(scrolled);
     }
 
@@ -252,7 +252,7 @@ private:
         m_start->setEnabled(ready && !m_starting.active());
         m_start->setText(plan.script.empty() ? tr("Start Run") : tr("Submit Job"));
         m_scriptCard->setVisible(!plan.script.empty());
-        m_script->setPlainText(qt(plan.script));
+        m_script->setPlainText(verbatim(plan.script));
         showPrediction(plan);
     }
 
@@ -314,8 +314,8 @@ private:
     void open(const QString& path, std::optional<std::string> written = {}) {
         m_file = backend().send(ConfigFileRequest{path.toStdString(), std::move(written), folder()},
                                 [this](const ConfigText& file) {
-                                    m_path = qt(file.name);
-                                    m_fileCard->setNote(m_path);
+                                    m_path = verbatim(file.name);
+                                    m_fileCard->setNote(printable(m_path));
                                     m_presetChoice->setCurrentIndex(-1);
                                     setText(std::string(withoutByteOrderMark(file.text)));
                                     checkSoon();

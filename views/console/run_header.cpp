@@ -11,7 +11,7 @@ namespace shardscope {
 namespace {
 
 QString capitalized(std::string_view text) {
-    const QString whole = qt(text);
+    const QString whole = linesText(text);
     return whole.left(1).toUpper() + whole.mid(1);
 }
 

@@ -185,7 +185,7 @@ private:
     }
 
     void chooseComparison() {
-        const QString beside = QFileInfo(qt(m_run.path)).path();
+        const QString beside = QFileInfo(verbatim(m_run.path)).path();
         compareWith(choosePath(workspace(), this, tr("Compare With Run"), PathChoice::Folder, beside));
     }
 

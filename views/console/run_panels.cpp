@@ -107,8 +107,8 @@ DetailTabs::DetailTabs(const RunReport& report, std::function<void(const std::st
                             {tr("Folder"), 520, Column::Left, [=](int row) { return textCell(saved(row).path); }},
                             {tr("State"), 0, Column::Left, [=](int row) {
                                  const bool whole = saved(row).damage.empty();
-                                 return Cell{.text = whole ? tr("whole") : qt(saved(row).damage).simplified(),
-                                             .tone = whole ? Tone::Good : Tone::Bad};
+                                 return Cell{.text = whole ? tr("saved; values not checked") : qt(saved(row).damage),
+                                             .tone = whole ? Tone::Note : Tone::Bad};
                              }}});
     m_checkpoints->setPlaceholder(tr("Nothing is saved yet"));
     m_checkpoints->onOpened = [=, open = std::move(openCheckpoint)](int row) { open(saved(row).path); };
@@ -133,7 +133,7 @@ TableView* DetailTabs::makeLogTable() {
     };
     const auto message = [=](int row) {
         const Severity severity = line(row).severity;
-        return Cell{.text = qt(line(row).message).simplified(),
+        return Cell{.text = linesText(line(row).message).simplified(),
                     .tone = severity == Severity::Note ? std::nullopt : std::optional(toneOf(severity))};
     };
     return new TableView(
@@ -216,7 +216,7 @@ void DetailTabs::refresh(const std::vector<const RunReport*>& compared) {
         table->viewport()->update();
     }
     if (std::exchange(m_shownOutput, m_report.output) != m_report.output) {
-        m_output->setPlainText(qt(m_report.output));
+        m_output->setPlainText(linesText(m_report.output));
         m_output->moveCursor(QTextCursor::End);
     }
     for (int tab = indexOf(m_ranks); tab < count(); ++tab)

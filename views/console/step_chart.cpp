@@ -150,7 +150,7 @@ protected:
             } else if (m_plot.showsCheckpoints) {
                 const bool whole = mark.kind == StepMark::Checkpoint;
                 painter->setPen(QPen(whole ? theme().surface : theme().bad, 1.5));
-                painter->setBrush(whole ? theme().good : theme().surface);
+                painter->setBrush(whole ? theme().accent : theme().surface);
                 painter->drawPolygon(QPolygonF{{0, -7}, {6, 0}, {0, 7}, {-6, 0}}.translated(at));
             }
         }

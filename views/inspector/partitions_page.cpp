@@ -59,7 +59,10 @@ PartitionsPage::PartitionsPage(Workspace& workspace) : CheckpointPage(workspace,
     setFocusProxy(m_grid);
     m_grid->onPicked = [this](int rank) { selection().setRank(rank); };
     m_grid->onArranged = [this] { showLegend(); };
-    m_table->onPicked = [this](int row) { selection().setTensor(nameOf(m_holdings[row]).toStdString()); };
+    m_table->onPicked = [this](int row) {
+        if (const auto& names = selection().catalog().names; m_holdings[row].tensor < std::ssize(names))
+            selection().setTensor(names[m_holdings[row].tensor]);
+    };
     m_regions->onClick = [this](QPointF point) { pickRegion(point); };
     m_regions->onHover = [this](std::optional<QPointF> point) {
         if (const PieceInfo* piece = point ? m_regions->pieceAt(*point) : nullptr)

@@ -50,7 +50,7 @@ RuleEditor::RuleEditor(Workspace& workspace, std::function<void(std::string)> on
             }
         },
         "link");
-    QPushButton* copy = makeCopyButton(tr("Copy as a Rule File"), [this] { return qt(toText(m_file, true)); });
+    QPushButton* copy = makeCopyButton(tr("Copy as a Rule File"), [this] { return verbatim(toText(m_file, true)); });
     setLayout(column({row({{makeLabel(tr("How does tensor parallelism cut these?"), "heading"), 1},
                            load,
                            named("copy_rules", copy)}),
@@ -66,7 +66,7 @@ void RuleEditor::edit(const CheckpointRef& checkpoint) {
         try {
             ask(reply.rules);
         } catch (const Error& error) {
-            emit m_workspace.failed(error.what());
+            emit m_workspace.failed(errorText(error));
         }
     });
 }

@@ -306,7 +306,7 @@ void TensorPage::showTile(TileReply reply) {
     try {
         m_map->addTile(std::move(reply));
     } catch (const Error& error) {
-        m_map->clear(error.what());
+        m_map->clear(errorText(error));
         return;
     }
     if (first || !m_statistics)

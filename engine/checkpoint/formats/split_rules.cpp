@@ -1,5 +1,6 @@
 #include "engine/checkpoint/formats/split_rules.h"
 
+#include "engine/support/printable.h"
 #include "engine/support/resource.h"
 #include "engine/support/text.h"
 
@@ -361,12 +362,15 @@ RuleTemplate ruleTemplateOf(const Layout& layout, const std::string& userRules) 
 
 void refuseMissingRules(const Layout& layout, const std::string& userRules) {
     const RuleTemplate rules = ruleTemplateOf(layout, userRules);
-    refuse("no split rule says how tensor parallelism divides {}: {}.\n"
-           "Save this as a file, replace each \"?\" by the axis that is cut (0 or 1), or by \"replicated\", "
-           "\"average\" or \"sum\", and give it with --rules.\n"
-           "A fused tensor also needs \"parts\", such as [1, 1] for a gated MLP, and a padded one \"vocabulary\": "
-           "true.\n{}",
-           counted(std::ssize(rules.unknown), "tensor"), joinFirst(rules.unknown, 3), trimmed(rules.text));
+    std::vector<std::string> lines = split(trimmed(rules.text), '\n');
+    lines.insert(lines.begin(),
+                 {fmt::format("no split rule says how tensor parallelism divides {}: {}.",
+                              counted(std::ssize(rules.unknown), "tensor"), joinFirst(rules.unknown, 3)),
+                  "Save this as a file, replace each \"?\" by the axis that is cut (0 or 1), or by \"replicated\", "
+                  "\"average\" or \"sum\", and give it with --rules.",
+                  "A fused tensor also needs \"parts\", such as [1, 1] for a gated MLP, and a padded one "
+                  "\"vocabulary\": true."});
+    refuseInLines(std::move(lines));
 }
 
 } // namespace shardscope

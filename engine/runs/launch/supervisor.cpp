@@ -148,7 +148,7 @@ private:
             while (m_events.hasMore())
                 m_tensorBoard->write(m_events.read());
         } catch (const Error& error) {
-            fmt::print(stderr, "shardscope: no more TensorBoard scalars: {}\n", error.what());
+            fmt::print(stderr, "shardscope: no more TensorBoard scalars: {}\n", printable(error.what()));
             m_tensorBoard.reset();
         }
     }
@@ -201,7 +201,7 @@ RunOutcome supervise(const RunFolder& run, const Attempt& attempt, const std::fu
     try {
         outcome = Supervisor(run, attempt).watch(onTick);
     } catch (const std::exception& error) {
-        outcome = {.state = RunState::Failed, .message = error.what()};
+        outcome = {.state = RunState::Failed, .message = printable(error.what())};
     }
     // Slurm signals the job before it requeues it, for the time limit or for another job.
     outcome.mayReturn = attempt.slurm && lastSignal != 0 && outcome.state != RunState::Finished;

@@ -5,6 +5,7 @@
 #include "engine/runs/launch/slurm.h"
 #include "engine/runs/launch/watchdog.h"
 #include "engine/runs/watch/event_file.h"
+#include "engine/support/printable.h"
 #include "engine/support/text.h"
 
 #include <algorithm>
@@ -248,7 +249,7 @@ RunStatus steer(const RunFolder& run, RunRequest action, bool wait, Task& task) 
         const bool saved = checkpoint && checkpoint->step >= before.step &&
                            !fs::exists(run.requestFile(before.attempt, RunRequest::Save));
         if (wait && status.state == RunState::Failed)
-            fail("{}", status.message);
+            failInLines(split(status.message, '\n'));
         if (!wait || status.state != RunState::Running || (action == RunRequest::Save && saved))
             return statusOf(run);
     }

@@ -1,6 +1,7 @@
 #include "engine/service/serve/jobs.h"
 
 #include "engine/service/checkpoint_operations.h"
+#include "engine/support/printable.h"
 #include "engine/support/process.h"
 #include "engine/support/text.h"
 
@@ -238,10 +239,11 @@ int runJob(const fs::path& folder) {
         log.finish(JobState::Finished, reply.diskBytes, {});
         return 0;
     } catch (const Error& error) {
-        log.finish(error.kind() == Error::Kind::Cancelled ? JobState::Cancelled : JobState::Failed, 0, error.what());
+        log.finish(error.kind() == Error::Kind::Cancelled ? JobState::Cancelled : JobState::Failed, 0,
+                   printableMessage(error));
         return error.exitStatus();
     } catch (const std::exception& error) {
-        log.finish(JobState::Failed, 0, error.what());
+        log.finish(JobState::Failed, 0, printableMessage(error));
         return 2;
     }
 }

@@ -1,6 +1,7 @@
 #include "engine/service/serve/server.h"
 
 #include "engine/service/serve/frame.h"
+#include "engine/support/printable.h"
 #include "engine/support/text.h"
 
 #include <poll.h>
@@ -85,7 +86,7 @@ void Server::accept(Frame frame) {
             refuse("a client sends 'request' and 'cancel', not '{}'", nameOf(frame.type));
         }
     } catch (const Error& error) {
-        sendError(id, error.exitStatus(), error.what());
+        sendError(id, error.exitStatus(), printableMessage(error));
     }
 }
 
@@ -140,9 +141,9 @@ std::string Server::answer(const Call& call) {
         Json reply = m_operations.at(request.operation)(request.body, context);
         return encodeFrame({.type = FrameType::Reply, .id = request.id, .body = std::move(reply)});
     } catch (const Error& error) {
-        return errorFrame(request.id, error.exitStatus(), error.what());
+        return errorFrame(request.id, error.exitStatus(), printableMessage(error));
     } catch (const std::exception& error) {
-        return errorFrame(request.id, 2, error.what());
+        return errorFrame(request.id, 2, printableMessage(error));
     }
 }
 
