@@ -57,7 +57,7 @@ struct ConversionArguments {
         options.insert(
             options.end(),
             {{"--dry-run", &write.dryRun, "Print the files, the needs and the losses, and write nothing"},
-             {"--force", &write.force, "Replace an existing destination, once the new one is whole"},
+             {"--force", &write.force, "Replace the checkpoint in the destination, once the new one is whole"},
              {"--allow-loss", &write.allowLoss, "Write even if weights, masters or moments are dropped"},
              {"--replicas", &replicas, "When copies that should be equal differ", "stop|first|mean"},
              {"--memory", &memory, "The most memory for buffers, such as 64M", "SIZE"},

@@ -13,6 +13,7 @@ shardscope_library(shardscope_checkpoint LAYER engine
     containers/safetensors_file.cpp
     containers/torch_file.cpp
     containers/zip.cpp
+    destination.cpp
     dtype.cpp
     execute.cpp
     formats/coverage.cpp
@@ -35,6 +36,7 @@ shardscope_library(shardscope_checkpoint LAYER engine
     formats/deepspeed/shard_reader.cpp
     formats/format.cpp
     formats/layout_builder.cpp
+    formats/members.cpp
     formats/note.cpp
     formats/optimizer_defaults.cpp
     formats/optimizer_state.cpp
@@ -58,6 +60,7 @@ shardscope_library(shardscope_checkpoint LAYER engine
     plan.cpp
     read_ahead.cpp
     region.cpp
+    replacement.cpp
     replicas.cpp
     shares.cpp
     source_files.cpp

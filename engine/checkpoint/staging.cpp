@@ -1,169 +1,108 @@
+// .NAME.shardscope-partial/WRITER/             a writer's output, and the file `alive` that it keeps touching
+// .NAME.shardscope-partial/publishing/WRITER/  the output of the one writer whose turn it is, and what it replaces
+//
+// A writer's folder is renamed before anyone else touches it. Should the writer be alive after all, its next rename
+// fails, so a wrong guess about another host costs a run and never mixes two outputs.
+
 #include "engine/checkpoint/staging.h"
 
-#include "engine/checkpoint/formats/registry.h"
+#include "engine/checkpoint/replacement.h"
+#include "engine/support/process.h"
 #include "engine/support/text.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 
-#include <array>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
-#include <set>
+#include <condition_variable>
+#include <random>
 
 namespace shardscope {
 namespace {
 
+using namespace std::chrono_literals;
+
 constexpr std::string_view suffix = ".shardscope-partial";
+constexpr std::string_view turnName = "publishing";
+constexpr std::string_view pulseName = "alive";
+constexpr auto pulseInterval = 10s;
+/// A writer on another host that is silent for so long is taken for dead. A turn holds up others, so it gets less.
+constexpr auto writerPatience = 10min;
+constexpr auto turnPatience = 1min;
 
-fs::path stagingFolderOf(const fs::path& destination) {
-    return destination.parent_path() / fmt::format(".{}{}", destination.filename().string(), suffix);
+/// The random part tells apart containers that share a host name and number their processes alike.
+std::string newWriterName() {
+    const ProcessId process = currentProcess();
+    return fmt::format("{}+{}+{}+{:08x}", process.host, process.pid, process.started, std::random_device()());
 }
 
-bool isWithin(const fs::path& path, const fs::path& folder) {
-    return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first == folder.end();
+Liveness livenessOfWriter(const fs::path& folder) {
+    const std::vector<std::string> parts = split(folder.filename().string(), '+');
+    if (parts.size() != 4)
+        return Liveness::Unknown;
+    return livenessOf({parts[0], static_cast<int>(parseIndex(parts[1]).value_or(0)), parseIndex(parts[2]).value_or(0)});
 }
 
-/// An empty folder is no obstacle: people make one first.
-bool isOccupied(const fs::path& path) {
-    const fs::file_status status = fs::symlink_status(path);
-    return fs::exists(status) && !(fs::is_directory(status) && fs::is_empty(path));
+/// Without a time, so that the file server's clock counts and not this host's.
+void touch(const fs::path& file) {
+    ::utimensat(AT_FDCWD, file.c_str(), nullptr, 0);
 }
 
-bool isMountPoint(const fs::path& path) {
-    struct statx facts = {};
-    return ::statx(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW, 0, &facts) == 0 &&
-           (facts.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
+/// `pulse` is the one of `folder`'s writer, and `own` is our folder.
+bool isAbandoned(const fs::path& folder, const fs::path& pulse, const fs::path& own, std::chrono::minutes patience) {
+    if (const Liveness liveness = livenessOfWriter(folder); liveness != Liveness::Unknown)
+        return liveness == Liveness::Gone;
+    std::error_code error;
+    auto last = fs::last_write_time(pulse, error);
+    if (error)
+        last = fs::last_write_time(folder, error);
+    return !error && fs::last_write_time(own / pulseName) - last > patience;
 }
 
-/// `--force` on `.` or `~` means "write in here", and never "delete all this".
-bool holdsWorkplace(const fs::path& destination) {
-    return std::ranges::any_of(std::array<const char*, 2>{".", std::getenv("HOME")}, [&](const char* folder) {
-        std::error_code ignored;
-        return folder && isWithin(fs::canonical(folder, ignored), destination);
-    });
+std::vector<fs::path> entriesOf(const fs::path& folder) {
+    std::error_code missing;
+    return {fs::directory_iterator(folder, missing), {}};
 }
 
-/// Whether writing there would replace a file of the source, or add one that its loader might pick up.
-bool touchesSource(const Layout& source, const fs::path& destination) {
-    for (const TagMarker& marker : tagMarkers())
-        if (!source.tag.empty() && destination == source.folder.parent_path() / marker.file)
-            return true;
-    std::set<fs::path> folders;
-    for (const File& file : source.files) {
-        if (file.path.empty() || file.status == FileStatus::Missing)
-            continue;
-        const fs::path listed = resolvedDestination(file.path);
-        if (isWithin(listed, destination) ||
-            (fs::is_symlink(listed) && isWithin(fs::weakly_canonical(listed), destination)))
-            return true;
-        folders.insert(listed.parent_path());
-    }
-    // A lone file shares its folder with anything; the folder of a sharded checkpoint is the checkpoint.
-    const bool ownsFolder = source.files.size() > 1 || !source.tag.empty();
-    return ownsFolder &&
-           std::ranges::any_of(folders, [&](const fs::path& folder) { return isWithin(destination, folder); });
+void beat(const std::stop_token& stop, const fs::path& pulse) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any never;
+    while (!never.wait_for(lock, stop, pulseInterval, [&] { return stop.stop_requested(); }))
+        touch(pulse);
 }
 
 } // namespace
 
-fs::path resolvedDestination(const fs::path& destination) {
-    if (destination.empty())
-        refuse("no destination is given");
-    fs::path path = fs::absolute(destination);
-    if (!path.has_filename())
-        path = path.parent_path();
-    if (path.filename() == "." || path.filename() == "..")
-        return fs::canonical(path);
-    return fs::weakly_canonical(path.parent_path()) / path.filename();
-}
-
-std::vector<Finding> destinationObstacles(const Layout& source, const fs::path& destination, Index bytes, bool force) {
-    const fs::path path = resolvedDestination(destination);
-    if (touchesSource(source, path))
-        return {
-            {.code = "destination_in_source",
-             .message = fmt::format("{} is inside the source, or holds it; a source is never changed", path.string()),
-             .advice = "Choose another destination."}};
-    if (fs::is_other(fs::status(path)))
-        return {
-            {.code = "destination_special",
-             .message = fmt::format("{} is a device, pipe or socket, and the output is not a stream", path.string()),
-             .advice = "Choose a file or folder."}};
-    const std::string inside = fmt::format("Name a new one in it, such as {}.", (path / "out").string());
-    if (isMountPoint(path))
-        return {{.code = "destination_special",
-                 .message = fmt::format("{} is a mount point, which the output cannot replace", path.string()),
-                 .advice = inside}};
-    if (holdsWorkplace(path) && isOccupied(path))
-        return {{.code = "destination_special",
-                 .message = fmt::format("{} is or holds your working or home folder, and replacing it would delete "
-                                        "everything in it",
-                                        path.string()),
-                 .advice = inside}};
-    std::vector<Finding> obstacles;
-    if (!force && isOccupied(path))
-        obstacles.push_back({.code = "destination_exists",
-                             .message = fmt::format("{} exists", path.string()),
-                             .advice = "Choose another destination, or replace all of it with --force."});
-    fs::path existing = path.parent_path();
-    while (!fs::exists(existing))
-        existing = existing.parent_path();
-    // What a killed run left behind is removed first, so its space is not known to be short.
-    const bool hasLeftovers =
-        fs::exists(stagingFolderOf(path) / "output") || fs::exists(stagingFolderOf(path) / "scratch");
-    const fs::space_info space = fs::space(existing);
-    if (!hasLeftovers && space.capacity > 0 && std::cmp_less(space.available, bytes))
-        obstacles.push_back(
-            {.code = "disk_full",
-             .message = fmt::format("no space: the output needs {}, and {} has {} free", formatBytes(bytes),
-                                    existing.string(), formatBytes(static_cast<Index>(space.available)))});
-    return obstacles;
-}
-
-std::vector<std::string> entriesLostBy(const Layout& output, const fs::path& destination) {
-    std::set<fs::path> written;
-    for (const File& file : output.files)
-        written.insert(*fs::path(file.name).begin());
-    std::vector<std::string> lost;
-    if (fs::is_directory(fs::symlink_status(destination)))
-        for (const fs::directory_entry& entry : fs::directory_iterator(destination))
-            if (!written.contains(entry.path().filename()))
-                lost.push_back(entry.path().filename());
-    std::ranges::sort(lost, naturalLess);
-    return lost;
-}
-
 Staging::Staging(const fs::path& destination)
-    : m_destination(resolvedDestination(destination)), m_folder(stagingFolderOf(m_destination)) {
+    : m_destination(resolvedDestination(destination)), m_own(folderOf(m_destination) / newWriterName()),
+      m_turn(m_own.parent_path() / turnName / m_own.filename()) {
+    for (const fs::path& writer : entriesOf(m_own.parent_path()))
+        if (livenessOfWriter(writer) == Liveness::Alive)
+            refuse("another process is writing {}", m_destination.string());
     std::error_code error;
-    fs::create_directories(m_folder, error);
+    // A writer that ends just now removes the shared folder.
+    for (int attempt = 0; attempt < 3 && !fs::create_directories(m_own, error); ++attempt)
+        std::this_thread::yield();
     if (error)
         refuse("cannot write in {}: {}", m_destination.parent_path().string(), error.message());
-    FileHandle lock = FileHandle::openToWrite(m_folder / "lock");
-    // A lock on a file that its last holder has already removed protects nothing.
-    const bool taken = ::flock(lock.descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-    if (taken || !fs::exists(lock.path()) || stampOf(lock.path()).inode != lock.stamp().inode)
-        refuse("another process is writing {}", m_destination.string());
-    m_lock = std::move(lock);
-    if (fs::exists(m_folder / "replaced") && !fs::exists(fs::symlink_status(m_destination)))
-        fs::rename(m_folder / "replaced", m_destination);
-    fs::remove_all(m_folder / "replaced");
-    fs::remove_all(output());
-    fs::remove_all(scratch());
+    try {
+        FileHandle::openToWrite(m_own / pulseName).close();
+        m_heartbeat = std::jthread(beat, m_own / pulseName);
+        settleAbandonedTurn();
+        removeAbandoned();
+    } catch (...) {
+        removeOwn();
+        throw;
+    }
 }
 
 Staging::~Staging() {
-    std::error_code ignored;
-    fs::remove_all(output(), ignored);
-    fs::remove_all(scratch(), ignored);
-    if (fs::exists(m_destination, ignored))
-        fs::remove_all(m_folder / "replaced", ignored);
-    fs::remove(m_folder / "lock", ignored);
-    m_lock.reset();
-    fs::remove(m_folder, ignored);
+    try {
+        endTurn();
+    } catch (const std::exception&) {
+        // The turn stays on disk with the old checkpoint in it, for the next writer to settle.
+    }
+    removeOwn();
 }
 
 void Staging::publish(bool replace, bool sync) {
@@ -173,17 +112,84 @@ void Staging::publish(bool replace, bool sync) {
                 syncPath(entry.path());
         syncPath(output());
     }
+    takeTurn();
     if (!replace && isOccupied(m_destination))
         refuse("{} appeared while the output was being written", m_destination.string());
-    if (!fs::exists(fs::symlink_status(m_destination))) {
-        fs::rename(output(), m_destination);
-    } else if (::renameat2(AT_FDCWD, output().c_str(), AT_FDCWD, m_destination.c_str(), RENAME_EXCHANGE) != 0) {
-        // NFS and Lustre cannot exchange. The next run puts the old one back if this one dies in between.
-        fs::rename(m_destination, m_folder / "replaced");
-        fs::rename(output(), m_destination);
+    replaceWithOutput(m_turn, m_destination, sync);
+    endTurn();
+}
+
+void Staging::removeAbandoned() const {
+    for (const fs::path& writer : entriesOf(m_own.parent_path())) {
+        if (writer.filename() == turnName || !isAbandoned(writer, writer / pulseName, m_own, writerPatience))
+            continue;
+        const fs::path taken = m_own / writer.filename();
+        std::error_code ignored;
+        fs::rename(writer, taken, ignored);
+        fs::remove_all(taken, ignored);
     }
-    if (sync)
-        syncPath(m_destination.parent_path());
+}
+
+void Staging::takeTurn() const {
+    const fs::path claim = m_own / "claim";
+    std::error_code error;
+    fs::create_directories(claim / m_own.filename());
+    fs::rename(output(), claim / m_own.filename() / "output", error);
+    // Writing makes the folders again after they were taken away, but not this file.
+    if (!fs::exists(m_own / pulseName))
+        fail("another writer took this one for dead and removed its unfinished {}; run it again",
+             m_destination.string());
+    if (error)
+        fail("cannot write {}: {}", m_destination.string(), error.message());
+    // Renaming a folder onto one that holds something fails on every file system.
+    const auto deadline = std::chrono::steady_clock::now() + 2 * turnPatience;
+    while (fs::rename(claim, m_turn.parent_path(), error), error) {
+        if (error != std::errc::directory_not_empty && error != std::errc::file_exists)
+            fail("cannot write {}: {}", m_destination.string(), error.message());
+        if (std::chrono::steady_clock::now() > deadline)
+            refuse("another process is writing {}", m_destination.string());
+        if (!settleAbandonedTurn())
+            std::this_thread::sleep_for(50ms);
+    }
+}
+
+bool Staging::settleAbandonedTurn() const {
+    for (const fs::path& turn : entriesOf(m_turn.parent_path())) {
+        if (!isAbandoned(turn, m_own.parent_path() / turn.filename() / pulseName, m_own, turnPatience))
+            continue;
+        std::error_code takenByAnother;
+        if (fs::rename(turn, m_turn, takenByAnother); !takenByAnother) {
+            endTurn();
+            return true;
+        }
+    }
+    return false;
+}
+
+void Staging::endTurn() const {
+    if (!fs::exists(m_turn))
+        return;
+    settleReplacement(m_turn, m_destination);
+    // Deleting the old checkpoint takes long, and need not hold up the next writer.
+    const fs::path replaced = m_own / "replaced";
+    std::error_code ignored;
+    fs::create_directories(m_own);
+    fs::remove_all(replaced, ignored);
+    fs::rename(m_turn, replaced);
+    fs::remove_all(replaced, ignored);
+}
+
+void Staging::removeOwn() {
+    m_heartbeat = {};
+    std::error_code ignored;
+    fs::remove_all(m_own, ignored);
+    // These go only if no other writer has anything in them.
+    fs::remove(m_turn.parent_path(), ignored);
+    fs::remove(m_own.parent_path(), ignored);
+}
+
+fs::path Staging::folderOf(const fs::path& destination) {
+    return destination.parent_path() / fmt::format(".{}{}", destination.filename().string(), suffix);
 }
 
 bool Staging::contains(const fs::path& path) {

@@ -255,14 +255,6 @@ private slots:
         VERIFY_CONTAINS(outcome.output, "mount point");
     }
 
-    void aDryRunNamesWhatForceWouldDelete() {
-        QCOMPARE(runShardscope(reshape()).status, 0);
-        replaceFile(m_destination / "tokenizer.json", "{}");
-        const Outcome outcome = runShardscope({"reshape", m_source, m_destination, "--force", "--dry-run"});
-        VERIFY_CONTAINS(outcome.output, "deletes its tokenizer.json\n");
-        QVERIFY(fs::exists(m_destination / "tokenizer.json"));
-    }
-
     void aSecondWriterIsTurnedAway() {
         TracedRun first(reshape(), log());
         QVERIFY(first.nextWrite() && first.nextWrite());

@@ -1,13 +1,17 @@
 #include "tests/analysis/traced_run.h"
 
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <sched.h>
+#include <sys/prctl.h>
 #include <sys/ptrace.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
 #include <csignal>
 #include <set>
 
@@ -16,10 +20,9 @@ namespace {
 
 const std::set<long> writingCalls{SYS_pwrite64, SYS_pwritev, SYS_copy_file_range};
 const std::set<long> otherChangingCalls{
-    SYS_mkdirat,   SYS_unlinkat,  SYS_renameat2, SYS_fsync,      SYS_fdatasync,
-    SYS_ftruncate, SYS_fallocate, SYS_flock,     SYS_exit_group,
+    SYS_mkdirat, SYS_unlinkat, SYS_renameat2, SYS_fsync,  SYS_fdatasync, SYS_ftruncate, SYS_fallocate, SYS_exit_group,
 #ifdef SYS_rename
-    SYS_mkdir,     SYS_unlink,    SYS_rmdir,     SYS_rename,     SYS_renameat,
+    SYS_mkdir,   SYS_unlink,   SYS_rmdir,     SYS_rename, SYS_renameat,
 #endif
 };
 
@@ -27,6 +30,17 @@ void setLimit(int resource, std::optional<Index> most) {
     const rlimit limit{static_cast<rlim_t>(most.value_or(0)), static_cast<rlim_t>(most.value_or(0))};
     if (most)
         ::setrlimit(resource, &limit);
+}
+
+/// The C library uses renameat2 only when it is given a flag.
+void refuseToExchangeNames() {
+    std::array<sock_filter, 4> rules{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_renameat2, 0, 1),
+                                      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EINVAL),
+                                      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+    const sock_fprog program{rules.size(), rules.data()};
+    ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    ::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program);
 }
 
 } // namespace
@@ -47,6 +61,8 @@ TracedRun::TracedRun(const std::vector<std::string>& arguments, fs::path log, Li
         ::dup2(output, STDERR_FILENO);
         setLimit(RLIMIT_NOFILE, limits.openFiles);
         setLimit(RLIMIT_FSIZE, limits.fileBytes);
+        if (!limits.exchangesNames)
+            refuseToExchangeNames();
         std::signal(SIGINT, SIG_DFL);
         // The leak checker is a tracer too, and a process has only one.
         ::setenv("LSAN_OPTIONS", "detect_leaks=0", 1);

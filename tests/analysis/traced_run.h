@@ -10,6 +10,8 @@ public:
     struct Limits {
         std::optional<Index> openFiles;
         std::optional<Index> fileBytes;
+        /// False makes it meet a file system such as NFS.
+        bool exchangesNames = true;
     };
 
     /// Its output goes to `log`.
