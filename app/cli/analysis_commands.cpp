@@ -28,7 +28,7 @@ std::string figure(std::optional<double> value) {
 }
 
 std::string labelOf(const std::string& path, std::optional<Index> step) {
-    return step ? fmt::format("{} (step {})", printable(path), *step) : printable(path);
+    return step ? fmt::format("{} (step {})", path, *step) : path;
 }
 
 std::string countFindings(const std::vector<Finding>& findings) {
@@ -54,11 +54,12 @@ void print(const VerifyReply& reply) {
                               counted(reply.fileCount, "file")));
     printFindings(reply.findings);
     if (reply.deep)
-        printLine(fmt::format("Read {}, checked {} and compared the replicas of {}.", formatBytes(reply.bytesRead),
-                              counted(reply.checksumsChecked, "CRC"), counted(reply.replicasCompared, "tensor")));
+        printLine(fmt::format("Read {}, checked {}, compared the replicas of {} and looked for NaN and Inf.",
+                              formatBytes(reply.bytesRead), counted(reply.checksumsChecked, "CRC"),
+                              counted(reply.replicasCompared, "tensor")));
     printLine("Not examined:");
     for (const std::string& item : reply.unexamined)
-        printLine("  " + printable(item));
+        printLine("  " + item);
     printLine(fmt::format("{}: {}.", reply.whole ? "Whole" : "NOT WHOLE", countFindings(reply.findings)));
     if (!reply.resume)
         return;
@@ -69,14 +70,14 @@ void print(const VerifyReply& reply) {
                                                                 : "cannot resume",
                           reply.resume->reason));
     if (!reply.resume->command.empty())
-        printLine("  " + printable(reply.resume->command));
+        printLine("  " + reply.resume->command);
     for (const std::string& note : reply.resume->notes)
-        printLine("  " + printable(note));
+        printLine("  " + note);
 }
 
 void print(const LatestReply& reply, const LatestRequest& request) {
     if (request.all) {
-        Rows rows{{"checkpoint", "step", "size", "verdict"}};
+        Rows rows{{"checkpoint", "step", "size", request.deep ? "verdict" : "verdict by headers and a sample"}};
         for (const CheckpointVerdict& verdict : reply.checkpoints)
             rows.push_back({verdict.path, verdict.step ? std::to_string(*verdict.step) : "-",
                             formatBytes(verdict.storedBytes),
@@ -85,20 +86,33 @@ void print(const LatestReply& reply, const LatestRequest& request) {
                                                        : verdict.reason});
         printTable(rows, "lrrl");
     } else if (!reply.path.empty()) {
-        // A script needs the path's own bytes.
-        fmt::print("{}\n", ::isatty(STDOUT_FILENO) ? printable(reply.path) : reply.path);
+        // A script needs the path's own bytes, so it cannot be given an escaped one.
+        if (::isatty(STDOUT_FILENO))
+            printLine(reply.path);
+        else if (printable(reply.path) == validUtf8(reply.path))
+            fmt::print("{}\n", reply.path);
+        else
+            refuse("the latest checkpoint is {}, and its path has a control character; rename it, or use --json",
+                   reply.path);
     }
 }
 
 void explain(const LatestReply& reply, const LatestRequest& request) {
     for (const CheckpointVerdict& verdict : reply.checkpoints)
         if (!verdict.reason.empty() && !request.all)
-            printNotice(fmt::format("passed over {}: {}", printable(verdict.path), printable(verdict.reason)));
+            printNotice(fmt::format("passed over {}: {}", verdict.path, verdict.reason));
+    for (const CheckpointVerdict& verdict : reply.checkpoints)
+        for (const Finding& finding : verdict.findings)
+            if (verdict.path == reply.path && finding.severity == Severity::Warning)
+                printNotice(fmt::format("warning: {} [{}]", finding.message, finding.code));
     for (const std::string& note : reply.notes)
-        printNotice(printable(note));
+        printNotice(note);
     if (reply.path.empty())
-        printNotice(fmt::format("{} holds no {}checkpoint", printable(request.folder),
-                                reply.checkpoints.empty() ? "" : "whole "));
+        printNotice(fmt::format("{} holds no {}checkpoint", request.folder, reply.checkpoints.empty() ? "" : "whole "));
+}
+
+std::string textOf(const Json& setting) {
+    return setting == Json("<absent>") ? "absent" : toText(setting);
 }
 
 void printNames(std::string_view heading, const std::vector<std::string>& names, bool all) {
@@ -110,14 +124,16 @@ void printNames(std::string_view heading, const std::vector<std::string>& names,
 }
 
 void print(const DiffReply& reply, bool all) {
-    printLine("A: " + printable(reply.a));
-    printLine("B: " + printable(reply.b));
+    printLine("A: " + reply.a);
+    printLine("B: " + reply.b);
     for (const std::string& note : reply.notes)
-        printLine("note: " + printable(note));
+        printLine("note: " + note);
     printFindings(reply.findings);
+    Rows settings;
     for (const SettingDifference& setting : reply.settings)
-        printLine(printable(fmt::format("{} is {} in A and {} in B{}", setting.name, toText(setting.a),
-                                        toText(setting.b), setting.scope.empty() ? "" : " for " + setting.scope)));
+        settings.push_back({fmt::format("{} is {} in A and {} in B{}", setting.name, textOf(setting.a),
+                                        textOf(setting.b), setting.scope.empty() ? "" : " for " + setting.scope)});
+    printLimited(std::move(settings), "l", all);
     printNames("Only in A", reply.onlyInA, all);
     printNames("Only in B", reply.onlyInB, all);
     Rows mismatches{{"Not comparable:", "", ""}};
@@ -174,7 +190,7 @@ void print(const DoctorReply& reply, bool layers, bool all) {
             continue;
         const CheckpointHealth& before = reply.checkpoints[interval->from];
         printLine(fmt::format("Change since {}, relative to each layer's size; the most unusual first:",
-                              before.step ? fmt::format("step {}", *before.step) : printable(before.path)));
+                              before.step ? fmt::format("step {}", *before.step) : before.path));
         Rows rows{{"  layer", "weights", "exp_avg", "exp_avg_sq", "update ratio", "times the median"}};
         for (const LayerChange& change : (interval++)->layers)
             rows.push_back({"  " + change.layer, figure(change.weights), figure(change.expAvg), figure(change.expAvgSq),
@@ -196,16 +212,17 @@ Command verifyCommand() {
     const auto given = std::make_shared<VerifyArguments>();
     VerifyRequest& request = given->request;
     return {"verify", "Check that a checkpoint is whole, and whether a job would resume from it",
-            withOpenOptions({{"PATH", &given->paths, "The checkpoint; several folders are opened as one"},
-                             {"--deep", &request.deep, "Also read every byte: check CRCs and compare replicas"},
-                             {"--dp", &request.dp, "The data-parallel size of a job that wants to resume"},
-                             {"--tp", &request.tp, "Its tensor-parallel size"},
-                             {"--pp", &request.pp, "Its pipeline stages"},
-                             {"--ep", &request.ep, "Its expert-parallel size"},
-                             {"--zero-stage", &request.zeroStage, "Its ZeRO stage"},
-                             {"--format", &request.format, "What it loads: deepspeed, universal, dcp or ort", "NAME"},
-                             jsonOption(given->json)},
-                            request.checkpoint),
+            withOpenOptions(
+                {{"PATH", &given->paths, "The checkpoint; several folders are opened as one"},
+                 {"--deep", &request.deep, "Also read every byte: check CRCs, compare replicas, find NaN and Inf"},
+                 {"--dp", &request.dp, "The data-parallel size of a job that wants to resume"},
+                 {"--tp", &request.tp, "Its tensor-parallel size"},
+                 {"--pp", &request.pp, "Its pipeline stages"},
+                 {"--ep", &request.ep, "Its expert-parallel size"},
+                 {"--zero-stage", &request.zeroStage, "Its ZeRO stage"},
+                 {"--format", &request.format, "What it loads: deepspeed, universal, dcp or ort", "NAME"},
+                 jsonOption(given->json)},
+                request.checkpoint),
             [given] {
                 CheckpointRef& checkpoint = given->request.checkpoint;
                 checkpoint.path = given->paths.front();
@@ -248,7 +265,7 @@ Command diffCommand() {
              {"B", &request.b.path, "Another"},
              {"--atol", &given->absolute, "Elements agree if |A - B| <= atol + rtol x |B|; both default to 0"},
              {"--rtol", &given->relative, "See --atol"},
-             {"--weights-only", &request.weightsOnly, "Leave out moments, the step and hyperparameters"},
+             {"--weights-only", &request.weightsOnly, "Leave out moments, the step and all other state of training"},
              {"--all", &given->all, "List every difference, not only the largest"},
              {"--with-a", &request.a.otherFolders, "Another folder of A; may be repeated", "DIR"},
              {"--with-b", &request.b.otherFolders, "Another folder of B; may be repeated", "DIR"},

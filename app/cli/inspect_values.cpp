@@ -12,6 +12,12 @@ using Rows = std::vector<std::vector<std::string>>;
 
 constexpr int defaultBins = 20;
 
+template <class Reply>
+void printOrigin(const Reply& reply) {
+    printLine("Checkpoint " + reply.path);
+    printFindings(reply.findings);
+}
+
 void addRow(Rows& rows, const std::string& tensor, const std::string& signal, const Summary& summary) {
     std::vector<std::string>& row = rows.emplace_back(std::vector{tensor, signal, formatCount(summary.count)});
     const bool anyFinite = summary.count > summary.nans + summary.infinities;
@@ -29,8 +35,8 @@ void printHistogram(const SignalStatistics& figures) {
     const Histogram& histogram = logarithmic ? figures.logHistogram : figures.histogram;
     if (histogram.counts.empty())
         return;
-    printLine(fmt::format("\n{} ({}){}", figures.tensor.empty() ? "all tensors" : printable(figures.tensor),
-                          printable(figures.signal), logarithmic ? ", on a log scale without zeros" : ""));
+    printLine(fmt::format("\n{} ({}){}", figures.tensor.empty() ? "all tensors" : figures.tensor, figures.signal,
+                          logarithmic ? ", on a log scale without zeros" : ""));
     const Index highest = std::ranges::max(histogram.counts);
     Rows rows{{"from", "to", "count", ""}};
     for (std::size_t bin = 0; bin < histogram.counts.size(); ++bin)
@@ -41,6 +47,7 @@ void printHistogram(const SignalStatistics& figures) {
 }
 
 void printStatistics(const StatisticsReply& reply, bool ofChosenTensors) {
+    printOrigin(reply);
     Rows rows{{"tensor", "role", "count", "min", "max", "mean", "rms", "norm", "zeros", "NaN", "Inf"}};
     const bool oneTensor = reply.tensors.size() == reply.totals.size() && ofChosenTensors;
     for (const auto* list : {&reply.tensors, &reply.totals}) {
@@ -71,11 +78,12 @@ std::string textOf(const Json& value, bool isDouble) {
 }
 
 void printValues(const ValuesReply& reply) {
+    printOrigin(reply);
     std::vector<std::string> axes;
     for (std::size_t axis = 0; axis < reply.size.size(); ++axis)
         axes.push_back(fmt::format("{}:{}", reply.offset[axis], reply.offset[axis] + reply.size[axis]));
-    printLine(printable(fmt::format("{}[{}] ({}, {}, of {})", reply.tensor, join(axes, ", "), reply.signal, reply.dtype,
-                                    formatShape(reply.shape))));
+    printLine(fmt::format("{}[{}] ({}, {}, of {})", reply.tensor, join(axes, ", "), reply.signal, reply.dtype,
+                          formatShape(reply.shape)));
     if (reply.values.empty())
         return;
     constexpr Index vectorColumns = 8;

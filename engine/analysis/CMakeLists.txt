@@ -11,12 +11,14 @@ shardscope_library(shardscope_analysis LAYER engine
     histogram.cpp
     latest.cpp
     layers.cpp
+    non_finite.cpp
     owners.cpp
     probe.cpp
     signal.cpp
     statistics.cpp
     sweep.cpp
     tile.cpp
+    value_diff.cpp
     values.cpp
     verify.cpp
   PUBLIC shardscope_checkpoint shardscope_messages shardscope_statistics_kernels)

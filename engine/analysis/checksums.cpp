@@ -13,6 +13,8 @@ namespace shardscope {
 namespace {
 
 constexpr Index chunkBytes = 512 << 10;
+/// This much stays in the first-level cache between the CRC and the screen.
+constexpr std::size_t blockBytes = 16 << 10;
 /// Locating a bit takes some milliseconds, and a file with more damage than this did not suffer from single bits.
 constexpr std::size_t mostBitsLocated = 64;
 
@@ -118,7 +120,7 @@ std::optional<Index> flippedBit(std::uint32_t expected, std::uint32_t found, Ind
     return std::nullopt;
 }
 
-ChecksumReport checkChecksums(const Layout& layout, Task& task) {
+ChecksumReport checkChecksums(const Layout& layout, NonFiniteScreen& screen, Task& task) {
     ChecksumReport report;
     std::vector<RecordCheck> checks;
     std::vector<Stretch> stretches;
@@ -150,7 +152,14 @@ ChecksumReport checkChecksums(const Layout& layout, Task& task) {
         } catch (const Error& error) {
             return [&check, message = std::string(error.what())] { check.error = message; };
         }
-        return [&check, crc = crc32Of(bytes), range = chunk.range] {
+        std::uint32_t crc = 0;
+        const bool hasCrc = layout.files[check.file].records[check.record].crc.has_value();
+        for (std::size_t at = 0; at < bytes.size(); at += blockBytes) {
+            const std::span block = bytes.subspan(at, std::min(blockBytes, bytes.size() - at));
+            crc = hasCrc ? crc32Of(block, crc) : 0;
+            screen.look(check.file, check.record, block);
+        }
+        return [&check, crc, range = chunk.range] {
             check.crc = range.begin == 0 ? crc : combineCrc32(check.crc, crc, range.size());
         };
     };

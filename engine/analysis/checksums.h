@@ -1,7 +1,6 @@
 #pragma once
 
-#include "engine/checkpoint/layout.h"
-#include "engine/support/task.h"
+#include "engine/analysis/non_finite.h"
 
 namespace shardscope {
 
@@ -14,8 +13,8 @@ struct ChecksumReport {
     Index filesWithoutChecksum = 0;
 };
 
-/// Reads every record of every file that opened, and compares it with its CRC.
-ChecksumReport checkChecksums(const Layout& layout, Task& task);
+/// Reads every record of every file that opened, compares it with its CRC, and shows it to the screen.
+ChecksumReport checkChecksums(const Layout& layout, NonFiniteScreen& screen, Task& task);
 
 /// The bit of a record, counted from the lowest of its first byte, whose flipping turns one CRC into the other.
 /// Nothing if there is none, or if the record is so long (512 MiB) that several bits would.

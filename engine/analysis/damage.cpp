@@ -2,6 +2,9 @@
 
 #include "engine/analysis/sweep.h"
 #include "engine/checkpoint/replicas.h"
+#include "engine/support/text.h"
+
+#include <map>
 
 namespace shardscope {
 
@@ -55,6 +58,43 @@ bool hasError(const std::vector<Finding>& findings) {
 
 void rankFindings(std::vector<Finding>& findings) {
     std::ranges::stable_sort(findings, std::greater(), &Finding::severity);
+}
+
+std::vector<Finding> condensed(std::vector<Finding> findings) {
+    constexpr Index mostOfAKind = 10;
+    struct Kind {
+        Index count = 0;
+        std::size_t rest = 0;
+    };
+    std::map<std::pair<std::string, Severity>, Kind> kinds;
+    std::vector<Finding> kept;
+    for (Finding& finding : findings) {
+        Kind& kind = kinds[{finding.code, finding.severity}];
+        if (++kind.count <= mostOfAKind + 1) {
+            kind.rest = kept.size();
+            kept.push_back(std::move(finding));
+            continue;
+        }
+        Finding& rest = kept[kind.rest];
+        if (!finding.tensors.empty() && (rest.tensors.empty() || rest.tensors.back() != finding.tensors.front()))
+            rest.tensors.push_back(finding.tensors.front());
+        rest = {.severity = rest.severity,
+                .code = finding.code,
+                .message = fmt::format("{} more findings of this kind", formatCount(kind.count - mostOfAKind)),
+                .advice = finding.advice,
+                .tensors = std::move(rest.tensors)};
+    }
+    return kept;
+}
+
+std::vector<Finding> warningsOf(const Layout& layout) {
+    std::vector<Finding> warnings = layout.findings;
+    std::erase_if(warnings, [](const Finding& finding) { return finding.severity != Severity::Warning; });
+    return warnings;
+}
+
+void dropNewerCheckpointWarning(std::vector<Finding>& findings) {
+    std::erase_if(findings, [](const Finding& finding) { return finding.code == "newer_checkpoint"; });
 }
 
 } // namespace shardscope

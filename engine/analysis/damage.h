@@ -39,5 +39,11 @@ Finding unreadableCheckpoint(std::string reason);
 bool hasError(const std::vector<Finding>& findings);
 /// The most severe first; equals keep their order.
 void rankFindings(std::vector<Finding>& findings);
+/// A model full of NaN would bury every other finding, so all but the first few of a kind become one.
+std::vector<Finding> condensed(std::vector<Finding> findings);
+/// What the reader wants said of any result from this checkpoint, such as that a newer one lies beside it.
+std::vector<Finding> warningsOf(const Layout& layout);
+/// For a list of checkpoints, which shows the newer ones itself.
+void dropNewerCheckpointWarning(std::vector<Finding>& findings);
 
 } // namespace shardscope

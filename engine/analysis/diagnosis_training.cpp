@@ -86,7 +86,7 @@ public:
         }
     }
 
-    void outlyingLayers(const std::vector<Layer>& layers) {
+    void outlyingLayers(std::vector<Layer> layers) {
         constexpr Index fewestElements = 16;
         constexpr double highest = 5;
         constexpr double lowest = 0.05;
@@ -95,6 +95,8 @@ public:
             if (layer.activeElements >= fewestElements)
                 sizes.push_back(layer.activeUpdateRms);
         const double median = medianOfPositive(sizes);
+        // Or many idle layers would crowd out the one that explodes.
+        std::ranges::stable_sort(layers, std::greater(), &Layer::activeUpdateRms);
         for (const Layer& layer : layers) {
             const double ratio = layer.activeUpdateRms / median;
             if (sizes.size() < 3 || layer.activeElements < fewestElements || (ratio <= highest && ratio >= lowest))

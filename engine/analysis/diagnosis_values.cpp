@@ -1,4 +1,5 @@
 #include "engine/analysis/diagnosis.h"
+#include "engine/analysis/non_finite.h"
 #include "engine/analysis/owners.h"
 #include "engine/analysis/signal.h"
 #include "engine/support/text.h"
@@ -15,21 +16,8 @@ public:
 
     void nonFinite(const Content& content) const {
         const kernels::Tally* tally = m_evidence.tallyOf(&content);
-        if (!tally || tally->nonFinite() == 0)
-            return;
-        const bool mayBeMask =
-            m_tensor.kind == TensorKind::Buffer ||
-            (m_tensor.contents.size() == 1 && lowerCase(m_tensor.name).find("mask") != std::string::npos);
-        const bool intended = mayBeMask && tally->nans == 0;
-        report({.severity = intended ? Severity::Note : Severity::Error,
-                .code = "non_finite",
-                .message = fmt::format("{} ({}) has {} NaN and {} Inf among {}, the first at {}", m_tensor.name,
-                                       content.role, formatCount(tally->nans), formatCount(tally->infinities),
-                                       counted(tally->count, "value"), indexOf(tally->firstNonFinite)),
-                .advice = intended
-                              ? "Nothing, if it is a mask or a running extreme."
-                              : "Resume from an earlier checkpoint: the next step would spread these to every weight."},
-               content, {tally->firstNonFinite, tally->lastNonFinite + 1}, tally->firstNonFinite);
+        if (tally && tally->nonFinite() > 0)
+            m_findings.push_back(nonFiniteFinding(m_layout, m_tensor, content, m_evidence.replica, *tally));
     }
 
     void negativeVariance() const {
@@ -124,16 +112,23 @@ private:
 
 std::vector<Finding> diagnoseValues(const Layout& layout, const Examination& examination) {
     std::vector<Finding> findings;
-    const auto forEachTensor = [&](const auto& rule) {
+    // Only the first few findings of a kind are shown in full, so the worst come first.
+    const auto forEachTensor = [&](const auto& rule, Symptom Evidence::* symptom = nullptr) {
+        std::vector<const Evidence*> tensors;
         for (const Evidence& evidence : examination.tensors)
-            std::invoke(rule, TensorRules(layout, evidence, findings));
+            tensors.push_back(&evidence);
+        if (symptom)
+            std::ranges::stable_sort(tensors, std::greater(),
+                                     [=](const Evidence* each) { return (each->*symptom).size; });
+        for (const Evidence* evidence : tensors)
+            std::invoke(rule, TensorRules(layout, *evidence, findings));
     };
     for (const Evidence& evidence : examination.tensors)
         for (const Content& content : evidence.tensor->contents)
             TensorRules(layout, evidence, findings).nonFinite(content);
-    forEachTensor(&TensorRules::negativeVariance);
-    forEachTensor(&TensorRules::explodingUpdate);
-    forEachTensor(&TensorRules::staleWeights);
+    forEachTensor(&TensorRules::negativeVariance, &Evidence::negativeVariance);
+    forEachTensor(&TensorRules::explodingUpdate, &Evidence::explodingUpdate);
+    forEachTensor(&TensorRules::staleWeights, &Evidence::staleWeights);
     forEachTensor(&TensorRules::idleRows);
     return findings;
 }

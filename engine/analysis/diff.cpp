@@ -249,10 +249,17 @@ void noteLayouts(const Layout& a, const Layout& b, const std::vector<Comparison>
     };
     if (describe(a) != describe(b))
         reply.notes.push_back(fmt::format("A is {}; B is {}", describe(a), describe(b)));
-    for (const auto& [side, layout] : {std::pair("A", &a), {"B", &b}})
-        for (const Finding& warning : layout->findings)
-            if (warning.severity == Severity::Warning)
-                reply.notes.push_back(fmt::format("in {}: {} [{}]", side, warning.message, warning.code));
+    for (const auto& [side, layout] : {std::pair("A", &a), {"B", &b}}) {
+        for (Finding& warning : warningsOf(*layout)) {
+            warning.message = fmt::format("in {}: {}", side, warning.message);
+            reply.findings.push_back(std::move(warning));
+        }
+        std::vector<std::string> unread;
+        for (const fs::path& path : layout->unexamined)
+            unread.push_back(path.filename().string());
+        if (!unread.empty())
+            reply.notes.push_back(fmt::format("files of {} that were not compared: {}", side, joinFirst(unread)));
+    }
     std::map<std::pair<DType, DType>, Index> types;
     for (const Comparison& pair : pairs)
         ++types[{pair.a->source.second->dtype, pair.b->source.second->dtype}];
@@ -279,11 +286,10 @@ DiffReply compareCheckpoints(const Layout& a, const Layout& b, const DiffRequest
     addDisagreeingReplicas("A", a, inA, reply, task);
     addDisagreeingReplicas("B", b, inB, reply, task);
     noteLayouts(a, b, pairs, reply);
-    if (!request.weightsOnly)
-        compareSettings(a, b, reply);
+    compareSettings(a, b, request.weightsOnly, reply, task);
 
     reply.equal = mismatches == 0 && reply.onlyInA.empty() && reply.onlyInB.empty() && reply.settings.empty() &&
-                  reply.findings.empty();
+                  !hasError(reply.findings);
     for (const auto& [entry, other, distance] : pairs) {
         const Shape& shape = entry->source.first->shape;
         ++reply.tensorsCompared;

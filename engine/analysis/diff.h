@@ -9,7 +9,7 @@ namespace shardscope {
 /// Both must be whole.
 DiffReply compareCheckpoints(const Layout& a, const Layout& b, const DiffRequest& request, Task& task);
 
-/// Adds the step and hyperparameters that differ to `reply.settings`, and other state that does to its notes.
-void compareSettings(const Layout& a, const Layout& b, DiffReply& reply);
+/// Adds the state that differs to `reply.settings`, or to its notes where the formats or layouts explain it.
+void compareSettings(const Layout& a, const Layout& b, bool weightsOnly, DiffReply& reply, Task& task);
 
 } // namespace shardscope

@@ -8,7 +8,6 @@
 #include "engine/support/text.h"
 
 #include <cmath>
-#include <map>
 
 namespace shardscope {
 namespace {
@@ -43,46 +42,24 @@ std::vector<Patient> listPatients(const DoctorRequest& request, const OpenFuncti
     return patients;
 }
 
-/// A model full of NaN would bury every other finding, so all but the first few of a kind become one.
-std::vector<Finding> condensed(std::vector<Finding> findings) {
-    constexpr Index mostOfAKind = 10;
-    struct Kind {
-        Index count = 0;
-        std::size_t rest = 0;
-    };
-    std::map<std::pair<std::string, Severity>, Kind> kinds;
-    std::vector<Finding> kept;
-    for (Finding& finding : findings) {
-        Kind& kind = kinds[{finding.code, finding.severity}];
-        if (++kind.count <= mostOfAKind + 1) {
-            kind.rest = kept.size();
-            kept.push_back(std::move(finding));
-            continue;
-        }
-        Finding& rest = kept[kind.rest];
-        if (!finding.tensors.empty() && (rest.tensors.empty() || rest.tensors.back() != finding.tensors.front()))
-            rest.tensors.push_back(finding.tensors.front());
-        rest = {.severity = rest.severity,
-                .code = finding.code,
-                .message = fmt::format("{} more findings of this kind", formatCount(kind.count - mostOfAKind)),
-                .advice = finding.advice,
-                .tensors = std::move(rest.tensors)};
-    }
-    return kept;
-}
-
-std::optional<Finding> suddenChange(const std::vector<LayerChange>& changes, const CheckpointHealth& before) {
+/// The most sudden first.
+std::vector<Finding> suddenChanges(const std::vector<LayerChange>& changes, const CheckpointHealth& before) {
     constexpr double suddenScore = 10;
-    if (changes.size() < 3 || changes.front().score < suddenScore || std::isinf(changes.front().score))
-        return std::nullopt;
-    const LayerChange& change = changes.front();
-    return Finding{.severity = Severity::Warning,
-                   .code = "sudden_change",
-                   .message = fmt::format("since {}, layer {} changed {:.3g} times as much as the median layer",
-                                          before.step ? fmt::format("step {}", *before.step) : before.path,
-                                          change.layer, change.score),
-                   .advice = "If the loss spiked in between, start looking here, and resume from before it.",
-                   .tensors = {change.tensor}};
+    std::vector<Finding> findings;
+    for (const LayerChange& change : changes) {
+        // An infinite score stands for new NaN or Inf, which have their own finding.
+        if (changes.size() < 3 || change.score < suddenScore || std::isinf(change.score))
+            continue;
+        findings.push_back(
+            {.severity = Severity::Warning,
+             .code = "sudden_change",
+             .message = fmt::format("since {}, layer {} changed {:.3g} times as much as the median layer",
+                                    before.step ? fmt::format("step {}", *before.step) : before.path, change.layer,
+                                    change.score),
+             .advice = "If the loss spiked in between, start looking here, and resume from before it.",
+             .tensors = {change.tensor}});
+    }
+    return findings;
 }
 
 void append(std::vector<Finding>& findings, const std::vector<Finding>& more) {
@@ -97,7 +74,8 @@ DoctorReply consultDoctor(const DoctorRequest& request, const OpenFunction& open
     DoctorReply reply{.healthy = true};
     std::shared_ptr<const Layout> earlier;
     Index earlierIndex = 0;
-    for (const Patient& patient : listPatients(request, open)) {
+    const std::vector<Patient> patients = listPatients(request, open);
+    for (const Patient& patient : patients) {
         CheckpointHealth health{.path = patient.checkpoint.path, .step = patient.step};
         if (patient.error.empty()) {
             const std::shared_ptr<const Layout> layout = open(patient.checkpoint);
@@ -113,10 +91,11 @@ DoctorReply consultDoctor(const DoctorRequest& request, const OpenFunction& open
                 const CheckpointHealth& before = reply.checkpoints[earlierIndex];
                 reply.intervals.push_back(
                     {earlierIndex, std::ssize(reply.checkpoints), rankChanges(before.layers, layers)});
-                if (const std::optional<Finding> finding = suddenChange(reply.intervals.back().layers, before))
-                    found.push_back(*finding);
+                append(found, suddenChanges(reply.intervals.back().layers, before));
             }
             health.findings = layout->findings;
+            if (&patient != &patients.back())
+                dropNewerCheckpointWarning(health.findings);
             append(health.findings, condensed(std::move(found)));
             if (layout->whole()) {
                 earlier = layout;

@@ -54,7 +54,9 @@ CheckpointVerdict judge(const Candidate& candidate, bool deep, Task& task) {
         verdict.hasOptimizer = holdsOptimizer(layout);
         for (const File& file : layout.files)
             verdict.storedBytes += file.stamp.size;
-        verdict.findings = verifyCheckpoint(layout, deep && layout.whole(), task).findings;
+        verdict.deep = deep && layout.whole();
+        verdict.findings = verifyCheckpoint(layout, verdict.deep, task).findings;
+        dropNewerCheckpointWarning(verdict.findings);
     } catch (const Error& error) {
         if (error.kind() == Error::Kind::Cancelled)
             throw;
@@ -108,7 +110,7 @@ std::optional<std::string> noteOnLatestFile(const fs::path& chosen) {
     const std::string_view tag = trimmed(withoutByteOrderMark(content));
     if (tag == folder.filename().string())
         return std::nullopt;
-    return fmt::format("{} names '{}', so give DeepSpeed's load_checkpoint the tag {}", file.string(), printable(tag),
+    return fmt::format("{} names '{}', so give DeepSpeed's load_checkpoint the tag {}", file.string(), tag,
                        folder.filename().string());
 }
 

@@ -10,7 +10,8 @@ namespace shardscope {
 namespace {
 
 void examineEveryByte(const Layout& layout, VerifyReply& reply, Task& task) {
-    const ChecksumReport checksums = checkChecksums(layout, task);
+    NonFiniteScreen screen(layout);
+    const ChecksumReport checksums = checkChecksums(layout, screen, task);
     reply.bytesRead = checksums.bytesRead;
     reply.checksumsChecked = checksums.checked;
     reply.findings.insert(reply.findings.end(), checksums.findings.begin(), checksums.findings.end());
@@ -19,15 +20,23 @@ void examineEveryByte(const Layout& layout, VerifyReply& reply, Task& task) {
                                                formatBytes(checksums.bytesWithoutChecksum),
                                                counted(checksums.filesWithoutChecksum, "file")));
     if (std::ranges::find(checksums.findings, "unreadable_data", &Finding::code) != checksums.findings.end()) {
-        reply.unexamined.emplace_back("whether replicas agree, because some data cannot be read");
+        reply.unexamined.emplace_back("whether replicas agree and values are finite, because some data cannot be read");
         return;
     }
+    std::ranges::move(screen.findings(task), std::back_inserter(reply.findings));
     const ReplicaReport replicas = checkReplicas(layout, contentsOf(layout), task);
     reply.replicasCompared = replicas.compared;
     reply.findings.insert(reply.findings.end(), replicas.findings.begin(), replicas.findings.end());
     if (replicas.lost > 0)
         reply.unexamined.push_back(
             fmt::format("the replicas of {}, of which a copy is lost", counted(replicas.lost, "tensor")));
+}
+
+void examineASample(const Layout& layout, VerifyReply& reply) {
+    if (std::optional<Finding> finding = sampleForNonFinite(layout))
+        reply.findings.push_back(std::move(*finding));
+    reply.unexamined.emplace_back(
+        "the tensors' bytes: their CRCs, whether replicas agree, and NaN and Inf beyond a sample (--deep reads them)");
 }
 
 /// Why the format's own loader takes these files at another data-parallel size; empty if it does not.
@@ -100,8 +109,8 @@ VerifyReply verifyCheckpoint(const Layout& layout, bool deep, Task& task) {
     if (deep)
         examineEveryByte(layout, reply, task);
     else
-        reply.unexamined.emplace_back("the tensors' bytes, their CRCs and whether replicas agree (--deep reads them)");
-    reply.unexamined.emplace_back("whether the values are healthy (`shardscope doctor` judges them)");
+        examineASample(layout, reply);
+    reply.unexamined.emplace_back("whether training is healthy (`shardscope doctor` judges that)");
     std::vector<std::string> others;
     for (const fs::path& path : layout.unexamined)
         others.push_back(path.filename().string());
@@ -119,7 +128,8 @@ std::optional<ResumeVerdict> judgeResumption(const std::shared_ptr<const Layout>
     const Topology& saved = layout->topology;
     const Topology job = topologyOfJob(saved, request);
     if (!whole)
-        return ResumeVerdict{Resumption::Impossible, "the checkpoint is not whole"};
+        return ResumeVerdict{Resumption::Impossible,
+                             layout->whole() ? "its values are damaged or not finite" : "the checkpoint is not whole"};
     if (!holdsOptimizer(*layout))
         return ResumeVerdict{Resumption::Impossible,
                              "it holds no optimizer state: a job can start from its weights, but not resume"};

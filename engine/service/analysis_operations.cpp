@@ -16,6 +16,13 @@ std::shared_ptr<const Layout> openIfGiven(const std::optional<CheckpointRef>& ch
     return checkpoint ? context.open(*checkpoint) : nullptr;
 }
 
+template <class Reply>
+Reply withOrigin(Reply reply, const Layout& layout) {
+    reply.path = pathOf(layout).string();
+    reply.findings = warningsOf(layout);
+    return reply;
+}
+
 /// A probe, and the layouts that it points into.
 struct OpenProbe {
     OpenProbe(const SignalRef& values, Context& context)
@@ -55,11 +62,13 @@ DiffReply handle(const DiffRequest& request, Context& context) {
 
 StatisticsReply handle(const StatisticsRequest& request, Context& context) {
     const std::shared_ptr<const Layout> layout = context.open(request.checkpoint);
-    return computeStatistics(*layout, openIfGiven(request.baseline, context).get(), request, context.task);
+    return withOrigin(computeStatistics(*layout, openIfGiven(request.baseline, context).get(), request, context.task),
+                      *layout);
 }
 
 ValuesReply handle(const ValuesRequest& request, Context& context) {
-    return readValues(*context.open(request.checkpoint), request);
+    const std::shared_ptr<const Layout> layout = context.open(request.checkpoint);
+    return withOrigin(readValues(*layout, request), *layout);
 }
 
 DoctorReply handle(const DoctorRequest& request, Context& context) {

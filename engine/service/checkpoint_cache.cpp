@@ -22,6 +22,10 @@ std::vector<std::optional<FileStamp>> folderStamps(const CheckpointRef& checkpoi
                        stampIfAny(layout.folder.parent_path() / "latest")};
     if (!layout.tag.empty())
         stamps.push_back(stampIfAny(layout.folder.parent_path()));
+    // A Trainer's newer steps appear beside its checkpoint-N.
+    for (const fs::path& step : {layout.folder, layout.folder.parent_path()})
+        if (step.filename().native().starts_with("checkpoint-"))
+            stamps.push_back(stampIfAny(step.parent_path()));
     for (const std::string& folder : checkpoint.otherFolders)
         stamps.push_back(stampIfAny(folder));
     return stamps;

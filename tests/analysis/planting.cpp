@@ -73,6 +73,14 @@ void flipBit(const fs::path& file, Index byte, int bit) {
     FileHandle::openToWrite(file).writeAt(byte, content);
 }
 
+fs::path writeTensor(const fs::path& file, const std::string& name, const Shape& shape,
+                     const std::vector<float>& values) {
+    fs::create_directories(file.parent_path());
+    replaceFile(file, safetensorsHeader({{name, DType::F32, shape}}, {})
+                          .append(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)));
+    return file;
+}
+
 std::vector<float> expectedValues(std::string_view name, std::string_view tensor) {
     const std::string bytes = readFile(dataPath("checkpoints") / name / "expected.safetensors");
     const SafetensorsFile file = readSafetensors(ByteSource(bytes));

@@ -38,6 +38,10 @@ void editPickle(const fs::path& file, std::string_view from, std::string_view to
 void restep(const fs::path& tagFolder, int step);
 void flipBit(const fs::path& file, Index byte, int bit);
 
+/// A safetensors file of one tensor, and its folder. Returns `file`.
+fs::path writeTensor(const fs::path& file, const std::string& name, const Shape& shape,
+                     const std::vector<float>& values);
+
 /// A tensor of the case's expected.safetensors, which the live optimizer gave.
 std::vector<float> expectedValues(std::string_view name, std::string_view tensor);
 

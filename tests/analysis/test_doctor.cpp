@@ -256,6 +256,37 @@ private slots:
         VERIFY_CONTAINS(reversed.output, "global_step20 (step 20)\n");
     }
 
+    void everyLayerThatJumpsIsNamedBesideOneWithNan() {
+        const fs::path before = m_copy / "global_step3";
+        const fs::path after = m_scratch->copy(before, "after");
+        restep(after, 4);
+        plant(after, "", "exp_avg_sq", everyElement, times(1.01F));
+        plant(after, "blocks.0.1.weight", "exp_avg_sq", everyElement, times(50));
+        plant(after, "blocks.1.1.weight", "exp_avg_sq", everyElement, times(5000));
+        plant(after, "embed.weight", "exp_avg", {0, 1}, becomes(NAN));
+        const std::string found = textOf(ask(DoctorRequest{{refOf(before), refOf(after)}}).checkpoints.at(1).findings);
+        for (const char* part : {"non_finite", "layer blocks.0 changed", "layer blocks.1 changed"})
+            VERIFY_CONTAINS(found, part);
+    }
+
+    void theWorstOfAKindIsNeverCondensed() {
+        MemoryCheckpoint checkpoint(1);
+        const auto addLayers = [&](int count, float update) {
+            while (count-- > 0) {
+                const std::string name = fmt::format("h.{}.w", checkpoint.layout.tensors.size());
+                checkpoint.add(name, {16}, role::expAvg, std::vector<float>(16, update));
+                checkpoint.add(name, {16}, role::expAvgSq, std::vector<float>(16, 1));
+            }
+        };
+        addLayers(12, 1e-4F);
+        addLayers(30, 0.3F);
+        addLayers(12, 2e5F);
+        addLayers(1, 1e9F);
+        const std::string found = textOf(consult(checkpoint.layout));
+        VERIFY_CONTAINS(found, "update_explodes: h.54.w has");
+        VERIFY_CONTAINS(found, "the update of layer h.54 has");
+    }
+
     void layersAreNamedByTheirFirstNumber() {
         QCOMPARE(layerOf("model.layers.12.mlp.experts.3.weight"), "model.layers.12");
         QCOMPARE(layerOf("2.mlp.weight"), "2");

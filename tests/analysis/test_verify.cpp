@@ -254,6 +254,63 @@ private slots:
         QVERIFY(reply.tensorsCompared > 100);
     }
 
+    void aWayThereAndBackIsNoDifference_data() {
+        QTest::addColumn<QString>("name");
+        QTest::addColumn<QString>("there");
+        QTest::addColumn<QString>("back");
+        QTest::newRow("stage") << "zero2-fp16-dp4" << "--zero-stage=3" << "--zero-stage=2";
+        QTest::newRow("old release") << "v0.7-zero2-fp16-dp3" << "--dp=2" << "--dp=3";
+        QTest::newRow("3D") << "3d-bf16-tp2-pp2-dp2" << "--tp=1" << "--tp=2";
+        QTest::newRow("DCP") << "zero2-bf16-dp3" << "--format=dcp" << "--format=deepspeed";
+        QTest::newRow("universal") << "zero2-bf16-dp3" << "--format=universal" << "--format=deepspeed";
+        QTest::newRow("from DCP") << "dcp-fsdp2-dp3" << "--dp=2" << "--dp=3";
+    }
+
+    void aWayThereAndBackIsNoDifference() {
+        QFETCH(QString, name);
+        QFETCH(QString, there);
+        QFETCH(QString, back);
+        const Scratch scratch;
+        const fs::path source = checkpointCase(name.toStdString());
+        fs::path from = source;
+        for (const QString& option : {there, back}) {
+            const fs::path to = scratch / option.toStdString();
+            QCOMPARE(runShardscope({"reshape", from, to, option.toStdString(), "--no-sync"}).status, 0);
+            const Outcome outcome = runShardscope({"diff", source, to});
+            QVERIFY2(outcome.status == 0, outcome.output.c_str());
+            from = to;
+        }
+    }
+
+    void aChangedKeyOfTheClientStateCounts() {
+        const Scratch scratch;
+        const fs::path copy = scratch.copy(zero2);
+        editPickle(copy / "global_step3/mp_rank_00_model_states.pt", "must survive", "has  changed");
+        const Outcome outcome = runShardscope({"diff", zero2, copy});
+        QCOMPARE(outcome.status, 1);
+        VERIFY_CONTAINS(outcome.output, "has  changed\" in B");
+    }
+
+    void everyReportNamesWhatItRead() {
+        const Scratch scratch;
+        saveAs(scratch, "global_step1", 1);
+        const fs::path read = saveAs(scratch, "global_step2", 2);
+        for (std::vector<std::string> command : std::vector<std::vector<std::string>>{{"inspect"},
+                                                                                      {"inspect", "--stats"},
+                                                                                      {"inspect", "--tensor", "gain"},
+                                                                                      {"verify"},
+                                                                                      {"diff", scratch / "saves"}}) {
+            command.insert(command.begin() + 1, scratch / "saves");
+            for (const bool json : {false, true}) {
+                command.insert(command.end(), json ? 1 : 0, "--json");
+                const Outcome outcome = runShardscope(command);
+                QCOMPARE(outcome.status, 0);
+                VERIFY_CONTAINS(outcome.output, read.string());
+                VERIFY_CONTAINS(outcome.output, "several_checkpoints");
+            }
+        }
+    }
+
     void aDifferenceIsLocatedAndTolerated() {
         const Scratch scratch;
         const fs::path copy = scratch.copy(zero2);

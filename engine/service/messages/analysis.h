@@ -53,7 +53,7 @@ struct VerifyRequest {
     static constexpr std::string_view operation = "verify";
     using Reply = VerifyReply;
     CheckpointRef checkpoint;
-    /// Also read every byte: check the CRCs and compare replicas.
+    /// Also read every byte: check the CRCs, compare replicas, and look for NaN and Inf.
     bool deep = false;
     /// A job that wants to resume, if any of these is given. The rest stays as in the checkpoint.
     std::string format;
@@ -72,11 +72,13 @@ struct CheckpointVerdict {
     Topology topology;
     Index storedBytes = 0;
     bool whole = false;
+    /// Every byte was read. Otherwise `whole` goes by the headers and a sample of the weights.
+    bool deep = false;
     bool hasOptimizer = false;
     /// Why it is not whole or was passed over, in one line.
     std::string reason;
     std::vector<Finding> findings;
-    SHARDSCOPE_FIELDS(path, format, step, topology, storedBytes, whole, hasOptimizer, reason, findings)
+    SHARDSCOPE_FIELDS(path, format, step, topology, storedBytes, whole, deep, hasOptimizer, reason, findings)
 };
 
 struct LatestReply {
@@ -126,10 +128,11 @@ struct TensorDifference {
 };
 
 struct SettingDifference {
-    /// "step", or a hyperparameter such as "lr".
+    /// "step", a hyperparameter such as "lr", or a path into other state such as "sampler.seeds[2]".
     std::string name;
-    /// The tensors whose group it belongs to, in words; empty for the step.
+    /// The tensors whose group it belongs to, in words; empty for other state.
     std::string scope;
+    /// "<absent>" where a side lacks the key.
     Json a;
     Json b;
     SHARDSCOPE_FIELDS(name, scope, a, b)
@@ -152,7 +155,7 @@ struct DiffReply {
     std::vector<SettingDifference> settings;
     /// Differences that do not count: layout, precision, state that one format cannot hold.
     std::vector<std::string> notes;
-    /// Replicas that disagree within one side, which then has no one value to compare.
+    /// Replicas that disagree within one side, which then has no one value to compare; and the readers' warnings.
     std::vector<Finding> findings;
     SHARDSCOPE_FIELDS(a, b, equal, identical, tensorsCompared, elementsCompared, differences, onlyInA, onlyInB,
                       settings, notes, findings)
@@ -166,7 +169,7 @@ struct DiffRequest {
     /// Elements agree if |a - b| <= absolute + relative x |b|, as in torch.allclose.
     double absoluteTolerance = 0;
     double relativeTolerance = 0;
-    /// Leave out moments, the step and hyperparameters.
+    /// Leave out all but the model's own state dict.
     bool weightsOnly = false;
     SHARDSCOPE_FIELDS(a, b, absoluteTolerance, relativeTolerance, weightsOnly)
 };
@@ -223,7 +226,10 @@ struct StatisticsReply {
     std::vector<SignalStatistics> tensors;
     /// One for each signal, over all those tensors.
     std::vector<SignalStatistics> totals;
-    SHARDSCOPE_FIELDS(tensors, totals)
+    /// The checkpoint that was read, and its reader's warnings.
+    std::string path;
+    std::vector<Finding> findings;
+    SHARDSCOPE_FIELDS(tensors, totals, path, findings)
 };
 
 struct StatisticsRequest {
@@ -252,7 +258,10 @@ struct ValuesReply {
     std::vector<Index> size;
     /// Row-major. Integers are exact.
     std::vector<Json> values;
-    SHARDSCOPE_FIELDS(tensor, signal, dtype, shape, offset, size, values)
+    /// The checkpoint that was read, and its reader's warnings.
+    std::string path;
+    std::vector<Finding> findings;
+    SHARDSCOPE_FIELDS(tensor, signal, dtype, shape, offset, size, values, path, findings)
 };
 
 struct ValuesRequest {
