@@ -189,7 +189,7 @@ private slots:
             fs::copy(oldOne, m_out, fs::copy_options::recursive);
             {
                 TracedRun run(commandFor(second, m_out), *m_scratch / "log",
-                              {.exchangesNames = !std::string_view(QTest::currentDataTag()).starts_with("NFS")});
+                              {.cannotExchangeNames = std::string_view(QTest::currentDataTag()).starts_with("NFS")});
                 for (int change = 0; change <= point && !ended; ++change)
                     ended = !run.nextChange();
             }

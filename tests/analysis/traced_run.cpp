@@ -61,7 +61,7 @@ TracedRun::TracedRun(const std::vector<std::string>& arguments, fs::path log, Li
         ::dup2(output, STDERR_FILENO);
         setLimit(RLIMIT_NOFILE, limits.openFiles);
         setLimit(RLIMIT_FSIZE, limits.fileBytes);
-        if (!limits.exchangesNames)
+        if (limits.cannotExchangeNames)
             refuseToExchangeNames();
         std::signal(SIGINT, SIG_DFL);
         // The leak checker is a tracer too, and a process has only one.

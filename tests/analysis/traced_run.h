@@ -10,8 +10,8 @@ public:
     struct Limits {
         std::optional<Index> openFiles;
         std::optional<Index> fileBytes;
-        /// False makes it meet a file system such as NFS.
-        bool exchangesNames = true;
+        /// As on NFS.
+        bool cannotExchangeNames;
     };
 
     /// Its output goes to `log`.
