@@ -8,6 +8,9 @@ if(SHARDSCOPE_GUI)
   shardscope_test(test_window OWN_HEADERS SOURCES test_window.cpp LIBRARIES shardscope_window_driver
     PROGRAMS shardscope-gui LABELS window)
 
+  shardscope_test(test_verdicts OWN_HEADERS SOURCES test_verdicts.cpp LIBRARIES shardscope_window_driver
+    PROGRAMS shardscope LABELS window)
+
   shardscope_test(test_remote OWN_HEADERS SOURCES test_remote.cpp LIBRARIES shardscope_window_driver
     PROGRAMS shardscope LABELS window cluster)
 

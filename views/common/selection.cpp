@@ -1,5 +1,6 @@
 #include "views/common/selection.h"
 
+#include <algorithm>
 #include <numeric>
 
 namespace shardscope {
@@ -50,9 +51,12 @@ void Selection::findTensor() {
     m_tensorNumber = found == names.end() ? std::nullopt : std::optional<int>(found - names.begin());
 }
 
-void Selection::setDeepFindings(std::vector<Finding> findings) {
+void Selection::setFindings(std::vector<Finding> findings, bool deep) {
+    for (const Finding& first : summary().findings)
+        if (first.severity == Severity::Warning && std::ranges::count(findings, first.code, &Finding::code) == 0)
+            findings.push_back(first);
     m_findings = std::move(findings);
-    m_deepChecked = true;
+    m_deepChecked = deep;
     announce(Findings);
 }
 

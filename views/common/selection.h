@@ -36,7 +36,8 @@ public:
     const CatalogReply& catalog() const { return *m_catalog; }
     /// The selected tensor's place in the catalog.
     std::optional<int> tensorNumber() const { return m_tensorNumber; }
-    /// What is wrong with the checkpoint: by its headers, or by a check of every byte once deepChecked().
+    /// What is wrong with the checkpoint: by its headers and a sample of its weights, or by a check of every byte once
+    /// deepChecked().
     const std::vector<Finding>& findings() const { return m_findings; }
     bool deepChecked() const { return m_deepChecked; }
     /// A folder of several checkpoints, or empty.
@@ -59,7 +60,8 @@ public:
     void setCheckpoint(CheckpointRef checkpoint, std::shared_ptr<const InspectReply> summary,
                        std::shared_ptr<const CatalogReply> catalog);
     void closeCheckpoint() { setCheckpoint({}, nullptr, std::make_shared<CatalogReply>()); }
-    void setDeepFindings(std::vector<Finding> findings);
+    /// The warnings of the reader stay, for they depend on the path that the user gave.
+    void setFindings(std::vector<Finding> findings, bool deep);
     void setSeries(std::string folder);
     void setRun(std::string folder);
     void setTensor(std::string name);

@@ -6,6 +6,7 @@
 #include "views/inspector/parts.h"
 
 #include <QCheckBox>
+#include <QRegularExpression>
 
 #include <cmath>
 #include <span>
@@ -63,7 +64,7 @@ public:
 protected:
     void refresh(Selection::Changes changes) override {
         if (changes & Selection::Baseline)
-            m_other->edit()->setText(qt(selection().baseline().path));
+            m_other->edit()->setText(verbatim(selection().baseline().path));
         if (changes & (Selection::Baseline | Selection::Checkpoint))
             compare();
     }
@@ -140,11 +141,18 @@ private:
         const QString compared =
             tr("%1 with %2")
                 .arg(countedText(diff.tensorsCompared, "tensor"), countedText(diff.elementsCompared, "value"));
-        QStringList lines{diff.identical ? tr("Equal, bit for bit: %1.").arg(compared)
-                          : diff.equal   ? tr("Equal within the tolerance: %1.").arg(compared)
-                                         : tr("Not equal. Of %1, %2 differ.")
-                                             .arg(countedText(diff.tensorsCompared, "tensor"),
-                                                  countText(std::ssize(diff.differences)))};
+        QStringList lines{
+            diff.identical ? tr("Equal, bit for bit: %1.").arg(compared)
+            : diff.equal   ? tr("Equal within the tolerance: %1.").arg(compared)
+            : diff.differences.empty()
+                ? tr("Not equal, although the values of %1 agree.").arg(countedText(diff.tensorsCompared, "tensor"))
+                : tr("Not equal. Of %1, %2 differ.")
+                      .arg(countedText(diff.tensorsCompared, "tensor"), countText(std::ssize(diff.differences)))};
+        lines << tr("Here: ") + qt(diff.a) << tr("There: ") + qt(diff.b);
+        for (const Finding& finding : std::span(diff.findings).first(std::min<std::size_t>(diff.findings.size(), 4)))
+            lines << qt(finding.message)
+                         .replace(QRegularExpression("^in A[:,]"), tr("Here,"))
+                         .replace(QRegularExpression("^in B[:,]"), tr("There,"));
         if (!diff.onlyInA.empty())
             lines << tr("Only here: ") + qt(joinFirst(diff.onlyInA));
         if (!diff.onlyInB.empty())
@@ -157,7 +165,7 @@ private:
                                (setting.scope.empty() ? "" : " (" + setting.scope + ")"));
         if (!settings.empty())
             lines << bulletsOf(settings);
-        m_verdict->showMessage(diff.equal ? Tone::Good : Tone::Warning, lines.join('\n'));
+        m_verdict->showMessage(diff.equal && diff.findings.empty() ? Tone::Good : Tone::Warning, lines.join('\n'));
         if (!diff.notes.empty())
             m_remarks->showMessage(Tone::Note, tr("Not counted as a difference:") + '\n' + bulletsOf(diff.notes));
 

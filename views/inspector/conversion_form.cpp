@@ -81,7 +81,7 @@ ConversionForm::ConversionForm(Workspace& workspace, std::function<void()> onCha
     heading->setContentsMargins(0, 8, 0, 0);
     m_rows->addRow(heading);
     m_rows->addRow(m_destination);
-    m_rows->addRow(m_force = makeSwitch("force", tr("Replace it if it exists")));
+    m_rows->addRow(m_force = makeSwitch("force", tr("Replace the checkpoint there")));
 
     m_more = makeButton({}, [this] { showRows(); }, "link");
     m_more->setObjectName("more");
@@ -143,7 +143,7 @@ QLineEdit* ConversionForm::makeField(const char* name, const QString& placeholde
 void ConversionForm::reset(const InspectReply& source) {
     m_source = source.topology;
     // Beside the save folder, not in it, where a loader would take the result for another step.
-    m_stem = qt(source.path).replace("/global_step", "-step");
+    m_stem = verbatim(source.path).replace("/global_step", "-step");
     for (const QString& ending : endings)
         m_stem.chop(m_stem.endsWith(ending) ? ending.size() : 0);
     m_destinationChosen = false;
@@ -193,8 +193,8 @@ void ConversionForm::showRows() {
     show(!merging, {m_dp, m_tp, m_pp, m_ep, m_stage, m_format});
     show(merging, {m_container, m_dtype, m_optimizer, m_trainableOnly, m_dropTied});
     show(merging && endings[m_container->currentIndex()].isEmpty(), {m_maxShardSize});
-    show(more && !merging, {m_partition, m_subGroupSize, m_maxGroupSize, m_allowLoss});
-    show(more, {m_replicas, m_memory, m_sync, m_place.choice});
+    show(more && !merging, {m_partition, m_subGroupSize, m_maxGroupSize});
+    show(more, {m_replicas, m_memory, m_allowLoss, m_sync, m_place.choice});
     show(more && m_place.onHosts(), {m_place.hostfile});
     show(more && m_place.onSlurm(), {m_place.nodes, m_place.partition, m_place.time, m_place.account});
     show(more && (m_place.onHosts() || m_place.onSlurm()), {m_ranks});
@@ -228,6 +228,7 @@ Conversion ConversionForm::conversion(const CheckpointRef& source) const {
         refuse("{}", missing.toStdString());
     WriteOptions write{.force = m_force->isChecked(),
                        .sync = m_sync->isChecked(),
+                       .allowLoss = m_allowLoss->isChecked(),
                        .replicas = static_cast<ReplicaChoice>(m_replicas->currentIndex()),
                        .memory = bytesIn(*m_memory),
                        .ranks = m_place.onHosts() || m_place.onSlurm() ? ifOtherThan(0, *m_ranks) : std::nullopt,
@@ -236,8 +237,9 @@ Conversion ConversionForm::conversion(const CheckpointRef& source) const {
     if (m_merge->isChecked()) {
         // The name decides what is written, so it must agree with the choice above it.
         const QString& wanted = endings[m_container->currentIndex()];
-        const auto found = std::ranges::find_if(
-            endings, [&](const QString& ending) { return qt(destination).endsWith(ending, Qt::CaseInsensitive); });
+        const auto found = std::ranges::find_if(endings, [&](const QString& ending) {
+            return verbatim(destination).endsWith(ending, Qt::CaseInsensitive);
+        });
         if (*found != wanted)
             refuse("The destination's name must {} in {}.", wanted.isEmpty() ? "not end" : "end",
                    (wanted.isEmpty() ? *found : wanted).toStdString());
@@ -246,7 +248,6 @@ Conversion ConversionForm::conversion(const CheckpointRef& source) const {
                                       wanted.isEmpty() ? bytesIn(*m_maxShardSize) : std::nullopt,
                                       m_trainableOnly->isChecked(), m_dropTied->isChecked(), write}};
     }
-    write.allowLoss = m_allowLoss->isChecked();
     return {.reshape = ReshapeRequest{
                 source, destination, formats[m_format->currentIndex()].toStdString(), ifOtherThan(m_source.dp, *m_dp),
                 ifOtherThan(m_source.tp, *m_tp), ifOtherThan(m_source.pp, *m_pp), ifOtherThan(m_source.ep, *m_ep),

@@ -48,9 +48,21 @@ std::pair<Tone, QString> verdictOn(const DiffReply& diff, const Conversion& conv
         return {Tone::Good, QObject::tr("Proved equal to the source, bit for bit: %1.").arg(compared)};
     if (diff.equal)
         return {Tone::Good, QObject::tr("Proved equal to the source but for rounding: %1.").arg(compared)};
-    if (subset && changed == 0 && diff.onlyInB.empty() && diff.settings.empty())
-        return {Tone::Good, QObject::tr("What was written matches the source: %1. Left out: %2.")
-                                .arg(compared, countedText(std::ssize(diff.onlyInA), "tensor"))};
+    // A merge keeps the tensors, and not the job's own keys.
+    const auto isLeftOut = [&](const SettingDifference& setting) {
+        return conversion.merge && setting.b == Json("<absent>");
+    };
+    if ((subset || diff.onlyInA.empty()) && changed == 0 && diff.onlyInB.empty() &&
+        std::ranges::count(diff.findings, Severity::Error, &Finding::severity) == 0 &&
+        std::ranges::all_of(diff.settings, isLeftOut)) {
+        QStringList left;
+        if (!diff.onlyInA.empty())
+            left << countedText(std::ssize(diff.onlyInA), "tensor");
+        if (!diff.settings.empty())
+            left << countedText(std::ssize(diff.settings), "other key");
+        return {Tone::Good,
+                QObject::tr("What was written matches the source: %1. Left out: %2.").arg(compared, left.join(", "))};
+    }
     return {Tone::Bad,
             QObject::tr(
                 "Not equal to the source. Tensors that differ: %1. Absent: %2. Added: %3. Settings that differ: %4.")
@@ -140,7 +152,7 @@ JobCard::JobCard(Workspace& workspace, std::string id)
     m_prove->setToolTip(tr("Read the result back and compare every value with the source"));
     m_forget->setToolTip(tr("Take it off the list; what it wrote stays"));
     m_outcome->setObjectName("outcome");
-    addControls({makeCopyButton(tr("Copy Command"), [this] { return qt(commandLineOf(m_conversion)); }), m_forget,
+    addControls({makeCopyButton(tr("Copy Command"), [this] { return verbatim(commandLineOf(m_conversion)); }), m_forget,
                  m_cancel, m_prove, m_open});
     for (QWidget* widget : std::initializer_list<QWidget*>{m_progress, m_rate, m_outcome})
         body()->addWidget(widget);
@@ -178,7 +190,7 @@ void JobCard::follow() {
     else if (job->state == JobState::Cancelled)
         m_outcome->showMessage(Tone::Note, tr("Cancelled. Nothing was left behind."));
     else if (job->state == JobState::Failed)
-        m_outcome->showMessage(Tone::Bad, qt(job->message));
+        m_outcome->showMessage(Tone::Bad, linesText(job->message));
 }
 
 void JobCard::prove() {

@@ -348,6 +348,12 @@ void OptimizerPage::examine() {
             CheckpointHealth health =
                 reply.checkpoints.empty() ? CheckpointHealth() : std::move(reply.checkpoints.back());
             m_progress->hide();
+            if (const Finding* found = nonFiniteErrorIn(health.findings);
+                found && !nonFiniteErrorIn(selection().findings())) {
+                std::vector<Finding> findings = selection().findings();
+                findings.push_back(*found);
+                selection().setFindings(std::move(findings), selection().deepChecked());
+            }
             m_findings->setFindings(health.findings,
                                     tr("The doctor found nothing wrong with the weights or the optimizer's state."));
             m_findingsCard->setNote(health.findings.empty() ? QString() : tr("Click one to land on its elements."));

@@ -180,6 +180,13 @@ QStringList pieceLines(const PieceInfo& piece) {
     return lines;
 }
 
+const Finding* nonFiniteErrorIn(const std::vector<Finding>& findings) {
+    const auto found = std::ranges::find_if(findings, [](const Finding& finding) {
+        return finding.severity == Severity::Error && finding.code == "non_finite";
+    });
+    return found == findings.end() ? nullptr : &*found;
+}
+
 QColor roleColour(std::string_view role) {
     static constexpr std::array<std::pair<std::string_view, int>, 6> known{
         {{"master", 0}, {"exp_avg", 1}, {"exp_avg_sq", 2}, {"weight", 4}, {"worker_error", 3}, {"server_error", 6}}};

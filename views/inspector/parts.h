@@ -35,6 +35,9 @@ QString byteRangeText(const PieceInfo& piece);
 /// For a tooltip.
 QStringList pieceLines(const PieceInfo& piece);
 
+/// The first error about NaN or Inf; nullptr if there is none.
+const Finding* nonFiniteErrorIn(const std::vector<Finding>& findings);
+
 QColor roleColour(std::string_view role);
 QColor colourOf(ByteUse use);
 /// Stripes over an area, so that colour is not its only mark.

@@ -26,6 +26,8 @@ private:
     void formChanged();
     void preview();
     void showDryRun(const ConversionReply& reply);
+    bool allowsLoss() const;
+    void showSourceHealth(bool ready);
     void showObstacle(const Finding& obstacle);
     void showRefusal(const QString& reason);
     void loadFlow(const ConversionReply& dryRun);
@@ -89,8 +91,13 @@ Table ReshapePage::table() const {
 }
 
 void ReshapePage::refresh(Selection::Changes changes) {
-    if (!(changes & Selection::Checkpoint) || !selection().hasCheckpoint())
+    if (!selection().hasCheckpoint())
         return;
+    if (!(changes & Selection::Checkpoint)) {
+        if (changes & Selection::Findings)
+            formChanged();
+        return;
+    }
     themeChanged();
     if (m_source.path == selection().checkpoint().path && m_host == workspace().host()) {
         formChanged();
@@ -118,11 +125,11 @@ void ReshapePage::preview() {
         m_conversion = m_form->conversion(m_source);
     } catch (const Error& error) {
         m_command->clear();
-        showRefusal(error.what());
+        showRefusal(errorText(error));
         return;
     }
     m_run->setText(m_conversion.merge ? tr("Merge") : tr("Reshape"));
-    m_command->setText(qt(commandLineOf(m_conversion)));
+    m_command->setText(verbatim(commandLineOf(m_conversion)));
     m_command->setCursorPosition(0);
     m_needs->setText(tr("Planning…"));
     m_previewing = backend().send(
@@ -138,6 +145,9 @@ void ReshapePage::showRefusal(const QString& reason) {
     const InspectReply& source = selection().summary();
     if (!source.whole) {
         addRemark(Tone::Bad, reason, tr("Why?"), [this] { emit workspace().viewRequested("shards"); });
+        if (reason.contains("--allow-loss") && !allowsLoss())
+            addRemark(Tone::Warning, tr("What is left of it can be written."), tr("Accept the Loss"),
+                      [this] { m_form->allowLoss(); });
     } else if (source.topology.tp > 1 || (m_conversion.reshape && m_conversion.reshape->tp)) {
         // Further lines are a rule file to fill in, which the editor asks for instead.
         addRemark(Tone::Bad, reason.section('\n', 0, 0));
@@ -157,20 +167,41 @@ void ReshapePage::showDryRun(const ConversionReply& reply) {
                                (reply.ranks > 1 ? tr(" in each of %1 processes").arg(reply.ranks) : QString()));
     for (std::size_t obstacle = 0; obstacle < std::min(reply.obstacles.size(), maxRemarksOfAKind); ++obstacle)
         showObstacle(reply.obstacles[obstacle]);
-    const bool lossAllowed = !m_conversion.reshape || m_conversion.reshape->write.allowLoss;
-    const bool refusesLoss = !reply.losses.empty() && !lossAllowed;
+    const bool refusesLoss = !reply.losses.empty() && !allowsLoss();
     if (refusesLoss)
-        addRemark(Tone::Bad, tr("This target cannot keep everything that training needs."), tr("Accept the Loss"),
+        addRemark(Tone::Bad, tr("This target cannot keep everything that the source holds."), tr("Accept the Loss"),
                   [this] { m_form->allowLoss(); });
     addRemarks(Tone::Warning, tr("Lost:"), reply.losses);
-    if (reply.obstacles.empty() && reply.losses.empty())
-        addRemark(Tone::Good, m_conversion.merge
-                                  ? tr("Ready. The source is only read.")
-                                  : tr("Ready. No weight, master or moment is lost, and the source is only read."));
+    showSourceHealth(reply.obstacles.empty() && reply.losses.empty());
     addRemarks(Tone::Warning, {}, reply.warnings);
     addRemarks(Tone::Note, tr("The job that loads it needs:"), reply.settings);
     m_run->setEnabled(reply.obstacles.empty() && !refusesLoss);
     loadFlow(reply);
+}
+
+bool ReshapePage::allowsLoss() const {
+    return m_conversion.merge ? m_conversion.merge->write.allowLoss
+                              : m_conversion.reshape && m_conversion.reshape->write.allowLoss;
+}
+
+void ReshapePage::showSourceHealth(bool ready) {
+    const std::vector<Finding>& findings = selection().findings();
+    const auto showWhy = [this] { emit workspace().viewRequested("shards"); };
+    if (const Finding* found = nonFiniteErrorIn(findings)) {
+        addRemark(Tone::Bad, tr("The source holds NaN or Inf, which would be copied: ") + qt(found->message),
+                  tr("Why?"), showWhy);
+    } else if (const auto error = std::ranges::find(findings, Severity::Error, &Finding::severity);
+               error != findings.end()) {
+        addRemark(Tone::Bad, tr("The source is damaged: ") + qt(error->message), tr("Why?"), showWhy);
+    } else if (ready) {
+        const QString text = m_conversion.merge
+                                 ? tr("Ready. The source is only read.")
+                                 : tr("Ready. No weight, master or moment is lost, and the source is only read.");
+        if (selection().deepChecked())
+            addRemark(Tone::Good, text);
+        else
+            addRemark(Tone::Note, text + tr(" Its values are not checked."));
+    }
 }
 
 void ReshapePage::showObstacle(const Finding& obstacle) {
@@ -180,7 +211,7 @@ void ReshapePage::showObstacle(const Finding& obstacle) {
         remark->layout()->addWidget(
             makeButton(tr("Take the Mean"), [this] { m_form->chooseReplicas(ReplicaChoice::Mean); }));
     } else if (obstacle.code == "missing_rule") {
-        addRemark(Tone::Bad, qt(obstacle.message).section('\n', 0, 0));
+        addRemark(Tone::Bad, qt(obstacle.message));
         m_rules->edit(m_source);
     } else {
         addRemark(Tone::Bad, qt(obstacle.message) + (obstacle.advice.empty() ? "" : '\n' + qt(obstacle.advice)));

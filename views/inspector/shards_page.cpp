@@ -108,8 +108,13 @@ void ShardsPage::refresh(Selection::Changes changes) {
         const std::vector<Finding>& findings = selection().findings();
         const bool refused = std::ranges::count(findings, Severity::Error, &Finding::severity) > 0;
         m_findingsCard->setVisible(!findings.empty());
-        m_findingsCard->setTitle(refused ? tr("This checkpoint is not whole") : tr("Findings"));
-        m_findingsCard->setNote(refused ? tr("It can be looked at, but not merged or reshaped.") : QString());
+        const bool diverged = selection().summary().whole && nonFiniteErrorIn(findings);
+        m_findingsCard->setTitle(diverged  ? tr("This checkpoint holds NaN or Inf")
+                                 : refused ? tr("This checkpoint is not whole")
+                                           : tr("Findings"));
+        m_findingsCard->setNote(diverged  ? tr("Training cannot go on from it.")
+                                : refused ? tr("It can be looked at, but not merged or reshaped.")
+                                          : QString());
         m_findings->setFindings(findings);
     }
     m_map->setRank(selection().rank());

@@ -9,8 +9,9 @@ namespace {
 class StepsPage : public CheckpointPage {
 public:
     explicit StepsPage(Workspace& workspace) : CheckpointPage(workspace, "steps", tr("Steps")) {
-        m_card->addControls({m_compare, m_open});
+        m_card->addControls({m_checkAll, m_compare, m_open});
         m_compare->setToolTip(tr("Compare the open checkpoint with this one"));
+        m_checkAll->setToolTip(tr("Read every byte of every step, as latest --deep does"));
         setLayout(column({{m_card, 1}, m_findingsCard}));
         m_table->onOpened = [this](int) { open(); };
         connect(m_table->selectionModel(), &QItemSelectionModel::selectionChanged, this, [this] { showChosen(); });
@@ -24,11 +25,19 @@ protected:
     void refresh(Selection::Changes changes) override {
         if (changes & Selection::Series) {
             m_latest = {};
+            m_checking = {};
             m_table->setRowCount(0);
             m_verdict->hide();
         }
+        // The same checkpoint again means that the files are read anew.
+        if ((changes & Selection::Series) ||
+            ((changes & Selection::Checkpoint) &&
+             std::exchange(m_openPath, selection().summary().path) == selection().summary().path))
+            m_checked.clear();
         if (changes & (Selection::Series | Selection::Checkpoint))
             load();
+        else if ((changes & Selection::Findings) && !m_latest.checkpoints.empty())
+            list(m_latest);
     }
     // A run saves more while this page is out of sight.
     void showEvent(QShowEvent*) override { load(); }
@@ -36,7 +45,8 @@ protected:
 private:
     const CheckpointVerdict& step(int row) const { return m_latest.checkpoints[row]; }
     bool isOpen(const CheckpointVerdict& step) const {
-        return selection().hasCheckpoint() && step.path == selection().summary().path;
+        // What was read may be the one file of a folder, or the tag in a Trainer's.
+        return selection().hasCheckpoint() && (selection().summary().path + '/').starts_with(step.path + '/');
     }
 
     TableView* makeStepTable() {
@@ -56,13 +66,50 @@ private:
               }},
              {tr("Size"), 100, Column::Right, [this](int row) { return bytesCell(step(row).storedBytes); }},
              {tr("Verdict"), 0, Column::Left, [this](int row) {
-                  return Cell{.text = step(row).whole ? tr("Whole") : qt(step(row).reason),
-                              .tone = step(row).whole ? Tone::Good : Tone::Bad};
+                  if (!step(row).whole)
+                      return Cell{.text = qt(step(row).reason), .tone = Tone::Bad};
+                  return step(row).deep
+                             ? Cell{.text = tr("Whole; every byte was checked"), .tone = Tone::Good}
+                             : Cell{.text = tr("Whole by its headers; values not checked"), .tone = Tone::Note};
               }}});
+    }
+
+    void checkAll() {
+        m_verdict->showMessage(Tone::Note, tr("Reading every byte of every step…"), tr("Cancel"), [this] {
+            m_checking = {};
+            showVerdict();
+        });
+        m_checking = backend().send(
+            LatestRequest{.folder = selection().series(), .deep = true, .all = true},
+            [this](LatestReply reply) {
+                for (const CheckpointVerdict& verdict : reply.checkpoints)
+                    m_checked[verdict.path] = verdict;
+                list(std::move(reply));
+            },
+            [this](const QString& error) { m_verdict->showMessage(Tone::Bad, error); });
+    }
+
+    /// Headers alone must not overrule what was read here or in another view.
+    void addWhatWasRead(CheckpointVerdict& verdict) {
+        if (!verdict.whole)
+            return;
+        const std::vector<Finding>& findings = selection().findings();
+        const auto error = std::ranges::find(findings, Severity::Error, &Finding::severity);
+        if (isOpen(verdict) && (selection().deepChecked() || error != findings.end())) {
+            CheckpointVerdict& known = m_checked[verdict.path] = verdict;
+            known.deep = selection().deepChecked();
+            known.whole = error == findings.end();
+            known.reason = known.whole ? known.reason : error->message;
+            known.findings = findings;
+        }
+        if (const auto known = m_checked.find(verdict.path);
+            known != m_checked.end() && known->second.storedBytes == verdict.storedBytes)
+            verdict = known->second;
     }
 
     void load() {
         m_loading = {};
+        m_checkAll->setEnabled(available());
         m_card->setNote(qt(selection().series()));
         m_table->setPlaceholder(available() ? tr("Reading the headers of every step…")
                                             : tr("There are no other steps beside this checkpoint."));
@@ -76,6 +123,8 @@ private:
     void list(LatestReply reply) {
         const std::string chosen = m_table->currentRow() ? step(*m_table->currentRow()).path : std::string();
         m_latest = std::move(reply);
+        for (CheckpointVerdict& verdict : m_latest.checkpoints)
+            addWhatWasRead(verdict);
         const std::vector<CheckpointVerdict>& steps = m_latest.checkpoints;
         m_table->setRowCount(static_cast<int>(steps.size()));
         const auto current = std::ranges::find_if(
@@ -83,16 +132,22 @@ private:
         if (current != steps.end())
             m_table->setCurrentRow(static_cast<int>(current - steps.begin()));
         showChosen();
+        if (!m_checking.active())
+            showVerdict();
+    }
 
-        QStringList lines{m_latest.path.empty()
-                              ? tr("None of these is whole.")
-                              : tr("The newest whole checkpoint is %1.").arg(leafText(m_latest.path))};
-        for (const std::string& note : m_latest.notes)
+    void showVerdict() {
+        const std::vector<CheckpointVerdict>& steps = m_latest.checkpoints;
+        const auto newest = std::ranges::find_if(steps, [](const auto& step) { return step.reason.empty(); });
+        if (newest == steps.end())
+            return m_verdict->showMessage(Tone::Bad, tr("None of these is whole."));
+        QStringList lines{tr("The newest whole checkpoint is %1.").arg(leafText(newest->path)) +
+                          (newest->deep ? QString() : tr(" Its values are not checked."))};
+        for (const std::string& note : newest->path == m_latest.path ? m_latest.notes : std::vector<std::string>())
             lines << qt(note);
-        const bool newestIsWhole = !steps.empty() && steps.front().whole;
-        m_verdict->showMessage(m_latest.path.empty()                ? Tone::Bad
-                               : newestIsWhole && lines.size() == 1 ? Tone::Good
-                                                                    : Tone::Warning,
+        m_verdict->showMessage(!steps.front().whole || lines.size() > 1 ? Tone::Warning
+                               : newest->deep                           ? Tone::Good
+                                                                        : Tone::Note,
                                lines.join('\n'));
     }
 
@@ -123,14 +178,19 @@ private:
     }
 
     LatestReply m_latest;
+    /// By path: verdicts that go beyond the headers.
+    std::map<std::string, CheckpointVerdict> m_checked;
+    std::string m_openPath;
     TableView* m_table = makeStepTable();
     Banner* m_verdict = named("newest", new Banner);
     Card* m_card = new Card(tr("Checkpoints"), {m_verdict, {m_table, 1}});
     QPushButton* m_open = named("open_step", makeButton(tr("Open"), [this] { open(); }, "primary"));
     QPushButton* m_compare = named("compare_step", makeButton(tr("Compare"), [this] { compare(); }));
+    QPushButton* m_checkAll = named("check_steps", makeButton(tr("Check All Steps"), [this] { checkAll(); }));
     FindingList* m_findings = new FindingList(workspace(), 260);
     Card* m_findingsCard = new Card({}, {m_findings});
     Pending m_loading;
+    Pending m_checking;
 };
 
 } // namespace

@@ -78,7 +78,7 @@ public:
         m_verdict->setObjectName("verdict");
         m_facts->setHorizontalSpacing(14);
         m_facts->setVerticalSpacing(4);
-        setLayout(column({column({m_name, m_folder}, 0), m_verdict, m_facts, m_bytes, Stretch{}}, 12, 14));
+        setLayout(column({column({m_name, m_folder}, 0), m_verdict, m_newer, m_facts, m_bytes, Stretch{}}, 12, 14));
         setSizePolicy(QSizePolicy::Preferred, QSizePolicy::Maximum);
         addAction(tr("&Check Every Byte"), {"Ctrl+K"}, this, [this] { checkEveryByte(); })->setObjectName("deep_check");
         connect(&workspace.selection(), &Selection::changed, this, [this](Selection::Changes changes) {
@@ -92,10 +92,13 @@ public:
 private:
     void showFacts() {
         m_checking = {};
+        m_sampling = {};
         const Selection& selection = m_workspace.selection();
         if (!selection.hasCheckpoint())
             return;
         const InspectReply& summary = selection.summary();
+        sampleValues();
+        showNewer(summary.findings);
         m_name->setText(leafText(summary.path));
         m_folder->setText(qt(summary.path).section('/', 0, -2));
         while (m_facts->rowCount() > 0)
@@ -123,23 +126,53 @@ private:
         m_bytes->setSummary(summary);
     }
 
+    void sampleValues() {
+        Selection& selection = m_workspace.selection();
+        if (isPlannedRun(selection.checkpoint().path))
+            return;
+        m_sampling = m_workspace.backend().send(
+            VerifyRequest{.checkpoint = selection.checkpoint()},
+            [this, &selection](VerifyReply reply) {
+                if (!selection.deepChecked() && !m_checking.active() && nonFiniteErrorIn(reply.findings))
+                    selection.setFindings(std::move(reply.findings), false);
+            },
+            // The verdict says already that the values are not checked.
+            [](const QString&) {});
+    }
+
+    void showNewer(const std::vector<Finding>& findings) {
+        m_newer->hide();
+        if (const auto newer = std::ranges::find(findings, "newer_checkpoint", &Finding::code);
+            newer != findings.end()) {
+            m_newer->showMessage(Tone::Warning, tr("A newer checkpoint lies beside it"), tr("Steps"),
+                                 [this] { emit m_workspace.viewRequested("steps"); });
+            m_newer->setToolTip(toolTipText({qt(newer->message)}));
+        }
+    }
+
     void showVerdict() {
         const Selection& selection = m_workspace.selection();
         if (isPlannedRun(selection.checkpoint().path))
             return m_verdict->showMessage(Tone::Note, tr("Planned: nothing is saved yet"));
-        const Index errors = std::ranges::count(selection.findings(), Severity::Error, &Finding::severity);
-        const Index warnings = std::ranges::count(selection.findings(), Severity::Warning, &Finding::severity);
+        const std::vector<Finding>& findings = selection.findings();
+        const Index errors = std::ranges::count(findings, Severity::Error, &Finding::severity);
+        // A newer checkpoint has a banner of its own.
+        const Index warnings = std::ranges::count_if(findings, [](const Finding& finding) {
+            return finding.severity == Severity::Warning && finding.code != "newer_checkpoint";
+        });
         if (errors > 0) {
-            m_verdict->showMessage(Tone::Bad, tr("Damaged: %1").arg(countedText(errors, "problem")), tr("Why?"),
-                                   [this] { emit m_workspace.viewRequested("shards"); });
+            const QString text = nonFiniteErrorIn(findings) ? tr("Damaged: it holds NaN or Inf")
+                                                            : tr("Damaged: %1").arg(countedText(errors, "problem"));
+            m_verdict->showMessage(Tone::Bad, text, tr("Why?"), [this] { emit m_workspace.viewRequested("shards"); });
             return;
         }
-        const Tone tone = warnings > 0 ? Tone::Warning : Tone::Good;
-        const QString remark = warnings > 0 ? ", " + countedText(warnings, "warning") : QString();
+        const QString remark = warnings > 0 ? "; " + countedText(warnings, "warning") : QString();
+        // Green is for what was read.
+        const Tone tone = warnings > 0 ? Tone::Warning : selection.deepChecked() ? Tone::Good : Tone::Note;
         if (selection.deepChecked())
-            m_verdict->showMessage(tone, tr("Whole; every byte was read") + remark);
+            m_verdict->showMessage(tone, tr("Whole; every byte was checked") + remark);
         else
-            m_verdict->showMessage(tone, tr("Whole by its headers") + remark, tr("Check All"),
+            m_verdict->showMessage(tone, tr("Whole by its headers; values not checked") + remark, tr("Check All"),
                                    [this] { checkEveryByte(); });
     }
 
@@ -152,7 +185,7 @@ private:
         });
         m_checking = m_workspace.backend().send(
             VerifyRequest{.checkpoint = m_workspace.selection().checkpoint(), .deep = true},
-            [this](VerifyReply reply) { m_workspace.selection().setDeepFindings(std::move(reply.findings)); },
+            [this](VerifyReply reply) { m_workspace.selection().setFindings(std::move(reply.findings), true); },
             [this](const QString& error) {
                 m_verdict->showMessage(Tone::Bad, error, tr("Again"), [this] { checkEveryByte(); });
             });
@@ -162,8 +195,10 @@ private:
     QLabel* m_name = new ElidedLabel("title");
     QLabel* m_folder = new ElidedLabel("caption");
     Banner* m_verdict = new Banner;
+    Banner* m_newer = named("newer", new Banner);
     QFormLayout* m_facts = new QFormLayout;
     BytesByRole* m_bytes = new BytesByRole;
+    Pending m_sampling;
     Pending m_checking;
 };
 
