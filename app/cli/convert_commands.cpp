@@ -59,7 +59,7 @@ struct ConversionArguments {
         options.insert(
             options.end(),
             {{"--dry-run", &write.dryRun, "Print the files, the needs and the losses, and write nothing"},
-             {"--force", &write.force, "Replace an existing destination, once the new one is whole"},
+             {"--force", &write.force, "Replace the checkpoint in the destination, once the new one is whole"},
              {"--allow-loss", &write.allowLoss, "Write even if weights or optimizer state are dropped"},
              {"--replicas", &replicas, "When copies that should be equal differ", "stop|first|mean"},
              {"--memory", &memory, "The most memory for buffers, such as 64M", "SIZE"},

@@ -13,6 +13,7 @@ shardscope_library(shardscope_checkpoint LAYER engine
     containers/safetensors_file.cpp
     containers/torch_file.cpp
     containers/zip.cpp
+    destination.cpp
     dtype.cpp
     execute.cpp
     formats/companions.cpp
@@ -37,6 +38,7 @@ shardscope_library(shardscope_checkpoint LAYER engine
     formats/format.cpp
     formats/layout_builder.cpp
     formats/ledger.cpp
+    formats/members.cpp
     formats/model_files.cpp
     formats/note.cpp
     formats/optimizer_defaults.cpp
@@ -69,6 +71,7 @@ shardscope_library(shardscope_checkpoint LAYER engine
     plan.cpp
     read_ahead.cpp
     region.cpp
+    replacement.cpp
     replicas.cpp
     shares.cpp
     source_files.cpp

@@ -5,6 +5,7 @@
 #include "engine/checkpoint/formats/trainer_folder.h"
 #include "engine/checkpoint/staging.h"
 #include "engine/support/byte_order_mark.h"
+#include "engine/support/printable.h"
 #include "engine/support/text.h"
 
 namespace shardscope {
@@ -94,8 +95,9 @@ std::string describeContents(const Listing& listing) {
     std::vector<std::string> supported;
     for (const Format& format : formats())
         supported.emplace_back(format.description);
-    refuse("{} is not a checkpoint that Shardscope reads.\nFound: {}.\nSupported: {}.", path.string(),
-           found.empty() ? describeContents(listing) : found, join(supported, "; "));
+    refuseInLines({fmt::format("{} is not a checkpoint that Shardscope reads.", path.string()),
+                   fmt::format("Found: {}.", found.empty() ? describeContents(listing) : found),
+                   fmt::format("Supported: {}.", join(supported, "; "))});
 }
 
 /// A tag folder belongs to the trainer's folder above it, unless it holds one of Accelerate's further models.

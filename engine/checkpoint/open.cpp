@@ -7,6 +7,7 @@
 #include "engine/checkpoint/formats/trainer_folder.h"
 #include "engine/checkpoint/formats/whole/ungathered.h"
 #include "engine/checkpoint/locate.h"
+#include "engine/support/printable.h"
 #include "engine/support/text.h"
 
 namespace shardscope {
@@ -85,8 +86,7 @@ void requireWhole(const Layout& layout) {
         lines[mostShown] = fmt::format("and {} more, which `shardscope verify` lists", lines.size() - mostShown);
         lines.resize(mostShown + 1);
     }
-    fail("the checkpoint in {} is not whole:\n  {}{}{}", layout.folder.string(), join(lines, "\n  "),
-         advice.empty() ? "" : "\n", advice);
+    failWithList(fmt::format("the checkpoint in {} is not whole:", layout.folder.string()), lines, advice);
 }
 
 } // namespace shardscope

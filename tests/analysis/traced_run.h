@@ -10,6 +10,8 @@ public:
     struct Limits {
         std::optional<Index> openFiles;
         std::optional<Index> fileBytes;
+        /// As on NFS.
+        bool cannotExchangeNames;
     };
 
     /// Its output goes to `log`.

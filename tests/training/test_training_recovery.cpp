@@ -91,7 +91,7 @@ private slots:
         plantNan(run.checkpoint(8), "transformer.ln_f.weight", role::master);
         plantNan(run.checkpoint(6), "transformer.wte.weight", role::expAvgSq);
         QCOMPARE(firstSteps(), std::vector<Index>(3, 4));
-        VERIFY_CONTAINS(other.attempt(1, {"--resume", run.checkpoint(8)}).errors, "holds NaN or infinity");
+        VERIFY_CONTAINS(other.attempt(1, {"--resume", run.checkpoint(8)}).errors, "has diverged");
 
         // It dies before it saves, so it still goes on from the checkpoint that it was given.
         QCOMPARE(other.attempt(1, {"--resume", saves, "--set", "optimizer.params.lr=1e30"}).status, 1);

@@ -1,14 +1,13 @@
 #include "engine/runs/launch/resume.h"
 
 #include "engine/analysis/latest.h"
+#include "engine/analysis/non_finite.h"
 #include "engine/checkpoint/open.h"
-#include "engine/checkpoint/tensor_reader.h"
 #include "engine/runs/config_document.h"
 #include "engine/runs/launch/model_match.h"
 #include "engine/support/text.h"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 
 namespace shardscope {
@@ -36,36 +35,11 @@ std::vector<fs::path> laterCheckpoints(const RunFolder& run, const fs::path& res
     return later;
 }
 
-/// Reads all of a small checkpoint, and the same share of every tensor of a large one. The ranks check the rest.
-void requireFinite(const Layout& layout) {
-    constexpr double budget = 1 << 24;
-    constexpr Index least = 256;
-    std::vector<Values> contents;
-    double total = 0;
-    for (const Tensor& tensor : layout.tensors)
-        for (const Content& content : tensor.contents)
-            if (tensor.kind != TensorKind::Buffer && !role::isCompressionState(content.role)) {
-                contents.push_back({tensor, content});
-                total += static_cast<double>(elementsOf(tensor.shape));
-            }
-    SourceFiles files(layout);
-    TensorReader reader(files);
-    std::vector<float> sample;
-    for (const Values& values : contents) {
-        const Index size = elementsOf(values.tensor.shape);
-        const auto share = static_cast<Index>(static_cast<double>(size) * budget / std::max(total, budget));
-        sample.resize(std::min(size, std::max(share, least)));
-        reader.read(values, {0, std::ssize(sample)}, sample.data());
-        if (!std::ranges::all_of(sample, [](float value) { return std::isfinite(value); }))
-            refuse("the {} of {} in {} holds NaN or infinity", values.content.role, values.tensor.name,
-                   layout.folder.string());
-    }
-}
-
 Layout openSound(const fs::path& path) {
     Layout layout = openCheckpoint(path);
     requireWhole(layout);
-    requireFinite(layout);
+    if (const std::optional<Finding> diverged = sampleForNonFinite(layout, SampleSize::Large))
+        fail("{} has diverged: {}. {}", path.string(), diverged->message, diverged->advice);
     return layout;
 }
 
