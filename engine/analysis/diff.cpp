@@ -5,7 +5,7 @@
 #include "engine/analysis/verify.h"
 #include "engine/checkpoint/layout_index.h"
 #include "engine/checkpoint/open.h"
-#include "engine/checkpoint/tensor_reader.h"
+#include "engine/checkpoint/replicas.h"
 #include "engine/support/text.h"
 #include "engine/support/topology_text.h"
 #include "kernels/statistics.h"
@@ -23,6 +23,8 @@ struct Entry {
     std::string name;
     std::string role;
     TensorContent source;
+    /// Set for a later pipeline stage's own copy.
+    std::optional<std::size_t> replica = {};
 };
 
 std::string mergedName(const std::string& name, const std::string& role) {
@@ -41,6 +43,13 @@ std::vector<Entry> entriesOf(const Layout& layout, bool weightsOnly) {
             if (!weightsOnly &&
                 (role::isMoment(content.role) || (tensor.kind == TensorKind::Nameless && content.role == role::master)))
                 entries.push_back({tensor.name, content.role, {&tensor, &content}});
+    }
+    for (std::size_t index = 0, count = entries.size(); index < count; ++index) {
+        const TensorContent source = entries[index].source;
+        const std::vector<std::size_t> copies = stageCopiesOf(layout, *source.first, *source.second);
+        for (std::size_t copy = 1; copy < copies.size(); ++copy)
+            entries.push_back({fmt::format("{} (copy {})", entries[index].name, copy + 1), entries[index].role, source,
+                               copies[copy]});
     }
     return entries;
 }
@@ -110,8 +119,8 @@ public:
         const auto bytes = static_cast<std::size_t>(bytesOf(dtype, range.size()));
         m_a.resize(std::max(m_a.size(), bytes));
         m_b.resize(m_a.size());
-        m_readerOfA.read({*pair.a->source.first, *pair.a->source.second}, range, dtype, m_a.data());
-        m_readerOfB.read({*pair.b->source.first, *pair.b->source.second}, range, dtype, m_b.data());
+        m_readerOfA.read({*pair.a->source.first, *pair.a->source.second, pair.a->replica}, range, dtype, m_a.data());
+        m_readerOfB.read({*pair.b->source.first, *pair.b->source.second, pair.b->replica}, range, dtype, m_b.data());
         if (std::memcmp(m_a.data(), m_b.data(), bytes) == 0)
             return {};
         return pair.asFloats() ? betweenFloats(range.size()) : betweenExactValues(dtype, static_cast<Index>(bytes));
@@ -192,7 +201,7 @@ std::vector<Comparison> pairEntries(const std::vector<Entry>& inA, const std::ve
         }
         const Entry& other = *found->second;
         matched.insert(&other);
-        if (!seen.emplace(entry.source.second, other.source.second).second)
+        if (!entry.replica && !seen.emplace(entry.source.second, other.source.second).second)
             continue;
         if (const std::string mismatch = mismatchOf(entry, other); !mismatch.empty())
             reply.differences.push_back(

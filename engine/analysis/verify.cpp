@@ -2,6 +2,7 @@
 
 #include "engine/analysis/checksums.h"
 #include "engine/analysis/damage.h"
+#include "engine/checkpoint/formats/deepspeed/foreign_files.h"
 #include "engine/checkpoint/plan.h"
 #include "engine/support/text.h"
 #include "engine/support/topology_text.h"
@@ -22,6 +23,10 @@ void examineEveryByte(const Layout& layout, VerifyReply& reply, Task& task) {
         reply.unexamined.emplace_back("whether replicas agree, because some data cannot be read");
         return;
     }
+    const deepspeed::ForeignFiles foreign = deepspeed::findForeignFiles(layout, task);
+    reply.findings.insert(reply.findings.end(), foreign.findings.begin(), foreign.findings.end());
+    if (!foreign.unexamined.empty())
+        reply.unexamined.push_back(foreign.unexamined);
     const ReplicaReport replicas = checkReplicas(layout, contentsOf(layout), task);
     reply.replicasCompared = replicas.compared;
     reply.findings.insert(reply.findings.end(), replicas.findings.begin(), replicas.findings.end());

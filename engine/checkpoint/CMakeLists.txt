@@ -21,10 +21,16 @@ shardscope_library(shardscope_checkpoint LAYER engine
     formats/dcp/reader.cpp
     formats/dcp/writer.cpp
     formats/deepspeed/assembly.cpp
+    formats/deepspeed/autotp.cpp
+    formats/deepspeed/excluded_parameters.cpp
+    formats/deepspeed/foreign_files.cpp
+    formats/deepspeed/intact_weights.cpp
     formats/deepspeed/job.cpp
     formats/deepspeed/job_groups.cpp
+    formats/deepspeed/job_slices.cpp
     formats/deepspeed/job_stages.cpp
     formats/deepspeed/loss_scaler.cpp
+    formats/deepspeed/master_sample.cpp
     formats/deepspeed/model_reader.cpp
     formats/deepspeed/model_writer.cpp
     formats/deepspeed/names.cpp
@@ -33,6 +39,7 @@ shardscope_library(shardscope_checkpoint LAYER engine
     formats/deepspeed/pipeline_reader.cpp
     formats/deepspeed/reader.cpp
     formats/deepspeed/shard_reader.cpp
+    formats/deepspeed/tied_layers.cpp
     formats/format.cpp
     formats/layout_builder.cpp
     formats/note.cpp
@@ -41,6 +48,7 @@ shardscope_library(shardscope_checkpoint LAYER engine
     formats/ort/reader.cpp
     formats/ort/writer.cpp
     formats/registry.cpp
+    formats/rule_template.cpp
     formats/split_rules.cpp
     formats/state_dict.cpp
     formats/target_builder.cpp

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <set>
 
 namespace shardscope {
 namespace {
@@ -36,25 +37,33 @@ void measure(DType dtype, const std::byte* first, const std::byte* other, Range 
     }
 }
 
-bool slicesStartAlike(const Tensor& tensor, TensorReader& reader) {
-    const Split* split = tensor.split.get();
-    const Content* weights = tensor.bestWeights();
-    if (!split || split->kind != SplitKind::Axis || split->shapes.size() < 2 || split->shapes[0] != split->shapes[1] ||
-        !weights || !canConvert(weights->dtype, DType::F32))
-        return false;
-    const Range start{0, std::min<Index>(elementsOf(split->shapes[0]), 256)};
-    const auto valuesOf = [&](int rank) {
-        std::vector<float> values(start.size());
-        reader.read({tensor, *weights, 0}, *split->slices[rank], start, DType::F32,
-                    reinterpret_cast<std::byte*>(values.data()));
-        return values;
-    };
-    // Slices that hold one constant, such as a bias before training, are alike by nature.
-    const std::vector<float> first = valuesOf(0);
-    return std::ranges::adjacent_find(first, std::not_equal_to()) != first.end() && first == valuesOf(1);
+} // namespace
+
+std::optional<FileId> firstFileOf(const Part& part) {
+    std::optional<FileId> file;
+    part.placement.forEachPiece({0, 1}, [&](const Piece& piece) { file = piece.address.file; });
+    return file;
 }
 
-} // namespace
+Coordinates holderOf(const Layout& layout, const Replica& replica) {
+    const std::optional<FileId> file = replica.empty() ? std::nullopt : firstFileOf(replica.front());
+    const Coordinates at = layout.topology.coordinatesOf(file ? layout.files[*file].rank : 0);
+    return {0, at.tp, at.pp};
+}
+
+std::vector<std::size_t> stageCopiesOf(const Layout& layout, const Tensor& tensor, const Content& content) {
+    const auto namesIt = [&](const Finding& each) {
+        return each.code == finding::stageCopies && std::ranges::count(each.tensors, tensor.name) > 0;
+    };
+    std::vector<std::size_t> copies;
+    if (content.combine != Combine::First || std::ranges::none_of(layout.findings, namesIt))
+        return copies;
+    std::set<int> stages;
+    for (std::size_t replica = 0; replica < content.replicas.size(); ++replica)
+        if (stages.insert(holderOf(layout, content.replicas[replica]).pp).second)
+            copies.push_back(replica);
+    return copies;
+}
 
 bool hasEqualReplicas(const Content& content) {
     return content.combine == Combine::Equal && content.replicas.size() > 1;
@@ -117,16 +126,6 @@ std::vector<Finding> compareReplicas(const Layout& layout,
         if (result)
             findings.push_back(std::move(*result));
     return findings;
-}
-
-std::vector<std::string> copiesTakenForSlices(const Layout& layout) {
-    SourceFiles files(layout);
-    TensorReader reader(files);
-    std::vector<std::string> names;
-    for (const Tensor& tensor : layout.tensors)
-        if (slicesStartAlike(tensor, reader))
-            names.push_back(tensor.name);
-    return names;
 }
 
 } // namespace shardscope

@@ -5,6 +5,18 @@
 
 namespace shardscope {
 
+namespace finding {
+/// A note on the tensors of which several pipeline stages each train their own copy. The copies are the replicas.
+inline constexpr std::string_view stageCopies = "stage_copies";
+} // namespace finding
+
+/// Empty for a part without elements.
+std::optional<FileId> firstFileOf(const Part& part);
+/// The tensor-parallel rank and the stage on which a replica starts.
+Coordinates holderOf(const Layout& layout, const Replica& replica);
+/// For a tensor in a `stage_copies` finding, the first replica of each stage; otherwise empty.
+std::vector<std::size_t> stageCopiesOf(const Layout& layout, const Tensor& tensor, const Content& content);
+
 /// Whether the content has several replicas that must agree.
 bool hasEqualReplicas(const Content& content);
 
@@ -15,9 +27,5 @@ std::optional<Finding> compareReplicas(const Layout& layout, const Tensor& tenso
 /// The same for all of `contents` that have equal replicas, on all cores.
 std::vector<Finding> compareReplicas(const Layout& layout,
                                      std::vector<std::pair<const Tensor*, const Content*>> contents, Task& task);
-
-/// The tensors that a rule joins along an axis although two tensor-parallel ranks start with the same values, as
-/// copies would. It reads a few hundred values of each.
-std::vector<std::string> copiesTakenForSlices(const Layout& layout);
 
 } // namespace shardscope

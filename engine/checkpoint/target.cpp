@@ -1,6 +1,7 @@
 #include "engine/checkpoint/target.h"
 
 #include "engine/checkpoint/formats/target_builder.h"
+#include "engine/checkpoint/replicas.h"
 #include "engine/support/text.h"
 
 namespace shardscope {
@@ -74,6 +75,8 @@ void listWhatIsDropped(TargetBuilder& builder, bool keepsOptimizer) {
     for (const Finding& finding : builder.source.findings) {
         if (finding.code == finding::unreadWeights && builder.options.trainableOnly && finding.file.empty())
             continue; // frozen or tied parameters, which are not asked for
+        if (std::ranges::count(builder.target.layout.findings, finding.message, &Finding::message) > 0)
+            continue; // the target records the same gap, so nothing more is lost
         const bool isState = finding.code == finding::unreadState;
         if (finding.code == finding::unreadWeights || finding.code == finding::missingOptimizer ||
             (isState && keepsOptimizer))
@@ -81,6 +84,32 @@ void listWhatIsDropped(TargetBuilder& builder, bool keepsOptimizer) {
         else if (finding.severity == Severity::Warning && !isState && finding.code != finding::missingRule)
             builder.warn(finding.message);
     }
+}
+
+/// A writer keeps a stage's own copy of a tensor by naming it as the origin of a part.
+void listDroppedStageCopies(TargetBuilder& builder) {
+    const Layout& source = builder.source;
+    const auto note = std::ranges::find(source.findings, finding::stageCopies, &Finding::code);
+    std::vector<std::string> dropped;
+    for (const std::string& name : note == source.findings.end() ? std::vector<std::string>() : note->tensors) {
+        const Tensor* tensor = source.find(name);
+        const Tensor* kept = builder.target.layout.find(name);
+        if (!kept || !kept->bestWeights())
+            continue;
+        const Content* values = tensor->find(kept->bestWeights()->role);
+        values = values ? values : tensor->bestWeights();
+        std::set<int> stages;
+        for (const Replica& replica : kept->bestWeights()->replicas)
+            for (const Part& part : replica)
+                stages.insert(holderOf(source, values->replicas.at(part.origin.value_or(0))).pp);
+        if (stages.size() < stageCopiesOf(source, *tensor, *tensor->bestWeights()).size())
+            dropped.push_back(name);
+    }
+    if (!dropped.empty())
+        builder.target.losses.push_back(fmt::format(
+            "the later pipeline stages' own {}, which the tied layer does not tie; only a DeepSpeed pipeline in which "
+            "the same uses share a stage keeps them",
+            joinFirst(dropped)));
 }
 
 } // namespace
@@ -93,6 +122,7 @@ Target proposeTarget(const Layout& source, const TargetOptions& options) {
     builder.target.layout.state.step = source.state.step;
     format.write(builder);
     listWhatIsDropped(builder, !format.wholeTensors || options.optimizer);
+    listDroppedStageCopies(builder);
     if (!format.wholeTensors && !source.unexamined.empty()) {
         std::vector<std::string> names;
         for (const fs::path& path : source.unexamined)

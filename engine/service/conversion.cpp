@@ -1,6 +1,8 @@
 // `merge` and `reshape`: the same plan and executor, with different targets.
 
 #include "engine/checkpoint/execute.h"
+#include "engine/checkpoint/formats/deepspeed/foreign_files.h"
+#include "engine/checkpoint/formats/deepspeed/intact_weights.h"
 #include "engine/checkpoint/formats/format.h"
 #include "engine/checkpoint/replicas.h"
 #include "engine/checkpoint/staging.h"
@@ -57,14 +59,31 @@ TargetOptions targetOf(const ReshapeRequest& request, const Layout& source) {
             .rules = jsonTextOf(request.source.rules)};
 }
 
+/// Names the damage, and the weights that outlive it if there are any.
+void refuseDamaged(const Layout& source) {
+    try {
+        requireWhole(source);
+    } catch (const Error& error) {
+        if (deepspeed::intactWeightsOf(source))
+            fail("{}\nThe model's weights are intact: `merge --allow-loss` writes them without the optimizer's files.",
+                 error.what());
+        if (const std::optional<fs::path> model = deepspeed::gatheredModelOf(source))
+            fail("{}\n{} lies beside the shards, and can be merged by itself.", error.what(), model->string());
+        throw;
+    }
+}
+
 template <class Request>
-std::shared_ptr<const Plan> planFor(const Request& request, const std::shared_ptr<const Layout>& source) {
+std::shared_ptr<const Plan> planFor(const Request& request, std::shared_ptr<const Layout> source) {
+    if (std::is_same_v<Request, MergeRequest> && request.write.allowLoss && !source->whole())
+        if (std::shared_ptr<const Layout> weights = deepspeed::intactWeightsOf(*source))
+            source = std::move(weights);
     const auto isIntended = [&](const Finding& finding) {
         return finding.severity != Severity::Error ||
                (finding.code == finding::missingOptimizer && request.write.allowLoss);
     };
     if (!std::ranges::all_of(source->findings, isIntended))
-        requireWhole(*source);
+        refuseDamaged(*source);
     return std::make_shared<const Plan>(source, proposeTarget(*source, targetOf(request, *source)));
 }
 
@@ -94,20 +113,13 @@ std::string listed(const std::vector<std::string>& lines) {
     return lines.size() > mostShown ? fmt::format("{}\n  and {} more", text, lines.size() - mostShown) : text;
 }
 
-/// What only the source's values or the destination's folder show.
+/// What only the destination's folder shows.
 std::vector<std::string> warningsFromFiles(const Plan& plan, const fs::path& destination, bool force) {
     std::vector<std::string> warnings;
     const Layout& output = plan.target().layout;
     if (const std::vector<std::string> lost = force ? entriesLostBy(output, destination) : std::vector<std::string>();
         !lost.empty())
         warnings.push_back(fmt::format("replacing {} deletes its {}", destination.string(), joinFirst(lost)));
-    if (output.topology.tp == plan.source().topology.tp && output.format == plan.source().format)
-        return warnings;
-    if (const std::vector<std::string> copies = copiesTakenForSlices(plan.source()); !copies.empty())
-        warnings.push_back(fmt::format(
-            R"(tensor-parallel ranks 0 and 1 start with the same values of {}, which are joined as slices. If they )"
-            R"(are copies, give them "split": "replicated" in --rules)",
-            joinFirst(copies)));
     return warnings;
 }
 
@@ -137,6 +149,13 @@ ConversionReply convert(const Request& request, Recipe recipe, Context& context)
         refuse("{} is a folder, and one file would replace it", destination.string());
     if (!write.dryRun && !reply.obstacles.empty())
         refuse("{}. {}", reply.obstacles.front().message, reply.obstacles.front().advice);
+    // Masters that the plan leaves out as damaged can still show that a model file is another run's.
+    const std::shared_ptr<const Layout> damaged = plan->source().whole() ? nullptr : context.open(request.source);
+    const std::vector<Finding> foreign =
+        deepspeed::findForeignFiles(damaged ? *damaged : plan->source(), context.task).findings;
+    if (!write.dryRun)
+        deepspeed::requireOneSave(plan->source(), foreign);
+    reply.obstacles.insert(reply.obstacles.end(), foreign.begin(), foreign.end());
     if (!write.dryRun && !write.allowLoss && !reply.losses.empty())
         refuse("the output would lose:{}\nGive --allow-loss to write it all the same.", listed(reply.losses));
 

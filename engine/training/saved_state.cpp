@@ -1,6 +1,7 @@
 #include "engine/training/saved_state.h"
 
 #include "engine/checkpoint/checksum_audit.h"
+#include "engine/checkpoint/formats/deepspeed/foreign_files.h"
 #include "engine/checkpoint/formats/deepspeed/loss_scaler.h"
 #include "engine/checkpoint/layout_index.h"
 #include "engine/checkpoint/open.h"
@@ -24,6 +25,7 @@ Layout openNamed(const fs::path& path, const ModelState& state) {
         layout = openCheckpoint(path, {.names = toText(toJson(names))}, task);
     }
     requireWhole(layout);
+    deepspeed::requireOneSave(layout);
     return layout;
 }
 

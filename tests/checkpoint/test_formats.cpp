@@ -112,7 +112,7 @@ private slots:
         const std::string name = folder.toStdString();
         fs::path source = checkpointCase(name);
         Words names = name.starts_with("zero0") ? Words{"--names", zero0Names} : Words{};
-        for (const char* step : {"--format deepspeed --zero-stage 1 --dp 6", "--format universal",
+        for (const char* step : {"--format deepspeed --zero-stage 1 --dp 6", "--format universal --ep 1",
                                  "--format ort --dp 5", "--format dcp --dp 7", "--format ort --dp 1"}) {
             const Outcome outcome = reshape(source, at(step), wordsOf(step) + std::exchange(names, {}));
             VERIFY_STATUS(outcome, 0);

@@ -76,6 +76,13 @@ def test_a_universal_pipeline_loads_at_other_degrees(shardscope, tmp_path):
     resume(CASES / PIPE, tmp_path / "out", dp=1, tp=4, pp=1, universal=True)
 
 
+def test_a_universal_checkpoint_holds_experts_for_one_rank_only(shardscope, tmp_path):
+    arguments = ("reshape", CASES / MOE / "checkpoint", tmp_path / "out", "--format", "universal")
+    assert "expert parallelism" in shardscope(*arguments, status=2).stderr
+    shardscope(*arguments, "--ep", 1)
+    resume(CASES / MOE, tmp_path / "out", dp=2, ep=1, universal=True)
+
+
 def test_the_oracle_notices_experts_in_the_wrong_place(shardscope, tmp_path):
     shardscope("reshape", CASES / MOE / "checkpoint", tmp_path / "out", "--dp", 2)
     first, second = sorted((tmp_path / "out/global_step3").glob("*optim_states.pt"))

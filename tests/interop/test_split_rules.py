@@ -178,18 +178,69 @@ def test_the_user_decides_about_replicas_that_differ(shardscope, tmp_path):
         assert load_file(tmp_path / "out.safetensors")[norm][5] == value
 
 
-def test_copies_that_a_rule_joins_as_slices_are_pointed_out(shardscope, tmp_path):
-    model = FAMILIES["declared"]
-    modules = slices_of(model, whole_model(model), 2)
-    router = torch.randn(4, WIDTH)
-    modules = [module | {"h.router.weight": router, "h.fresh.bias": torch.zeros(4)} for module in modules]
+def with_rules(tmp_path, *rules):
+    (tmp_path / "rules.json").write_text(json.dumps({"version": 1, "rules": rules}))
+    return "--rules", tmp_path / "rules.json"
+
+
+@pytest.mark.parametrize("drift", [0, 1e-3])
+@pytest.mark.parametrize("copy", [torch.randn(4, WIDTH), torch.ones(4)], ids=["matrix", "constant"])
+def test_undeclared_copies_are_not_joined(shardscope, tmp_path, copy, drift):
+    model, out = FAMILIES["declared"], tmp_path / "out.safetensors"
+    column = {"h.column.weight": torch.randn(6, WIDTH), "h.column.bias": torch.zeros(6)}
+    modules = [
+        module | {"h.router": copy + rank * drift} | {name: value.chunk(2)[rank].clone() for name, value in column.items()}
+        for rank, module in enumerate(slices_of(model, whole_model(model), 2))
+    ]
     source = save(tmp_path / "source", modules, model.client)
-    arguments = ("merge", source, tmp_path / "out.safetensors", "--force")
-    assert "the same values of h.router.weight, which" in shardscope(*arguments).stderr
-    rules = {"version": 1, "rules": [{"pattern": ".*router.*", "split": "replicated"}]}
-    (tmp_path / "rules.json").write_text(json.dumps(rules))
-    assert "the same values" not in shardscope(*arguments, "--rules", tmp_path / "rules.json").stderr
-    assert_same(load_file(tmp_path / "out.safetensors")["h.router.weight"], router)
+    assert "divides 1 tensor: h.router." in shardscope("merge", source, out, status=2).stderr
+    shardscope("reshape", source, tmp_path / "same", "--dp", 2)
+    assert_same(modules_in(tmp_path / "same", 2), modules)
+    rules = with_rules(tmp_path, {"pattern": ".*router", "split": "replicated"})
+    shardscope("merge", source, out, *rules, "--replicas", "first")
+    assert_same({name: load_file(out)[name] for name in [*column, "h.router"]}, column | {"h.router": copy})
+
+
+def test_no_rule_joins_equal_values_unless_it_says_so(shardscope, tmp_path):
+    model, name = FAMILIES["megatron-core"], "decoder.layers.0.self_attention.linear_qkv.weight"
+    modules = slices_of(model, whole_model(model), 2)
+    modules[1][name] = modules[0][name]
+    arguments = ("merge", save(tmp_path / "source", modules, model.client), tmp_path / "out.safetensors")
+    assert name in shardscope(*arguments, status=2).stderr
+    rule = {"pattern": ".*qkv.weight", "split": 0}
+    assert "the same values" in shardscope(*arguments, *with_rules(tmp_path, rule), status=2).stderr
+    shardscope(*arguments, *with_rules(tmp_path, rule | {"equal_slices": True}))
+    assert_same(load_file(tmp_path / "out.safetensors")[name], modules[0][name].repeat(2, 1))
+
+
+def test_copies_that_deepspeeds_converter_joined(shardscope, tmp_path):
+    model, router = FAMILIES["declared"], torch.randn(4, WIDTH)
+    modules = [module | {"h.router": router} for module in slices_of(model, whole_model(model), 2)]
+    rules = with_rules(tmp_path, {"pattern": ".*router", "split": 0, "equal_slices": True})
+    shardscope("reshape", save(tmp_path / "source", modules, model.client), tmp_path / "in", "--format", "universal", *rules)
+    for file in tmp_path.glob("in/*/*model_states.pt"):
+        root = torch.load(file, weights_only=False)
+        del root["shardscope_rules"]
+        torch.save(root, file)
+    arguments = ("merge", tmp_path / "in", tmp_path / "out.safetensors")
+    assert "h.router" in shardscope(*arguments, status=2).stderr
+    shardscope(*arguments, *with_rules(tmp_path, {"pattern": ".*router", "split": "replicated"}))
+    assert_same(load_file(tmp_path / "out.safetensors")["h.router"], router)
+
+
+@pytest.mark.parametrize(
+    "rules, complaint",
+    [
+        ([{"pattern": "mlp.up", "split": 0}], "'mlp.up' matches no tensor"),
+        ([{"pattern": ".*up.*", "split": 0}, {"pattern": ".*up.bias", "split": 0, "parts": [1, 1]}], "never applies"),
+    ],
+)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_rule_without_effect_is_refused(shardscope, tmp_path, rules, complaint, ranks):
+    model = FAMILIES["declared"]
+    source = save(tmp_path / "source", slices_of(model, whole_model(model), ranks), model.client)
+    arguments = ("reshape", source, tmp_path / "out", "--tp", 4, *with_rules(tmp_path, *rules))
+    assert complaint in shardscope(*arguments, status=2).stderr
 
 
 def test_a_missing_rule_prints_a_file_to_fill_in(shardscope, tmp_path):

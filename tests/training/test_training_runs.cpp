@@ -297,6 +297,32 @@ private slots:
         QCOMPARE(openCheckpoint(run.folder().checkpoints()).state.step, end.step);
     }
 
+    void aShardOfAnotherRunIsNotResumed() {
+        const Run run(stage(2) + Settings{"save_interval=1"});
+        const Run other(stage(2) + Settings{"seed=1"});
+        run.train(2, {"--until", "2"});
+        other.train(2, {"--until", "2"});
+        const std::string shard = "zero_pp_rank_1_mp_rank_00_optim_states.pt";
+        replaceFile(run.checkpoint(2) / shard, readFile(other.checkpoint(2) / shard));
+        const Outcome outcome = run.attempt(2, {"--resume", "--dry-run"});
+        VERIFY_CONTAINS(outcome.output + outcome.errors, "passing over step 2");
+        VERIFY_CONTAINS(outcome.output + outcome.errors, shard + " do not round to the weights");
+    }
+
+    void zeroOneAdamsLocalMastersAreALoss() {
+        // The ranks synchronise at steps 7 and 8, and then not before 12.
+        const Run run({"optimizer.type=ZeroOneAdam", "optimizer.params.var_freeze_step=5", "save_interval=1",
+                       "optimizer.params.local_step_scaler=1"});
+        run.train(2, {"--until", "9"});
+        const Scratch scratch;
+        QCOMPARE(runShardscope({"merge", run.checkpoint(8), scratch / "equal.safetensors"}).status, 0);
+        for (const char* command : {"merge", "reshape"}) {
+            const Settings words{command, run.checkpoint(9), scratch / command};
+            VERIFY_CONTAINS(runShardscope(words).errors, "between two synchronisations");
+            QCOMPARE(runShardscope(words + Settings{"--allow-loss"}).status, 0);
+        }
+    }
+
     void damagedStateIsNotResumed() {
         const Run run(oneBitAdam);
         run.train(2, {"--until", "8"});

@@ -14,6 +14,8 @@ std::vector<Resource> familyRuleFiles();
 
 namespace {
 
+constexpr std::string_view unsupportedKey = "autotp_unsupported_parameter_patterns";
+
 using Pattern = std::shared_ptr<const RE2>;
 
 Pattern compile(const std::string& text) {
@@ -66,7 +68,7 @@ void refuseUnknownKeys(const Json& json, const std::vector<std::string>& known) 
 
 /// Empty for a rule that is still to be filled in, or whose condition does not hold.
 std::optional<Entry> entryOf(const Json& json, const py::Value& clientState) try {
-    refuseUnknownKeys(json, {"pattern", "split", "parts", "vocabulary", "if", "if_gated", "shape"});
+    refuseUnknownKeys(json, {"pattern", "split", "parts", "vocabulary", "if", "if_gated", "equal_slices", "shape"});
     const Json& kind = json["split"];
     if (kind == Json("?") || !holds(json["if"], clientState))
         return std::nullopt;
@@ -92,6 +94,8 @@ std::optional<Entry> entryOf(const Json& json, const py::Value& clientState) try
         split.parts.push_back(*size);
     }
     split.vocabulary = !json["vocabulary"].isNull() && json["vocabulary"].boolean();
+    if (json["equal_slices"].isNull() || !json["equal_slices"].boolean())
+        entry.rule.basis = SplitRule::Basis::User;
     entry.gatedBefore = json["if_gated"].isNull() ? "" : json["if_gated"].string();
     return entry;
 } catch (const Error& error) {
@@ -143,6 +147,7 @@ void addSubParameters(std::vector<Entry>& entries, const py::Value& description,
     for (const py::Value& pattern : description.at("patterns").elements()) {
         Entry& added = entries.emplace_back(entry);
         added.pattern = compileStart(pattern);
+        added.rule.partsPattern = pattern.string();
         if (const py::Value& widths = info["sub_param_shard_widths"][pattern.string()]; widths.isSequence())
             for (const py::Value& part : widths.elements())
                 added.rule.widths.push_back(fromJson<Shape>(py::describe(part)));
@@ -158,6 +163,9 @@ std::vector<Entry> entriesOfInfo(const py::Value& info) {
         for (const py::Value& pattern : listed(key))
             entries.push_back({compileStart(pattern), {split}});
     };
+    if (info[unsupportedKey].isMapping())
+        for (const auto& [pattern, reason] : info[unsupportedKey].items())
+            entries.push_back({compileStart(pattern), {.undescribed = reason.string()}});
     add("tp_replicated_parameter_patterns", {SplitKind::Replicated});
     add("parameter_to_average_patterns", {SplitKind::Average});
     add("parameter_with_2_sub_params_cat_dim_0", {SplitKind::Axis, 0, {1, 1}});
@@ -188,34 +196,18 @@ SplitRule inStoredShape(const Entry& entry, const Shape& shape) {
     return rule;
 }
 
-/// Layer and expert numbers stand for any number.
-std::string patternFor(const std::string& name) {
-    std::vector<std::string> parts = split(name, '.');
-    for (std::string& part : parts)
-        part = parseIndex(part) ? "\\d+" : RE2::QuoteMeta(part);
-    return join(parts, "\\.");
-}
-
-Json describeSplit(const Split& split) {
-    Json json;
-    json.set("split", split.kind == SplitKind::Axis      ? Json(split.axis)
-                      : split.kind == SplitKind::Unknown ? Json("?")
-                                                         : toJson(split.kind));
-    if (split.parts.size() > 1)
-        json.set("parts", toJson(split.parts));
-    if (split.vocabulary)
-        json.set("vocabulary", true);
-    return json;
-}
-
 } // namespace
 
 struct SplitRules::Sources {
     py::Value clientState;
+    /// The user's, which may be empty, and then the stored ones.
     std::vector<RuleFile> given;
     std::vector<Entry> info;
+    /// An info whose patterns match nothing is about other names, and implies nothing about these.
+    bool infoApplies = false;
     std::vector<Pattern> infoVocabulary;
     std::vector<Entry> family;
+    std::vector<const Tensor*> all;
     std::unordered_map<std::string_view, const Tensor*> tensors;
 
     bool isGated(const Tensor& tensor, const std::string& sibling) const {
@@ -227,12 +219,24 @@ struct SplitRules::Sources {
                tensor.shape[0] == 2 * found->second->shape[1];
     }
 
-    const Entry* match(const std::vector<Entry>& entries, const Tensor& tensor) const {
+    const Entry* match(const std::vector<Entry>& entries, const Tensor& tensor, const std::string& name) const {
         for (const Entry& entry : entries)
-            if (RE2::FullMatch(tensor.name, *entry.pattern) &&
+            if (RE2::FullMatch(name, *entry.pattern) &&
                 (entry.gatedBefore.empty() || isGated(tensor, entry.gatedBefore)))
                 return &entry;
         return nullptr;
+    }
+
+    const Entry* match(const std::vector<Entry>& entries, const Tensor& tensor) const {
+        return match(entries, tensor, tensor.name);
+    }
+
+    /// People may know a tied weight by any of its names.
+    const Entry* matchAnyName(const std::vector<Entry>& entries, const Tensor& tensor) const {
+        const Entry* entry = match(entries, tensor);
+        for (const std::string& alias : tensor.aliases)
+            entry = entry ? entry : match(entries, tensor, alias);
+        return entry;
     }
 
     void readInfo(const py::Value& saved) try {
@@ -246,7 +250,7 @@ struct SplitRules::Sources {
         infoVocabulary.clear();
     }
 
-    void chooseFamily(const std::vector<const Tensor*>& all) {
+    void chooseFamily() {
         for (const Resource& resource : familyRuleFiles()) {
             const Json json = parseJson(resource.content, resource.name);
             const Pattern detect = compile(json["detect"].string());
@@ -261,14 +265,18 @@ struct SplitRules::Sources {
 SplitRules::SplitRules(const py::Value& clientState, const std::string& userRules,
                        const std::vector<const Tensor*>& tensors)
     : m_sources(std::make_unique<Sources>(Sources{clientState})) {
+    m_sources->all = tensors;
     for (const Tensor* tensor : tensors)
         m_sources->tensors.emplace(tensor->name, tensor);
     for (const std::string& text :
          {userRules, clientState[storedRulesKey].isString() ? clientState[storedRulesKey].string() : ""})
-        if (!text.empty())
-            m_sources->given.push_back(ruleFileOf(parseJson(text, "the rules"), clientState));
+        m_sources->given.push_back(text.empty() ? RuleFile() : ruleFileOf(parseJson(text, "the rules"), clientState));
+    for (Entry& stored : m_sources->given.back().entries) // the checkpoint was cut by them
+        stored.rule.basis = SplitRule::Basis::Declared;
     m_sources->readInfo(clientState["universal_checkpoint_info"]);
-    m_sources->chooseFamily(tensors);
+    m_sources->infoApplies =
+        std::ranges::any_of(tensors, [&](const Tensor* tensor) { return m_sources->match(m_sources->info, *tensor); });
+    m_sources->chooseFamily();
 }
 
 SplitRules::~SplitRules() = default;
@@ -276,20 +284,58 @@ SplitRules::~SplitRules() = default;
 SplitRule SplitRules::ruleFor(const Tensor& tensor) const {
     const Sources& sources = *m_sources;
     for (const RuleFile& file : sources.given)
-        if (const Entry* entry = sources.match(file.entries, tensor))
+        if (const Entry* entry = sources.matchAnyName(file.entries, tensor))
             return entry->rule;
     SplitRule rule;
-    if (const Entry* declared = sources.match(sources.info, tensor))
+    if (const Entry* declared = sources.match(sources.info, tensor)) {
         rule = inStoredShape(*declared, tensor.shape);
-    else if (const Entry* usual = sources.match(sources.family, tensor))
+    } else if (sources.infoApplies && sources.clientState["universal_checkpoint_info"].find(unsupportedKey)) {
+        // AutoTP declares every parameter but the column-parallel ones, and leaves buffers alone.
+        rule.split.kind =
+            tensor.kind == TensorKind::Buffer || tensor.shape.empty() ? SplitKind::Replicated : SplitKind::Axis;
+        rule.basis = SplitRule::Basis::Convention;
+    } else if (const Entry* usual = sources.match(sources.family, tensor)) {
         rule = usual->rule;
-    // The info leaves axis 0 implied. It says nothing of buffers, and an undeclared norm is an oversight.
-    else if (!sources.info.empty() && tensor.kind != TensorKind::Buffer && !tensor.shape.empty() &&
-             lowerCase(tensor.name).find("norm") == std::string::npos)
+        rule.basis = SplitRule::Basis::Convention;
+    } else if (sources.infoApplies && tensor.kind != TensorKind::Buffer && !tensor.shape.empty() &&
+               lowerCase(tensor.name).find("norm") == std::string::npos) {
+        // The info leaves axis 0 implied. It says nothing of buffers, and an undeclared norm is an oversight.
         rule.split.kind = SplitKind::Axis;
-    rule.split.vocabulary |=
-        std::ranges::any_of(sources.infoVocabulary, [&](const Pattern& p) { return RE2::FullMatch(tensor.name, *p); });
+        rule.basis = SplitRule::Basis::Implied;
+    }
+    // AutoTP pads nothing, and calls any matrix with "embed" in its name a vocabulary.
+    const auto matches = [&](const Pattern& pattern) { return RE2::FullMatch(tensor.name, *pattern); };
+    rule.split.vocabulary =
+        (rule.split.vocabulary || std::ranges::any_of(sources.infoVocabulary, matches)) && !isAutoTp();
     return rule;
+}
+
+void SplitRules::checkUserRules() const {
+    const std::vector<Entry>& entries = m_sources->given.front().entries;
+    for (const Entry& entry : entries) {
+        const auto matches = [&](const std::string& name) { return RE2::FullMatch(name, *entry.pattern); };
+        const Entry* overruling = nullptr;
+        const auto takesEffect = [&](const Tensor* tensor) {
+            if (!matches(tensor->name) && std::ranges::none_of(tensor->aliases, matches))
+                return false;
+            overruling = m_sources->matchAnyName(entries, *tensor);
+            return !overruling || overruling >= &entry ||
+                   describeSplit(overruling->rule.split) == describeSplit(entry.rule.split);
+        };
+        if (std::ranges::any_of(m_sources->all, takesEffect))
+            continue;
+        if (overruling)
+            refuse("the rule for '{}' never applies, as the rule for '{}' before it matches first; put it before that",
+                   entry.pattern->pattern(), overruling->pattern->pattern());
+        refuse("the rule for '{}' matches no tensor. A pattern must match a whole name{}; correct it or remove it",
+               entry.pattern->pattern(), m_sources->all.empty() ? "" : ", such as " + m_sources->all.back()->name);
+    }
+}
+
+bool SplitRules::isAutoTp() const {
+    const py::Value& state = m_sources->clientState;
+    return state["universal_checkpoint_info"].find(unsupportedKey) ||
+           positive(state["ds_config"]["tensor_parallel"]["autotp_size"]);
 }
 
 std::optional<Index> SplitRules::vocabularySize() const {
@@ -323,50 +369,16 @@ void SplitRules::checkHeads(int tp) const {
     }
 }
 
-std::vector<const Tensor*> namedTensorsOf(const Layout& layout) {
-    std::vector<const Tensor*> tensors;
-    for (const Tensor& tensor : layout.tensors)
-        if (tensor.kind != TensorKind::Nameless)
-            tensors.push_back(&tensor);
-    return tensors;
-}
-
-RuleTemplate ruleTemplateOf(const Layout& layout, const std::string& userRules) {
-    const std::vector<const Tensor*> tensors = namedTensorsOf(layout);
-    const SplitRules rules(layout.state.other, userRules, tensors);
-    RuleTemplate result;
-    std::vector<std::string> exceptions;
-    std::vector<std::string> lines;
-    std::map<std::string, std::pair<Json, std::size_t>> seen;
-    for (const Tensor* tensor : tensors) {
-        const Split split = tensor->split ? *tensor->split : rules.ruleFor(*tensor).split;
-        if (split.kind == SplitKind::Unknown)
-            result.unknown.push_back(tensor->name);
-        const Shape& shape = split.shapes.empty() ? tensor->shape : split.shapes.front();
-        // In a plain Sequential, the number is all that tells a norm from a linear layer.
-        const std::pair kind(describeSplit(split), shape.size());
-        const auto [first, isNew] = seen.try_emplace(patternFor(tensor->name), kind);
-        if (!isNew && first->second == kind)
-            continue;
-        Json::Object rule = kind.first.object();
-        rule.insert(rule.begin(), {"pattern", isNew ? first->first : RE2::QuoteMeta(tensor->name)});
-        rule.emplace_back("shape", toJson(shape));
-        (isNew ? lines : exceptions).push_back("    " + toText(rule));
-    }
-    lines.insert(lines.begin(), exceptions.begin(), exceptions.end());
-    result.text = fmt::format("{{\n  \"version\": 1,\n  \"vocabulary_size\": {},\n  \"rules\": [\n{}\n  ]\n}}\n",
-                              toText(toJson(rules.vocabularySize())), join(lines, ",\n"));
-    return result;
-}
-
-void refuseMissingRules(const Layout& layout, const std::string& userRules) {
-    const RuleTemplate rules = ruleTemplateOf(layout, userRules);
-    refuse("no split rule says how tensor parallelism divides {}: {}.\n"
-           "Save this as a file, replace each \"?\" by the axis that is cut (0 or 1), or by \"replicated\", "
-           "\"average\" or \"sum\", and give it with --rules.\n"
-           "A fused tensor also needs \"parts\", such as [1, 1] for a gated MLP, and a padded one \"vocabulary\": "
-           "true.\n{}",
-           counted(std::ssize(rules.unknown), "tensor"), joinFirst(rules.unknown, 3), trimmed(rules.text));
+Json describeSplit(const Split& split) {
+    Json json;
+    json.set("split", split.kind == SplitKind::Axis      ? Json(split.axis)
+                      : split.kind == SplitKind::Unknown ? Json("?")
+                                                         : toJson(split.kind));
+    if (split.parts.size() > 1)
+        json.set("parts", toJson(split.parts));
+    if (split.vocabulary)
+        json.set("vocabulary", true);
+    return json;
 }
 
 } // namespace shardscope

@@ -1,30 +1,13 @@
 #include "engine/checkpoint/formats/tensor_slices.h"
 
+#include <cmath>
 #include <numeric>
 
 namespace shardscope {
 namespace {
 
-/// By part, then by rank.
-using Widths = std::vector<std::vector<Index>>;
-
 Index sumOf(const std::vector<Index>& sizes) {
     return std::accumulate(sizes.begin(), sizes.end(), Index{0}, checkedAdd);
-}
-
-Widths widthsOf(const std::string& name, const Split& split, const std::vector<Index>& sizeByRank) {
-    const std::vector<Index> parts = split.parts.empty() ? std::vector<Index>{1} : split.parts;
-    const Index total = sumOf(parts);
-    Widths widths(parts.size());
-    for (std::size_t part = 0; part < parts.size(); ++part) {
-        for (const Index size : sizeByRank) {
-            if (parts[part] < 1 || total < 1 || checkedMultiply(size, parts[part]) % total != 0)
-                refuse("{} has {} along axis {} on a rank, which cannot hold parts in the ratio {}", name, size,
-                       split.axis, formatShape(parts));
-            widths[part].push_back(size * parts[part] / total);
-        }
-    }
-    return widths;
 }
 
 /// Each rank holds its share of every part, one after the other. What lies beyond `logical` is padding.
@@ -111,15 +94,69 @@ Shape join(const std::string& name, Split& split, Widths widths, std::optional<I
     return logical;
 }
 
+/// From the start and the middle, as a first row may be all zeros.
+std::vector<float> sampleOf(const Tensor& slice, TensorReader& reader) {
+    constexpr Index windowValues = 128;
+    const Content* weights = slice.find(role::weight) ? slice.find(role::weight) : slice.bestWeights();
+    const Index count = weights ? elementsOf(slice.shape) : 0;
+    const Index size = std::min(count, windowValues);
+    std::vector<float> values(2 * size);
+    if (size > 0) {
+        reader.read({slice, *weights, 0}, {0, size}, values.data());
+        reader.read({slice, *weights, 0}, {(count - size) / 2, (count + size) / 2}, values.data() + size);
+    }
+    return values;
+}
+
+} // namespace
+
+Widths widthsOf(const std::string& name, const Split& split, const std::vector<Index>& sizeByRank) {
+    const std::vector<Index> parts = split.parts.empty() ? std::vector<Index>{1} : split.parts;
+    const Index total = sumOf(parts);
+    Widths widths(parts.size());
+    for (std::size_t part = 0; part < parts.size(); ++part) {
+        for (const Index size : sizeByRank) {
+            if (parts[part] < 1 || total < 1 || checkedMultiply(size, parts[part]) % total != 0)
+                refuse("{} has {} along axis {} on a rank, which cannot hold parts in the ratio {}", name, size,
+                       split.axis, formatShape(parts));
+            widths[part].push_back(size * parts[part] / total);
+        }
+    }
+    return widths;
+}
+
+Likeness likenessOf(const std::vector<const Tensor*>& slices, TensorReader& reader) try {
+    const auto hasOtherShape = [&](const Tensor* slice) { return slice->shape != slices.front()->shape; };
+    if (std::ranges::any_of(slices, hasOtherShape))
+        return Likeness::Distinct;
+    const std::vector<float> first = sampleOf(*slices.front(), reader);
+    const bool isConstant = std::ranges::adjacent_find(first, std::not_equal_to()) == first.end();
+    Likeness likeness = first.empty() ? Likeness::Unknown : Likeness::Distinct;
+    for (std::size_t rank = 1; rank < slices.size() && !first.empty(); ++rank) {
+        const std::vector<float> other = sampleOf(*slices[rank], reader);
+        double distance = 0;
+        double size = 0;
+        for (std::size_t i = 0; i < other.size(); ++i) {
+            distance += std::pow(double{first[i]} - other[i], 2);
+            size += std::pow(double{first[i]}, 2);
+        }
+        // Independent slices lie further apart than they are large. Copies drift by far less than a tenth of that.
+        if (!other.empty() && distance <= 0.01 * size)
+            likeness = std::max(likeness, distance == 0 && !isConstant ? Likeness::Equal : Likeness::Close);
+    }
+    return likeness;
+} catch (const Error&) {
+    return Likeness::Unknown;
+}
+
 Combine combineOf(SplitKind kind, const Content& content) {
     if (role::isCompressionState(content.role))
         return Combine::First;
     if (kind == SplitKind::Sum && !role::isMoment(content.role))
         return Combine::Sum;
-    return kind == SplitKind::Replicated || !isFloating(content.dtype) ? Combine::Equal : Combine::Mean;
+    return kind == SplitKind::Replicated || kind == SplitKind::Unknown || !isFloating(content.dtype) ? Combine::Equal
+                                                                                                     : Combine::Mean;
 }
-
-} // namespace
 
 Tensor joinSlices(const std::vector<const Tensor*>& slices, const SplitRule& rule,
                   std::optional<Index> vocabularySize) {
@@ -167,6 +204,17 @@ Split cutTensor(const Tensor& tensor, Split split, int tp, Index rows) {
     split.shapes.assign(tp, shape);
     split.slices = slicesOf(tensor.shape, split.shapes, split.axis,
                             widthsOf(tensor.name, split, std::vector(tp, shape[split.axis])));
+    return split;
+}
+
+Split cutTensor(const Tensor& tensor, Split split, const Widths& widths) {
+    split.shapes.assign(widths.front().size(), tensor.shape);
+    for (std::size_t rank = 0; rank < split.shapes.size(); ++rank) {
+        split.shapes[rank][split.axis] = 0;
+        for (const std::vector<Index>& part : widths)
+            split.shapes[rank][split.axis] += part[rank];
+    }
+    split.slices = slicesOf(tensor.shape, split.shapes, split.axis, widths);
     return split;
 }
 

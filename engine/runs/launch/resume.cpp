@@ -1,5 +1,6 @@
 #include "engine/runs/launch/resume.h"
 
+#include "engine/checkpoint/formats/deepspeed/foreign_files.h"
 #include "engine/checkpoint/open.h"
 #include "engine/runs/config_document.h"
 #include "engine/runs/model_shapes.h"
@@ -38,6 +39,7 @@ std::vector<fs::path> laterCheckpoints(const RunFolder& run, const fs::path& res
 Layout openWhole(const fs::path& path) {
     Layout layout = openCheckpoint(path);
     requireWhole(layout);
+    deepspeed::requireOneSave(layout);
     return layout;
 }
 

@@ -64,7 +64,9 @@ void checkModelStep(Reading& reading, ModelRank& rank) {
 
 class Assembler {
 public:
-    explicit Assembler(Reading& reading) : m_reading(reading), m_builder(reading.builder), m_tp(reading.topology().tp) {
+    explicit Assembler(Reading& reading)
+        : m_reading(reading), m_builder(reading.builder), m_tp(reading.topology().tp), m_files(m_builder.layout),
+          m_reader(m_files) {
         const py::Value& client = m_builder.layout.state.other;
         if (m_tp == 1 && m_builder.options.rules.empty() && !client.find("universal_checkpoint_info") &&
             !client.find("checkpoint_info") && !client.find(storedRulesKey))
@@ -74,6 +76,8 @@ public:
             for (const Tensor& tensor : rank.table.all())
                 slices.push_back(&tensor);
         m_rules.emplace(client, m_builder.options.rules, slices);
+        if (m_builder.layout.whole()) // or else a rule may be for a lost tensor
+            m_rules->checkUserRules();
     }
 
     void run() {
@@ -82,8 +86,12 @@ public:
         std::vector<Tensor> tensors;
         for (int stage = 0; stage < m_reading.topology().pp; ++stage)
             joinStage(stage, tensors);
-        std::ranges::stable_partition(tensors, [&](const Tensor& tensor) { return !tieOf(tensor).empty(); });
-        for (Tensor& tensor : tensors)
+        const auto untied =
+            std::ranges::stable_partition(tensors, [&](const Tensor& tensor) { return isTied(tensor); });
+        for (Tensor& tensor : joinTiedLayers(
+                 m_reading, {std::make_move_iterator(tensors.begin()), std::make_move_iterator(untied.begin())}))
+            add(std::move(tensor));
+        for (Tensor& tensor : untied)
             add(std::move(tensor));
         if (!m_unknown.empty())
             m_builder.report({.severity = Severity::Warning,
@@ -102,9 +110,56 @@ public:
     }
 
 private:
-    std::string tieOf(const Tensor& tensor) const {
+    bool isTied(const Tensor& tensor) const {
         const std::optional<LayerName> name = m_reading.details->pipeline ? layerNameOf(tensor.name) : std::nullopt;
-        return name ? name->tie : "";
+        return name && !name->tie.empty();
+    }
+
+    std::vector<const Tensor*> slicesOf(int stage, const std::string& name) const {
+        std::vector<const Tensor*> slices;
+        for (int tp = 0; tp < m_tp; ++tp)
+            if (const Tensor* slice = m_reading.ranks[stage * m_tp + tp].table.find(name))
+                slices.push_back(slice);
+        return slices;
+    }
+
+    /// A bias is cut with the rows of its weight, even while it is all zeros.
+    bool followsItsWeight(int stage, const Tensor& bias) {
+        constexpr std::string_view suffix = "bias";
+        if (!bias.name.ends_with(suffix) || bias.shape.size() != 1)
+            return false;
+        const std::vector<const Tensor*> weight =
+            slicesOf(stage, bias.name.substr(0, bias.name.size() - suffix.size()) + "weight");
+        if (weight.empty() || weight.front()->shape.size() < 2 || weight.front()->shape.front() != bias.shape.front())
+            return false;
+        const Split split = provenRule(stage, weight).split;
+        return split.kind == SplitKind::Axis && split.axis == 0;
+    }
+
+    /// A rule that the checkpoint does not declare holds only if the values do not look like copies.
+    SplitRule provenRule(int stage, const std::vector<const Tensor*>& slices) {
+        using Basis = SplitRule::Basis;
+        const Tensor& first = *slices.front();
+        SplitRule rule = m_rules->ruleFor(first);
+        if (rule.split.kind != SplitKind::Axis || rule.basis == Basis::Declared || slices.size() < 2)
+            return rule;
+        // A family's names mean the same in every layer, so one layer speaks for the others.
+        const std::string pattern = rule.basis == Basis::Convention ? patternFor(first.name) : "";
+        if (m_provenPatterns.contains(pattern))
+            return rule;
+        const Likeness likeness = likenessOf(slices, m_reader);
+        if (likeness == Likeness::Equal && rule.basis == Basis::User)
+            refuse(R"(--rules joins {} as slices, but its tensor-parallel ranks hold the same values. Give it )"
+                   R"("split": "replicated", or "equal_slices": true if they really are slices)",
+                   first.name);
+        if (likeness == Likeness::Equal ||
+            (likeness == Likeness::Close && rule.basis == Basis::Implied && !followsItsWeight(stage, first))) {
+            m_reading.details->possibleCopies.insert(first.name);
+            return {};
+        }
+        if (likeness == Likeness::Distinct && !pattern.empty())
+            m_provenPatterns.insert(pattern);
+        return rule;
     }
 
     void joinStage(int stage, std::vector<Tensor>& tensors) {
@@ -113,18 +168,13 @@ private:
         std::unordered_set<std::string_view> seen;
         for (int tp = 0; tp < m_tp; ++tp) {
             for (const Tensor& first : m_reading.ranks[stage * m_tp + tp].table.all()) {
-                if (!seen.insert(first.name).second)
-                    continue;
-                std::vector<const Tensor*> slices;
-                for (int other = 0; other < m_tp; ++other)
-                    if (const Tensor* slice = m_reading.ranks[stage * m_tp + other].table.find(first.name))
-                        slices.push_back(slice);
-                tensors.push_back(join(slices));
+                if (seen.insert(first.name).second)
+                    tensors.push_back(join(stage, slicesOf(stage, first.name)));
             }
         }
     }
 
-    Tensor join(const std::vector<const Tensor*>& slices) {
+    Tensor join(int stage, const std::vector<const Tensor*>& slices) {
         const Tensor& first = *slices.front();
         const bool isOnOneRank = first.kind == TensorKind::Nameless ||
                                  (m_reading.details->expertsSpanTensorRanks && expertNameOf(first.name));
@@ -135,7 +185,7 @@ private:
                 {.code = "gap",
                  .message = fmt::format("{} is on {} of the {} tensor-parallel ranks", first.name, slices.size(), m_tp),
                  .tensors = {first.name}});
-        const SplitRule rule = m_rules->ruleFor(first);
+        const SplitRule rule = provenRule(stage, slices);
         if (m_tp == 1 && !(rule.split.vocabulary && rule.split.kind != SplitKind::Unknown))
             return first;
         if (rule.split.kind == SplitKind::Unknown)
@@ -145,39 +195,22 @@ private:
     }
 
     void add(Tensor tensor) {
-        Tensor* known = m_builder.tensors.find(tensor.name);
-        if (!known) {
-            const std::vector<std::string> aliases = std::exchange(tensor.aliases, {});
-            Tensor& added = m_builder.tensors.obtain(tensor.name, tensor.shape);
-            added = std::move(tensor);
-            for (const std::string& alias : aliases)
-                m_builder.tensors.addAlias(alias, added);
-            return;
-        }
-        const std::string tie = tieOf(tensor);
-        if (tie.empty() || known->shape != tensor.shape)
+        if (m_builder.tensors.find(tensor.name))
             refuse("two pipeline stages hold a tensor named {}, so its layer is not known", tensor.name);
-        if (tensor.split && tensor.split->kind != SplitKind::Axis && tensor.split->kind != SplitKind::Unknown)
-            return;
-        // Stages keep only the tied weight equal. The other parameters of a tied layer are read from the first.
-        const auto isOfTie = [&](const Tensor& other) {
-            return other.kind == TensorKind::Trainable && tieOf(other) == tie;
-        };
-        const bool isKeptEqual = tensor.name.ends_with("word_embeddings.weight") ||
-                                 std::ranges::count_if(m_builder.tensors.all(), isOfTie) == 1;
-        for (Content& content : tensor.contents) {
-            Content& all = known->content(content.role, content.dtype);
-            if (all.dtype != content.dtype)
-                refuse("the pipeline stages hold {} ({}) in different types", tensor.name, content.role);
-            all.replicas.insert(all.replicas.end(), content.replicas.begin(), content.replicas.end());
-            all.combine = isKeptEqual ? all.combine : Combine::First;
-        }
+        const std::vector<std::string> aliases = std::exchange(tensor.aliases, {});
+        Tensor& added = m_builder.tensors.obtain(tensor.name, tensor.shape);
+        added = std::move(tensor);
+        for (const std::string& alias : aliases)
+            m_builder.tensors.addAlias(alias, added);
     }
 
     Reading& m_reading;
     LayoutBuilder& m_builder;
     int m_tp;
+    SourceFiles m_files;
+    TensorReader m_reader;
     std::optional<SplitRules> m_rules;
+    std::unordered_set<std::string> m_provenPatterns;
     std::vector<std::string> m_unknown;
     bool m_isPadded = false;
 };
@@ -225,6 +258,7 @@ void orderExperts(NamedGroup& group) {
 
 void assemble(Reading& reading) {
     classify(reading);
+    reportExcludedParameters(reading);
     for (ModelRank& rank : reading.ranks)
         checkModelStep(reading, rank);
     Assembler(reading).run();

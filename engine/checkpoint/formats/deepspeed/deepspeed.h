@@ -7,6 +7,9 @@ namespace shardscope::deepspeed {
 /// The release whose form we write.
 inline constexpr const char* writtenVersion = "0.19.6";
 
+/// In a model file that we wrote: the source lacked frozen parameters, and so does this.
+inline constexpr std::string_view excludesFrozenKey = "shardscope_excludes_frozen";
+
 enum class Wrapper : std::uint8_t { None, Fused, Unfused };
 
 struct TiedLayer {
@@ -29,6 +32,13 @@ struct Details : FormatDetails {
     std::vector<py::Value> clientStates;
     std::optional<py::Value> moduleAttributes;
     bool hasSideFiles = false;
+    /// Some frozen parameters were not saved, or not so that they can be read.
+    bool lacksFrozen = false;
+    /// The finding that says so, if they were not saved.
+    std::optional<Finding> exclusion;
+
+    /// Tensors that a rule would join as slices, although their ranks' values look like copies.
+    std::set<std::string> possibleCopies;
 
     bool pipeline = false;
     bool layerFilesHaveModelAxis = true;

@@ -1,8 +1,8 @@
 #include "engine/checkpoint/formats/deepspeed/job.h"
 
 #include "engine/checkpoint/formats/optimizer_defaults.h"
+#include "engine/checkpoint/formats/split_rules.h"
 #include "engine/checkpoint/formats/state_dict.h"
-#include "engine/checkpoint/formats/tensor_slices.h"
 #include "engine/support/text.h"
 
 namespace shardscope::deepspeed {
@@ -105,42 +105,6 @@ void Job::chooseGroups() {
                         joinFirst(unknown)));
 }
 
-void Job::cutTensors() {
-    m_splits.resize(source.tensors.size());
-    const bool isSame = topology.tp == source.topology.tp;
-    if (universal || !isSame)
-        builder.requireWholeTensors();
-    const SplitRules rules(source.state.other, builder.options.rules, namedTensorsOf(source));
-    if (!isSame)
-        rules.checkHeads(topology.tp);
-    for (const Tensor& tensor : source.tensors) {
-        if (tensor.kind == TensorKind::Nameless || (expertsSpanTensorRanks && expertNameOf(tensor.name)))
-            continue;
-        Split split = tensor.split ? *tensor.split : rules.ruleFor(tensor).split;
-        if (split.kind == SplitKind::Unknown && !tensor.split) {
-            if (topology.tp > 1)
-                refuseMissingRules(source, builder.options.rules);
-            continue;
-        }
-        if (!isSame || split.slices.empty()) {
-            const bool isPadded = split.vocabulary && !tensor.shape.empty();
-            // Without tensor parallelism, a vocabulary that the source does not pad stays as it is.
-            const bool keepsRows = topology.tp == 1 && !tensor.split && !rules.vocabularySize();
-            split = cutTensor(tensor, split, topology.tp,
-                              !isPadded   ? 0
-                              : keepsRows ? tensor.shape.front()
-                                          : rules.paddedVocabulary(tensor.shape.front(), topology.tp));
-        }
-        if (split.vocabulary && split.kind == SplitKind::Axis && split.axis == 0) {
-            m_paddedVocabulary = split.shapes.front().front() * topology.tp;
-            if (m_paddedVocabulary > tensor.shape.front() && !universal)
-                builder.warn(fmt::format("the vocabulary's padding, rows {} to {}, is written as zeros",
-                                         tensor.shape.front(), *m_paddedVocabulary - 1));
-        }
-        m_splits[indexOf(tensor)] = std::make_shared<const Split>(std::move(split));
-    }
-}
-
 void Job::chooseOptimizerForm() {
     const py::Value& config = source.state.other["ds_config"];
     DType precision = DType::F32;
@@ -213,6 +177,11 @@ void Job::stateRequirements() const {
         builder.require(fmt::format("{}, with the same parameters in the same order",
                                     counted(std::ssize(groups), "optimizer group")));
 
+    if (saved.lacksFrozen)
+        builder.require("load_checkpoint(load_module_strict=False), with the base model's frozen parameters in place");
+    if (saved.exclusion)
+        builder.target.layout.findings.push_back(*saved.exclusion);
+
     const bool keepsRanks = topology.tp == source.topology.tp && topology.pp == source.topology.pp && !isStage3() &&
                             source.topology.zeroStage != 3;
     for (const auto& [key, value] : source.state.other.items())
@@ -238,6 +207,7 @@ std::optional<Local> Job::localOf(const Tensor& tensor, Coordinates at) const {
         if (!stages.contains(at.pp))
             return std::nullopt;
         local.replica = std::distance(stages.begin(), stages.find(at.pp));
+        local.pp = at.pp;
     }
     if (const std::optional<ExpertName> expert = expertsSpanTensorRanks ? expertNameOf(tensor.name) : std::nullopt) {
         const ExpertLayer& layer = expertLayers.at(expert->layer);
@@ -270,8 +240,10 @@ void Job::place(const Local& local, std::string_view role, DType dtype, Placemen
     values = values ? values : local.tensor->bestWeights();
     Part part{local.slice, std::move(placement)};
     const SplitKind kind = local.split ? local.split->kind : SplitKind::Axis;
-    if ((kind == SplitKind::Average || kind == SplitKind::Sum) && values && topology.tp == source.topology.tp &&
-        std::ssize(values->replicas) == topology.tp)
+    if (const std::optional<std::size_t> own = values ? stageCopyOf(local, *values) : std::nullopt)
+        part.origin = own;
+    else if ((kind == SplitKind::Average || kind == SplitKind::Sum) && values && topology.tp == source.topology.tp &&
+             std::ssize(values->replicas) == topology.tp)
         part.origin = local.tp;
     else if (kind == SplitKind::Sum && local.tp > 0 && !role::isMoment(role))
         return; // rank 0 holds the sum, and the others zeros
@@ -313,7 +285,8 @@ py::Value Job::clientStateOf(Coordinates at) const {
     for (const std::string_view key : {"universal_checkpoint_info", "checkpoint_info"}) {
         py::Value info = updated(state[key], {{"padded_vocab_size", padded}});
         if (info.isMapping() && topology.tp != source.topology.tp)
-            info = info.without({"sub_param_shard_widths"});
+            info = m_partWidths.empty() ? info.without({"sub_param_shard_widths"})
+                                        : updated(info, {{"sub_param_shard_widths", py::makeDict(m_partWidths)}});
         state = updated(state, {{key, info}});
     }
     if (const py::Value config = state["ds_config"]; config.isMapping()) {
@@ -321,8 +294,11 @@ py::Value Job::clientStateOf(Coordinates at) const {
                              .with("stage", *topology.zeroStage);
         if (isStage3())
             zero = zero.with("sub_group_size", m_subGroupSize);
-        state =
-            state.with("ds_config", config.with("zero_optimization", updated(zero, {{"elastic_checkpoint", false}})));
+        py::Value changed = config.with("zero_optimization", updated(zero, {{"elastic_checkpoint", false}}));
+        if (topology.tp != source.topology.tp)
+            changed = updated(
+                changed, {{"tensor_parallel", updated(config["tensor_parallel"], {{"autotp_size", topology.tp}})}});
+        state = state.with("ds_config", changed);
     }
     if (!builder.options.rules.empty())
         state = state.with(storedRulesKey, builder.options.rules);

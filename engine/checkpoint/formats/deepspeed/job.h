@@ -21,6 +21,7 @@ struct Local {
     int tp = 0;
     /// Which of the target's replicas this is part of.
     std::size_t replica = 0;
+    int pp = 0;
     Index count() const { return elementsOf(shape); }
 };
 
@@ -104,8 +105,11 @@ private:
     void chooseTopology();
     void chooseGroups();
     void chooseOptimizerForm();
-    void cutTensors();
     void stateRequirements() const;
+    // job_slices.cpp
+    void cutTensors();
+    /// The replica that this stage had of a tied layer's untied parameter, if the stages still correspond.
+    std::optional<std::size_t> stageCopyOf(const Local& local, const Content& values) const;
     // job_stages.cpp
     void chooseStages();
     // job_groups.cpp
@@ -117,6 +121,8 @@ private:
     std::vector<TensorKind> m_kinds;
     std::vector<std::shared_ptr<const Split>> m_splits;
     std::optional<Index> m_paddedVocabulary;
+    /// AutoTP's `sub_param_shard_widths` at the new degree.
+    py::Items m_partWidths;
     bool m_roundRobin = false;
     Index m_subGroupSize = 0;
     Index m_maxGroupSize = 0;

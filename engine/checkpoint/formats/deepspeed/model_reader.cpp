@@ -51,13 +51,43 @@ std::vector<const py::Value*> entriesOfAllRanks(const Reading& reading, const Mo
     return entries;
 }
 
-void readFrozenFragments(Reading& reading, ModelRank& rank) {
+/// ZeRO++ keeps frozen parameters as int8 codes, and saves them without their scales.
+Names quantizedParametersOf(const ModelRank& rank) {
+    Names names;
+    if (const py::Value& fragments = rank.root["frozen_param_fragments"]; fragments.isMapping())
+        for (const auto& [name, fragment] : fragments.items())
+            if (fragment.isTensor() && fragment.tensor().dtype == DType::I8)
+                names.insert(name.string());
+    if (!names.empty())
+        for (const auto& [name, value] : rank.module)
+            if (value.isTensor() && !isFloating(value.tensor().dtype))
+                names.erase(name);
+    return names;
+}
+
+void reportQuantized(Reading& reading, const Names& quantized) {
+    std::vector<std::string> names(quantized.begin(), quantized.end());
+    std::ranges::sort(names, naturalLess);
+    reading.details->lacksFrozen = true;
+    reading.builder.report(
+        {.severity = Severity::Warning,
+         .code = std::string(finding::unreadWeights),
+         .message = fmt::format("the frozen {}, which ZeRO++ saved as int8 codes without their scales; `merge "
+                                "--trainable-only` writes the trained part",
+                                joinFirst(names)),
+         .advice = "Take them from the base model.",
+         .tensors = names});
+}
+
+void readFrozenFragments(Reading& reading, ModelRank& rank, const Names& quantized) {
     LayoutBuilder& builder = reading.builder;
     const NamedShapes frozen = shapesIn(rank.root["frozen_param_shapes"]);
     if (!frozen.empty() && std::ssize(rank.files) != reading.topology().dp)
         refuse("the model files of the other ranks, which hold the rest of the frozen parameters, are missing");
     for (std::size_t position = 0; position < frozen.size(); ++position) {
         const auto& [name, shape] = frozen[position];
+        if (quantized.contains(name))
+            continue;
         const std::vector<const py::Value*> fragments =
             entriesOfAllRanks(reading, rank, "frozen_param_fragments", position, name);
         Tensor& tensor = rank.table.obtain(name, shape);
@@ -94,12 +124,13 @@ void addBufferOfAllRanks(Reading& reading, ModelRank& rank, std::size_t position
 }
 
 void readPlaceholders(Reading& reading, ModelRank& rank, const std::unordered_map<std::string, Shape>& parameters,
-                      const Names& buffers, const std::unordered_map<std::string, std::string>& ties) {
+                      const Names& buffers, const std::unordered_map<std::string, std::string>& ties,
+                      const Names& quantized) {
     std::vector<std::string> unexplained;
     NamedValues others;
     for (std::size_t position = 0; position < rank.module.size(); ++position) {
         const auto& [name, value] = rank.module[position];
-        if (ties.contains(name))
+        if (ties.contains(name) || quantized.contains(name))
             continue;
         if (!value.isTensor())
             others.emplace_back(name, value);
@@ -111,8 +142,11 @@ void readPlaceholders(Reading& reading, ModelRank& rank, const std::unordered_ma
             unexplained.push_back(name);
     }
     addWeights(reading.builder, rank.table, rank.file, others);
-    readFrozenFragments(reading, rank);
-    if (!unexplained.empty() && rank.tp == 0 && reading.builder.isIntact(reading.ranks.front().files.front()))
+    readFrozenFragments(reading, rank, quantized);
+    if (!quantized.empty() && rank.tp == 0)
+        reportQuantized(reading, quantized);
+    if (!unexplained.empty() && rank.tp == 0 && !recordsExclusion(reading) &&
+        reading.builder.isIntact(reading.ranks.front().files.front()))
         reading.builder.report(
             {.severity = Severity::Warning,
              .code = std::string(finding::unreadWeights),
@@ -136,6 +170,42 @@ void readExpertFile(Reading& reading, ModelRank& rank, const std::string& name, 
     }
     reading.blaming(file, [&] { addWeights(reading.builder, rank.table, file, sibling); }, true);
 }
+
+/// Between two synchronisations, each rank of 0/1 Adam has weights of its own, and the model file has rank 0's. A side
+/// file lists its tensors' CRCs, so the headers tell whether the ranks have drifted apart. The masters' own CRCs would
+/// not: a synchronisation leaves rounding errors.
+class LocalMasters {
+public:
+    void add(const Metadata& metadata) {
+        const auto listed = std::ranges::find(metadata, "crc32", &Metadata::value_type::first);
+        const Json checksums = listed == metadata.end() ? Json::Array() : parseJson(listed->second, "its checksums");
+        for (const Json& pair : checksums.array()) {
+            if (pair.array().size() != 2 || !pair.array()[0].string().starts_with(prefix))
+                continue;
+            const std::string name = pair.array()[0].string().substr(prefix.size());
+            if (m_first.try_emplace(name, pair.array()[1].integer()).first->second != pair.array()[1].integer())
+                m_differing.insert(name);
+        }
+    }
+
+    void report(LayoutBuilder& builder) const {
+        if (!m_differing.empty())
+            builder.report(
+                {.severity = Severity::Warning,
+                 .code = std::string(finding::unreadWeights),
+                 .message = fmt::format("the other ranks' own masters and momentum of {}: 0/1 Adam saved between two "
+                                        "synchronisations, and only rank 0's convert",
+                                        counted(std::ssize(m_differing), "tensor")),
+                 .advice = "`train --resume` keeps them. To convert, use a checkpoint of a step that synchronises.",
+                 .file = sideFileName(0),
+                 .tensors = {m_differing.begin(), m_differing.end()}});
+    }
+
+private:
+    static constexpr std::string_view prefix = "momentum_accumulator.";
+    std::unordered_map<std::string, Index> m_first;
+    std::set<std::string> m_differing;
+};
 
 } // namespace
 
@@ -182,7 +252,12 @@ void readModule(Reading& reading, ModelRank& rank) {
                !stored->second->isTensor() || alias->second->tensor().shape != stored->second->tensor().shape;
     });
     if (reading.stage3) {
-        readPlaceholders(reading, rank, parameters, buffers, ties);
+        Names quantized = quantizedParametersOf(rank);
+        for (const auto& [alias, stored] : ties)
+            if (quantized.contains(stored))
+                quantized.insert(alias);
+        std::erase_if(ties, [&](const auto& tie) { return quantized.contains(tie.first); });
+        readPlaceholders(reading, rank, parameters, buffers, ties, quantized);
     } else {
         NamedValues stored = rank.module;
         std::erase_if(stored, [&](const auto& entry) { return ties.contains(entry.first); });
@@ -236,11 +311,13 @@ void readSideFiles(Reading& reading) {
     LayoutBuilder& builder = reading.builder;
     reading.details->hasSideFiles = true;
     std::map<std::string, std::vector<FlatVector>> byName;
+    LocalMasters localMasters;
     for (int rank = 0; rank < reading.topology().ranks(); ++rank) {
         const FileId file = builder.expect(sideFileName(rank), rank);
         builder.parse(file, [&](const ByteSource& source) {
             SafetensorsFile read = readSafetensors(source);
             builder.layout.files[file].records = std::move(read.records);
+            localMasters.add(read.metadata);
             for (std::int32_t record = 0; record < std::ssize(read.entries); ++record) {
                 const SafetensorsEntry& entry = read.entries[record];
                 byName[entry.name].push_back(
@@ -248,6 +325,7 @@ void readSideFiles(Reading& reading) {
             }
         });
     }
+    localMasters.report(builder);
     for (const auto& [name, vectors] : byName) {
         const FlatVector& first = vectors.front();
         Tensor* tensor = role::isCompressionState(first.role) && name.size() > first.role.size()

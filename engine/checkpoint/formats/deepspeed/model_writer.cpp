@@ -14,6 +14,8 @@ public:
         m_file = m_job.addFile(m_job.isStage3() ? rankModelFileName(0, m_model) : modelFileName(m_model), m_at);
         const py::Value module = hasLayerFiles ? py::Value() : moduleDict();
         py::Items root = layoutItems(module);
+        if (m_job.saved.lacksFrozen)
+            root.emplace_back(std::string(excludesFrozenKey), true);
         if (!m_job.expertLayers.empty())
             root.emplace_back("num_experts", writeExperts());
         m_builder.appendArchive(m_file, m_job.modelRoot(m_at, std::move(root)));
@@ -55,7 +57,8 @@ private:
             items.emplace_back(local.name, weight);
             for (const std::string& alias : local.tensor->aliases)
                 items.emplace_back(alias, weight);
-            if (kindOf(local) == TensorKind::Frozen)
+            // A loader that finds fragments wants one for each of its frozen parameters.
+            if (kindOf(local) == TensorKind::Frozen && !m_job.saved.lacksFrozen)
                 m_frozen.emplace_back(&local, weight);
         }
         const py::Items& extras = m_job.source.state.moduleExtras;
@@ -102,7 +105,7 @@ private:
             frozenShapes.emplace_back(local->name, py::makeSize(local->shape));
             fragments.emplace_back(local->name, weight);
         }
-        // A loader that finds fragments wants one for each of its frozen parameters, so none are better than a guess.
+        // The model may have frozen parameters that the source calls buffers, so no list is better than an empty one.
         const bool listsFrozen = topology.zeroStage >= 2 && !m_job.universal && !fragments.empty();
         const bool isWrapped = !m_job.hasShards && !m_job.universal && !m_job.groups.empty();
         return {{"module", module},

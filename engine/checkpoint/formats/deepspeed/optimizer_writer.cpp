@@ -1,4 +1,5 @@
 #include "engine/checkpoint/formats/deepspeed/job.h"
+#include "engine/checkpoint/formats/deepspeed/muon.h"
 #include "engine/checkpoint/formats/optimizer_defaults.h"
 #include "engine/checkpoint/formats/state_dict.h"
 
@@ -8,6 +9,7 @@ namespace {
 struct Vector {
     std::string role;
     DType dtype;
+    bool hasWholeMatrices = false;
 };
 
 DType masterTypeOf(const Tensor& tensor) {
@@ -54,6 +56,9 @@ public:
                     group.starts.back(), job.isStage3() ? ceilDiv(member.count(), partitions) : member.count()));
             group.size =
                 job.isStage3() ? group.starts.back() : roundUp(group.starts.back(), 2 * partitions) / partitions;
+            for (Vector& vector : group.vectors)
+                vector.hasWholeMatrices =
+                    !job.isStage3() && isMuonMomentum(groups.hyperparameters[flat.saved], vector.role);
             group.addresses.assign(flat.shares.size(), std::vector(group.vectors.size(), Shards(partitions)));
         }
     }
@@ -108,6 +113,23 @@ private:
         return py::makeOrderedDict(std::move(fragments));
     }
 
+    void addWholeMatrices(FileId file, int dp, const Group& group, const Vector& vector, Range partition,
+                          py::Items& state) const {
+        const Range held = wholeMatricesIn(group.starts, partition);
+        if (held.empty())
+            return;
+        const TargetBuilder::Slot slot = m_builder.addSlot(file, vector.dtype, held.size(), Record::Slack::Padding);
+        state.emplace_back(vector.role, slot.view({held.size()}));
+        auto member = std::ranges::lower_bound(group.starts, held.begin) - group.starts.begin();
+        for (; group.starts[member] < held.end; ++member) {
+            const Local& local = group.shares[group.topology.expertRankOf(dp)][member];
+            const Address address{file, slot.address.record, group.starts[member] - held.begin};
+            m_job.place(local, vector.role, vector.dtype, Placement::whole(local.count(), address),
+                        partition.begin / group.size - group.starts[member] / group.size,
+                        ceilDiv(local.count(), group.size) + 1);
+        }
+    }
+
     py::Value wrapperState(FileId file, int dp) {
         py::Items states;
         py::List masters;
@@ -122,6 +144,10 @@ private:
                 m_job.isStage3() ? 0 : std::clamp<Index>(partition.end - group.starts.back(), 0, group.size);
             py::Items state = group.scalars.items();
             for (std::size_t index = 0; index < group.vectors.size(); ++index) {
+                if (group.vectors[index].hasWholeMatrices) {
+                    addWholeMatrices(file, dp, group, group.vectors[index], partition, state);
+                    continue;
+                }
                 const TargetBuilder::Slot slot =
                     m_builder.addSlot(file, group.vectors[index].dtype, group.size, Record::Slack::Padding);
                 group.addresses[group.topology.expertRankOf(dp)][index][place] = slot.address;
@@ -158,6 +184,8 @@ private:
     void placeMembers(Group& group) const {
         for (std::size_t share = 0; share < group.shares.size(); ++share) {
             for (std::size_t index = 0; index < group.vectors.size(); ++index) {
+                if (group.vectors[index].hasWholeMatrices)
+                    continue;
                 const auto shards = std::make_shared<const Shards>(std::move(group.addresses[share][index]));
                 for (std::size_t position = 0; position < group.shares[share].size(); ++position) {
                     const Local& member = group.shares[share][position];

@@ -1,5 +1,6 @@
 // Cuts the flat vectors of one model-parallel rank into its parameters, and recovers the user's groups.
 
+#include "engine/checkpoint/formats/deepspeed/muon.h"
 #include "engine/checkpoint/formats/deepspeed/reading.h"
 #include "engine/support/text.h"
 
@@ -205,8 +206,58 @@ private:
         return roundUp(total, alignment * partitions) / partitions;
     }
 
+    static const FlatVector* vectorOf(const Shard& shard, std::size_t index, std::string_view role) {
+        if (index >= shard.partitions.size())
+            return nullptr;
+        const std::vector<FlatVector>& vectors = shard.partitions[index].vectors;
+        const auto found = std::ranges::find(vectors, role, &FlatVector::role);
+        return found == vectors.end() ? nullptr : &*found;
+    }
+
+    bool holdsWholeMatrices(std::size_t index, const FlatVector& like, const Owners& owners, Index size) const {
+        return !m_reading.stage3 && isMuonMomentum(m_groups[index].hyperparameters, like.role) &&
+               std::ranges::any_of(owners, [&](const Shard* owner) {
+                   const FlatVector* vector = vectorOf(*owner, index, like.role);
+                   return vector && vector->count != size;
+               });
+    }
+
+    /// Each element is read from the rank that updates it: some releases reduce the gradient only there.
+    std::shared_ptr<Shards> shardsOfWholeMatrices(std::size_t index, const FlatVector& like, const Owners& owners,
+                                                  Index size) {
+        std::vector<Index> starts{0};
+        for (const auto& [name, shape] : m_groups[index].members)
+            starts.push_back(starts.back() + elementsOf(shape));
+        auto shards = std::make_shared<Shards>();
+        for (const Shard* owner : owners) {
+            const Index begin = std::ssize(*shards) * size;
+            const Range held = wholeMatricesIn(starts, {begin, begin + size});
+            const FlatVector* vector = vectorOf(*owner, index, like.role);
+            shards->push_back({owner->file});
+            if (!m_builder.isIntact(owner->file) || held.empty())
+                continue;
+            if (vector && vector->dtype == like.dtype && vector->count == held.size()) {
+                m_builder.markPadded(shards->back() = vector->address);
+                shards->back().element += begin - held.begin;
+            } else {
+                rejectMisfit(*owner, index, like, vector, held.size());
+            }
+        }
+        return shards;
+    }
+
+    void rejectMisfit(const Shard& owner, std::size_t index, const FlatVector& like, const FlatVector* found,
+                      Index expected) const {
+        m_builder.reject(
+            owner.file, FileStatus::Stray, "stray_shard",
+            fmt::format("does not fit the model file: its {} of group {} has {} elements, where {} are expected",
+                        like.role, index, found ? found->count : 0, expected));
+    }
+
     std::shared_ptr<Shards> shardsOf(std::size_t index, const FlatVector& like, const Owners& owners, Index size,
                                      Index total) {
+        if (holdsWholeMatrices(index, like, owners, size))
+            return shardsOfWholeMatrices(index, like, owners, size);
         auto shards = std::make_shared<Shards>();
         for (const Shard* owner : owners) {
             const Index needed =
@@ -214,21 +265,14 @@ private:
             shards->push_back({owner->file});
             if (!m_builder.isIntact(owner->file))
                 continue;
-            const FlatVector* vector = nullptr;
-            if (index < owner->partitions.size())
-                for (const FlatVector& each : owner->partitions[index].vectors)
-                    vector = each.role == like.role ? &each : vector;
+            const FlatVector* vector = vectorOf(*owner, index, like.role);
             const bool mayBeHalfTrimmed = isOlder(m_rank.root["ds_version"], {0, 6, 8});
             if (vector && vector->dtype == like.dtype &&
                 (vector->count == size || vector->count == needed ||
                  (mayBeHalfTrimmed && vector->count > needed && vector->count < size)))
                 m_builder.markPadded(shards->back() = vector->address);
             else if (vector || needed > 0)
-                m_builder.reject(
-                    owner->file, FileStatus::Stray, "stray_shard",
-                    fmt::format(
-                        "does not fit the model file: its {} of group {} has {} elements, where {} are expected",
-                        like.role, index, vector ? vector->count : 0, size));
+                rejectMisfit(*owner, index, like, vector, size);
         }
         return shards;
     }
@@ -245,7 +289,8 @@ private:
         // Block-wise 8-bit state has vectors of other lengths, and none of it means anything when cut anew.
         const bool isElementwise = std::ranges::all_of(reference.vectors, [&](const FlatVector& vector) {
             return isFloating(vector.dtype) &&
-                   (vector.count == reference.vectors.front().count || vector.count == size);
+                   (vector.count == reference.vectors.front().count || vector.count == size ||
+                    holdsWholeMatrices(index, vector, owners, size));
         });
         for (const FlatVector& vector : reference.vectors) {
             if (!isElementwise && vector.role != role::master) {

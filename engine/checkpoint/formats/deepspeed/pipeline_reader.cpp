@@ -156,9 +156,10 @@ private:
         return ties;
     }
 
-    /// Empty if there is no master to compare with. One parameter is enough: only the tied one is kept equal.
-    std::optional<bool> hasValuesOf(const std::string& tie, int stage, const LayerFile& layer) const {
-        std::optional<bool> matches;
+    /// How many of the file's parameters are the stage's; empty if there is no master to compare with. One is enough
+    /// to prove the tie, as only the tied weight is kept equal. The others tell the stages apart.
+    std::optional<int> valuesInCommon(const std::string& tie, int stage, const LayerFile& layer) const {
+        std::optional<int> matches;
         for (const auto& [key, value] : layer.entries) {
             const Tensor* tensor = rankOf(stage, 0).table.find(tiedName(tie, key));
             if (!tensor || !tensor->find(role::master) || !m_tiedShapes.at(tie).contains(key))
@@ -166,7 +167,8 @@ private:
             const Content weight{"",
                                  value.tensor().dtype,
                                  {{{wholeSlice(tensor->shape), m_builder.placementOf(layer.file, value.tensor())}}}};
-            matches = std::max(matches, m_builder.roundsTo(*tensor, *tensor->find(role::master), weight));
+            if (const std::optional<bool> rounds = m_builder.roundsTo(*tensor, *tensor->find(role::master), weight))
+                matches = matches.value_or(0) + (*rounds ? 1 : 0);
         }
         return matches;
     }
@@ -175,9 +177,15 @@ private:
         for (const std::string& tie : tiesFitting(files.front().entries)) {
             TiedLayer& tied = m_details.tiedLayers.at(tie);
             const auto later = tied.stages.lower_bound(stageNear(layer));
-            const int stage = later == tied.stages.end() ? *tied.stages.rbegin() : *later;
-            const std::optional<bool> matches = hasValuesOf(tie, stage, files.front());
-            if (matches == true || (!needsProof && (!matches || tied.files.empty()))) {
+            int stage = later == tied.stages.end() ? *tied.stages.rbegin() : *later;
+            std::optional<int> matches = valuesInCommon(tie, stage, files.front());
+            // Between two stages' layers, it may be the last of the one or the first of the other.
+            const auto next = m_details.stageOfLayer.upper_bound(layer);
+            const int last = next == m_details.stageOfLayer.end() ? *tied.stages.rbegin() : next->second;
+            for (auto other = tied.stages.upper_bound(stage); other != tied.stages.end() && *other <= last; ++other)
+                if (const std::optional<int> more = valuesInCommon(tie, *other, files.front()); more > matches)
+                    std::tie(stage, matches) = std::pair(*other, more);
+            if (matches > 0 || (!needsProof && (!matches || tied.files.empty()))) {
                 tied.files.insert(layer);
                 add(layer, files, tiedName(tie, ""), stage);
                 return true;

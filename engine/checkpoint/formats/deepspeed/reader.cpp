@@ -21,7 +21,8 @@ const std::vector<std::string_view> layoutKeys{"module",
                                                "ds_version",
                                                "num_experts",
                                                "checkpoint_parallel_dimensions",
-                                               "ds_autoep_layers"};
+                                               "ds_autoep_layers",
+                                               excludesFrozenKey};
 
 int degreeOf(const py::Value& value, std::string_view what) {
     if (value.integer() < 1 || value.integer() > maxRanks)

@@ -34,6 +34,8 @@ struct Shard {
     std::vector<Index> partitionCounts;
     std::optional<Index> step;
     bool isStage3 = false;
+    /// Under ZeRO-3: the learning rates, weight decays and loss scale, which all ranks of a run share.
+    std::vector<double> settings;
 };
 
 /// A file that is read before it is added to the layout: the topology decides which files belong.
@@ -109,6 +111,16 @@ py::List parameterGroupsOf(const py::Value& wrapperState);
 
 // partition_reader.cpp
 void readPartitions(Reading& reading, ModelRank& rank);
+
+// tied_layers.cpp
+/// Takes every stage's tensors of the tied layers, and returns one for each name.
+std::vector<Tensor> joinTiedLayers(Reading& reading, std::vector<Tensor> copies);
+
+// excluded_parameters.cpp
+/// Whether the model file says that it was saved without its frozen parameters.
+bool recordsExclusion(const Reading& reading);
+/// Needs the kinds of the ranks' tensors.
+void reportExcludedParameters(Reading& reading);
 
 // assembly.cpp
 void assemble(Reading& reading);

@@ -3,6 +3,8 @@
 #include "engine/checkpoint/formats/deepspeed/reading.h"
 #include "engine/support/text.h"
 
+#include <cmath>
+
 namespace shardscope::deepspeed {
 namespace {
 
@@ -26,6 +28,20 @@ void addState(const LayoutBuilder& builder, FileId file, Partition& partition, c
             scalars.emplace_back(key, value);
     }
     partition.scalars = py::makeDict(std::move(scalars));
+}
+
+std::vector<double> settingsOf(const py::Value& wrapper) {
+    std::vector<double> settings;
+    const auto add = [&](const py::Value& value) {
+        if (value.isNumber() && !std::isnan(value.number()))
+            settings.push_back(value.number());
+    };
+    for (const py::Value& group : parameterGroupsOf(wrapper)) {
+        add(group["lr"]);
+        add(group["weight_decay"]);
+    }
+    add(wrapper["loss_scaler"]["cur_scale"]);
+    return settings;
 }
 
 void summarise(const LayoutBuilder& builder, Shard& shard, const py::Value& root, bool withMappings) {
@@ -55,6 +71,8 @@ void summarise(const LayoutBuilder& builder, Shard& shard, const py::Value& root
         shard.step = std::max(shard.step, stepOf(partition.scalars["step"]));
     for (const py::Value& group : parameterGroupsOf(wrapper))
         shard.step = shard.step ? shard.step : stepOf(group["step"]);
+    if (shard.isStage3)
+        shard.settings = settingsOf(wrapper);
     if (const py::Value& mappings = wrapper["param_slice_mappings"]; withMappings && mappings.isSequence())
         for (Index index = 0; index < std::ssize(mappings.elements()); ++index)
             for (const auto& [name, fragment] : mappings.elements()[index].items())
@@ -91,6 +109,22 @@ void rejectOtherSaves(Reading& reading) {
                                        shard->step.value_or(0), step.value_or(0)));
 }
 
+/// ZeRO-3 saves no weights that would show a shard of another run, so its settings must.
+void rejectOtherSettings(Reading& reading, const ModelRank& rank) {
+    std::vector<std::vector<double>> settings;
+    for (const Shard& shard : rank.shards)
+        if (reading.builder.isIntact(shard.file))
+            settings.push_back(shard.settings);
+    if (std::ranges::adjacent_find(settings, std::not_equal_to()) == settings.end())
+        return;
+    const std::vector<double> usual = mostCommon(settings);
+    for (const Shard& shard : rank.shards)
+        if (shard.settings != usual)
+            reading.builder.reject(shard.file, FileStatus::Stray, "foreign_shard",
+                                   "is from another run: its learning rates, weight decays or loss scale are not "
+                                   "those of the other ranks");
+}
+
 } // namespace
 
 void loadShards(Reading& reading, bool bf16, const EarlyFile& first) {
@@ -118,6 +152,8 @@ void loadShards(Reading& reading, bool bf16, const EarlyFile& first) {
         summarise(builder, *shards[index], root, withMappings);
     });
     rejectOtherSaves(reading);
+    for (const ModelRank& rank : reading.ranks)
+        rejectOtherSettings(reading, rank);
     // Not a root from above: that may be another rank's twin, whose masks lie in another file.
     for (ModelRank& rank : reading.ranks)
         for (auto shard = rank.shards.begin(); shard != rank.shards.end() && rank.optimizer.isNone(); ++shard)

@@ -1,6 +1,7 @@
 #include "engine/checkpoint/formats/deepspeed/deepspeed.h"
 #include "engine/checkpoint/formats/deepspeed/names.h"
 #include "engine/checkpoint/formats/state_dict.h"
+#include "engine/checkpoint/formats/tensor_slices.h"
 #include "engine/checkpoint/formats/universal/universal.h"
 #include "engine/support/text.h"
 
@@ -79,7 +80,11 @@ void adoptShape(LayoutBuilder& builder, Tensor& tensor, const py::Value& root) {
     const bool isUnjoined = tensor.split && tensor.split->kind == SplitKind::Unknown;
     const bool isTrimmed =
         root["vocab_tensor"].truth() && !shape.empty() && !tensor.shape.empty() && shape.front() < tensor.shape.front();
-    if (!isUnjoined && !isTrimmed)
+    // DeepSpeed's converter joins on axis 0 whatever was not declared, copies included.
+    const bool mayBeJoinedCopies =
+        isUnjoined && shape != tensor.split->shapes.front() &&
+        static_cast<const deepspeed::Details&>(*builder.layout.details).possibleCopies.contains(tensor.name);
+    if ((!isUnjoined && !isTrimmed) || mayBeJoinedCopies)
         return;
     tensor.precision = tensor.weightType();
     tensor.contents.clear();
@@ -91,6 +96,25 @@ void adoptShape(LayoutBuilder& builder, Tensor& tensor, const py::Value& root) {
             std::erase(finding.tensors, tensor.name);
 }
 
+/// For a file that has the ranks' tensors end to end, where they are copies or no rule says what they are.
+bool attachJoinedRanks(LayoutBuilder& builder, Tensor& tensor, const std::string& role, FileId file,
+                       const py::TensorView& view) {
+    const Split* split = tensor.split.get();
+    if (!split || split->kind == SplitKind::Axis || split->shapes.empty() || split->shapes.front().empty() ||
+        split->vocabulary || !view.contiguous())
+        return false;
+    Shape joined = split->shapes.front();
+    joined.front() = checkedMultiply(joined.front(), std::ssize(split->shapes));
+    const Index count = elementsOf(tensor.shape);
+    if (view.shape != joined || count == 0 || elementsOf(joined) % count != 0)
+        return false;
+    Address address = builder.addressOf(file, view);
+    for (Index copy = 0; copy < elementsOf(joined) / count; ++copy, address.element += count)
+        addWhole(tensor, role, view.dtype, Placement::whole(count, address));
+    tensor.content(role, view.dtype).combine = combineOf(split->kind, *tensor.find(role));
+    return true;
+}
+
 void attach(LayoutBuilder& builder, Tensor& tensor, const StateFile& state) {
     const std::string role = state.key == "fp32" ? std::string(role::master) : state.key;
     if (builder.isIntact(state.file)) {
@@ -98,6 +122,8 @@ void attach(LayoutBuilder& builder, Tensor& tensor, const StateFile& state) {
         const bool isFlat = view.shape == Shape{elementsOf(tensor.shape)} && view.contiguous();
         if (view.shape == tensor.shape || isFlat)
             return addWhole(tensor, role, view.dtype, builder.placementOf(state.file, view));
+        if (attachJoinedRanks(builder, tensor, role, state.file, view))
+            return;
         // Before 0.12.3 a vocabulary kept its padding.
         Slice padded = *wholeSlice(tensor.shape);
         padded.shape = view.shape;

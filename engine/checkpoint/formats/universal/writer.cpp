@@ -1,6 +1,7 @@
 // One folder for ZeRO stages 1, 2 and 3: tensors in the dict form, and the keys and model file names of both loaders.
 
 #include "engine/checkpoint/formats/deepspeed/job.h"
+#include "engine/checkpoint/formats/deepspeed/muon.h"
 #include "engine/checkpoint/formats/optimizer_defaults.h"
 #include "engine/checkpoint/formats/universal/universal.h"
 #include "engine/support/text.h"
@@ -87,6 +88,11 @@ py::Value writeParameters(const Job& job) {
         if (job.kindOf(tensor) == TensorKind::Frozen || job.kindOf(tensor) == TensorKind::Buffer)
             ignored.push_back(tensor.name);
     }
+    for (const ParameterGroup& group : job.groups)
+        for (const std::string& moment : moments)
+            if (deepspeed::isMuonMomentum(group.hyperparameters, moment))
+                refuse("DeepSpeed cuts a universal checkpoint's state like the masters, and Muon needs the momentum of "
+                       "whole matrices; give --format deepspeed with the job's --dp and --zero-stage");
     if (!ignored.empty())
         job.builder.warn(fmt::format("DeepSpeed restores no frozen parameters or buffers from a universal checkpoint; "
                                      "they are in the model files: {}",
@@ -113,6 +119,11 @@ py::Value writeParameters(const Job& job) {
 
 void write(TargetBuilder& builder) {
     const Job job(builder, true);
+    if (!job.expertLayers.empty() && builder.source.topology.ep > 1 && !builder.options.ep)
+        builder.target.losses.push_back(
+            fmt::format("expert parallelism: DeepSpeed loads a universal checkpoint's experts rightly only at ep_size "
+                        "1, and the source has {}. Give --ep 1 for such a job, or else --format deepspeed",
+                        builder.source.topology.ep));
     py::Value groups;
     for (int pp = 0; pp < job.topology.pp; ++pp) {
         for (int tp = 0; tp < job.topology.tp; ++tp) {
