@@ -3,9 +3,10 @@
 #include "engine/analysis/damage.h"
 #include "engine/analysis/sweep.h"
 #include "engine/analysis/verify.h"
+#include "engine/checkpoint/formats/whole/own_names.h"
 #include "engine/checkpoint/layout_index.h"
 #include "engine/checkpoint/open.h"
-#include "engine/checkpoint/tensor_reader.h"
+#include "engine/checkpoint/replicas.h"
 #include "engine/support/text.h"
 #include "engine/support/topology_text.h"
 #include "kernels/statistics.h"
@@ -23,6 +24,8 @@ struct Entry {
     std::string name;
     std::string role;
     TensorContent source;
+    /// Set for a later pipeline stage's own copy.
+    std::optional<std::size_t> replica = {};
 };
 
 std::string mergedName(const std::string& name, const std::string& role) {
@@ -41,6 +44,13 @@ std::vector<Entry> entriesOf(const Layout& layout, bool weightsOnly) {
             if (!weightsOnly &&
                 (role::isMoment(content.role) || (tensor.kind == TensorKind::Nameless && content.role == role::master)))
                 entries.push_back({tensor.name, content.role, {&tensor, &content}});
+    }
+    for (std::size_t index = 0, count = entries.size(); index < count; ++index) {
+        const TensorContent source = entries[index].source;
+        const std::vector<std::size_t> copies = stageCopiesOf(layout, *source.first, *source.second);
+        for (std::size_t copy = 1; copy < copies.size(); ++copy)
+            entries.push_back({fmt::format("{} (copy {})", entries[index].name, copy + 1), entries[index].role, source,
+                               copies[copy]});
     }
     return entries;
 }
@@ -110,8 +120,8 @@ public:
         const auto bytes = static_cast<std::size_t>(bytesOf(dtype, range.size()));
         m_a.resize(std::max(m_a.size(), bytes));
         m_b.resize(m_a.size());
-        m_readerOfA.read({*pair.a->source.first, *pair.a->source.second}, range, dtype, m_a.data());
-        m_readerOfB.read({*pair.b->source.first, *pair.b->source.second}, range, dtype, m_b.data());
+        m_readerOfA.read({*pair.a->source.first, *pair.a->source.second, pair.a->replica}, range, dtype, m_a.data());
+        m_readerOfB.read({*pair.b->source.first, *pair.b->source.second, pair.b->replica}, range, dtype, m_b.data());
         if (std::memcmp(m_a.data(), m_b.data(), bytes) == 0)
             return {};
         return pair.asFloats() ? betweenFloats(range.size()) : betweenExactValues(dtype, static_cast<Index>(bytes));
@@ -192,7 +202,7 @@ std::vector<Comparison> pairEntries(const std::vector<Entry>& inA, const std::ve
         }
         const Entry& other = *found->second;
         matched.insert(&other);
-        if (!seen.emplace(entry.source.second, other.source.second).second)
+        if (!entry.replica && !seen.emplace(entry.source.second, other.source.second).second)
             continue;
         if (const std::string mismatch = mismatchOf(entry, other); !mismatch.empty())
             reply.differences.push_back(
@@ -255,8 +265,8 @@ void noteLayouts(const Layout& a, const Layout& b, const std::vector<Comparison>
             reply.findings.push_back(std::move(warning));
         }
         std::vector<std::string> unread;
-        for (const fs::path& path : layout->unexamined)
-            unread.push_back(path.filename().string());
+        for (const Companion& companion : layout->companions)
+            unread.push_back(companion.name);
         if (!unread.empty())
             reply.notes.push_back(fmt::format("files of {} that were not compared: {}", side, joinFirst(unread)));
     }
@@ -271,13 +281,21 @@ void noteLayouts(const Layout& a, const Layout& b, const std::vector<Comparison>
 
 } // namespace
 
-DiffReply compareCheckpoints(const Layout& a, const Layout& b, const DiffRequest& request, Task& task) {
+DiffReply compareCheckpoints(const Layout& first, const Layout& second, const DiffRequest& request, Task& task) {
     for (const double tolerance : {request.absoluteTolerance, request.relativeTolerance})
         if (!std::isfinite(tolerance) || tolerance < 0)
             refuse("a tolerance is a finite number of at least 0, not {}", tolerance);
-    requireWhole(a);
-    requireWhole(b);
+    requireWhole(first);
+    requireWhole(second);
+    // A folder from `merge` has the names that transformers loads, which need not be its source's.
+    const std::optional<Layout> renamedB = whole::withNamesOf(first, second);
+    const std::optional<Layout> renamedA = renamedB ? std::nullopt : whole::withNamesOf(second, first);
+    const Layout& a = renamedA ? *renamedA : first;
+    const Layout& b = renamedB ? *renamedB : second;
     DiffReply reply{.a = pathOf(a).string(), .b = pathOf(b).string()};
+    if (renamedA || renamedB)
+        reply.notes.push_back(fmt::format("{} has the names that transformers loads, and is compared under those of {}",
+                                          renamedA ? "A" : "B", renamedA ? "B" : "A"));
     const std::vector<Entry> inA = entriesOf(a, request.weightsOnly);
     const std::vector<Entry> inB = entriesOf(b, request.weightsOnly);
     std::vector<Comparison> pairs = pairEntries(inA, inB, reply);

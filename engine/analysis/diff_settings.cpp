@@ -114,6 +114,8 @@ public:
         const bool countOneSided = m_sameFormat && !isExport(m_a) && !isExport(m_b);
         compare(under("lr_scheduler", a.scheduler), under("lr_scheduler", b.scheduler), "", countOneSided);
         compare(ownKeysOf(a), ownKeysOf(b), "", countOneSided);
+        if (m_a.trainer && m_b.trainer)
+            compare(py::fromJson(m_a.trainer->progress), py::fromJson(m_b.trainer->progress), "trainer_state", true);
         for (const std::string_view key : setupKeys)
             compareSetup(under(key, a.other[key]), under(key, b.other[key]));
     }

@@ -57,6 +57,8 @@ CheckpointVerdict judge(const Candidate& candidate, bool deep, Task& task) {
         verdict.deep = deep && layout.whole();
         verdict.findings = verifyCheckpoint(layout, verdict.deep, task).findings;
         dropNewerCheckpointWarning(verdict.findings);
+        if (layout.whole() && std::ranges::none_of(layout.tensors, &Tensor::bestWeights))
+            verdict.reason = "it holds no weights, so it is only a part of a checkpoint";
     } catch (const Error& error) {
         if (error.kind() == Error::Kind::Cancelled)
             throw;
@@ -95,7 +97,7 @@ auto firstWhole(std::vector<Candidate>& candidates, Task& task) {
     return std::ranges::find_if(candidates, [&](Candidate& candidate) {
         if (!candidate.verdict)
             candidate.verdict = judge(candidate, false, task);
-        return candidate.verdict->whole;
+        return candidate.verdict->reason.empty();
     });
 }
 
@@ -138,7 +140,7 @@ LatestReply findLatest(const LatestRequest& request, Task& task) {
 
     // A Trainer writes the weights first, so a save that died can look like a whole model.
     const bool needsOptimizer = std::ranges::any_of(candidates, [](const Candidate& candidate) {
-        return candidate.verdict && candidate.verdict->whole && candidate.verdict->hasOptimizer;
+        return candidate.verdict && candidate.verdict->reason.empty() && candidate.verdict->hasOptimizer;
     });
     LatestReply reply;
     for (Candidate& candidate : candidates) {

@@ -37,7 +37,8 @@ struct Record {
     Index bytes = 0;
     std::optional<std::uint32_t> crc;
     /// What the bytes that belong to no tensor are. Header records are checksummed parts of the container.
-    enum class Slack : std::uint8_t { Unused, Padding, Header } slack = Slack::Unused;
+    /// A duplicate repeats values that the layout takes from another record.
+    enum class Slack : std::uint8_t { Unused, Padding, Header, Duplicate } slack = Slack::Unused;
 };
 
 SHARDSCOPE_ENUM(FileStatus, Ok, Missing, Damaged, Stray);

@@ -48,6 +48,12 @@ VerifyReply handle(const VerifyRequest& request, Context& context) {
     }
     VerifyReply reply = verifyCheckpoint(*layout, request.deep, context.task);
     reply.resume = judgeResumption(layout, reply.whole, request, jsonTextOf(request.checkpoint.rules));
+    // A job resumes from the shards, but whoever asks about this folder may be about to load the model in it.
+    for (Finding& finding : reply.findings)
+        if (finding.code == finding::damagedModelCopy)
+            finding.severity = Severity::Error;
+    rankFindings(reply.findings);
+    reply.whole = !hasError(reply.findings);
     return reply;
 }
 

@@ -2,6 +2,8 @@
 
 #include "engine/analysis/verify.h"
 #include "engine/checkpoint/execute.h"
+#include "engine/checkpoint/formats/deepspeed/foreign_files.h"
+#include "engine/checkpoint/formats/deepspeed/intact_weights.h"
 #include "engine/checkpoint/formats/format.h"
 #include "engine/checkpoint/replicas.h"
 #include "engine/checkpoint/staging.h"
@@ -66,8 +68,23 @@ bool sparesWeights(const Layout& source, const Finding& finding) {
     return finding.code == finding::missingResumeState || (file != source.files.end() && file->onlyForResuming);
 }
 
+/// Names the damage, and the weights that outlive it if there are any.
+void refuseDamaged(const Layout& source) {
+    try {
+        requireWhole(source);
+    } catch (const MultilineError& error) {
+        std::vector<std::string> lines = error.lines();
+        if (deepspeed::intactWeightsOf(source))
+            lines.emplace_back(
+                "The model's weights are intact: `merge --allow-loss` writes them without the optimizer's files.");
+        else if (const std::optional<fs::path> model = deepspeed::gatheredModelOf(source))
+            lines.push_back(fmt::format("{} lies beside the shards, and can be merged by itself.", model->string()));
+        failInLines(std::move(lines));
+    }
+}
+
 template <class Request>
-std::shared_ptr<const Plan> planFor(const Request& request, const std::shared_ptr<const Layout>& source) {
+std::shared_ptr<const Plan> planFor(const Request& request, std::shared_ptr<const Layout> source) {
     const bool isOfWeightsAlone = [&] {
         if constexpr (std::is_same_v<Request, MergeRequest>)
             return !request.optimizer;
@@ -80,8 +97,11 @@ std::shared_ptr<const Plan> planFor(const Request& request, const std::shared_pt
                (finding.code == finding::missingOptimizer || finding.code == finding::unfinishedSave ||
                 finding.code == finding::missingResumeState);
     };
+    if (std::is_same_v<Request, MergeRequest> && request.write.allowLoss && !source->whole())
+        if (std::shared_ptr<const Layout> weights = deepspeed::intactWeightsOf(*source))
+            source = std::move(weights);
     if (!std::ranges::all_of(source->findings, isHarmless))
-        requireWhole(*source);
+        refuseDamaged(*source);
     return std::make_shared<const Plan>(source, proposeTarget(*source, targetOf(request, *source)));
 }
 
@@ -112,20 +132,13 @@ std::vector<std::string> listed(std::vector<std::string> lines) {
     return lines;
 }
 
-/// What only the source's values or the destination's folder show.
+/// What only the destination's folder shows.
 std::vector<std::string> warningsFromFiles(const Plan& plan, const fs::path& destination, bool force) {
     std::vector<std::string> warnings;
     const Layout& output = plan.target().layout;
     if (const std::vector<std::string> lost = force ? entriesLostBy(output, destination) : std::vector<std::string>();
         !lost.empty())
         warnings.push_back(fmt::format("replacing {} deletes its {}", destination.string(), joinFirst(lost)));
-    if (output.topology.tp == plan.source().topology.tp && output.format == plan.source().format)
-        return warnings;
-    if (const std::vector<std::string> copies = copiesTakenForSlices(plan.source()); !copies.empty())
-        warnings.push_back(fmt::format(
-            R"(tensor-parallel ranks 0 and 1 start with the same values of {}, which are joined as slices. If they )"
-            R"(are copies, give them "split": "replicated" in --rules)",
-            joinFirst(copies)));
     return warnings;
 }
 
@@ -157,9 +170,16 @@ ConversionReply convert(const Request& request, Recipe recipe, Context& context)
     reply.obstacles.insert(reply.obstacles.begin(), target.obstacles.begin(), target.obstacles.end());
     std::vector<std::string> reasons;
     for (const Finding& obstacle : reply.obstacles)
-        reasons.push_back(fmt::format("{}. {}", obstacle.message, obstacle.advice));
+        reasons.push_back(fmt::format("{}{}. {}", reasons.empty() ? "" : "Also, ", obstacle.message, obstacle.advice));
     if (!write.dryRun && !reasons.empty())
-        refuse("{}", join(reasons, "\nAlso, "));
+        refuseInLines(std::move(reasons));
+    // Masters that the plan leaves out as damaged can still show that a model file is another run's.
+    const std::shared_ptr<const Layout> damaged = plan->source().whole() ? nullptr : context.open(request.source);
+    const std::vector<Finding> foreign =
+        deepspeed::findForeignFiles(damaged ? *damaged : plan->source(), context.task).findings;
+    if (!write.dryRun)
+        deepspeed::requireOneSave(plan->source(), foreign);
+    reply.obstacles.insert(reply.obstacles.end(), foreign.begin(), foreign.end());
     if (!write.dryRun && !write.allowLoss && !reply.losses.empty())
         refuseWithList("the output would lose:", listed(reply.losses), "Give --allow-loss to write it all the same.");
 

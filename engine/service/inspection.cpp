@@ -64,7 +64,7 @@ void countBytes(const Layout& layout, InspectReply& reply) {
         reply.fileCount += file.status != FileStatus::Missing ? 1 : 0;
     }
     reply.paddingBytes = counter.slack(Record::Slack::Padding);
-    reply.unusedBytes = counter.slack(Record::Slack::Unused);
+    reply.unusedBytes = counter.slack(Record::Slack::Unused) + counter.slack(Record::Slack::Duplicate);
 }
 
 } // namespace

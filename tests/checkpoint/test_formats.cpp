@@ -127,7 +127,7 @@ private slots:
             names = wordsOf("--set lr=1e-3 --set betas=0.9,0.999 --set eps=1e-8 --set weight_decay=0");
         if (name.starts_with("ort"))
             names = names + Words{"--names", trainedNamesOf(name)};
-        for (const char* step : {"--format deepspeed --zero-stage 1 --dp 6", "--format universal",
+        for (const char* step : {"--format deepspeed --zero-stage 1 --dp 6", "--format universal --ep 1",
                                  "--format ort --dp 5", "--format dcp --dp 7", "--format ort --dp 1"}) {
             const Outcome outcome = reshape(source, at(step), wordsOf(step) + std::exchange(names, {}));
             VERIFY_STATUS(outcome, 0);

@@ -33,6 +33,13 @@ std::optional<Index> elementsIn(const QLineEdit& field) {
     }
 }
 
+std::vector<std::string> wordsIn(const QLineEdit& field) {
+    std::vector<std::string> words;
+    for (const QString& word : field.text().simplified().split(' ', Qt::SkipEmptyParts))
+        words.push_back(word.toStdString());
+    return words;
+}
+
 std::optional<int> ifOtherThan(int source, const QSpinBox& degree) {
     return degree.value() == source ? std::nullopt : std::optional(degree.value());
 }
@@ -90,10 +97,16 @@ ConversionForm::ConversionForm(Workspace& workspace, std::function<void()> onCha
     m_rows->addRow(tr("Stage borders"), m_partition = makeField("partition", "uniform, 0,3,7"));
     m_rows->addRow(tr("Sub-group size"), m_subGroupSize = makeField("sub_group_size", tr("elements")));
     m_rows->addRow(tr("Largest group"), m_maxGroupSize = makeField("max_group_size", tr("elements")));
+    m_rows->addRow(tr("Hyperparameters"), m_hyperparameters = makeField("set", "lr=1e-5 eps=1e-8"));
+    m_hyperparameters->setToolTip(tr("For a source that records none: lr, betas, eps and weight_decay"));
+    m_names = new PathField(workspace, "names", tr("Parameter names"), PathChoice::File);
+    m_names->setToolTip(tr("A JSON file with the names in each of the optimizer's groups, in order"));
+    connect(m_names->edit(), &QLineEdit::textEdited, this, [this] { changed(); });
+    m_rows->addRow(tr("Parameter names"), m_names);
     m_rows->addRow(tr("If copies differ"),
                    m_replicas = makeList("replicas", {tr("Stop"), tr("Take the first"), tr("Take the mean")}));
     m_rows->addRow(tr("Memory"), m_memory = makeField("memory", tr("such as 512M")));
-    m_rows->addRow(m_allowLoss = makeSwitch("allow_loss", tr("Allow the loss of weights or moments")));
+    m_rows->addRow(m_allowLoss = makeSwitch("allow_loss", tr("Allow dropping weights or moments")));
     m_rows->addRow(m_sync = makeSwitch("sync", tr("Sync to disk before publishing")));
     m_sync->setChecked(true);
     m_rows->addRow(tr("Write on"), m_place.choice);
@@ -152,7 +165,8 @@ void ConversionForm::reset(const InspectReply& source) {
         list->setCurrentIndex(0);
     for (QCheckBox* box : {m_force, m_allowLoss})
         box->setChecked(false);
-    m_partition->clear();
+    for (QLineEdit* field : {m_partition, m_hyperparameters, m_names->edit()})
+        field->clear();
     // A first proposal that differs from the source shows what the view is for.
     const int dp =
         m_source.dp > 8 && m_source.dp % (2 * m_source.ep) == 0 ? m_source.dp / 2 : m_source.dp + m_source.ep;
@@ -193,8 +207,8 @@ void ConversionForm::showRows() {
     show(!merging, {m_dp, m_tp, m_pp, m_ep, m_stage, m_format});
     show(merging, {m_container, m_dtype, m_optimizer, m_trainableOnly, m_dropTied});
     show(merging && endings[m_container->currentIndex()].isEmpty(), {m_maxShardSize});
-    show(more && !merging, {m_partition, m_subGroupSize, m_maxGroupSize});
-    show(more, {m_replicas, m_memory, m_allowLoss, m_sync, m_place.choice});
+    show(more && !merging, {m_partition, m_subGroupSize, m_maxGroupSize, m_hyperparameters});
+    show(more, {m_names, m_replicas, m_memory, m_allowLoss, m_sync, m_place.choice});
     show(more && m_place.onHosts(), {m_place.hostfile});
     show(more && m_place.onSlurm(), {m_place.nodes, m_place.partition, m_place.time, m_place.account});
     show(more && (m_place.onHosts() || m_place.onSlurm()), {m_ranks});
@@ -220,7 +234,9 @@ QString ConversionForm::suggestedDestination() const {
     return name;
 }
 
-Conversion ConversionForm::conversion(const CheckpointRef& source) const {
+Conversion ConversionForm::conversion(CheckpointRef source) const {
+    if (const std::string names = m_names->path(); !names.empty())
+        source.names = names;
     const std::string destination = m_destination->path();
     if (destination.empty())
         refuse("Name a destination.");
@@ -253,7 +269,7 @@ Conversion ConversionForm::conversion(const CheckpointRef& source) const {
                 ifOtherThan(m_source.tp, *m_tp), ifOtherThan(m_source.pp, *m_pp), ifOtherThan(m_source.ep, *m_ep),
                 m_stage->currentIndex() > 0 ? std::optional(m_stage->currentIndex() - 1) : std::nullopt,
                 elementsIn(*m_subGroupSize), elementsIn(*m_maxGroupSize), m_partition->text().trimmed().toStdString(),
-                write}};
+                wordsIn(*m_hyperparameters), write}};
 }
 
 } // namespace shardscope

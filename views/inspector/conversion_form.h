@@ -19,7 +19,7 @@ public:
     /// Starts afresh from this source.
     void reset(const InspectReply& source);
     /// Throws Error for a size that cannot be read.
-    Conversion conversion(const CheckpointRef& source) const;
+    Conversion conversion(CheckpointRef source) const;
 
     void chooseReplicas(ReplicaChoice choice);
     void allowLoss();
@@ -43,9 +43,9 @@ private:
     QPushButton *m_reshape, *m_merge, *m_more;
     QSpinBox *m_dp, *m_tp, *m_pp, *m_ep;
     QComboBox *m_format, *m_stage, *m_container, *m_dtype, *m_replicas;
-    QLineEdit *m_subGroupSize, *m_maxGroupSize, *m_partition, *m_maxShardSize, *m_memory;
+    QLineEdit *m_subGroupSize, *m_maxGroupSize, *m_partition, *m_hyperparameters, *m_maxShardSize, *m_memory;
     QCheckBox *m_optimizer, *m_trainableOnly, *m_dropTied, *m_force, *m_allowLoss, *m_sync;
-    PathField* m_destination;
+    PathField *m_destination, *m_names;
     PlaceFields m_place;
     QSpinBox* m_ranks;
 };

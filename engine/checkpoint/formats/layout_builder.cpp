@@ -2,6 +2,7 @@
 
 #include "engine/checkpoint/formats/coverage.h"
 #include "engine/checkpoint/tensor_reader.h"
+#include "engine/checkpoint/formats/stored_tensors.h"
 #include "engine/support/text.h"
 
 namespace shardscope {
@@ -150,6 +151,13 @@ Placement LayoutBuilder::placementOf(FileId file, const py::TensorView& view) co
 void LayoutBuilder::markPadded(const Address& address) {
     if (address.record >= 0)
         layout.files[address.file].records[address.record].slack = Record::Slack::Padding;
+}
+
+void LayoutBuilder::markDuplicates(FileId file, const py::Value& value) {
+    std::vector<Record>& records = layout.files[file].records;
+    for (const StoredTensor& tensor : storedTensorsIn(value))
+        if (const std::int32_t record = tensor.storage->record; record >= 0 && record < std::ssize(records))
+            records[record].slack = Record::Slack::Duplicate;
 }
 
 void LayoutBuilder::addToGroup(int group, Tensor& tensor) {

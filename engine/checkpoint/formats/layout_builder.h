@@ -62,6 +62,8 @@ public:
     Address addressOf(FileId file, const py::TensorView& view) const;
     Placement placementOf(FileId file, const py::TensorView& view) const;
     void markPadded(const Address& address);
+    /// The tensors in this value of the file repeat ones that are read elsewhere, so dropping them loses nothing.
+    void markDuplicates(FileId file, const py::Value& value);
 
     void addToGroup(int group, Tensor& tensor);
     /// Reads the first few values of both, and tells whether the master rounds to the weight. Empty if it cannot tell.

@@ -4,6 +4,7 @@
 #include "engine/checkpoint/formats/registry.h"
 #include "engine/checkpoint/formats/stored_tensors.h"
 #include "engine/checkpoint/formats/trainer_folder.h"
+#include "engine/checkpoint/replicas.h"
 #include "engine/support/text.h"
 
 #include <re2/re2.h>
@@ -24,6 +25,7 @@ public:
 
     void run() {
         accountForTensors();
+        accountForStageCopies();
         accountForFindings();
         accountForOtherState();
         accountForRecords();
@@ -85,11 +87,40 @@ private:
                                            counted(nameless, "parameter")));
     }
 
+    /// A writer keeps a stage's own copy of a tensor by naming it as the origin of a part.
+    void accountForStageCopies() {
+        const auto note = std::ranges::find(m_source.findings, finding::stageCopies, &Finding::code);
+        if (note == m_source.findings.end())
+            return;
+        std::vector<std::string> dropped;
+        for (const std::string& name : note->tensors) {
+            const Tensor* tensor = m_source.find(name);
+            const Tensor* kept = m_builder.target.layout.find(name);
+            if (!kept || !kept->bestWeights())
+                continue;
+            const Content* values = tensor->find(kept->bestWeights()->role);
+            values = values ? values : tensor->bestWeights();
+            std::set<int> stages;
+            for (const Replica& replica : kept->bestWeights()->replicas)
+                for (const Part& part : replica)
+                    stages.insert(holderOf(m_source, values->replicas.at(part.origin.value_or(0))).pp);
+            if (stages.size() < stageCopiesOf(m_source, *tensor, *tensor->bestWeights()).size())
+                dropped.push_back(name);
+        }
+        if (!dropped.empty())
+            m_losses.push_back(fmt::format("the later pipeline stages' own {}, which the tied layer does not tie; only "
+                                           "a DeepSpeed pipeline in which the same uses share a stage keeps them",
+                                           joinFirst(dropped)));
+    }
+
     /// What the reader has seen, and could not place.
     void accountForFindings() {
         for (const Finding& finding : m_source.findings) {
             // These are frozen or tied parameters, which are not asked for.
             if (finding.code == finding::unreadWeights && m_builder.options.trainableOnly && finding.file.empty())
+                continue;
+            // The output records the same gap, so nothing more is lost.
+            if (std::ranges::count(m_builder.target.layout.findings, finding.message, &Finding::message) > 0)
                 continue;
             if (finding.code == finding::unreadState)
                 drop(Purpose::OptimizerState, finding.message);

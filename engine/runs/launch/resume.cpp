@@ -2,6 +2,7 @@
 
 #include "engine/analysis/latest.h"
 #include "engine/analysis/non_finite.h"
+#include "engine/checkpoint/formats/deepspeed/foreign_files.h"
 #include "engine/checkpoint/open.h"
 #include "engine/runs/config_document.h"
 #include "engine/runs/launch/model_match.h"
@@ -38,6 +39,7 @@ std::vector<fs::path> laterCheckpoints(const RunFolder& run, const fs::path& res
 Layout openSound(const fs::path& path) {
     Layout layout = openCheckpoint(path);
     requireWhole(layout);
+    deepspeed::requireOneSave(layout);
     if (const std::optional<Finding> diverged = sampleForNonFinite(layout, SampleSize::Large))
         fail("{} has diverged: {}. {}", path.string(), diverged->message, diverged->advice);
     return layout;
