@@ -1,46 +1,68 @@
-# A target may link only targets of its own layer or a lower one.
-set(SHARDSCOPE_LAYERS kernels support messages engine service views app)
+# How our targets are compiled. tests/test_includes.py checks which folder may use which.
 
-function(shardscope_configure_target target layer)
-  list(FIND SHARDSCOPE_LAYERS ${layer} level)
-  if(level EQUAL -1)
-    message(FATAL_ERROR "${target}: unknown layer '${layer}'")
-  endif()
-  set_target_properties(${target} PROPERTIES SHARDSCOPE_LEVEL ${level})
-  set_property(GLOBAL APPEND PROPERTY SHARDSCOPE_TARGETS ${target})
+include(CheckLinkerFlag)
+check_linker_flag(CXX -fuse-ld=mold SHARDSCOPE_HAS_MOLD)
+if(SHARDSCOPE_HAS_MOLD)
+  add_link_options(-fuse-ld=mold)
+endif()
+
+function(shardscope_configure_target target)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   # Designated initializers leave members at their defaults on purpose.
   target_compile_options(${target} PRIVATE
-    "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
+    "$<$<COMPILE_LANGUAGE:CXX>:-fPIC;-Wall;-Wextra;-Wno-missing-field-initializers>"
     "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${SHARDSCOPE_WERROR}>>:-Werror>")
-  # g++ 12 reports impossible overlaps inside std::string's operator+ (GCC bug 105329).
-  target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>)
+  # g++ 12 reports impossible overlaps inside std::string's operator+ (GCC bug 105329), and takes the anonymous
+  # namespace of a source in a unity build for that of a header.
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict -Wno-subobject-linkage>)
 endfunction()
 
-# shardscope_library(NAME LAYER layer SOURCES ... [PUBLIC libraries...] [PRIVATE libraries...])
+# Adds all sources in and below the folders. Those of one folder are compiled together, because most of a compiler's
+# time goes into the templates that they share. So two of them cannot use one name in their anonymous namespaces.
+function(shardscope_add_folders target)
+  list(TRANSFORM ARGN APPEND /*.cpp OUTPUT_VARIABLE patterns)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${patterns})
+  target_sources(${target} PRIVATE ${sources})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER "${folder}" group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group}_)
+  endforeach()
+endfunction()
+
+# shardscope_library(NAME [FOLDERS ...] [SOURCES ...] [HEADERS_OF target] [PUBLIC libraries...] [PRIVATE libraries...])
+# HEADERS_OF names the target whose precompiled header it shares.
 function(shardscope_library target)
-  cmake_parse_arguments(ARG "" "LAYER" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
+  cmake_parse_arguments(ARG "" HEADERS_OF "FOLDERS;SOURCES;PUBLIC;PRIVATE" ${ARGN})
   add_library(${target} STATIC ${ARG_SOURCES})
   target_link_libraries(${target} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
-  shardscope_configure_target(${target} ${ARG_LAYER})
+  shardscope_configure_sources(${target})
 endfunction()
 
-# shardscope_program(NAME SOURCES ... LIBRARIES ...)
+# shardscope_program(NAME [FOLDERS ...] [SOURCES ...] [HEADERS_OF target] LIBRARIES ...)
 function(shardscope_program target)
-  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
+  cmake_parse_arguments(ARG "" HEADERS_OF "FOLDERS;SOURCES;LIBRARIES" ${ARGN})
   add_executable(${target} ${ARG_SOURCES})
   target_link_libraries(${target} PRIVATE ${ARG_LIBRARIES})
-  shardscope_configure_target(${target} app)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  shardscope_configure_sources(${target})
 endfunction()
 
-# shardscope_precompile_standard_headers(TARGETS...) saves about two seconds on each of their sources. Not with clang,
-# whose precompiled headers hold times and so keep ccache from serving a new checkout.
-function(shardscope_precompile_standard_headers)
+macro(shardscope_configure_sources target)
+  shardscope_configure_target(${target})
+  if(ARG_FOLDERS)
+    shardscope_add_folders(${target} ${ARG_FOLDERS})
+  endif()
+  if(ARG_HEADERS_OF)
+    shardscope_precompile(${target} REUSE_FROM ${ARG_HEADERS_OF})
+  endif()
+endmacro()
+
+# As target_precompile_headers. Clang's precompiled headers hold times, and so keep ccache from serving a new checkout.
+function(shardscope_precompile target)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-    foreach(target IN LISTS ARGN)
-      target_precompile_headers(${target} PRIVATE <algorithm> <chrono> <filesystem> <functional> <map> <memory> <mutex>
-        <set> <unordered_map> <variant> <fmt/format.h>)
-    endforeach()
+    target_precompile_headers(${target} ${ARGN})
   endif()
 endfunction()
 
@@ -67,20 +89,3 @@ std::vector<Resource> @function@() {
 ]])
   target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${function}.cpp)
 endfunction()
-
-function(shardscope_check_layers)
-  get_property(targets GLOBAL PROPERTY SHARDSCOPE_TARGETS)
-  foreach(target IN LISTS targets)
-    get_target_property(level ${target} SHARDSCOPE_LEVEL)
-    get_target_property(libraries ${target} LINK_LIBRARIES)
-    foreach(library IN LISTS libraries)
-      if(library IN_LIST targets)
-        get_target_property(library_level ${library} SHARDSCOPE_LEVEL)
-        if(library_level GREATER level)
-          message(FATAL_ERROR "${target} may not link ${library}, which is in a higher layer")
-        endif()
-      endif()
-    endforeach()
-  endforeach()
-endfunction()
-cmake_language(DEFER DIRECTORY ${PROJECT_SOURCE_DIR} CALL shardscope_check_layers)

@@ -1,11 +1,45 @@
-add_subdirectory(support)
-add_subdirectory(checkpoint)
-add_subdirectory(analysis)
-add_subdirectory(runs)
-add_subdirectory(service)
-add_subdirectory(service/serve)
-shardscope_precompile_standard_headers(shardscope_checkpoint shardscope_analysis shardscope_runs shardscope_launcher
-  shardscope_service shardscope_serve)
+find_path(RAPIDJSON_INCLUDE_DIR rapidjson/reader.h REQUIRED)
+find_package(ZLIB REQUIRED GLOBAL)
+pkg_check_modules(IsaL REQUIRED IMPORTED_TARGET GLOBAL libisal)
+pkg_check_modules(Re2 REQUIRED IMPORTED_TARGET GLOBAL re2)
+
+shardscope_library(shardscope_support FOLDERS support PUBLIC fmt::fmt Threads::Threads PkgConfig::Re2)
+target_include_directories(shardscope_support SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIR})
+configure_file(support/version.cpp.in version.cpp @ONLY)
+target_sources(shardscope_support PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/version.cpp)
+shardscope_precompile(shardscope_support PRIVATE <algorithm> <chrono> <cmath> <deque> <filesystem> <functional> <map>
+  <memory> <mutex> <set> <span> <thread> <unordered_map> <unordered_set> <variant> <fmt/format.h> <re2/re2.h>)
+
+# shardscope_folder(NAME ...) makes the library shardscope_NAME of that folder.
+function(shardscope_folder name)
+  shardscope_library(shardscope_${name} FOLDERS ${name} HEADERS_OF shardscope_support ${ARGN})
+endfunction()
+
+shardscope_folder(messages PUBLIC shardscope_support)
+shardscope_folder(shapes PUBLIC shardscope_support PRIVATE shardscope_convert)
+shardscope_folder(containers PUBLIC shardscope_shapes PRIVATE PkgConfig::IsaL ZLIB::ZLIB)
+shardscope_folder(layout PUBLIC shardscope_containers)
+shardscope_folder(models PUBLIC shardscope_layout)
+shardscope_folder(formats PUBLIC shardscope_models)
+shardscope_folder(conversion PUBLIC shardscope_formats)
+shardscope_folder(analysis PUBLIC shardscope_conversion shardscope_messages shardscope_statistics_kernels)
+shardscope_folder(runs PUBLIC shardscope_analysis PRIVATE PkgConfig::IsaL)
+shardscope_folder(service PUBLIC shardscope_runs PRIVATE shardscope_instruction_sets)
+# shardscope_formats and shardscope_conversion still use each other.
+target_link_libraries(shardscope_formats PRIVATE shardscope_conversion)
+
+# These spend their time in the folders above them, and compile much faster at -O1.
+foreach(name messages runs)
+  target_compile_options(shardscope_${name} PRIVATE -O1)
+endforeach()
+
+# The first family whose "detect" pattern matches a tensor applies.
+shardscope_embed(shardscope_models familyRuleFiles
+  rules/bloom.json rules/megatron-deepspeed.json rules/gpt-neox.json rules/megatron-core.json)
+shardscope_embed(shardscope_runs exampleResources
+  examples/zero2.json examples/onebit-adam.json examples/onebit-adam-zero1.json examples/onebit-lamb.json
+  examples/zero-one-adam.json examples/llama-zero3.json examples/moe-zero2.json examples/corpus.txt)
+
 if(SHARDSCOPE_TRAINING)
   add_subdirectory(training)
 endif()

@@ -52,7 +52,7 @@ endif()
 if(SHARDSCOPE_TRAINING)
   add_dependencies(programs shardscope_starter)
   install(TARGETS shardscope_starter COMPONENT training)
-  # engine/runs/installed_worker.h knows this place.
+  # engine/runs/folder/installed_worker.h knows this place.
   cmake_path(GET CMAKE_INSTALL_BINDIR PARENT_PATH libexec)
   cmake_path(APPEND libexec libexec/shardscope)
   install(TARGETS shardscope-worker DESTINATION ${libexec} COMPONENT training)

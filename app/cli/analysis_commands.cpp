@@ -1,7 +1,7 @@
 #include "app/cli/analysis_commands.h"
 
 #include "app/cli/request.h"
-#include "engine/analysis/verify.h"
+#include "engine/analysis/verify/verify.h"
 #include "engine/service/analysis_operations.h"
 #include "engine/support/text.h"
 #include "engine/support/topology_text.h"

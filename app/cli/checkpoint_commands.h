@@ -8,6 +8,6 @@ Command inspectCommand();
 Command mergeCommand();
 Command reshapeCommand();
 /// Hidden: one rank of a `merge` or `reshape`.
-Command shareCommand();
+Command writeRankCommand();
 
 } // namespace shardscope::cli

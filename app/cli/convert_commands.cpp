@@ -1,8 +1,8 @@
 #include "app/cli/checkpoint_commands.h"
 #include "app/cli/request.h"
-#include "engine/runs/launch/slurm.h"
+#include "engine/runs/launchers/slurm.h"
 #include "engine/service/checkpoint_operations.h"
-#include "engine/service/crew.h"
+#include "engine/service/distributed_writer.h"
 #include "engine/support/text.h"
 
 namespace shardscope::cli {
@@ -148,10 +148,10 @@ Command reshapeCommand() {
             }};
 }
 
-Command shareCommand() {
+Command writeRankCommand() {
     const auto folder = std::make_shared<std::string>();
-    return {"share", "", {{"DIR", folder.get(), "The folder of a conversion on several ranks"}}, [folder] {
-                writeShare(*folder);
+    return {"write-rank", "", {{"DIR", folder.get(), "The folder of a conversion on several ranks"}}, [folder] {
+                writeAsRank(*folder);
                 return 0;
             }};
 }

@@ -1,7 +1,7 @@
 #include "app/cli/request.h"
 #include "app/cli/run_commands.h"
 #include "app/cli/window_commands.h"
-#include "engine/runs/launch/examples.h"
+#include "engine/runs/config/examples.h"
 #include "engine/runs/launch/run_plan.h"
 #include "engine/service/analysis_operations.h"
 #include "engine/service/checkpoint_operations.h"

@@ -1,8 +1,8 @@
 #include "app/cli/checkpoint_commands.h"
 #include "app/cli/inspect_values.h"
 #include "app/cli/request.h"
-#include "engine/checkpoint/region.h"
 #include "engine/service/checkpoint_operations.h"
+#include "engine/shapes/region.h"
 #include "engine/support/text.h"
 #include "engine/support/topology_text.h"
 

@@ -1,8 +1,8 @@
 #include "app/cli/inspect_values.h"
 
 #include "app/cli/request.h"
-#include "engine/checkpoint/region.h"
 #include "engine/service/analysis_operations.h"
+#include "engine/shapes/region.h"
 #include "engine/support/text.h"
 
 namespace shardscope::cli {
@@ -27,7 +27,7 @@ void addRow(Rows& rows, const std::string& tensor, const std::string& signal, co
         row.push_back(formatCount(count));
 }
 
-void printHistogram(const SignalStatistics& figures) {
+void printHistogram(const QuantityStatistics& figures) {
     constexpr Index longestBar = 40;
     // Variances span many decades.
     const bool logarithmic =
@@ -51,7 +51,7 @@ void printStatistics(const StatisticsReply& reply, bool ofChosenTensors) {
     Rows rows{{"tensor", "role", "count", "min", "max", "mean", "rms", "norm", "zeros", "NaN", "Inf"}};
     const bool oneTensor = reply.tensors.size() == reply.totals.size() && ofChosenTensors;
     for (const auto* list : {&reply.tensors, &reply.totals}) {
-        for (const SignalStatistics& figures : *list) {
+        for (const QuantityStatistics& figures : *list) {
             const std::string name = figures.tensor.empty() ? "total" : figures.tensor;
             if (list == &reply.totals && oneTensor)
                 break;
@@ -64,7 +64,7 @@ void printStatistics(const StatisticsReply& reply, bool ofChosenTensors) {
         }
     }
     printTable(rows, "llrrrrrrrrr");
-    for (const SignalStatistics& figures : ofChosenTensors ? reply.tensors : reply.totals)
+    for (const QuantityStatistics& figures : ofChosenTensors ? reply.tensors : reply.totals)
         printHistogram(figures);
 }
 
@@ -132,7 +132,7 @@ int ValueOptions::print(const CheckpointRef& checkpoint, bool json) const {
             perform(StatisticsRequest{checkpoint, tensors, roles, bins.value_or(histogram ? defaultBins : 0), perRank});
         json ? printJson(toJson(reply)) : printStatistics(reply, !tensors.empty());
         const auto lost =
-            std::ranges::find_if(reply.totals, [](const SignalStatistics& total) { return !total.error.empty(); });
+            std::ranges::find_if(reply.totals, [](const QuantityStatistics& total) { return !total.error.empty(); });
         if (lost != reply.totals.end())
             fail("{}; `shardscope verify` lists the damage", lost->error);
         return 0;

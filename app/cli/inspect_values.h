@@ -3,7 +3,7 @@
 // The options of `inspect` that read tensors' values.
 
 #include "app/cli/command.h"
-#include "engine/service/messages/checkpoint.h"
+#include "engine/messages/checkpoint.h"
 
 namespace shardscope::cli {
 

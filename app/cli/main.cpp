@@ -18,9 +18,9 @@ int main(int argc, char** argv) {
     // A file that outgrows `ulimit -f` is then an error like a full disk, after which we clean up.
     std::signal(SIGXFSZ, SIG_IGN);
     std::vector<Command> commands{
-        guiCommand(),  inspectCommand(),   mergeCommand(), reshapeCommand(), verifyCommand(), latestCommand(),
-        diffCommand(), doctorCommand(),    trainCommand(), statusCommand(),  saveCommand(),   stopCommand(),
-        demoCommand(), superviseCommand(), serveCommand(), jobCommand(),     shareCommand(),
+        guiCommand(),  inspectCommand(),   mergeCommand(), reshapeCommand(), verifyCommand(),    latestCommand(),
+        diffCommand(), doctorCommand(),    trainCommand(), statusCommand(),  saveCommand(),      stopCommand(),
+        demoCommand(), superviseCommand(), serveCommand(), jobCommand(),     writeRankCommand(),
     };
     commands.insert(commands.end(), {completionCommand(commands), manualCommand(commands), portableCopyCommand()});
     return runCommandLine(commands, argc, argv);

@@ -4,8 +4,8 @@
 
 #include "app/cli/command.h"
 #include "app/cli/terminal.h"
+#include "engine/messages/checkpoint.h"
 #include "engine/service/context.h"
-#include "engine/service/messages/checkpoint.h"
 
 namespace shardscope::cli {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "app/cli/command.h"
-#include "engine/service/messages/runs.h"
+#include "engine/messages/runs.h"
 
 namespace shardscope::cli {
 

@@ -1,9 +1,9 @@
 #include "app/cli/request.h"
 #include "app/cli/run_commands.h"
-#include "engine/runs/config_reader.h"
+#include "engine/runs/config/config_reader.h"
+#include "engine/runs/folder/event_file.h"
 #include "engine/runs/launch/run_plan.h"
 #include "engine/runs/launch/supervisor.h"
-#include "engine/runs/watch/event_file.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
 

@@ -1,17 +1,8 @@
 # A library, so that tests drive the real window.
-shardscope_views(shardscope_window LAYER app
-  SOURCES
-    link_banner.cpp
-    main_window.cpp
-    main_window_menus.cpp
-    pages.cpp
-    recent_items.cpp
-    start_page.cpp
-  LIBRARIES
-    shardscope_console
-    shardscope_inspector)
+shardscope_widgets(shardscope_window FOLDERS window HEADERS_OF shardscope_views PUBLIC shardscope_views)
 set(icon ${PROJECT_SOURCE_DIR}/resources/icon)
 qt_add_resources(shardscope_window icon PREFIX /icon BASE ${icon} FILES ${icon}/shardscope.png)
 
-shardscope_program(shardscope-gui SOURCES main.cpp LIBRARIES shardscope_window)
+shardscope_program(shardscope-gui SOURCES main.cpp HEADERS_OF shardscope_views LIBRARIES shardscope_window)
+target_compile_options(shardscope-gui PRIVATE -O1)
 add_dependencies(shardscope-gui shardscope)

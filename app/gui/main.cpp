@@ -1,4 +1,4 @@
-#include "app/gui/main_window.h"
+#include "app/gui/window/main_window.h"
 #include "engine/support/text.h"
 #include "views/common/remote.h"
 #include "views/common/theme.h"

@@ -1,5 +1,5 @@
-shardscope_library(shardscope_token_data LAYER app SOURCES token_file.cpp PUBLIC shardscope_runs PRIVATE PkgConfig::Re2)
-shardscope_library(shardscope_memory_advice LAYER app SOURCES out_of_memory.cpp PUBLIC shardscope_runs)
+shardscope_library(shardscope_token_data SOURCES token_file.cpp HEADERS_OF shardscope_support PUBLIC shardscope_runs)
+shardscope_library(shardscope_memory_advice SOURCES out_of_memory.cpp HEADERS_OF shardscope_support PUBLIC shardscope_runs)
 
 set(MPI_DETERMINE_LIBRARY_VERSION ON)
 find_package(MPI REQUIRED QUIET COMPONENTS C)
@@ -12,14 +12,15 @@ else()
   set(cuda "${CMAKE_CUDA_COMPILER_VERSION} for architectures ${architectures}, with NCCL ${NCCL_VERSION}")
 endif()
 configure_file(build_facts.cpp.in build_facts.cpp @ONLY)
-shardscope_library(shardscope_build_facts LAYER app SOURCES build_facts.cpp PUBLIC shardscope_support)
+shardscope_library(shardscope_build_facts SOURCES build_facts.cpp HEADERS_OF shardscope_support PUBLIC shardscope_support)
 
 shardscope_program(shardscope-worker
   SOURCES background_saver.cpp main.cpp training_run.cpp
   LIBRARIES shardscope_build_facts shardscope_memory_advice shardscope_token_data shardscope_training)
 shardscope_uses_training(shardscope-worker)
+set_target_properties(shardscope-worker PROPERTIES UNITY_BUILD ON)
 
 shardscope_program(shardscope_starter SOURCES find_libtorch.cpp starter.cpp
-  LIBRARIES shardscope_build_facts PkgConfig::Re2)
+  LIBRARIES shardscope_build_facts)
 set_target_properties(shardscope_starter PROPERTIES
   OUTPUT_NAME shardscope-worker RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

@@ -1,6 +1,6 @@
 #include "app/worker/background_saver.h"
 
-#include "engine/training/divergence.h"
+#include "engine/training/state/divergence.h"
 
 namespace shardscope::training {
 

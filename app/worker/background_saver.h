@@ -1,8 +1,8 @@
 #pragma once
 
-#include "engine/runs/rank_reporter.h"
+#include "engine/runs/folder/rank_reporter.h"
+#include "engine/training/collectives/stopwatch.h"
 #include "engine/training/snapshot.h"
-#include "engine/training/stopwatch.h"
 
 #include <future>
 

@@ -5,8 +5,8 @@
 #include "app/worker/training_run.h"
 #include "engine/support/text.h"
 #include "engine/training/collectives/mpi_transport.h"
-#include "engine/training/cuda_backend.h"
-#include "engine/training/device.h"
+#include "engine/training/state/cuda_backend.h"
+#include "engine/training/state/device.h"
 
 #include <dlfcn.h>
 #include <link.h>

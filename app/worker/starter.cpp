@@ -3,7 +3,7 @@
 
 #include "app/worker/build_facts.h"
 #include "app/worker/find_libtorch.h"
-#include "engine/runs/installed_worker.h"
+#include "engine/runs/folder/installed_worker.h"
 #include "engine/support/text.h"
 
 #include <unistd.h>

@@ -1,9 +1,9 @@
 #include "app/worker/token_file.h"
 
-#include "engine/checkpoint/containers/byte_source.h"
+#include "engine/containers/byte_source.h"
 #include "engine/support/byte_order_mark.h"
 #include "engine/support/text.h"
-#include "engine/training/seeds.h"
+#include "engine/training/state/seeds.h"
 
 #include <re2/re2.h>
 

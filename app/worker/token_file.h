@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/runs/config.h"
+#include "engine/messages/run_config.h"
 
 #include <memory>
 

@@ -1,7 +1,7 @@
 #include "app/worker/training_run.h"
 
-#include "engine/training/device.h"
-#include "engine/training/divergence.h"
+#include "engine/training/state/device.h"
+#include "engine/training/state/divergence.h"
 
 #include <ATen/ops/from_blob.h>
 #include <unistd.h>

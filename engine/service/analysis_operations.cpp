@@ -1,13 +1,13 @@
 #include "engine/service/analysis_operations.h"
 
-#include "engine/analysis/damage.h"
-#include "engine/analysis/diff.h"
-#include "engine/analysis/doctor.h"
-#include "engine/analysis/latest.h"
-#include "engine/analysis/probe.h"
-#include "engine/analysis/statistics.h"
-#include "engine/analysis/values.h"
-#include "engine/analysis/verify.h"
+#include "engine/analysis/diff/diff.h"
+#include "engine/analysis/doctor/doctor.h"
+#include "engine/analysis/values/damage.h"
+#include "engine/analysis/values/statistics.h"
+#include "engine/analysis/values/tensor_explorer.h"
+#include "engine/analysis/values/values.h"
+#include "engine/analysis/verify/latest.h"
+#include "engine/analysis/verify/verify.h"
 
 namespace shardscope {
 namespace {
@@ -23,15 +23,15 @@ Reply withOrigin(Reply reply, const Layout& layout) {
     return reply;
 }
 
-/// A probe, and the layouts that it points into.
-struct OpenProbe {
-    OpenProbe(const SignalRef& values, Context& context)
+/// A explorer, and the layouts that it points into.
+struct OpenExplorer {
+    OpenExplorer(const QuantityRef& values, Context& context)
         : layout(context.open(values.checkpoint)), baseline(openIfGiven(values.baseline, context)),
-          probe(*layout, baseline.get(), values) {}
+          explorer(*layout, baseline.get(), values) {}
 
     std::shared_ptr<const Layout> layout;
     std::shared_ptr<const Layout> baseline;
-    Probe probe;
+    TensorExplorer explorer;
 };
 
 } // namespace
@@ -83,18 +83,18 @@ DoctorReply handle(const DoctorRequest& request, Context& context) {
 }
 
 TileReply handle(const TileRequest& request, Context& context) {
-    OpenProbe opened(request.values, context);
-    return drawTile(opened.probe, request, context.task);
+    OpenExplorer opened(request.values, context);
+    return drawTile(opened.explorer, request, context.task);
 }
 
 PickReply handle(const PickRequest& request, Context& context) {
-    OpenProbe opened(request.values, context);
-    return pickElement(opened.probe, request);
+    OpenExplorer opened(request.values, context);
+    return pickElement(opened.explorer, request);
 }
 
 SearchReply handle(const SearchRequest& request, Context& context) {
-    OpenProbe opened(request.values, context);
-    return searchElement(opened.probe, request, context.task);
+    OpenExplorer opened(request.values, context);
+    return searchElement(opened.explorer, request, context.task);
 }
 
 } // namespace shardscope

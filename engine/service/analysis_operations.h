@@ -1,8 +1,8 @@
 #pragma once
 
+#include "engine/messages/analysis.h"
+#include "engine/messages/tensor.h"
 #include "engine/service/context.h"
-#include "engine/service/messages/analysis.h"
-#include "engine/service/messages/tensor.h"
 
 namespace shardscope {
 

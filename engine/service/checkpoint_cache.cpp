@@ -1,7 +1,7 @@
-#include "engine/checkpoint/open.h"
-#include "engine/runs/launch/planned_layout.h"
+#include "engine/formats/open.h"
+#include "engine/messages/checkpoint.h"
+#include "engine/runs/config/planned_layout.h"
 #include "engine/service/context.h"
-#include "engine/service/messages/checkpoint.h"
 #include "engine/support/text.h"
 
 #include <chrono>

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "engine/messages/checkpoint.h"
 #include "engine/service/context.h"
-#include "engine/service/messages/checkpoint.h"
 
 namespace shardscope {
 

@@ -1,14 +1,14 @@
 // `merge` and `reshape`: the same plan and executor, with different targets.
 
-#include "engine/analysis/verify.h"
-#include "engine/checkpoint/execute.h"
-#include "engine/checkpoint/formats/deepspeed/foreign_files.h"
-#include "engine/checkpoint/formats/deepspeed/intact_weights.h"
-#include "engine/checkpoint/formats/format.h"
-#include "engine/checkpoint/replicas.h"
-#include "engine/checkpoint/staging.h"
+#include "engine/analysis/verify/verify.h"
+#include "engine/conversion/execute.h"
+#include "engine/conversion/staging.h"
+#include "engine/formats/common/format.h"
+#include "engine/formats/deepspeed/foreign_files.h"
+#include "engine/formats/deepspeed/intact_weights.h"
+#include "engine/layout/replicas.h"
 #include "engine/service/checkpoint_operations.h"
-#include "engine/service/crew.h"
+#include "engine/service/distributed_writer.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
 
@@ -41,7 +41,7 @@ TargetOptions targetOf(const MergeRequest& request, const Layout&) {
 TargetOptions targetOf(const ReshapeRequest& request, const Layout& source) {
     const std::string name = request.format.empty() ? source.format : lowerCase(request.format);
     const auto format = std::ranges::find(formats(), name, &Format::name);
-    if (format != formats().end() && format->wholeTensors)
+    if (format != formats().end() && format->consolidated)
         refuse("`reshape` writes sharded formats, so give --format deepspeed, universal, dcp or ort; `merge` writes {}",
                format->description);
     // A second checkpoint of the same step in a save folder could be taken for the latest.
@@ -146,7 +146,7 @@ template <class Request>
 ConversionReply convert(const Request& request, Recipe recipe, Context& context) {
     const auto start = std::chrono::steady_clock::now();
     const WriteOptions& write = request.write;
-    const Crew crew(write);
+    const DistributedWriter writer(write);
     std::shared_ptr<const Plan> plan = planOf(request, context);
     const ExecuteOptions options = executeOptionsOf(write);
     const Target& target = plan->target();
@@ -162,7 +162,7 @@ ConversionReply convert(const Request& request, Recipe recipe, Context& context)
                           .warnings = target.warnings,
                           .obstacles =
                               destinationObstacles(plan->source(), destination, plan->outputBytes(), write.force),
-                          .ranks = crew.ranks()};
+                          .ranks = writer.ranks()};
     for (const File& file : target.layout.files)
         reply.files.push_back({target.singleFile ? destination.filename().string() : file.name, file.stamp.size});
     if (target.singleFile && fs::is_directory(destination) && !fs::is_empty(destination))
@@ -200,8 +200,8 @@ ConversionReply convert(const Request& request, Recipe recipe, Context& context)
             recipe.means = differences;
             plan = planFor(request, withMeans(plan->source(), differences));
         }
-        crew.alone() ? execute(*plan, destination, options, context.task)
-                     : crew.write(*plan, recipe, destination, context.task);
+        writer.alone() ? execute(*plan, destination, options, context.task)
+                       : writer.write(*plan, recipe, destination, context.task);
         reply.written = true;
     }
     reply.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();

@@ -1,5 +1,5 @@
-#include "engine/analysis/verify.h"
-#include "engine/checkpoint/formats/split_rules.h"
+#include "engine/analysis/verify/verify.h"
+#include "engine/models/split_rules.h"
 #include "engine/service/checkpoint_operations.h"
 
 #include <map>

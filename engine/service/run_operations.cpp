@@ -1,6 +1,6 @@
 #include "engine/service/run_operations.h"
 
-#include "engine/runs/launch/examples.h"
+#include "engine/runs/config/examples.h"
 #include "engine/runs/launch/run_plan.h"
 #include "engine/runs/watch/compression.h"
 #include "engine/runs/watch/run_report.h"

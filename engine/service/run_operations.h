@@ -1,7 +1,7 @@
 #pragma once
 
+#include "engine/messages/runs.h"
 #include "engine/service/context.h"
-#include "engine/service/messages/runs.h"
 
 namespace shardscope {
 

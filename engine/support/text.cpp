@@ -11,10 +11,6 @@
 
 namespace shardscope {
 
-std::string_view programVersion() {
-    return SHARDSCOPE_VERSION;
-}
-
 std::string join(const std::vector<std::string>& items, std::string_view separator) {
     std::string text;
     for (std::size_t i = 0; i < items.size(); ++i)

@@ -1,10 +1,10 @@
 #include "engine/training/engine.h"
 
-#include "engine/training/device.h"
-#include "engine/training/divergence.h"
-#include "engine/training/saved_state.h"
-#include "engine/training/seeds.h"
 #include "engine/training/snapshot.h"
+#include "engine/training/state/device.h"
+#include "engine/training/state/divergence.h"
+#include "engine/training/state/saved_state.h"
+#include "engine/training/state/seeds.h"
 
 #include <cmath>
 #include <numeric>

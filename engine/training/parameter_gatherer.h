@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/training/model_state.h"
+#include "engine/training/state/model_state.h"
 
 namespace shardscope::training {
 

@@ -2,7 +2,7 @@
 
 // The learning rate and the loss scale over time, by DeepSpeed's rules.
 
-#include "engine/runs/config.h"
+#include "engine/messages/run_config.h"
 
 namespace shardscope::training {
 

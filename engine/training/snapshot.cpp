@@ -1,14 +1,14 @@
 #include "engine/training/snapshot.h"
 
-#include "engine/checkpoint/execute.h"
-#include "engine/checkpoint/formats/deepspeed/loss_scaler.h"
-#include "engine/checkpoint/formats/deepspeed/names.h"
-#include "engine/checkpoint/formats/model_files.h"
-#include "engine/checkpoint/open.h"
-#include "engine/checkpoint/staging.h"
+#include "engine/conversion/execute.h"
+#include "engine/conversion/staging.h"
+#include "engine/formats/common/model_files.h"
+#include "engine/formats/deepspeed/loss_scaler.h"
+#include "engine/formats/deepspeed/names.h"
+#include "engine/formats/open.h"
 #include "engine/support/text.h"
-#include "engine/training/divergence.h"
-#include "engine/training/side_file.h"
+#include "engine/training/state/divergence.h"
+#include "engine/training/state/side_file.h"
 
 #include <ATen/ops/empty.h>
 
@@ -47,9 +47,9 @@ public:
         layout->state.groups.resize(state.settings.size());
         addTrainable();
         for (const Parameter& parameter : state.frozen)
-            addWhole(add(parameter.name, TensorKind::Frozen, parameter.tensor, parameter.aliases), parameter.tensor);
+            addFull(add(parameter.name, TensorKind::Frozen, parameter.tensor, parameter.aliases), parameter.tensor);
         for (const auto& [name, tensor] : state.buffers)
-            addWhole(add(name, TensorKind::Buffer, tensor, {}), tensor);
+            addFull(add(name, TensorKind::Buffer, tensor, {}), tensor);
     }
 
     const std::shared_ptr<Layout> layout = std::make_shared<Layout>();
@@ -69,10 +69,10 @@ private:
             layout->files.push_back({.name = tensor.name, .stamp = {bytes}, .records = {{0, bytes}}});
             memory.push_back(values);
         }
-        tensor.content(role, dtypeOf(values)).replicas = {{{wholeSlice(tensor.shape), Placement::listed(pieces)}}};
+        tensor.content(role, dtypeOf(values)).replicas = {{{fullSlice(tensor.shape), Placement::listed(pieces)}}};
     }
 
-    void addWhole(Tensor& tensor, const at::Tensor& values) { place(tensor, role::weight, values, 0); }
+    void addFull(Tensor& tensor, const at::Tensor& values) { place(tensor, role::weight, values, 0); }
 
     void addParameter(const Parameter& parameter, const std::string& name) {
         const FlatGroup& group = *parameter.group;

@@ -1,8 +1,8 @@
-#include "engine/checkpoint/containers/pickle.h"
-#include "engine/checkpoint/containers/safetensors_file.h"
-#include "engine/checkpoint/containers/torch_file.h"
-#include "engine/checkpoint/open.h"
-#include "tests/analysis/planting.h"
+#include "engine/containers/pickle.h"
+#include "engine/containers/safetensors_file.h"
+#include "engine/containers/torch_file.h"
+#include "engine/formats/open.h"
+#include "tests/fixtures/planting.h"
 #include "tests/fuzz/targets.h"
 
 #include <sys/stat.h>

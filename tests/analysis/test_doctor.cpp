@@ -1,8 +1,8 @@
-#include "engine/analysis/doctor.h"
-#include "engine/analysis/layers.h"
-#include "engine/checkpoint/layout_index.h"
-#include "engine/checkpoint/open.h"
-#include "tests/analysis/planting.h"
+#include "engine/analysis/doctor/doctor.h"
+#include "engine/analysis/doctor/layers.h"
+#include "engine/formats/open.h"
+#include "engine/layout/layout_index.h"
+#include "tests/fixtures/planting.h"
 
 #include <cmath>
 

@@ -1,7 +1,7 @@
-#include "engine/checkpoint/containers/safetensors_file.h"
+#include "engine/containers/safetensors_file.h"
 #include "engine/runs/launch/resume.h"
 #include "kernels/exponents.h"
-#include "tests/analysis/planting.h"
+#include "tests/fixtures/planting.h"
 
 #include <hwy/targets.h>
 
@@ -77,7 +77,7 @@ private slots:
         const Scratch scratch;
         const fs::path copy = scratch.copy(checkpointCase(name.toStdString()));
         const StatisticsReply moments = ask(StatisticsRequest{refOf(copy), {}, {"exp_avg_sq"}});
-        const SignalStatistics& last = moments.tensors.back();
+        const QuantityStatistics& last = moments.tensors.back();
         plant(copy, last.tensor, "exp_avg_sq", {last.summary.count - 1, last.summary.count},
               [](float) { return INFINITY; });
         const VerifyReply reply = ask(VerifyRequest{refOf(copy), true});

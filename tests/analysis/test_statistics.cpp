@@ -1,8 +1,8 @@
-#include "engine/analysis/probe.h"
-#include "engine/analysis/statistics.h"
-#include "engine/analysis/values.h"
-#include "engine/checkpoint/open.h"
-#include "tests/analysis/planting.h"
+#include "engine/analysis/values/statistics.h"
+#include "engine/analysis/values/tensor_explorer.h"
+#include "engine/analysis/values/values.h"
+#include "engine/formats/open.h"
+#include "tests/fixtures/planting.h"
 
 #include <hwy/targets.h>
 
@@ -127,7 +127,7 @@ private slots:
         MemoryCheckpoint memory(7);
         memory.add("w", {300, 1000}, role::weight, values);
         Task task;
-        const SignalStatistics figures = computeStatistics(memory.layout, nullptr, {.bins = 50}, task).tensors.at(0);
+        const QuantityStatistics figures = computeStatistics(memory.layout, nullptr, {.bins = 50}, task).tensors.at(0);
         QCOMPARE(figures.summary.nans, 1);
         QCOMPARE(figures.summary.zeros, 1);
         QCOMPARE(*figures.firstNonFiniteAt, 70'000);
@@ -187,7 +187,7 @@ private slots:
         values[1234 * 1500 + 77] = NAN;
         MemoryCheckpoint memory(4);
         memory.add("w", {3000, 1500}, role::weight, values);
-        Probe probe(memory.layout, nullptr, {.tensor = "w"});
+        TensorExplorer probe(memory.layout, nullptr, {.tensor = "w"});
         Task task;
         const TileReply tile = drawTile(probe, {.height = 100, .width = 64}, task);
         QVERIFY(tile.exact);
@@ -217,7 +217,7 @@ private slots:
         memory.add("vector", {24}, role::weight, values);
         memory.add("scalar", {}, role::weight, {7});
         const auto highsOf = [&](const char* name, const TileRequest& request) {
-            Probe probe(memory.layout, nullptr, {.tensor = name});
+            TensorExplorer probe(memory.layout, nullptr, {.tensor = name});
             Task task;
             return decoded<float>(drawTile(probe, request, task).highs);
         };
@@ -233,7 +233,7 @@ private slots:
         const Scratch scratch;
         const fs::path original = checkpointCase("3d-bf16-tp2-pp2-dp2");
         const fs::path copy = scratch.copy(original);
-        const SignalRef values{refOf(copy), "2.mlp.dense_4h_to_h.weight", "exp_avg", {}, refOf(original)};
+        const QuantityRef values{refOf(copy), "2.mlp.dense_4h_to_h.weight", "exp_avg", {}, refOf(original)};
         plant(copy, values.tensor, "exp_avg", {200, 201}, [](float) { return 42.0F; });
         const SearchReply found = ask(SearchRequest{values, SearchGoal::Largest});
         QCOMPARE(*found.element, 200);

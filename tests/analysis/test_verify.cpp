@@ -1,9 +1,9 @@
-#include "engine/analysis/checksums.h"
-#include "engine/checkpoint/containers/crc32.h"
-#include "engine/checkpoint/open.h"
+#include "engine/analysis/verify/checksums.h"
+#include "engine/containers/crc32.h"
+#include "engine/formats/open.h"
 #include "engine/support/process.h"
 #include "engine/support/text.h"
-#include "tests/analysis/planting.h"
+#include "tests/fixtures/planting.h"
 
 #include <cmath>
 

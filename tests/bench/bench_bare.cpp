@@ -2,10 +2,10 @@
 // training step. Each rank lists in OUT/RANK.ends when its forward and backward passes ended. A free rank waits for no
 // other; in lockstep they meet after each step, which shows what cores of unequal speed cost any trainer.
 
-#include "engine/runs/events.h"
-#include "engine/runs/run_folder.h"
-#include "engine/training/device.h"
+#include "engine/messages/events.h"
+#include "engine/runs/folder/run_folder.h"
 #include "engine/training/models/language_model.h"
+#include "engine/training/state/device.h"
 
 #include <ATen/ops/randint.h>
 #include <torch/nn/module.h>

@@ -1,8 +1,8 @@
 // bench_console: attaches the real window to a run of a million steps, zooms all the way in and out, and prints CPU
 // seconds as JSON. A busy machine does not inflate those.
 
-#include "tests/runs/run_fixtures.h"
-#include "tests/window/driver.h"
+#include "tests/fixtures/run_fixtures.h"
+#include "tests/views/driver.h"
 #include "views/common/theme.h"
 #include "views/console/step_chart.h"
 

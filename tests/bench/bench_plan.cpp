@@ -1,6 +1,6 @@
 // bench_plan STAGE: plans a Llama of 405B parameters from 1,024 ranks to 768, from metadata alone.
 
-#include "engine/checkpoint/plan.h"
+#include "engine/conversion/plan.h"
 #include "engine/support/text.h"
 
 using namespace shardscope;
@@ -19,7 +19,7 @@ Layout llama405b() {
             Tensor{.name = name + ".weight", .kind = TensorKind::Trainable, .shape = shape, .group = 0});
         for (const std::string_view name : {role::weight, role::master, role::expAvg, role::expAvgSq})
             tensor.content(name, name == role::weight ? DType::BF16 : DType::F32).replicas = {
-                {{wholeSlice(shape), Placement::whole(elementsOf(shape), {})}}};
+                {{fullSlice(shape), Placement::single(elementsOf(shape), {})}}};
     };
     add("embed_tokens", {vocabulary, width});
     for (int layer = 0; layer < 126; ++layer)

@@ -1,7 +1,7 @@
 // bench_window PATH VIEW: opens the real window on a checkpoint, works it, and prints what it measured as JSON.
 // Each time is given by the clock and as CPU time, which a busy machine does not inflate.
 
-#include "tests/window/driver.h"
+#include "tests/views/driver.h"
 #include "views/common/theme.h"
 #include "views/inspector/heatmap.h"
 #include "views/inspector/shard_map.h"
@@ -90,15 +90,15 @@ Figures measure(const fs::path& path, const QString& view, const Times& start) {
     Figures figures;
     Driver driver;
     std::string doing = "opening";
-    QTimer pulse;
-    QObject::connect(&pulse, &QTimer::timeout, [&, last = Times::now()]() mutable {
+    QTimer heartbeat;
+    QObject::connect(&heartbeat, &QTimer::timeout, [&, last = Times::now()]() mutable {
         const Times gap = Times::now().since(last);
         last = Times::now();
         if (gap.cpu > figures.longestStall.cpu)
             figures.stalledIn = doing;
         figures.longestStall.reach(gap);
     });
-    pulse.start(1);
+    heartbeat.start(1);
     driver.window.workspace().open(path, view);
     driver.waitFor([&] { return driver.window.currentPage()->objectName() == view; }, "the view");
     if (view == "tensor") {

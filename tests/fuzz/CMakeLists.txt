@@ -1,6 +1,6 @@
-shardscope_library(shardscope_fuzz_targets LAYER app
+shardscope_library(shardscope_fuzz_targets
   SOURCES checkpoint_targets.cpp parser_targets.cpp
-  PUBLIC shardscope_analysis shardscope_frames shardscope_runs)
+  PUBLIC shardscope_runs)
 target_compile_definitions(shardscope_fuzz_targets PRIVATE SHARDSCOPE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 if(SHARDSCOPE_SANITIZERS MATCHES fuzzer)

@@ -1,8 +1,8 @@
-#include "engine/analysis/damage.h"
-#include "engine/analysis/doctor.h"
-#include "engine/checkpoint/containers/zip.h"
-#include "engine/checkpoint/open.h"
-#include "engine/checkpoint/plan.h"
+#include "engine/analysis/doctor/doctor.h"
+#include "engine/analysis/values/damage.h"
+#include "engine/containers/zip.h"
+#include "engine/conversion/plan.h"
+#include "engine/formats/open.h"
 #include "tests/fuzz/targets.h"
 
 #include <unistd.h>

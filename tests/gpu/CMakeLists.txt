@@ -1,13 +1,13 @@
 if(SHARDSCOPE_TESTS)
-  shardscope_library(shardscope_simulated_gpu LAYER app SOURCES simulated_gpu.cpp)
+  shardscope_library(shardscope_simulated_gpu SOURCES simulated_gpu.cpp)
   target_compile_options(shardscope_simulated_gpu PRIVATE
     -O0 -ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error)
-  shardscope_test(test_without_gpu SOURCES test_without_gpu.cpp
+  shardscope_tests(test_without_gpu.cpp
     LIBRARIES shardscope_device_collectives shardscope_memory_advice shardscope_pass_cases shardscope_simulated_gpu
     PROGRAMS shardscope-worker)
 else()
   # tests/gpu/run has no Qt, and so builds these helpers of the other tests by itself.
-  shardscope_library(shardscope_pass_cases LAYER app SOURCES ../kernels/pass_cases.cpp PUBLIC shardscope_optimizer_kernels)
+  shardscope_library(shardscope_pass_cases SOURCES ../kernels/pass_cases.cpp PUBLIC shardscope_optimizer_kernels)
   shardscope_program(training_probe SOURCES ../training/training_probe.cpp LIBRARIES shardscope_training)
   shardscope_uses_training(training_probe)
   set_target_properties(training_probe PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

@@ -5,9 +5,9 @@
 #include "engine/support/text.h"
 #include "engine/training/collectives/device_monitor.h"
 #include "engine/training/collectives/device_plan.h"
+#include "tests/fixtures/testing.h"
 #include "tests/gpu/simulated_gpu.h"
 #include "tests/kernels/pass_cases.h"
-#include "tests/support/testing.h"
 
 #include <sys/mman.h>
 

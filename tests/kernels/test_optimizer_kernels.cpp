@@ -1,5 +1,5 @@
+#include "tests/fixtures/testing.h"
 #include "tests/kernels/pass_cases.h"
-#include "tests/support/testing.h"
 
 #include <hwy/targets.h>
 

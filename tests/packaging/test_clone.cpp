@@ -1,6 +1,6 @@
 // Builds and installs a clone of the last commit, as a user would, and runs what was installed once the clone is gone.
 
-#include "tests/packaging/shell_steps.h"
+#include "tests/fixtures/shell_steps.h"
 
 using namespace shardscope;
 using namespace shardscope::testing;

@@ -2,7 +2,7 @@
 // checkout, the build folder and the PyTorch that they were built with are hidden meanwhile.
 
 #include "engine/support/text.h"
-#include "tests/packaging/shell_steps.h"
+#include "tests/fixtures/shell_steps.h"
 
 #include <QRegularExpression>
 

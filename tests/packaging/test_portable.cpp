@@ -1,6 +1,6 @@
 // The portable copy, run by an ordinary user on a system that has BusyBox and not even a C library.
 
-#include "tests/packaging/shell_steps.h"
+#include "tests/fixtures/shell_steps.h"
 
 using namespace shardscope;
 using namespace shardscope::testing;

@@ -1,7 +1,7 @@
 // What the program says of itself: its version, its man page and its completions.
 
 #include "engine/support/text.h"
-#include "tests/packaging/shell_steps.h"
+#include "tests/fixtures/shell_steps.h"
 
 #include <QRegularExpression>
 

@@ -1,10 +1,10 @@
 // Training and converting across hosts and under Slurm. It needs root: it moves into namespaces of its own, makes a
 // second host there, and starts Slurm's daemons, so nothing that it does can be reached from outside.
 
-#include "engine/runs/rank_reporter.h"
+#include "engine/runs/folder/rank_reporter.h"
 #include "engine/support/text.h"
-#include "tests/runs/run_fixtures.h"
-#include "tests/support/conversions.h"
+#include "tests/fixtures/conversions.h"
+#include "tests/fixtures/run_fixtures.h"
 
 #include <QTemporaryDir>
 
@@ -174,7 +174,7 @@ private slots:
         QCOMPARE(running["rank_status"].array().at(1)["host"].string(), "node-b");
         const Index saved = runShardscope({"save", m_run, "--json"}).json()["step"].integer();
 
-        ProcessId remote = readPulse(RunFolder(m_run).pulseFile(1, 1)).value().process;
+        ProcessId remote = readHeartbeat(RunFolder(m_run).heartbeatFile(1, 1)).value().process;
         remote.host = hostName();
         onSecondHost("ip link set wire down");
         const Json failed = statusWhen([](const Json&) { return false; });

@@ -1,9 +1,9 @@
 // The commands, with real ranks.
 
-#include "engine/runs/rank_reporter.h"
+#include "engine/runs/folder/rank_reporter.h"
 #include "engine/runs/watch/run_report.h"
 #include "engine/support/text.h"
-#include "tests/runs/run_fixtures.h"
+#include "tests/fixtures/run_fixtures.h"
 
 #include <csignal>
 
@@ -41,7 +41,9 @@ class TestLaunch : public QObject {
         return waitFor([&] { return statusOfRun(m_run)["step"].integer() >= step; });
     }
 
-    ProcessId processOfRank(int rank) const { return readPulse(RunFolder(m_run).pulseFile(1, rank)).value().process; }
+    ProcessId processOfRank(int rank) const {
+        return readHeartbeat(RunFolder(m_run).heartbeatFile(1, rank)).value().process;
+    }
 
     Index stepOfNewestCheckpoint() const { return runShardscope({"latest", m_run, "--json"}).json()["step"].integer(); }
 

@@ -1,15 +1,15 @@
 // All that happens before launch: configs, their checks, and the predictions.
 
-#include "engine/runs/config_document.h"
-#include "engine/runs/config_reader.h"
-#include "engine/runs/config_text.h"
-#include "engine/runs/launch/examples.h"
-#include "engine/runs/launch/mpirun.h"
-#include "engine/runs/launch/prediction.h"
+#include "engine/runs/config/config_document.h"
+#include "engine/runs/config/config_reader.h"
+#include "engine/runs/config/examples.h"
+#include "engine/runs/config/prediction.h"
 #include "engine/runs/launch/preflight.h"
-#include "engine/runs/launch/slurm.h"
+#include "engine/runs/launchers/mpirun.h"
+#include "engine/runs/launchers/slurm.h"
+#include "engine/support/json_edit.h"
 #include "engine/support/text.h"
-#include "tests/runs/run_fixtures.h"
+#include "tests/fixtures/run_fixtures.h"
 
 using namespace shardscope;
 using namespace shardscope::testing;

@@ -1,12 +1,12 @@
 // What a run reads besides its config: data files, and a model's config.json and weights.
 
-#include "engine/checkpoint/containers/safetensors_file.h"
-#include "engine/runs/config_reader.h"
+#include "engine/containers/safetensors_file.h"
+#include "engine/runs/config/config_reader.h"
+#include "engine/runs/config/model_shapes.h"
 #include "engine/runs/launch/model_match.h"
 #include "engine/runs/launch/preflight.h"
-#include "engine/runs/model_shapes.h"
 #include "engine/support/text.h"
-#include "tests/runs/run_fixtures.h"
+#include "tests/fixtures/run_fixtures.h"
 
 #include <map>
 

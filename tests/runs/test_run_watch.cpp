@@ -1,11 +1,11 @@
 // Reading runs: events, histories, status, the watchdog, and other trainers' folders.
 
-#include "engine/checkpoint/open.h"
-#include "engine/runs/launch/watchdog.h"
+#include "engine/formats/open.h"
 #include "engine/runs/watch/compression.h"
 #include "engine/runs/watch/run_report.h"
 #include "engine/runs/watch/tensorboard.h"
-#include "tests/runs/run_fixtures.h"
+#include "engine/runs/watch/watchdog.h"
+#include "tests/fixtures/run_fixtures.h"
 
 #include <cmath>
 #include <random>
@@ -33,19 +33,19 @@ std::string logOf(const RunReport& report) {
 }
 
 /// Lets `seconds` pass, in which the ranks of `beating` live but none progresses.
-std::optional<RunOutcome> idle(Watchdog& watchdog, Pulses& pulses, int seconds,
+std::optional<RunOutcome> idle(Watchdog& watchdog, Heartbeats& heartbeats, int seconds,
                                const std::vector<std::size_t>& beating) {
     for (int second = 0; second < seconds; ++second) {
         for (const std::size_t rank : beating)
-            ++pulses[rank]->beats;
-        if (std::optional<RunOutcome> outcome = watchdog.observe(pulses, 1))
+            ++heartbeats[rank]->beats;
+        if (std::optional<RunOutcome> outcome = watchdog.observe(heartbeats, 1))
             return outcome;
     }
     return std::nullopt;
 }
 
-Pulses waitingRanks() {
-    return Pulses(3, Pulse{{"node"}, 7, "backward", "all_reduce", 40, true});
+Heartbeats waitingRanks() {
+    return Heartbeats(3, Heartbeat{{"node"}, 7, "backward", "all_reduce", 40, true});
 }
 
 } // namespace
@@ -165,12 +165,12 @@ private slots:
 
     void watchdogNamesTheRankThatOthersWaitFor() {
         Watchdog watchdog(3, 100);
-        Pulses pulses = waitingRanks();
-        pulses[1] = Pulse{{"slow"}, 7, "forward", "all_gather", 39, false};
-        QVERIFY(!idle(watchdog, pulses, 90, {0, 1, 2}));
-        ++pulses[1]->progress;
-        QVERIFY(!idle(watchdog, pulses, 90, {0, 1, 2}));
-        const std::optional<RunOutcome> outcome = idle(watchdog, pulses, 20, {0, 1, 2});
+        Heartbeats heartbeats = waitingRanks();
+        heartbeats[1] = Heartbeat{{"slow"}, 7, "forward", "all_gather", 39, false};
+        QVERIFY(!idle(watchdog, heartbeats, 90, {0, 1, 2}));
+        ++heartbeats[1]->progress;
+        QVERIFY(!idle(watchdog, heartbeats, 90, {0, 1, 2}));
+        const std::optional<RunOutcome> outcome = idle(watchdog, heartbeats, 20, {0, 1, 2});
         QVERIFY(outcome);
         VERIFY_CONTAINS(outcome->message, "rank 1 on slow stalled in forward at step 7");
         QVERIFY(outcome->ranks[1].blamed && !outcome->ranks[0].blamed);
@@ -179,21 +179,23 @@ private slots:
 
     void watchdogNamesASilentRankSooner() {
         Watchdog watchdog(3, 600);
-        Pulses pulses = waitingRanks();
-        VERIFY_CONTAINS(idle(watchdog, pulses, 65, {0, 1}).value().message, "rank 2 on node stalled: no sign of life");
+        Heartbeats heartbeats = waitingRanks();
+        VERIFY_CONTAINS(idle(watchdog, heartbeats, 65, {0, 1}).value().message,
+                        "rank 2 on node stalled: no sign of life");
     }
 
     void watchdogBlamesNoRankForTheNetwork() {
         Watchdog watchdog(3, 10);
-        Pulses pulses = waitingRanks();
-        VERIFY_CONTAINS(idle(watchdog, pulses, 15, {0, 1, 2}).value().message, "all ranks have waited in all_reduce");
+        Heartbeats heartbeats = waitingRanks();
+        VERIFY_CONTAINS(idle(watchdog, heartbeats, 15, {0, 1, 2}).value().message,
+                        "all ranks have waited in all_reduce");
     }
 
     void watchdogAllowsForASlowStart() {
         Watchdog watchdog(3, 1);
-        Pulses pulses{Pulse(), std::nullopt, Pulse()};
-        QVERIFY(!idle(watchdog, pulses, 100, {0, 2}));
-        VERIFY_CONTAINS(idle(watchdog, pulses, 30, {0, 2}).value().message, "rank 1 did not start");
+        Heartbeats heartbeats{Heartbeat(), std::nullopt, Heartbeat()};
+        QVERIFY(!idle(watchdog, heartbeats, 100, {0, 2}));
+        VERIFY_CONTAINS(idle(watchdog, heartbeats, 30, {0, 2}).value().message, "rank 1 did not start");
     }
 
     void reportsOnCompression() {

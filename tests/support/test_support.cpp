@@ -2,7 +2,7 @@
 #include "engine/support/printable.h"
 #include "engine/support/task.h"
 #include "engine/support/text.h"
-#include "tests/support/testing.h"
+#include "tests/fixtures/testing.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>

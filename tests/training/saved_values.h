@@ -1,7 +1,7 @@
 #pragma once
 
-#include "engine/checkpoint/open.h"
-#include "engine/checkpoint/tensor_reader.h"
+#include "engine/formats/open.h"
+#include "engine/layout/tensor_reader.h"
 
 #include <cmath>
 #include <map>

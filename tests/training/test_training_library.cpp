@@ -1,7 +1,7 @@
 #include "app/worker/token_file.h"
 #include "engine/support/process.h"
 #include "engine/support/text.h"
-#include "tests/support/testing.h"
+#include "tests/fixtures/testing.h"
 #include "tests/training/saved_values.h"
 
 #include <numeric>
@@ -133,8 +133,8 @@ private slots:
         const Scratch scratch;
         const std::vector<std::string> lines =
             split(trimmed(onRanks(2, "examples/own_module", {scratch.path()})), '\n');
-        const auto lossIn = [](const std::string& line) { return std::stod(line.substr(line.rfind(' '))); };
-        QVERIFY(lossIn(lines.back()) < lossIn(lines.front()) / 20);
+        const auto damageIn = [](const std::string& line) { return std::stod(line.substr(line.rfind(' '))); };
+        QVERIFY(damageIn(lines.back()) < damageIn(lines.front()) / 20);
         const Layout saved = openCheckpoint(scratch.path());
         QCOMPARE(saved.topology.zeroStage, 3);
         QCOMPARE(saved.find("second.up.weight")->shape, (Shape{32, 4}));

@@ -1,6 +1,6 @@
 // Whole runs of tiny models through `shardscope train`. tests/interop/test_training.py compares them with PyTorch.
 
-#include "engine/runs/rank_reporter.h"
+#include "engine/runs/folder/rank_reporter.h"
 #include "tests/training/tiny_run.h"
 
 #include <csignal>
@@ -205,7 +205,7 @@ private slots:
         const Run run({"steps=100000", "zero_optimization.stage=2"});
         auto outcome = std::async(std::launch::async, [&] { return run.attempt(2); });
         QTRY_VERIFY_WITH_TIMEOUT(!run.events<StepEvent>(1).empty(), 120'000);
-        ::kill(static_cast<pid_t>(readPulse(run.folder().pulseFile(1, 1))->process.pid), SIGTERM);
+        ::kill(static_cast<pid_t>(readHeartbeat(run.folder().heartbeatFile(1, 1))->process.pid), SIGTERM);
         QCOMPARE(outcome.get().status, 0);
         const EndEvent end = run.events<EndEvent>().at(0);
         QCOMPARE(end.state, RunState::Stopped);

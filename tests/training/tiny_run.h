@@ -1,8 +1,8 @@
 #pragma once
 
-#include "engine/runs/run_folder.h"
+#include "engine/runs/folder/run_folder.h"
 #include "engine/support/text.h"
-#include "tests/support/testing.h"
+#include "tests/fixtures/testing.h"
 #include "tests/training/saved_values.h"
 
 #include <numeric>

@@ -7,8 +7,8 @@
 //
 // DEVICE is cpu, or for GPUs the back end: nccl or mpi.
 
-#include "engine/checkpoint/containers/safetensors_file.h"
-#include "engine/runs/config_reader.h"
+#include "engine/containers/safetensors_file.h"
+#include "engine/runs/config/config_reader.h"
 #include "engine/support/text.h"
 #include "engine/training/collectives/mpi_transport.h"
 #include "engine/training/engine.h"

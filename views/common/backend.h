@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/service/serve/frame.h"
+#include "engine/messages/frame.h"
 
 #include <QObject>
 #include <QPointer>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/service/messages/jobs.h"
+#include "engine/messages/jobs.h"
 #include "views/common/backend.h"
 
 #include <QTimer>

@@ -7,7 +7,7 @@
 
 namespace shardscope {
 
-/// One view of the window. To add one, derive from this and name it in app/gui/pages.cpp.
+/// One view of the window. To add one, derive from this and name it in app/gui/window/pages.cpp.
 class Page : public QWidget {
     Q_OBJECT
 public:

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/runs/slurm_options.h"
+#include "engine/messages/slurm_options.h"
 #include "views/common/paths.h"
 
 #include <functional>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/service/messages/maps.h"
+#include "engine/messages/maps.h"
 
 #include <QObject>
 

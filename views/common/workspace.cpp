@@ -1,7 +1,7 @@
 #include "views/common/workspace.h"
 
-#include "engine/service/messages/planned_run.h"
-#include "engine/service/messages/runs.h"
+#include "engine/messages/planned_run.h"
+#include "engine/messages/runs.h"
 #include "views/common/remote.h"
 #include "views/common/widgets.h"
 

@@ -82,7 +82,7 @@ int BarChart::shownRows() const {
     return fitting >= std::ssize(m_rows) ? static_cast<int>(m_rows.size()) : fitting - 1;
 }
 
-QString BarChart::noteOf(const Row& row) const {
+QString BarChart::ownMetadataOf(const Row& row) const {
     return row.note.isEmpty() ? m_format(sumOf(row)) : row.note;
 }
 
@@ -102,7 +102,7 @@ void BarChart::paintEvent(QPaintEvent*) {
     for (const Row& row : shown) {
         longest = std::max(longest, sumOf(row));
         labelWidth = std::max(labelWidth, metrics.horizontalAdvance(row.label) + 8);
-        noteWidth = std::max(noteWidth, metrics.horizontalAdvance(noteOf(row)) + 8);
+        noteWidth = std::max(noteWidth, metrics.horizontalAdvance(ownMetadataOf(row)) + 8);
     }
     const int line = rowHeight();
     for (const Row& row : shown) {
@@ -110,7 +110,7 @@ void BarChart::paintEvent(QPaintEvent*) {
         painter.setFont(smallFont(row.emphasized));
         painter.setPen(row.pale ? theme().muted : theme().text);
         painter.drawText(area, Qt::AlignVCenter, row.label);
-        painter.drawText(area, Qt::AlignVCenter | Qt::AlignRight, noteOf(row));
+        painter.drawText(area, Qt::AlignVCenter | Qt::AlignRight, ownMetadataOf(row));
         painter.setPen(Qt::NoPen);
         double x = labelWidth;
         for (int part = 0; const double value : row.values) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/service/messages/runs.h"
+#include "engine/messages/runs.h"
 
 #include <QWidget>
 
@@ -37,7 +37,7 @@ private:
     int drawKey(QPainter* painter) const;
     int rowHeight() const;
     int shownRows() const;
-    QString noteOf(const Row& row) const;
+    QString ownMetadataOf(const Row& row) const;
 
     Format m_format;
     QStringList m_parts;

@@ -1,7 +1,7 @@
 #include "views/console/config_form.h"
 
-#include "engine/runs/config.h"
-#include "engine/runs/config_text.h"
+#include "engine/messages/run_config.h"
+#include "engine/support/json_edit.h"
 #include "engine/support/text.h"
 #include "views/common/paths.h"
 #include "views/common/theme.h"

@@ -1,6 +1,6 @@
-#include "engine/runs/config_text.h"
-#include "engine/service/messages/planned_run.h"
+#include "engine/messages/planned_run.h"
 #include "engine/support/byte_order_mark.h"
+#include "engine/support/json_edit.h"
 #include "engine/support/text.h"
 #include "views/common/place_fields.h"
 #include "views/common/theme.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/service/messages/runs.h"
+#include "engine/messages/runs.h"
 #include "views/common/backend.h"
 #include "views/common/widgets.h"
 

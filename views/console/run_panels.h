@@ -2,7 +2,7 @@
 
 // The parts of the run view that are not plots over the steps.
 
-#include "engine/service/messages/runs.h"
+#include "engine/messages/runs.h"
 #include "views/common/table.h"
 
 #include <QTabWidget>

@@ -2,7 +2,7 @@
 
 // Plots over a run's steps, which share one axis. This header includes QCustomPlot.
 
-#include "engine/service/messages/runs.h"
+#include "engine/messages/runs.h"
 #include "views/common/plot.h"
 #include "views/common/widgets.h"
 

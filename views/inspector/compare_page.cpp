@@ -1,4 +1,4 @@
-#include "engine/service/messages/analysis.h"
+#include "engine/messages/analysis.h"
 #include "engine/support/text.h"
 #include "views/common/paths.h"
 #include "views/common/table.h"

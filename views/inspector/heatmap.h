@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/service/messages/tensor.h"
+#include "engine/messages/tensor.h"
 #include "views/common/zoom_view.h"
 
 #include <QImage>

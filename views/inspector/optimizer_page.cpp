@@ -1,4 +1,4 @@
-#include "engine/service/messages/analysis.h"
+#include "engine/messages/analysis.h"
 #include "views/common/plot.h"
 #include "views/common/table.h"
 #include "views/common/theme.h"

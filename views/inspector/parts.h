@@ -2,7 +2,7 @@
 
 // Words, colours and small widgets that several views of a checkpoint share.
 
-#include "engine/service/messages/maps.h"
+#include "engine/messages/maps.h"
 #include "views/common/widgets.h"
 
 #include <QScrollArea>

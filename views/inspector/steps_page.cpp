@@ -1,4 +1,4 @@
-#include "engine/service/messages/analysis.h"
+#include "engine/messages/analysis.h"
 #include "views/common/table.h"
 #include "views/inspector/inspector.h"
 #include "views/inspector/parts.h"

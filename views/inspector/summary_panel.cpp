@@ -1,5 +1,5 @@
-#include "engine/service/messages/analysis.h"
-#include "engine/service/messages/planned_run.h"
+#include "engine/messages/analysis.h"
+#include "engine/messages/planned_run.h"
 #include "views/common/theme.h"
 #include "views/inspector/inspector.h"
 #include "views/inspector/parts.h"

@@ -82,8 +82,8 @@ private:
 
     /// Empty while it loads.
     std::optional<TensorPiecesReply> m_tensor;
-    SignalRef m_values;
-    std::optional<SignalStatistics> m_statistics;
+    QuantityRef m_values;
+    std::optional<QuantityStatistics> m_statistics;
     std::optional<std::pair<double, double>> m_range;
     PickReply m_pick;
     bool m_previewing = false;
@@ -245,7 +245,7 @@ void TensorPage::chooseValues() {
         return;
     m_signal->setCurrentText(qt(m_tensor->tensor.source));
     m_signal->setCurrentText(qt(selection().role()));
-    SignalRef values{selection().checkpoint(), selection().tensor(), m_tensor->signalNames[m_signal->currentIndex()]};
+    QuantityRef values{selection().checkpoint(), selection().tensor(), m_tensor->signalNames[m_signal->currentIndex()]};
     const auto role = std::ranges::find(m_tensor->tensor.roles, values.signal, &RoleInfo::role);
     const bool stored = role != m_tensor->tensor.roles.end();
     const QSignalBlocker quiet(m_replica);
@@ -257,9 +257,9 @@ void TensorPage::chooseValues() {
     if (m_difference->isChecked())
         values.baseline = selection().baseline();
     m_mapCard->setNote(shapeText(shape()) + "  ·  " +
-                       (stored                                 ? qt(role->dtype)
-                        : values.signal == signal_name::update ? "exp_avg / (√exp_avg_sq + eps)"
-                                                               : tr("the master minus its 16-bit copy")));
+                       (stored                                   ? qt(role->dtype)
+                        : values.signal == quantity_name::update ? "exp_avg / (√exp_avg_sq + eps)"
+                                                                 : tr("the master minus its 16-bit copy")));
     if (std::exchange(m_values, values) == values)
         return;
     m_range.reset();

@@ -11,5 +11,5 @@
 // The interface is openCheckpoint, listCheckpoints, requireWhole, SourceFiles, TensorReader, Error, and the names,
 // shapes, roles, step and findings of a Layout. How a Layout records where the bytes lie may change.
 
-#include "engine/checkpoint/open.h"
-#include "engine/checkpoint/tensor_reader.h"
+#include "engine/formats/open.h"
+#include "engine/layout/tensor_reader.h"

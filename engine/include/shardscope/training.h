@@ -5,6 +5,6 @@
 // The interface is RunConfig, and Cluster, Engine, Block and requireRepeatableKernels in shardscope::training. What
 // Engine::state(), optimizer() and snapshot() return may change.
 
-#include "engine/training/block.h"
-#include "engine/training/device.h"
 #include "engine/training/engine.h"
+#include "engine/training/state/block.h"
+#include "engine/training/state/device.h"

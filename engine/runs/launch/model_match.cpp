@@ -1,10 +1,10 @@
 #include "engine/runs/launch/model_match.h"
 
-#include "engine/checkpoint/layout_index.h"
-#include "engine/checkpoint/open.h"
-#include "engine/checkpoint/tensor_reader.h"
-#include "engine/runs/config_reader.h"
-#include "engine/runs/model_shapes.h"
+#include "engine/formats/open.h"
+#include "engine/layout/layout_index.h"
+#include "engine/layout/tensor_reader.h"
+#include "engine/runs/config/config_reader.h"
+#include "engine/runs/config/model_shapes.h"
 #include "engine/support/text.h"
 
 #include <algorithm>

@@ -3,8 +3,8 @@
 // Whether stored weights are those of the config's model. Shapes do not prove it: heads, activations and rotations have
 // none of their own.
 
-#include "engine/checkpoint/layout.h"
-#include "engine/runs/config.h"
+#include "engine/layout/layout.h"
+#include "engine/messages/run_config.h"
 
 namespace shardscope {
 

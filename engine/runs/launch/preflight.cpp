@@ -1,7 +1,7 @@
 #include "engine/runs/launch/preflight.h"
 
-#include "engine/runs/installed_worker.h"
-#include "engine/runs/launch/mpirun.h"
+#include "engine/runs/folder/installed_worker.h"
+#include "engine/runs/launchers/mpirun.h"
 #include "engine/support/text.h"
 
 #include <sys/sysinfo.h>

@@ -2,8 +2,8 @@
 
 // What is checked before launch, beyond the config itself. Each check adds its findings.
 
-#include "engine/runs/device_report.h"
-#include "engine/service/messages/runs.h"
+#include "engine/messages/device_report.h"
+#include "engine/messages/runs.h"
 
 namespace shardscope {
 

@@ -1,10 +1,10 @@
 #include "engine/runs/launch/resume.h"
 
-#include "engine/analysis/latest.h"
-#include "engine/analysis/non_finite.h"
-#include "engine/checkpoint/formats/deepspeed/foreign_files.h"
-#include "engine/checkpoint/open.h"
-#include "engine/runs/config_document.h"
+#include "engine/analysis/verify/latest.h"
+#include "engine/analysis/verify/non_finite.h"
+#include "engine/formats/deepspeed/foreign_files.h"
+#include "engine/formats/open.h"
+#include "engine/runs/config/config_document.h"
 #include "engine/runs/launch/model_match.h"
 #include "engine/support/text.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/runs/run_folder.h"
+#include "engine/runs/folder/run_folder.h"
 
 namespace shardscope {
 

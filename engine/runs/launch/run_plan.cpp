@@ -1,13 +1,13 @@
 #include "engine/runs/launch/run_plan.h"
 
-#include "engine/runs/config_document.h"
-#include "engine/runs/config_reader.h"
+#include "engine/runs/config/config_document.h"
+#include "engine/runs/config/config_reader.h"
+#include "engine/runs/config/prediction.h"
 #include "engine/runs/launch/model_match.h"
-#include "engine/runs/launch/mpirun.h"
-#include "engine/runs/launch/prediction.h"
 #include "engine/runs/launch/preflight.h"
 #include "engine/runs/launch/resume.h"
-#include "engine/runs/launch/slurm.h"
+#include "engine/runs/launchers/mpirun.h"
+#include "engine/runs/launchers/slurm.h"
 #include "engine/runs/watch/status.h"
 #include "engine/support/text.h"
 
@@ -245,15 +245,6 @@ void launchDetached(const RunFolder& run, const Attempt& attempt) {
         writeOutcome(run, attempt.number, {.state = RunState::Failed, .message = error.what()});
         throw;
     }
-}
-
-RunSpec specToResume(const RunFolder& run, const Attempt& last) {
-    return {.out = run.path().string(),
-            .ranks = last.ranks,
-            .device = last.device,
-            .resume = "",
-            .hostfile = last.hostfile,
-            .slurm = last.slurm};
 }
 
 } // namespace shardscope

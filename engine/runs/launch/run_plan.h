@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/service/messages/runs.h"
+#include "engine/messages/runs.h"
 
 namespace shardscope {
 
@@ -12,8 +12,5 @@ Attempt addAttempt(const RunSpec& spec, const RunPlan& plan);
 
 /// Hands the attempt to a supervisor that outlives this process: a Slurm job, or a process here.
 void launchDetached(const RunFolder& run, const Attempt& attempt);
-
-/// Starts the run again as its last attempt was started.
-RunSpec specToResume(const RunFolder& run, const Attempt& last);
 
 } // namespace shardscope

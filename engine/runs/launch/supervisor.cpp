@@ -1,11 +1,11 @@
 #include "engine/runs/launch/supervisor.h"
 
-#include "engine/runs/launch/mpirun.h"
+#include "engine/runs/folder/event_file.h"
 #include "engine/runs/launch/run_plan.h"
-#include "engine/runs/launch/slurm.h"
-#include "engine/runs/launch/watchdog.h"
-#include "engine/runs/watch/event_file.h"
+#include "engine/runs/launchers/mpirun.h"
+#include "engine/runs/launchers/slurm.h"
 #include "engine/runs/watch/tensorboard.h"
+#include "engine/runs/watch/watchdog.h"
 #include "engine/support/text.h"
 
 #include <algorithm>
@@ -70,7 +70,7 @@ public:
         const std::chrono::milliseconds interval(std::max(100, 2 * m_attempt.ranks));
         for (auto last = Clock::now();;) {
             const std::optional<ExitStatus> exit = m_mpirun.waitFor(interval);
-            m_pulses = readPulses(m_run, m_attempt);
+            m_heartbeats = readHeartbeats(m_run, m_attempt);
             mirrorEvents();
             if (onTick)
                 onTick();
@@ -89,7 +89,7 @@ private:
         if (interrupts > 1 || m_run.takeRequest(m_attempt.number, RunRequest::Kill))
             return RunOutcome{.state = RunState::Stopped,
                               .message = "killed on request, without saving",
-                              .ranks = rankStatusOf(m_pulses)};
+                              .ranks = rankStatusOf(m_heartbeats)};
         if (lastSignal != 0 && !std::exchange(m_askedToStop, true))
             requestStop(m_run, m_attempt.number);
         if (m_sinceTouch += seconds; m_sinceTouch > 5) {
@@ -98,14 +98,15 @@ private:
             fs::last_write_time(m_run.supervisorFile(m_attempt.number), fs::file_time_type::clock::now(), ignored);
         }
         if (m_firstDead.empty())
-            for (int rank = 0; const std::optional<Pulse>& pulse : m_pulses) {
-                if (pulse && livenessOf(pulse->process) == Liveness::Gone && !endOf(m_run, m_attempt.number, rank))
+            for (int rank = 0; const std::optional<Heartbeat>& heartbeat : m_heartbeats) {
+                if (heartbeat && livenessOf(heartbeat->process) == Liveness::Gone &&
+                    !endOf(m_run, m_attempt.number, rank))
                     m_firstDead.push_back(rank);
                 ++rank;
             }
-        std::optional<RunOutcome> stall = m_watchdog.observe(m_pulses, seconds);
+        std::optional<RunOutcome> stall = m_watchdog.observe(m_heartbeats, seconds);
         // The dead are silent too, and mpirun may hang while it clears up after them.
-        if (stall && (!m_firstDead.empty() || outcomeFromEvents(m_run, m_attempt, m_pulses)))
+        if (stall && (!m_firstDead.empty() || outcomeFromEvents(m_run, m_attempt, m_heartbeats)))
             return judge(std::nullopt);
         return stall;
     }
@@ -113,31 +114,31 @@ private:
     RunOutcome judge(const std::optional<ExitStatus>& exit) const {
         const std::string output = tailOfFile(m_run.outputFile(m_attempt.number), 64 << 10);
         const MpirunComplaint complaint = readComplaint(output);
-        const std::optional<RunOutcome> reported = outcomeFromEvents(m_run, m_attempt, m_pulses);
+        const std::optional<RunOutcome> reported = outcomeFromEvents(m_run, m_attempt, m_heartbeats);
         if (reported && reported->state != RunState::Failed)
             return *reported;
         if (!complaint.lostHost.empty()) {
             std::vector<int> lost;
             const auto shortName = [](const std::string& host) { return host.substr(0, host.find('.')); };
-            for (const RankStatus& rank : rankStatusOf(m_pulses))
+            for (const RankStatus& rank : rankStatusOf(m_heartbeats))
                 if (shortName(rank.host) == shortName(complaint.lostHost))
                     lost.push_back(rank.rank);
-            return blame(m_pulses, lost, fmt::format("was lost: {} no longer answers", complaint.lostHost));
+            return blame(m_heartbeats, lost, fmt::format("was lost: {} no longer answers", complaint.lostHost));
         }
         // Ranks that lose a peer may fail in turn, so one that was killed without a word comes first.
         if (const std::optional<int> rank = complaint.killedRank;
             rank && *rank < m_attempt.ranks && !endOf(m_run, m_attempt.number, *rank)) {
             const bool outOfMemory = complaint.signal.starts_with("9 ");
             return blame(
-                m_pulses, {*rank},
+                m_heartbeats, {*rank},
                 fmt::format("died: killed by signal {}{}", complaint.signal,
                             outOfMemory ? ", which is also how the kernel ends a process when memory runs out" : ""));
         }
         if (reported)
             return *reported;
         if (!m_firstDead.empty())
-            return blame(m_pulses, m_firstDead, "died" + lastWords(output));
-        return blame(m_pulses, {},
+            return blame(m_heartbeats, m_firstDead, "died" + lastWords(output));
+        return blame(m_heartbeats, {},
                      fmt::format("ended early: mpirun {}{}", exit ? exit->description() : "hung", lastWords(output)));
     }
 
@@ -155,10 +156,10 @@ private:
 
     void endRanks() {
         std::vector<ProcessId> processes = descendantsOf(m_mpirun.id());
-        for (const std::optional<Pulse>& pulse : readPulses(m_run, m_attempt))
-            if (pulse) {
-                signalProcess(pulse->process, SIGKILL);
-                processes.push_back(pulse->process);
+        for (const std::optional<Heartbeat>& heartbeat : readHeartbeats(m_run, m_attempt))
+            if (heartbeat) {
+                signalProcess(heartbeat->process, SIGKILL);
+                processes.push_back(heartbeat->process);
             }
         // Only mpirun can reach the other hosts, and remove its shared memory.
         m_mpirun.signal(SIGTERM);
@@ -175,14 +176,14 @@ private:
     EventTail m_events;
     std::optional<TensorBoardWriter> m_tensorBoard;
     ChildProcess m_mpirun;
-    Pulses m_pulses;
+    Heartbeats m_heartbeats;
     std::vector<int> m_firstDead;
     bool m_askedToStop = false;
     double m_sinceTouch = 0;
 };
 
 Attempt addRequeuedAttempt(const RunFolder& run, const Attempt& last) {
-    RunSpec spec = specToResume(run, last);
+    RunSpec spec = specToResume(run.path(), last);
     spec.until = last.until;
     const Attempt attempt = addAttempt(spec, planRun(spec));
     replaceFile(slurmJobFile(run, attempt.number), slurmJobOf(run, last.number) + '\n');

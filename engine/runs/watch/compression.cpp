@@ -1,6 +1,6 @@
 #include "engine/runs/watch/compression.h"
 
-#include "engine/analysis/layers.h"
+#include "engine/analysis/doctor/layers.h"
 #include "engine/support/text.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-#include "engine/checkpoint/tensor_reader.h"
+#include "engine/layout/tensor_reader.h"
 #include "engine/runs/watch/compression.h"
 
 #include <algorithm>

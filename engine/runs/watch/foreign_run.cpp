@@ -1,6 +1,6 @@
 #include "engine/runs/watch/foreign_run.h"
 
-#include "engine/checkpoint/open.h"
+#include "engine/formats/open.h"
 #include "engine/runs/watch/tensorboard.h"
 #include "engine/support/text.h"
 

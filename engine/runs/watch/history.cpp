@@ -1,7 +1,7 @@
 #include "engine/runs/watch/history.h"
 
-#include "engine/runs/config_reader.h"
-#include "engine/runs/launch/prediction.h"
+#include "engine/runs/config/config_reader.h"
+#include "engine/runs/config/prediction.h"
 #include "engine/support/text.h"
 
 #include <algorithm>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/runs/watch/event_file.h"
+#include "engine/runs/folder/event_file.h"
 #include "engine/runs/watch/series.h"
 #include "engine/support/task.h"
 

@@ -1,7 +1,6 @@
 #include "engine/runs/watch/run_report.h"
 
-#include "engine/runs/config_document.h"
-#include "engine/runs/launch/run_plan.h"
+#include "engine/runs/config/config_document.h"
 #include "engine/runs/watch/compression.h"
 #include "engine/runs/watch/foreign_run.h"
 #include "engine/runs/watch/status.h"
@@ -64,7 +63,7 @@ RunReport reportOf(const RunHistory& history, const RunStatus& status, const Ste
                      .log = history.log(),
                      .output = tailOfFile(run.outputFile(attempt.number), 16 << 10),
                      .settings = flattenConfig(attempt.config),
-                     .resume = specToResume(run, attempt)};
+                     .resume = specToResume(run.path(), attempt)};
     report.settings.set("ranks", attempt.ranks);
     report.settings.set("device", nameOf(attempt.device));
     if (history.freeze)

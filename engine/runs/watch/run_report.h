@@ -2,7 +2,7 @@
 
 // A process keeps the histories of the last few runs that it was asked about, so that it reads each event once.
 
-#include "engine/service/messages/runs.h"
+#include "engine/messages/runs.h"
 #include "engine/support/task.h"
 
 namespace shardscope {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/service/messages/runs.h"
+#include "engine/messages/runs.h"
 
 #include <limits>
 #include <span>

@@ -1,10 +1,10 @@
 #include "engine/runs/watch/status.h"
 
-#include "engine/runs/config_reader.h"
-#include "engine/runs/launch/prediction.h"
-#include "engine/runs/launch/slurm.h"
-#include "engine/runs/launch/watchdog.h"
-#include "engine/runs/watch/event_file.h"
+#include "engine/runs/config/config_reader.h"
+#include "engine/runs/config/prediction.h"
+#include "engine/runs/folder/event_file.h"
+#include "engine/runs/launchers/slurm.h"
+#include "engine/runs/watch/watchdog.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
 
@@ -81,8 +81,8 @@ void markQueued(RunStatus& status, const std::optional<QueueEntry>& entry) {
 
 /// Nothing while it runs; `status` then says what it is doing.
 std::optional<RunOutcome> judgeOpenAttempt(const RunFolder& run, const Attempt& attempt, RunStatus& status) {
-    const Pulses pulses = readPulses(run, attempt);
-    status.rankStatus = rankStatusOf(pulses);
+    const Heartbeats heartbeats = readHeartbeats(run, attempt);
+    status.rankStatus = rankStatusOf(heartbeats);
     status.activity = fs::exists(stoppingMark(run, attempt.number)) ? "stopping"
                       : status.step > attempt.resumeStep            ? "training"
                                                                     : "starting";
@@ -90,14 +90,14 @@ std::optional<RunOutcome> judgeOpenAttempt(const RunFolder& run, const Attempt& 
     if (supervisor && seemsAlive(*supervisor, run.supervisorFile(attempt.number)))
         return std::nullopt;
     for (int rank = 0; rank < attempt.ranks; ++rank)
-        if (const auto& pulse = pulses[static_cast<std::size_t>(rank)];
-            pulse && seemsAlive(pulse->process, run.pulseFile(attempt.number, rank)))
+        if (const auto& heartbeat = heartbeats[static_cast<std::size_t>(rank)];
+            heartbeat && seemsAlive(heartbeat->process, run.heartbeatFile(attempt.number, rank)))
             return std::nullopt;
-    if (std::optional<RunOutcome> outcome = outcomeFromEvents(run, attempt, pulses))
+    if (std::optional<RunOutcome> outcome = outcomeFromEvents(run, attempt, heartbeats))
         return outcome;
     if (supervisor) {
         RunOutcome outcome =
-            blame(pulses, {}, "has vanished, as when its machine restarts or all its processes are killed");
+            blame(heartbeats, {}, "has vanished, as when its machine restarts or all its processes are killed");
         outcome.mayReturn = attempt.slurm.has_value();
         return outcome;
     }
@@ -116,13 +116,14 @@ std::optional<RunOutcome> judgeOpenAttempt(const RunFolder& run, const Attempt& 
 
 /// For a run whose supervisor cannot do it.
 void killDirectly(const RunFolder& run, const Attempt& attempt) {
-    const Pulses pulses = readPulses(run, attempt);
-    for (const std::optional<Pulse>& pulse : pulses)
-        if (pulse)
-            signalProcess(pulse->process, SIGKILL);
-    writeOutcome(
-        run, attempt.number,
-        {.state = RunState::Stopped, .message = "killed on request, without saving", .ranks = rankStatusOf(pulses)});
+    const Heartbeats heartbeats = readHeartbeats(run, attempt);
+    for (const std::optional<Heartbeat>& heartbeat : heartbeats)
+        if (heartbeat)
+            signalProcess(heartbeat->process, SIGKILL);
+    writeOutcome(run, attempt.number,
+                 {.state = RunState::Stopped,
+                  .message = "killed on request, without saving",
+                  .ranks = rankStatusOf(heartbeats)});
 }
 
 void ask(const RunFolder& run, const RunStatus& status, RunRequest action) {
@@ -147,20 +148,21 @@ void writeOutcome(const RunFolder& run, int attempt, const RunOutcome& outcome) 
     replaceFile(run.outcomeFile(attempt), toText(toJson(outcome), true) + '\n');
 }
 
-Pulses readPulses(const RunFolder& run, const Attempt& attempt) {
-    Pulses pulses;
+Heartbeats readHeartbeats(const RunFolder& run, const Attempt& attempt) {
+    Heartbeats heartbeats;
     for (int rank = 0; rank < attempt.ranks; ++rank)
-        pulses.push_back(readPulse(run.pulseFile(attempt.number, rank)));
-    return pulses;
+        heartbeats.push_back(readHeartbeat(run.heartbeatFile(attempt.number, rank)));
+    return heartbeats;
 }
 
-std::vector<RankStatus> rankStatusOf(const Pulses& pulses) {
+std::vector<RankStatus> rankStatusOf(const Heartbeats& heartbeats) {
     std::vector<RankStatus> ranks;
-    for (const std::optional<Pulse>& pulse : pulses) {
+    for (const std::optional<Heartbeat>& heartbeat : heartbeats) {
         const auto rank = static_cast<int>(ranks.size());
-        ranks.push_back(pulse ? RankStatus{rank, pulse->process.host, pulse->process.pid, pulse->step, pulse->phase,
-                                           pulse->collective, pulse->collectives, pulse->inCollective}
-                              : RankStatus{rank});
+        ranks.push_back(heartbeat ? RankStatus{rank, heartbeat->process.host, heartbeat->process.pid, heartbeat->step,
+                                               heartbeat->phase, heartbeat->collective, heartbeat->collectives,
+                                               heartbeat->inCollective}
+                                  : RankStatus{rank});
     }
     return ranks;
 }
@@ -169,7 +171,8 @@ std::optional<Event> endOf(const RunFolder& run, int attempt, int rank) {
     return findLastEvent(run.eventFile(attempt, rank), EndEvent::type, anyStep, 256 << 10);
 }
 
-std::optional<RunOutcome> outcomeFromEvents(const RunFolder& run, const Attempt& attempt, const Pulses& pulses) {
+std::optional<RunOutcome> outcomeFromEvents(const RunFolder& run, const Attempt& attempt,
+                                            const Heartbeats& heartbeats) {
     std::optional<RunOutcome> failure;
     double failedAt = 0;
     std::vector<EndEvent> ends;
@@ -179,13 +182,13 @@ std::optional<RunOutcome> outcomeFromEvents(const RunFolder& run, const Attempt&
             continue;
         const EndEvent& end = ends.emplace_back(std::get<EndEvent>(event->body));
         if (end.state == RunState::Failed && (!failure || event->time < failedAt)) {
-            failure = blame(pulses, {rank}, "failed: " + end.message);
+            failure = blame(heartbeats, {rank}, "failed: " + end.message);
             failedAt = event->time;
         }
     }
     if (failure || std::ssize(ends) < attempt.ranks)
         return failure;
-    return RunOutcome{.state = ends[0].state, .message = ends[0].message, .ranks = rankStatusOf(pulses)};
+    return RunOutcome{.state = ends[0].state, .message = ends[0].message, .ranks = rankStatusOf(heartbeats)};
 }
 
 RunStatus briefStatusOf(const RunFolder& run) {

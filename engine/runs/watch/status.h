@@ -1,7 +1,7 @@
 #pragma once
 
-#include "engine/runs/rank_reporter.h"
-#include "engine/service/messages/runs.h"
+#include "engine/messages/runs.h"
+#include "engine/runs/folder/rank_reporter.h"
 #include "engine/support/task.h"
 
 namespace shardscope {
@@ -20,14 +20,14 @@ struct RunOutcome {
 void writeOutcome(const RunFolder& run, int attempt, const RunOutcome& outcome);
 
 /// One for each rank.
-using Pulses = std::vector<std::optional<Pulse>>;
-Pulses readPulses(const RunFolder& run, const Attempt& attempt);
-std::vector<RankStatus> rankStatusOf(const Pulses& pulses);
+using Heartbeats = std::vector<std::optional<Heartbeat>>;
+Heartbeats readHeartbeats(const RunFolder& run, const Attempt& attempt);
+std::vector<RankStatus> rankStatusOf(const Heartbeats& heartbeats);
 
 /// A rank's last word, an EndEvent.
 std::optional<Event> endOf(const RunFolder& run, int attempt, int rank);
 /// What the ranks themselves say: the first failure, or else the end that all of them have reached.
-std::optional<RunOutcome> outcomeFromEvents(const RunFolder& run, const Attempt& attempt, const Pulses& pulses);
+std::optional<RunOutcome> outcomeFromEvents(const RunFolder& run, const Attempt& attempt, const Heartbeats& heartbeats);
 
 /// Reads only the ends of the event files. A run whose processes have vanished has failed.
 RunStatus briefStatusOf(const RunFolder& run);

@@ -2,7 +2,7 @@
 
 // TensorBoard's event files: TFRecord frames around Event messages, of which we read and write the scalars.
 
-#include "engine/runs/run_folder.h"
+#include "engine/runs/folder/run_folder.h"
 
 namespace shardscope {
 

@@ -7,8 +7,8 @@
 //   cancel         asks it to stop
 //   output.log     what the process printed
 
+#include "engine/messages/jobs.h"
 #include "engine/service/context.h"
-#include "engine/service/messages/jobs.h"
 #include "engine/support/file.h"
 
 namespace shardscope {

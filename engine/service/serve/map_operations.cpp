@@ -1,14 +1,14 @@
 #include "engine/service/serve/map_operations.h"
 
-#include "engine/analysis/layers.h"
-#include "engine/analysis/signal.h"
-#include "engine/checkpoint/open.h"
-#include "engine/checkpoint/plan.h"
-#include "engine/runs/run_folder.h"
+#include "engine/analysis/doctor/layers.h"
+#include "engine/analysis/values/quantity.h"
+#include "engine/conversion/plan.h"
+#include "engine/formats/open.h"
+#include "engine/runs/folder/run_folder.h"
 #include "engine/runs/watch/foreign_run.h"
 #include "engine/service/analysis_operations.h"
 #include "engine/service/checkpoint_operations.h"
-#include "engine/service/serve/atlas.h"
+#include "engine/service/serve/shard_map_index.h"
 #include "engine/support/text.h"
 
 #include <cmath>
@@ -61,13 +61,13 @@ std::string seriesAround(fs::path checkpoint) {
     return {};
 }
 
-std::vector<int> lostTensors(const Atlas& atlas) {
-    std::vector<int> lost(atlas.tensors().size());
-    const std::vector<File>& files = atlas.layout().files;
+std::vector<int> lostTensors(const ShardMapIndex& shardMap) {
+    std::vector<int> lost(shardMap.tensors().size());
+    const std::vector<File>& files = shardMap.layout().files;
     for (FileId file = 0; file < std::ssize(files); ++file)
         if (files[file].status != FileStatus::Ok)
-            for (const LocatedPiece& located : atlas.pieces().in(file))
-                lost[atlas.numberOf(*located.tensor)] = 1;
+            for (const LocatedPiece& located : shardMap.pieces().in(file))
+                lost[shardMap.numberOf(*located.tensor)] = 1;
     return lost;
 }
 
@@ -85,16 +85,17 @@ Index coveredElements(const PieceInfo& piece) {
     return elements;
 }
 
-void addNonFinitePieces(const Atlas& atlas, const SignalStatistics& statistics, std::vector<PieceInfo>& pieces) {
+void addNonFinitePieces(const ShardMapIndex& shardMap, const QuantityStatistics& statistics,
+                        std::vector<PieceInfo>& pieces) {
     std::unordered_set<int> ranks;
     for (const RankSummary& rank : statistics.ranks)
         if (rank.summary.nans + rank.summary.infinities > 0)
             ranks.insert(rank.rank);
-    const Tensor& tensor = atlas.tensorNamed(statistics.tensor);
+    const Tensor& tensor = shardMap.tensorNamed(statistics.tensor);
     forEachPieceOf(tensor, *tensor.find(statistics.signal), [&](const LocatedPiece& located) {
         if (located.replica == 0 && pieces.size() < maxNonFinitePieces &&
-            ranks.contains(atlas.layout().files[located.piece.address.file].rank))
-            pieces.push_back(atlas.describe(located));
+            ranks.contains(shardMap.layout().files[located.piece.address.file].rank))
+            pieces.push_back(shardMap.describe(located));
     });
 }
 
@@ -103,14 +104,14 @@ struct Bands {
     std::vector<FlowBand> bands;
 };
 
-Bands bandsOf(const Atlas& atlas, int most) {
-    Bands result{static_cast<int>(ceilDiv(atlas.rankCount(), most))};
-    for (int begin = 0; begin < atlas.rankCount(); begin += result.ranksPerBand) {
-        FlowBand band{begin, std::min(begin + result.ranksPerBand, atlas.rankCount())};
+Bands bandsOf(const ShardMapIndex& shardMap, int most) {
+    Bands result{static_cast<int>(ceilDiv(shardMap.rankCount(), most))};
+    for (int begin = 0; begin < shardMap.rankCount(); begin += result.ranksPerBand) {
+        FlowBand band{begin, std::min(begin + result.ranksPerBand, shardMap.rankCount())};
         for (int rank = band.rankBegin; rank < band.rankEnd; ++rank)
-            band.bytes += atlas.rows()[rank].bytes;
-        const int row = atlas.rowToShow({band.rankBegin, band.rankEnd});
-        band.strip = atlas.strip(row, {0, atlas.rows()[row].bytes}, 400);
+            band.bytes += shardMap.rows()[rank].bytes;
+        const int row = shardMap.rowToShow({band.rankBegin, band.rankEnd});
+        band.strip = shardMap.strip(row, {0, shardMap.rows()[row].bytes}, 400);
         result.bands.push_back(std::move(band));
     }
     return result;
@@ -156,13 +157,13 @@ ListFolderReply handle(const ListFolderRequest& request, Context& context) {
 }
 
 CatalogReply handle(const CatalogRequest& request, Context& context) {
-    const auto atlas = Atlas::of(context.open(request.checkpoint));
-    CatalogReply reply{.total = std::ssize(atlas->tensors())};
-    const std::vector<int> lost = lostTensors(*atlas);
+    const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
+    CatalogReply reply{.total = std::ssize(shardMap->tensors())};
+    const std::vector<int> lost = lostTensors(*shardMap);
     std::string_view previous;
     int layer = -1;
     for (Index number = 0; number < reply.total && std::ssize(reply.names) < request.limit; ++number) {
-        const Tensor& tensor = *atlas->tensors()[number];
+        const Tensor& tensor = *shardMap->tensors()[number];
         const std::string_view name = layerOf(tensor.name);
         if (std::exchange(previous, name) != name || number == 0)
             ++layer;
@@ -178,17 +179,17 @@ CatalogReply handle(const CatalogRequest& request, Context& context) {
 }
 
 ShardRowsReply handle(const ShardRowsRequest& request, Context& context) {
-    const auto atlas = Atlas::of(context.open(request.checkpoint));
-    return {atlas->rows(), atlas->kinds()};
+    const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
+    return {shardMap->rows(), shardMap->kinds()};
 }
 
 ShardMapReply handle(const ShardMapRequest& request, Context& context) {
     if (request.strips < 1 || request.strips > maxStrips || request.columns < 1 || request.columns > maxColumns)
         refuse("a shard map has 1 to {} strips and 1 to {} columns", maxStrips, maxColumns);
-    const auto atlas = Atlas::of(context.open(request.checkpoint));
-    const Index rowCount = std::ssize(atlas->rows());
+    const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
+    const Index rowCount = std::ssize(shardMap->rows());
     const Range rows = intersect(Range{request.rowBegin, request.rowEnd.value_or(rowCount)}, {0, rowCount});
-    const Index longest = std::ranges::max(atlas->rows(), {}, &MapRow::bytes).bytes;
+    const Index longest = std::ranges::max(shardMap->rows(), {}, &MapRow::bytes).bytes;
     const Range bytes = intersect(Range{request.begin, request.end.value_or(longest)}, {0, longest});
 
     const Index step = std::max<Index>(1, ceilDiv(rows.size(), request.strips));
@@ -199,22 +200,22 @@ ShardMapReply handle(const ShardMapRequest& request, Context& context) {
     parallelFor(std::ssize(reply.strips), [&](Index strip, int) {
         context.task.checkCancelled();
         const Range group{first + strip * step, std::min(first + (strip + 1) * step, rowCount)};
-        reply.strips[strip] = atlas->strip(atlas->rowToShow(group), bytes, request.columns);
+        reply.strips[strip] = shardMap->strip(shardMap->rowToShow(group), bytes, request.columns);
     });
     return reply;
 }
 
 PieceAtReply handle(const PieceAtRequest& request, Context& context) {
-    const auto atlas = Atlas::of(context.open(request.checkpoint));
-    if (request.row < 0 || request.row >= std::ssize(atlas->rows()))
+    const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
+    if (request.row < 0 || request.row >= std::ssize(shardMap->rows()))
         refuse("the shard map has no row {}", request.row);
-    return {atlas->pieceAt(request.row, request.position)};
+    return {shardMap->pieceAt(request.row, request.position)};
 }
 
 TensorPiecesReply handle(const TensorPiecesRequest& request, Context& context) {
-    const auto atlas = Atlas::of(context.open(request.checkpoint));
-    const Tensor& tensor = atlas->tensorNamed(request.tensor);
-    TensorPiecesReply reply{infoOf(tensor), signalsOf(tensor)};
+    const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
+    const Tensor& tensor = shardMap->tensorNamed(request.tensor);
+    TensorPiecesReply reply{infoOf(tensor), quantitiesOf(tensor)};
     Index numbers = 0;
     for (const Content& content : tensor.contents) {
         forEachPieceOf(tensor, content, [&](const LocatedPiece& located) {
@@ -223,7 +224,7 @@ TensorPiecesReply handle(const TensorPiecesRequest& request, Context& context) {
                 reply.complete = false;
                 return;
             }
-            PieceInfo piece = atlas->describe(located);
+            PieceInfo piece = shardMap->describe(located);
             numbers += std::ssize(piece.rectangles);
             reply.complete = reply.complete && coveredElements(piece) == piece.elements;
             if (piece.elements > 0)
@@ -234,12 +235,12 @@ TensorPiecesReply handle(const TensorPiecesRequest& request, Context& context) {
 }
 
 RanksReply handle(const RanksRequest& request, Context& context) {
-    const auto atlas = Atlas::of(context.open(request.checkpoint));
-    const Layout& layout = atlas->layout();
+    const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
+    const Layout& layout = shardMap->layout();
     RanksReply reply;
-    for (const ContentKind& kind : atlas->kinds())
+    for (const ContentKind& kind : shardMap->kinds())
         indexIn(reply.roles, kind.role);
-    reply.ranks.assign(atlas->rankCount(), {.bytesByRole = std::vector<Index>(reply.roles.size())});
+    reply.ranks.assign(shardMap->rankCount(), {.bytesByRole = std::vector<Index>(reply.roles.size())});
     const auto loadOf = [&](const File& file) -> RankLoad& { return reply.ranks[std::max(file.rank, 0)]; };
     for (const File& file : layout.files) {
         loadOf(file).bytes += file.stamp.size;
@@ -261,18 +262,18 @@ RanksReply handle(const RanksRequest& request, Context& context) {
 }
 
 RankContentsReply handle(const RankContentsRequest& request, Context& context) {
-    const auto atlas = Atlas::of(context.open(request.checkpoint));
-    if (request.rank < 0 || request.rank >= atlas->rankCount())
-        refuse("there is no rank {}; the last is {}", request.rank, atlas->rankCount() - 1);
+    const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
+    if (request.rank < 0 || request.rank >= shardMap->rankCount())
+        refuse("there is no rank {}; the last is {}", request.rank, shardMap->rankCount() - 1);
     std::map<int, Holding> holdings;
     std::map<std::pair<const Content*, std::size_t>, Index> elementsOfReplica;
-    const std::vector<File>& files = atlas->layout().files;
+    const std::vector<File>& files = shardMap->layout().files;
     for (FileId file = 0; file < std::ssize(files); ++file) {
         if (files[file].rank != request.rank)
             continue;
         context.task.checkCancelled();
-        for (const LocatedPiece& located : atlas->pieces().in(file)) {
-            Holding& holding = holdings[atlas->numberOf(*located.tensor)];
+        for (const LocatedPiece& located : shardMap->pieces().in(file)) {
+            Holding& holding = holdings[shardMap->numberOf(*located.tensor)];
             indexIn(holding.roles, located.content->role);
             holding.bytes += bytesOf(located.content->dtype, located.piece.range.size());
             Index& elements = elementsOfReplica[{located.content, located.replica}];
@@ -291,19 +292,19 @@ RankContentsReply handle(const RankContentsRequest& request, Context& context) {
 }
 
 MeasuresReply handle(const MeasuresRequest& request, Context& context) {
-    const auto atlas = Atlas::of(context.open(request.checkpoint));
+    const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
     StatisticsRequest scan{.checkpoint = request.checkpoint};
-    for (const ContentKind& kind : atlas->kinds())
+    for (const ContentKind& kind : shardMap->kinds())
         indexIn(scan.signalNames, kind.role);
     MeasuresReply reply;
-    const std::vector<double> unknown(atlas->tensors().size(), std::nan(""));
+    const std::vector<double> unknown(shardMap->tensors().size(), std::nan(""));
     for (const std::string& role : scan.signalNames)
         reply.roles.push_back({role, unknown, unknown});
-    for (const SignalStatistics& statistics : handle(scan, context).tensors) {
+    for (const QuantityStatistics& statistics : handle(scan, context).tensors) {
         if (!statistics.error.empty())
             continue;
         const Summary& summary = statistics.summary;
-        const int number = atlas->numberOf(atlas->tensorNamed(statistics.tensor));
+        const int number = shardMap->numberOf(shardMap->tensorNamed(statistics.tensor));
         RoleMeasures& measures = reply.roles[indexIn(scan.signalNames, statistics.signal)];
         measures.rms[number] = summary.rms;
         measures.largest[number] = std::max(-summary.min, summary.max);
@@ -315,20 +316,20 @@ MeasuresReply handle(const MeasuresRequest& request, Context& context) {
     // Only these tensors are read again, to learn the ranks.
     scan.perRank = true;
     if (!scan.tensors.empty())
-        for (const SignalStatistics& statistics : handle(scan, context).tensors)
-            addNonFinitePieces(*atlas, statistics, reply.nonFinite);
+        for (const QuantityStatistics& statistics : handle(scan, context).tensors)
+            addNonFinitePieces(*shardMap, statistics, reply.nonFinite);
     return reply;
 }
 
 PlanFlowReply handle(const PlanFlowRequest& request, Context& context) {
     if (request.bands < 1 || request.bands > maxStrips)
         refuse("a flow has 1 to {} bands", maxStrips);
-    const auto numbering = Atlas::of(context.open(request.conversion.source()));
+    const auto numbering = ShardMapIndex::of(context.open(request.conversion.source()));
     const std::shared_ptr<const Plan> plan =
         request.conversion.visit([&](const auto& conversion) { return planOf(conversion, context); });
     context.task.checkCancelled();
-    Bands sources = bandsOf(Atlas({plan, &plan->source()}, numbering.get()), request.bands);
-    Bands targets = bandsOf(Atlas({plan, &plan->target().layout}, numbering.get()), request.bands);
+    Bands sources = bandsOf(ShardMapIndex({plan, &plan->source()}, numbering.get()), request.bands);
+    Bands targets = bandsOf(ShardMapIndex({plan, &plan->target().layout}, numbering.get()), request.bands);
     context.task.checkCancelled();
     std::map<std::pair<int, int>, Index> totals;
     for (const Flow& flow : plan->flows())

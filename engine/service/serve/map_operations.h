@@ -1,7 +1,7 @@
 #pragma once
 
+#include "engine/messages/maps.h"
 #include "engine/service/context.h"
-#include "engine/service/messages/maps.h"
 
 namespace shardscope {
 

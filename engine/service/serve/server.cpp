@@ -1,6 +1,6 @@
 #include "engine/service/serve/server.h"
 
-#include "engine/service/serve/frame.h"
+#include "engine/messages/frame.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
 

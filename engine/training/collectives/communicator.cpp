@@ -1,6 +1,6 @@
 #include "engine/training/collectives/communicator.h"
 
-#include "engine/training/stopwatch.h"
+#include "engine/training/collectives/stopwatch.h"
 
 #include <ATen/ops/from_blob.h>
 

@@ -2,7 +2,7 @@
 
 // The buffer and peer arithmetic of collectives on a GPU, apart from CUDA so that tests need none. All in elements.
 
-#include "engine/checkpoint/region.h"
+#include "engine/shapes/region.h"
 #include "engine/training/collectives/collective_kind.h"
 
 #include <span>

@@ -1,7 +1,7 @@
 #include "engine/training/collectives/mpi_transport.h"
 
 #include "engine/training/collectives/mpi_exchange.h"
-#include "engine/training/stopwatch.h"
+#include "engine/training/collectives/stopwatch.h"
 
 #include <c10/core/thread_pool.h>
 #ifdef OPEN_MPI

@@ -1,7 +1,7 @@
 #include "engine/training/models/language_model.h"
 
-#include "engine/training/block.h"
-#include "engine/training/seeds.h"
+#include "engine/training/state/block.h"
+#include "engine/training/state/seeds.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "engine/training/model_state.h"
 #include "engine/training/models/mixture.h"
+#include "engine/training/state/model_state.h"
 
 namespace shardscope::training {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "engine/runs/events.h"
-#include "engine/training/cluster.h"
-#include "engine/training/model_parts.h"
+#include "engine/messages/events.h"
+#include "engine/training/state/cluster.h"
+#include "engine/training/state/model_parts.h"
 
 namespace shardscope::training {
 

@@ -1,7 +1,7 @@
 #include "engine/training/optimizers/compressed_mean.h"
 
-#include "engine/training/device.h"
-#include "engine/training/saved_state.h"
+#include "engine/training/state/device.h"
+#include "engine/training/state/saved_state.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>

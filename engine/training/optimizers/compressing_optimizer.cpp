@@ -1,6 +1,6 @@
 #include "engine/training/optimizers/compressing_optimizer.h"
 
-#include "engine/training/device.h"
+#include "engine/training/state/device.h"
 
 #include <ATen/ops/stack.h>
 

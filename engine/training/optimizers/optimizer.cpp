@@ -1,8 +1,8 @@
 #include "engine/training/optimizers/optimizer.h"
 
-#include "engine/training/device.h"
 #include "engine/training/optimizers/compressing_optimizer.h"
-#include "engine/training/saved_state.h"
+#include "engine/training/state/device.h"
+#include "engine/training/state/saved_state.h"
 
 #include <cmath>
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "engine/runs/events.h"
-#include "engine/training/model_state.h"
+#include "engine/messages/events.h"
+#include "engine/training/state/model_state.h"
 
 #include <map>
 

@@ -1,5 +1,5 @@
 #include "engine/training/optimizers/compressing_optimizer.h"
-#include "engine/training/saved_state.h"
+#include "engine/training/state/saved_state.h"
 
 namespace shardscope::training {
 namespace {

@@ -1,0 +1,230 @@
+#include "app/gui/window/main_window.h"
+
+#include "app/gui/window/link_banner.h"
+#include "app/gui/window/pages.h"
+#include "app/gui/window/start_page.h"
+#include "engine/messages/planned_run.h"
+#include "views/common/remote.h"
+#include "views/inspector/inspector.h"
+
+#include <QDockWidget>
+#include <QDropEvent>
+#include <QMimeData>
+#include <QProgressBar>
+#include <QScreen>
+#include <QSettings>
+#include <QStackedWidget>
+#include <QStatusBar>
+
+namespace shardscope {
+namespace {
+
+constexpr int layoutVersion = 1;
+
+QString droppedPath(const QMimeData& data) {
+    return data.urls().value(0).toLocalFile();
+}
+
+} // namespace
+
+MainWindow::MainWindow(QStringList serveCommand)
+    : m_workspace(std::move(serveCommand)), m_stack(new QStackedWidget), m_banner(new Banner(true)),
+      m_link(new LinkBanner(m_workspace)), m_progress(new QProgressBar) {
+    setAcceptDrops(true);
+    resize(1600, 1000);
+    addPages(addFileMenu());
+    addDock("summary_dock", tr("&Summary"), makeSummaryPanel(m_workspace));
+    addDock("tensors_dock", tr("&Tensors"), makeTensorTree(m_workspace));
+    addViewMenu();
+    addHelpMenu();
+    followBackend();
+    connect(&m_workspace, &Workspace::viewRequested, this, &MainWindow::showView);
+    connect(&m_workspace.selection(), &Selection::changed, this, &MainWindow::updateTabs);
+    connect(&m_workspace.jobs(), &JobList::changed, this, &MainWindow::updateTabs);
+    resizeDocks({m_docks.front().widget}, {330}, Qt::Horizontal);
+    showView("start");
+    m_defaultLayout = saveState(layoutVersion);
+}
+
+MainWindow::~MainWindow() {
+    // Pages and docks refer to the workspace, which would otherwise go first.
+    m_workspace.selection().blockSignals(true);
+    qDeleteAll(findChildren<QDockWidget*>());
+    delete takeCentralWidget();
+}
+
+void MainWindow::addPages(const QList<QAction*>& startTiles) {
+    m_stack->addWidget(new StartPage(m_workspace, m_recent, startTiles));
+    QBoxLayout* tabs = row({}, 2);
+    tabs->setContentsMargins(12, 0, 12, 0);
+    for (Page* page : makePages(m_workspace)) {
+        const auto show = [this, page] { showView(page->objectName()); };
+        const Tab tab{page, makeButton(page->windowTitle(), show, "tab"), new QAction(page->windowTitle(), this)};
+        tab.button->setObjectName("tab_" + page->objectName());
+        tab.button->setCheckable(true);
+        connect(tab.action, &QAction::triggered, this, show);
+        tabs->addWidget(tab.button);
+        m_stack->addWidget(page);
+        m_tabs.push_back(tab);
+    }
+    tabs->addStretch();
+    m_tabStrip = new QFrame;
+    setLook(m_tabStrip, "strip");
+    m_tabStrip->setLayout(tabs);
+
+    auto* centre = new QWidget;
+    centre->setLayout(column({m_tabStrip, {column({m_link, m_banner, {m_stack, 1}}, 10, 12), 1}}, 0));
+    setCentralWidget(centre);
+}
+
+void MainWindow::addDock(const char* name, const QString& title, QWidget* content) {
+    const Dock dock{named(name, new QDockWidget(QString(title).remove('&').toUpper())), new QAction(title, this)};
+    dock.widget->setWidget(content);
+    dock.widget->setFeatures(QDockWidget::DockWidgetMovable);
+    dock.widget->setMinimumWidth(280);
+    dock.wanted->setCheckable(true);
+    dock.wanted->setChecked(true);
+    connect(dock.wanted, &QAction::triggered, this, &MainWindow::updateTabs);
+    addDockWidget(Qt::LeftDockWidgetArea, dock.widget);
+    m_docks.push_back(dock);
+}
+
+void MainWindow::restoreLayout() {
+    for (const Dock& dock : m_docks)
+        dock.wanted->setChecked(true);
+    restoreState(m_defaultLayout, layoutVersion);
+    updateTabs();
+    resizeDocks({m_docks.front().widget}, {330}, Qt::Horizontal);
+}
+
+void MainWindow::followBackend() {
+    Backend& backend = m_workspace.backend();
+    QLabel* activity = makeLabel({}, "muted");
+    m_progress->setFixedWidth(160);
+    m_progress->hide();
+    statusBar()->setSizeGripEnabled(false);
+    statusBar()->setContentsMargins(8, 0, 12, 0);
+    statusBar()->addPermanentWidget(activity);
+    statusBar()->addPermanentWidget(m_progress);
+    QLabel* host = makeLabel({}, "heading");
+    statusBar()->addPermanentWidget(host);
+    connect(&m_workspace, &Workspace::connecting, host,
+            [host](const QString& name) { host->setText(name.isEmpty() ? name : tr("on %1").arg(name)); });
+    const auto showActivity = [this, activity](const QString& text, double fraction) {
+        activity->setText(text);
+        m_progress->setRange(0, fraction < 0 ? 0 : 1000);
+        m_progress->setValue(static_cast<int>(fraction * 1000));
+        m_progress->setVisible(!text.isEmpty());
+    };
+    connect(&backend, &Backend::progressed, this, [showActivity](const ProgressBody& progress) {
+        showActivity(qt(progress.phase), progress.total > 0
+                                             ? static_cast<double>(progress.done) / static_cast<double>(progress.total)
+                                             : -1);
+    });
+    connect(&backend, &Backend::becameIdle, this, [showActivity] { showActivity({}, 0); });
+    connect(&m_workspace, &Workspace::opening, this, [this, showActivity](const QString& path) {
+        m_banner->hide();
+        showActivity(tr("Opening %1").arg(printable(path).right(80)), -1);
+    });
+    connect(&m_workspace, &Workspace::failed, this, [this](const QString& text) {
+        // Otherwise the link's banner has the cause.
+        if (m_workspace.backend().alive())
+            m_banner->showMessage(Tone::Bad, text);
+    });
+}
+
+Page* MainWindow::page(const QString& name) const {
+    return name.isEmpty() ? nullptr : m_stack->findChild<Page*>(name, Qt::FindDirectChildrenOnly);
+}
+
+Page* MainWindow::currentPage() const {
+    return static_cast<Page*>(m_stack->currentWidget());
+}
+
+QString MainWindow::message() const {
+    return m_link->failing() ? m_link->text() : m_banner->text();
+}
+
+void MainWindow::showView(const QString& name) {
+    Page* wanted = page(name);
+    if (!wanted && currentPage()->available() && currentPage()->objectName() != "jobs")
+        wanted = currentPage();
+    for (const Tab& tab : m_tabs)
+        if (!wanted && tab.page->available() && tab.page->objectName() != "jobs")
+            wanted = tab.page;
+    const Page* before = currentPage();
+    m_stack->setCurrentWidget(wanted ? wanted : page("start"));
+    // Otherwise the window is at least as wide as its widest page plus the docks, which no laptop's screen is.
+    for (Page* page : m_stack->findChildren<Page*>(Qt::FindDirectChildrenOnly)) {
+        const QSizePolicy::Policy policy = page == currentPage() ? QSizePolicy::Preferred : QSizePolicy::Ignored;
+        page->setSizePolicy(policy, policy);
+    }
+    if (currentPage() != before || !focusWidget())
+        currentPage()->setFocus();
+    updateTabs();
+}
+
+void MainWindow::updateTabs() {
+    int shown = 0;
+    for (const Tab& tab : m_tabs) {
+        const bool current = tab.page == currentPage();
+        // A checkpoint that is only planned has a layout, but no values.
+        const bool needsValues = dynamic_cast<CheckpointPage*>(tab.page) && tab.page->objectName() != "partitions";
+        const bool planned = isPlannedRun(m_workspace.selection().checkpoint().path);
+        const bool visible = current || (tab.page->available() && !(planned && needsValues));
+        tab.button->setVisible(visible);
+        tab.button->setText(tab.page->windowTitle());
+        tab.button->setChecked(current);
+        tab.action->setVisible(visible);
+        tab.action->setShortcut(visible && ++shown < 10 ? QKeySequence(QString("Ctrl+%1").arg(shown)) : QKeySequence());
+        for (QAction* action : tab.page->actions())
+            action->setEnabled(current);
+    }
+    m_tabStrip->setVisible(shown > 0);
+    const Selection& selection = m_workspace.selection();
+    // Jobs is among the checkpoint's tabs, which must not move from under the pointer.
+    const bool besideCheckpoint = selection.hasCheckpoint() && (dynamic_cast<CheckpointPage*>(currentPage()) ||
+                                                                currentPage()->objectName() == "jobs");
+    for (const Dock& dock : m_docks)
+        dock.widget->setVisible(besideCheckpoint && dock.wanted->isChecked());
+    const QString subject = qt(selection.hasCheckpoint() ? selection.summary().path : selection.run());
+    setWindowTitle(subject.isEmpty() ? "Shardscope" : Address{m_workspace.host(), subject}.text() + " – Shardscope");
+}
+
+void MainWindow::useSavedSettings() {
+    m_savesSettings = true;
+    const QSettings settings;
+    if (!restoreGeometry(settings.value("window/geometry").toByteArray()))
+        resize(size().boundedTo(screen()->availableSize()));
+    restoreState(settings.value("window/layout").toByteArray(), layoutVersion);
+    for (const Dock& dock : m_docks)
+        dock.wanted->setChecked(settings.value("window/" + dock.widget->objectName(), true).toBool());
+    updateTabs();
+    connect(&m_workspace, &Workspace::opened, this,
+            [this](const QString& path) { m_recent.add(Address{m_workspace.host(), path}.text()); });
+}
+
+void MainWindow::closeEvent(QCloseEvent* event) {
+    if (m_savesSettings) {
+        QSettings settings;
+        settings.setValue("window/geometry", saveGeometry());
+        settings.setValue("window/layout", saveState(layoutVersion));
+        for (const Dock& dock : m_docks)
+            settings.setValue("window/" + dock.widget->objectName(), dock.wanted->isChecked());
+    }
+    QMainWindow::closeEvent(event);
+}
+
+void MainWindow::dragEnterEvent(QDragEnterEvent* event) {
+    if (!droppedPath(*event->mimeData()).isEmpty())
+        event->acceptProposedAction();
+}
+
+void MainWindow::dropEvent(QDropEvent* event) {
+    m_workspace.openAddress(droppedPath(*event->mimeData()));
+    // Never a move: the file manager would delete what was dropped.
+    event->setDropAction(Qt::CopyAction);
+    event->accept();
+}
+
+} // namespace shardscope

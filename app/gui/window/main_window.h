@@ -1,0 +1,82 @@
+#pragma once
+
+#include "app/gui/window/recent_items.h"
+#include "views/common/page.h"
+
+#include <QMainWindow>
+
+class QProgressBar;
+class QPushButton;
+class QStackedWidget;
+
+namespace shardscope {
+
+class Banner;
+class LinkBanner;
+
+class MainWindow : public QMainWindow {
+    Q_OBJECT
+public:
+    explicit MainWindow(QStringList serveCommand);
+    ~MainWindow() override;
+
+    Workspace& workspace() { return m_workspace; }
+    /// Null for an unknown name.
+    Page* page(const QString& name) const;
+    Page* currentPage() const;
+    /// Without a name, the current page stays if it is available, or else the first available one comes.
+    void showView(const QString& name);
+    /// The banner over the page, or nothing.
+    QString message() const;
+    /// Takes the size and the docks of last time, and remembers them and what is opened from now on.
+    void useSavedSettings();
+
+protected:
+    void closeEvent(QCloseEvent* event) override;
+    void dragEnterEvent(QDragEnterEvent* event) override;
+    void dropEvent(QDropEvent* event) override;
+
+private:
+    struct Tab {
+        Page* page;
+        QPushButton* button;
+        QAction* action;
+    };
+
+    struct Dock {
+        QDockWidget* widget;
+        /// Whether the user wants it beside a checkpoint.
+        QAction* wanted;
+    };
+
+    void addDock(const char* name, const QString& title, QWidget* content);
+    void restoreLayout();
+    void addPages(const QList<QAction*>& startTiles);
+    void followBackend();
+    void updateTabs();
+
+    // In main_window_menus.cpp.
+    QList<QAction*> addFileMenu();
+    void addRecentMenu(QMenu& file);
+    void addViewMenu();
+    void addHelpMenu();
+    void chooseAndOpen(const QString& title, bool folder);
+    void chooseHost();
+    void exportPicture();
+    void exportTable();
+
+    Workspace m_workspace;
+    RecentItems m_recent;
+    Pending m_browsing;
+    std::vector<Tab> m_tabs;
+    std::vector<Dock> m_docks;
+    QStackedWidget* m_stack;
+    QWidget* m_tabStrip = nullptr;
+    Banner* m_banner;
+    LinkBanner* m_link;
+    QProgressBar* m_progress;
+    QByteArray m_defaultLayout;
+    bool m_savesSettings = false;
+};
+
+} // namespace shardscope

@@ -1,0 +1,81 @@
+#include "app/gui/window/start_page.h"
+
+#include "views/common/theme.h"
+#include "views/common/widgets.h"
+
+#include <QAction>
+#include <QDir>
+#include <QLineEdit>
+
+namespace shardscope {
+namespace {
+
+QPushButton* makeTile(QAction* action) {
+    QPushButton* tile = makeButton({}, [action] { action->trigger(); }, "tile");
+    tile->setObjectName(action->objectName());
+    tile->setAccessibleName(action->iconText());
+    QLabel* help = makeParagraph(action->statusTip(), "muted");
+    help->setAttribute(Qt::WA_TransparentForMouseEvents);
+    QLabel* shortcut = makeLabel(action->shortcut().toString(QKeySequence::NativeText), "caption");
+    tile->setLayout(column({makeLabel(action->iconText(), "heading"), help, Stretch{}, shortcut}, 6, 18));
+    tile->setFixedHeight(140);
+    tile->setSizePolicy(QSizePolicy::Ignored, QSizePolicy::Fixed);
+    return tile;
+}
+
+} // namespace
+
+StartPage::StartPage(Workspace& workspace, RecentItems& recent, const QList<QAction*>& tiles)
+    : Page(workspace, "start", tr("Start")), m_recent(recent), m_list(column({}, 0)) {
+    QLabel* mark = makeLabel();
+    QPixmap picture(":/icon/shardscope.png");
+    picture.setDevicePixelRatio(4);
+    mark->setPixmap(picture);
+    QBoxLayout* name =
+        column({makeLabel("Shardscope", "display"),
+                makeLabel(tr("See, check and reshape sharded checkpoints, and train your own."), "muted")},
+               0);
+
+    QBoxLayout* actions = row({}, 12);
+    for (QAction* action : tiles)
+        actions->addWidget(makeTile(action), 1);
+
+    auto* path = new QLineEdit;
+    path->setObjectName("path");
+    path->setPlaceholderText(tr("Type the path or host:path of a checkpoint or a run, or drop one on this window"));
+    const auto openTyped = [this, path] {
+        const QString typed = path->text().trimmed();
+        if (!typed.isEmpty())
+            this->workspace().openAddress(typed);
+    };
+    connect(path, &QLineEdit::returnPressed, this, openTyped);
+    connect(&workspace, &Workspace::opened, path, &QLineEdit::clear);
+    setFocusProxy(path);
+
+    auto* middle = new QWidget;
+    middle->setMaximumWidth(940);
+    middle->setLayout(
+        column({Stretch{}, row({mark, {name, 1}}, 18), actions, row({{path, 1}, makeButton(tr("Open"), openTyped)}),
+                new Card(tr("Recent"), {m_list}), Stretch{}, Stretch{}},
+               22));
+    setLayout(row({Stretch{}, {middle, 8}, Stretch{}}));
+    connect(&recent, &RecentItems::changed, this, [this] { listRecent(); });
+    listRecent();
+}
+
+void StartPage::listRecent() {
+    clearLayout(m_list);
+    for (const QString& path : m_recent.paths()) {
+        auto* where = new ElidedLabel("muted");
+        where->setText(printable(path));
+        QPushButton* open = makeButton(
+            printable(QDir(path).dirName()).left(60).replace('&', "&&"),
+            [this, path] { workspace().openAddress(path); }, "link");
+        QPushButton* forget = makeButton(tr("Forget"), [this, path] { m_recent.forget(path); }, "link");
+        m_list->addLayout(row({open, {where, 1}, forget}));
+    }
+    if (m_list->count() == 0)
+        m_list->addWidget(makeLabel(tr("Checkpoints and runs that you open are listed here."), "muted"));
+}
+
+} // namespace shardscope

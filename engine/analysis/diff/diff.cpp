@@ -1,0 +1,328 @@
+#include "engine/analysis/diff/diff.h"
+
+#include "engine/analysis/values/damage.h"
+#include "engine/analysis/values/sweep.h"
+#include "engine/analysis/verify/verify.h"
+#include "engine/formats/consolidated/own_names.h"
+#include "engine/formats/open.h"
+#include "engine/layout/layout_index.h"
+#include "engine/layout/replicas.h"
+#include "engine/support/text.h"
+#include "engine/support/topology_text.h"
+#include "kernels/statistics.h"
+
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <set>
+
+namespace shardscope {
+namespace {
+
+/// A tensor of a merged file.
+struct Entry {
+    std::string name;
+    std::string role;
+    TensorContent source;
+    /// Set for a later pipeline stage's own copy.
+    std::optional<std::size_t> replica = {};
+};
+
+std::string mergedName(const std::string& name, const std::string& role) {
+    return role == role::weight ? name : fmt::format("optimizer.{}.{}", role, name);
+}
+
+std::vector<Entry> entriesOf(const Layout& layout, bool weightsOnly) {
+    std::vector<Entry> entries;
+    for (const Tensor& tensor : layout.tensors) {
+        if (const Content* weights = tensor.kind == TensorKind::Nameless ? nullptr : tensor.bestWeights()) {
+            entries.push_back({tensor.name, std::string(role::weight), {&tensor, weights}});
+            for (const std::string& alias : tensor.aliases)
+                entries.push_back({alias, std::string(role::weight), {&tensor, weights}});
+        }
+        for (const Content& content : tensor.contents)
+            if (!weightsOnly &&
+                (role::isMoment(content.role) || (tensor.kind == TensorKind::Nameless && content.role == role::master)))
+                entries.push_back({tensor.name, content.role, {&tensor, &content}});
+    }
+    for (std::size_t index = 0, count = entries.size(); index < count; ++index) {
+        const TensorContent source = entries[index].source;
+        const std::vector<std::size_t> copies = stageCopiesOf(layout, *source.first, *source.second);
+        for (std::size_t copy = 1; copy < copies.size(); ++copy)
+            entries.push_back({fmt::format("{} (copy {})", entries[index].name, copy + 1), entries[index].role, source,
+                               copies[copy]});
+    }
+    return entries;
+}
+
+/// As kernels::Gap, wide enough for any type.
+struct Distance {
+    struct Peak {
+        double size = 0;
+        Index at = -1;
+    };
+
+    void append(const Distance& later, Index offset) {
+        differing += later.differing;
+        beyondTolerance += later.beyondTolerance;
+        if (later.differing > 0 && (absolute.at < 0 || later.absolute.size > absolute.size)) {
+            absolute = {later.absolute.size, offset + later.absolute.at};
+            a = later.a;
+            b = later.b;
+        }
+        if (later.differing > 0 && (relative.at < 0 || later.relative.size > relative.size))
+            relative = {later.relative.size, offset + later.relative.at};
+    }
+
+    Index differing = 0;
+    Index beyondTolerance = 0;
+    Peak absolute;
+    Peak relative;
+    double a = 0;
+    double b = 0;
+};
+
+struct Comparison {
+    const Entry* a;
+    const Entry* b;
+    Distance distance;
+
+    /// Merging would make floats of both, and so compare them.
+    bool asFloats() const {
+        const DType inA = a->source.second->dtype;
+        const DType inB = b->source.second->dtype;
+        return isFloating(inA) && isFloating(inB) && (inA != DType::F64 || inB != DType::F64);
+    }
+};
+
+/// Long double holds every 64-bit integer. NaN for what is no real number.
+long double exactValue(DType dtype, const std::byte* element) {
+    if (dtype == DType::I64 || dtype == DType::U64) {
+        std::uint64_t bits = 0;
+        std::memcpy(&bits, element, sizeof bits);
+        return dtype == DType::U64 ? static_cast<long double>(bits)
+                                   : static_cast<long double>(static_cast<Index>(bits));
+    }
+    double value = NAN;
+    if (canConvert(dtype, DType::F64))
+        convertElements(dtype, element, DType::F64, reinterpret_cast<std::byte*>(&value), 1);
+    return value;
+}
+
+/// One per thread.
+class Comparer {
+public:
+    Comparer(SourceFiles& a, SourceFiles& b, const DiffRequest& request)
+        : m_readerOfA(a), m_readerOfB(b), m_request(request) {}
+
+    Distance compare(const Comparison& pair, Range range) {
+        const DType dtype = pair.asFloats() ? DType::F32 : pair.a->source.second->dtype;
+        const auto bytes = static_cast<std::size_t>(bytesOf(dtype, range.size()));
+        m_a.resize(std::max(m_a.size(), bytes));
+        m_b.resize(m_a.size());
+        m_readerOfA.read({*pair.a->source.first, *pair.a->source.second, pair.a->replica}, range, dtype, m_a.data());
+        m_readerOfB.read({*pair.b->source.first, *pair.b->source.second, pair.b->replica}, range, dtype, m_b.data());
+        if (std::memcmp(m_a.data(), m_b.data(), bytes) == 0)
+            return {};
+        return pair.asFloats() ? betweenFloats(range.size()) : betweenExactValues(dtype, static_cast<Index>(bytes));
+    }
+
+private:
+    Distance betweenFloats(Index count) const {
+        const auto* a = reinterpret_cast<const float*>(m_a.data());
+        const auto* b = reinterpret_cast<const float*>(m_b.data());
+        const kernels::Gap gap = kernels::gapBetween(
+            {a, a + count}, b,
+            {static_cast<float>(m_request.absoluteTolerance), static_cast<float>(m_request.relativeTolerance)});
+        if (gap.differing == 0)
+            return {};
+        return {gap.differing,     gap.beyondTolerance, {gap.absolute, gap.absoluteAt}, {gap.relative, gap.relativeAt},
+                a[gap.absoluteAt], b[gap.absoluteAt]};
+    }
+
+    /// Complex and packed elements that differ in any bit are infinitely far apart.
+    Distance betweenExactValues(DType dtype, Index bytes) const {
+        const Index width = bytesOf(dtype, 1);
+        Distance total;
+        for (Index at = 0; at < bytes; at += width) {
+            if (std::memcmp(&m_a[at], &m_b[at], width) == 0)
+                continue;
+            const long double a = exactValue(dtype, &m_a[at]);
+            const long double b = exactValue(dtype, &m_b[at]);
+            if (a == b || (isFloating(dtype) && std::isnan(a) && std::isnan(b)))
+                continue;
+            Distance one{1, 1, {INFINITY, 0}, {INFINITY, 0}, static_cast<double>(a), static_cast<double>(b)};
+            if (const long double gap = std::abs(a - b); std::isfinite(gap)) {
+                one.beyondTolerance =
+                    gap > m_request.absoluteTolerance + m_request.relativeTolerance * std::abs(b) ? 1 : 0;
+                one.absolute.size = static_cast<double>(gap);
+                one.relative.size = static_cast<double>(gap / std::max(std::abs(a), std::abs(b)));
+            }
+            total.append(one, at * 8 / bitsOf(dtype));
+        }
+        return total;
+    }
+
+    TensorReader m_readerOfA;
+    TensorReader m_readerOfB;
+    const DiffRequest& m_request;
+    std::vector<std::byte> m_a;
+    std::vector<std::byte> m_b;
+};
+
+std::string mismatchOf(const Entry& a, const Entry& b) {
+    const auto& [tensorOfA, contentOfA] = a.source;
+    const auto& [tensorOfB, contentOfB] = b.source;
+    if (tensorOfA->shape != tensorOfB->shape)
+        return fmt::format("the shapes are {} and {}", formatShape(tensorOfA->shape), formatShape(tensorOfB->shape));
+    if (contentOfA->dtype != contentOfB->dtype && !(isFloating(contentOfA->dtype) && isFloating(contentOfB->dtype)))
+        return fmt::format("the types are {} and {}", nameOf(contentOfA->dtype), nameOf(contentOfB->dtype));
+    return {};
+}
+
+/// Pairs the entries by name. A tied weight is compared once, and its moments match under any of its names.
+std::vector<Comparison> pairEntries(const std::vector<Entry>& inA, const std::vector<Entry>& inB, DiffReply& reply) {
+    std::unordered_map<std::string, const Entry*> byName;
+    for (const Entry& entry : inB) {
+        byName[mergedName(entry.name, entry.role)] = &entry;
+        for (const std::string& alias : entry.source.first->aliases)
+            byName.emplace(mergedName(alias, entry.role), &entry);
+    }
+    std::vector<Comparison> pairs;
+    std::set<const Entry*> matched;
+    std::set<std::pair<const Content*, const Content*>> seen;
+    for (const Entry& entry : inA) {
+        auto found = byName.find(mergedName(entry.name, entry.role));
+        for (const std::string& alias : entry.source.first->aliases)
+            if (found == byName.end() && entry.role != role::weight)
+                found = byName.find(mergedName(alias, entry.role));
+        if (found == byName.end()) {
+            reply.onlyInA.push_back(mergedName(entry.name, entry.role));
+            continue;
+        }
+        const Entry& other = *found->second;
+        matched.insert(&other);
+        if (!entry.replica && !seen.emplace(entry.source.second, other.source.second).second)
+            continue;
+        if (const std::string mismatch = mismatchOf(entry, other); !mismatch.empty())
+            reply.differences.push_back(
+                {.name = entry.name, .role = entry.role, .mismatch = mismatch, .shape = entry.source.first->shape});
+        else
+            pairs.push_back({&entry, &other});
+    }
+    for (const Entry& entry : inB)
+        if (!matched.contains(&entry))
+            reply.onlyInB.push_back(mergedName(entry.name, entry.role));
+    return pairs;
+}
+
+void compareValues(const Layout& a, const Layout& b, std::vector<Comparison>& pairs, const DiffRequest& request,
+                   Task& task) {
+    const auto bytesIn = [](const Comparison& pair, Index count) {
+        return checkedAdd(bytesOf(pair.a->source.second->dtype, count), bytesOf(pair.b->source.second->dtype, count));
+    };
+    std::vector<Stretch> stretches;
+    Index bytes = 0;
+    for (const Comparison& pair : pairs) {
+        stretches.push_back({stretches.size(), {0, elementsOf(pair.a->source.first->shape)}});
+        bytes = checkedAdd(bytes, bytesIn(pair, stretches.back().range.size()));
+    }
+    task.begin("Comparing", bytes);
+    SourceFiles filesOfA(a);
+    SourceFiles filesOfB(b);
+    auto comparers = perWorker<Comparer>(filesOfA, filesOfB, request);
+    sweep(stretches, [&](const Stretch& chunk, int worker) -> Fold {
+        Comparison& pair = pairs[chunk.item];
+        const Distance distance = comparers[worker].compare(pair, chunk.range);
+        task.advance(bytesIn(pair, chunk.range.size()));
+        return [&pair, distance, offset = chunk.range.begin] { pair.distance.append(distance, offset); };
+    });
+    filesOfA.checkUnchanged();
+    filesOfB.checkUnchanged();
+}
+
+void addDisagreeingReplicas(std::string_view side, const Layout& layout, const std::vector<Entry>& entries,
+                            DiffReply& reply, Task& task) {
+    std::vector<TensorContent> contents;
+    for (const Entry& entry : entries)
+        if (entry.name == entry.source.first->name)
+            contents.push_back(entry.source);
+    for (Finding& finding : checkReplicas(layout, std::move(contents), task).findings) {
+        finding.message = fmt::format("in {}, {}", side, finding.message);
+        reply.findings.push_back(std::move(finding));
+    }
+}
+
+void noteLayouts(const Layout& a, const Layout& b, const std::vector<Comparison>& pairs, DiffReply& reply) {
+    const auto describe = [](const Layout& layout) {
+        return fmt::format("{} ({})", layout.format, describeTopology(layout.topology));
+    };
+    if (describe(a) != describe(b))
+        reply.notes.push_back(fmt::format("A is {}; B is {}", describe(a), describe(b)));
+    for (const auto& [side, layout] : {std::pair("A", &a), {"B", &b}}) {
+        for (Finding& warning : warningsOf(*layout)) {
+            warning.message = fmt::format("in {}: {}", side, warning.message);
+            reply.findings.push_back(std::move(warning));
+        }
+        std::vector<std::string> unread;
+        for (const Companion& companion : layout->companions)
+            unread.push_back(companion.name);
+        if (!unread.empty())
+            reply.notes.push_back(fmt::format("files of {} that were not compared: {}", side, joinFirst(unread)));
+    }
+    std::map<std::pair<DType, DType>, Index> types;
+    for (const Comparison& pair : pairs)
+        ++types[{pair.a->source.second->dtype, pair.b->source.second->dtype}];
+    for (const auto& [both, count] : types)
+        if (both.first != both.second)
+            reply.notes.push_back(fmt::format("{}: {} in A and {} in B", counted(count, "tensor"), nameOf(both.first),
+                                              nameOf(both.second)));
+}
+
+} // namespace
+
+DiffReply compareCheckpoints(const Layout& first, const Layout& second, const DiffRequest& request, Task& task) {
+    for (const double tolerance : {request.absoluteTolerance, request.relativeTolerance})
+        if (!std::isfinite(tolerance) || tolerance < 0)
+            refuse("a tolerance is a finite number of at least 0, not {}", tolerance);
+    requireWhole(first);
+    requireWhole(second);
+    // A folder from `merge` has the names that transformers loads, which need not be its source's.
+    const std::optional<Layout> renamedB = consolidated::withNamesOf(first, second);
+    const std::optional<Layout> renamedA = renamedB ? std::nullopt : consolidated::withNamesOf(second, first);
+    const Layout& a = renamedA ? *renamedA : first;
+    const Layout& b = renamedB ? *renamedB : second;
+    DiffReply reply{.a = pathOf(a).string(), .b = pathOf(b).string()};
+    if (renamedA || renamedB)
+        reply.notes.push_back(fmt::format("{} has the names that transformers loads, and is compared under those of {}",
+                                          renamedA ? "A" : "B", renamedA ? "B" : "A"));
+    const std::vector<Entry> inA = entriesOf(a, request.weightsOnly);
+    const std::vector<Entry> inB = entriesOf(b, request.weightsOnly);
+    std::vector<Comparison> pairs = pairEntries(inA, inB, reply);
+    const auto mismatches = std::ssize(reply.differences);
+    compareValues(a, b, pairs, request, task);
+    addDisagreeingReplicas("A", a, inA, reply, task);
+    addDisagreeingReplicas("B", b, inB, reply, task);
+    noteLayouts(a, b, pairs, reply);
+    compareSettings(a, b, request.weightsOnly, reply, task);
+
+    reply.equal = mismatches == 0 && reply.onlyInA.empty() && reply.onlyInB.empty() && reply.settings.empty() &&
+                  !hasError(reply.findings);
+    for (const auto& [entry, other, distance] : pairs) {
+        const Shape& shape = entry->source.first->shape;
+        ++reply.tensorsCompared;
+        reply.elementsCompared += elementsOf(shape);
+        reply.equal = reply.equal && distance.beyondTolerance == 0;
+        if (distance.differing > 0)
+            reply.differences.push_back({entry->name, entry->role, "", shape, distance.differing,
+                                         distance.beyondTolerance, distance.absolute.size,
+                                         unflatten(distance.absolute.at, shape), distance.a, distance.b,
+                                         distance.relative.size, unflatten(distance.relative.at, shape)});
+    }
+    std::ranges::stable_sort(reply.differences.begin() + mismatches, reply.differences.end(), std::greater(),
+                             &TensorDifference::maxAbsolute);
+    reply.identical = reply.equal && reply.differences.empty();
+    return reply;
+}
+
+} // namespace shardscope

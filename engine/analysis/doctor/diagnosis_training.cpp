@@ -1,0 +1,292 @@
+#include "engine/analysis/doctor/diagnosis.h"
+#include "engine/analysis/values/owners.h"
+#include "engine/support/text.h"
+
+#include <cmath>
+#include <map>
+#include <set>
+
+namespace shardscope {
+namespace {
+
+constexpr std::string_view resumeEarlier = "The optimizer's state was lost or never loaded. Resume from an earlier "
+                                           "checkpoint, or warm the learning rate up again.";
+
+bool isAllZero(const kernels::Tally* tally) {
+    return tally && tally->zeros == tally->count;
+}
+
+bool hasMoments(const Tensor& tensor) {
+    return std::ranges::any_of(tensor.contents, role::isMoment, &Content::role);
+}
+
+class TrainingRules {
+public:
+    TrainingRules(const Layout& layout, const Examination& examination)
+        : m_layout(layout), m_examination(examination), m_updates(updatesOf(layout).value_or(0)) {
+        for (const Evidence& evidence : examination.tensors)
+            if (evidence.replica == 0 && evidence.loss.empty())
+                m_tensors.push_back(&evidence);
+    }
+
+    void absentMoments() {
+        const std::vector<Tensor>& tensors = m_layout.tensors;
+        const bool usesAdam = std::ranges::any_of(
+            m_layout.state.groups, [](const ParameterGroup& group) { return group.hyperparameters.find("betas"); });
+        std::vector<std::string> lacking;
+        for (const Tensor& tensor : tensors)
+            if (tensor.kind == TensorKind::Trainable && !hasMoments(tensor) && elementsOf(tensor.shape) > 0)
+                lacking.push_back(tensor.name);
+        if (std::ranges::none_of(tensors, hasMoments)) {
+            if (usesAdam && m_updates > 0)
+                findings.push_back(
+                    {.code = "moments_absent",
+                     .message = fmt::format("the optimizer has no moments after {}", counted(m_updates, "update")),
+                     .advice = std::string(resumeEarlier),
+                     .tensors = lacking});
+            else
+                findings.push_back({.severity = m_updates > 0 && !lacking.empty() && m_layout.state.groups.empty()
+                                                    ? Severity::Warning
+                                                    : Severity::Note,
+                                    .code = "moments_absent",
+                                    .message = "there are no moments, so only the weights were examined",
+                                    .advice = "A job that starts from here starts its optimizer anew."});
+        } else if (!lacking.empty() && m_updates > 0 &&
+                   std::ranges::count(tensors, TensorKind::Nameless, &Tensor::kind) == 0) {
+            findings.push_back(
+                {.severity = Severity::Warning,
+                 .code = "moments_absent",
+                 .message = fmt::format("there are no moments for {} after {}",
+                                        counted(std::ssize(lacking), "trainable tensor"), counted(m_updates, "update")),
+                 .advice = "Check that the loss depends on them, and that they are in the optimizer.",
+                 .tensors = lacking});
+        }
+    }
+
+    void zeroMoments() {
+        if (m_updates == 0)
+            return;
+        const bool momentumGone = isZeroEverywhere(role::expAvg);
+        if (isZeroEverywhere(role::expAvgSq))
+            return;
+        zeroRanks();
+        for (const Evidence* evidence : m_tensors) {
+            const bool noVariance = isAllZero(evidence->tallyOf(role::expAvgSq));
+            if (!noVariance && (momentumGone || !isAllZero(evidence->tallyOf(role::expAvg))))
+                continue;
+            const Tensor& tensor = *evidence->tensor;
+            const Content& content = *tensor.find(noVariance ? role::expAvgSq : role::expAvg);
+            report({.severity = Severity::Warning,
+                    .code = "moments_zero",
+                    .message = fmt::format("{} ({}) is all zero after {}", tensor.name, content.role,
+                                           counted(m_updates, "update")),
+                    .advice = "It gets no gradient, or its state was reset. Check that the loss depends on it, and for "
+                              "an expert that tokens reach it."},
+                   tensor, content, {0, elementsOf(tensor.shape)});
+        }
+    }
+
+    void outlyingLayers(std::vector<Layer> layers) {
+        constexpr Index fewestElements = 16;
+        constexpr double highest = 5;
+        constexpr double lowest = 0.05;
+        std::vector<double> sizes;
+        for (const Layer& layer : layers)
+            if (layer.activeElements >= fewestElements)
+                sizes.push_back(layer.activeUpdateRms);
+        const double median = medianOfPositive(sizes);
+        // Or many idle layers would crowd out the one that explodes.
+        std::ranges::stable_sort(layers, std::greater(), &Layer::activeUpdateRms);
+        for (const Layer& layer : layers) {
+            const double ratio = layer.activeUpdateRms / median;
+            if (sizes.size() < 3 || layer.activeElements < fewestElements || (ratio <= highest && ratio >= lowest))
+                continue;
+            const Tensor& tensor = *layer.mostUpdated->tensor;
+            const kernels::Tally& update = layer.mostUpdated->update;
+            const Index at = update.max >= -update.min ? update.maxAt : update.minAt;
+            report({.severity = Severity::Warning,
+                    .code = "update_outlier",
+                    .message = fmt::format(
+                        "the update of layer {} has an RMS of {:.3g}, which is {:.3g} times the median layer's {:.3g}",
+                        layer.statistics.layer, layer.activeUpdateRms, ratio, median),
+                    .advice = ratio > 1 ? "Its variance lags behind its gradients, as before a loss spike. Consider a "
+                                          "lower beta2 or learning rate."
+                                        : "It hardly trains: its gradients have shrunk, or are below eps. Consider a "
+                                          "lower eps or beta2."},
+                   tensor, *tensor.find(role::expAvg), {at, at + 1});
+        }
+    }
+
+    void disagreeingSteps() {
+        std::map<Index, std::vector<std::string>> groupsByStep;
+        for (std::size_t group = 0; group < m_layout.state.groups.size(); ++group)
+            if (const std::optional<Index> step = m_layout.state.groups[group].step)
+                groupsByStep[*step].push_back(std::to_string(group));
+        std::vector<std::string> counts;
+        bool disagree = groupsByStep.size() > 1;
+        for (const auto& [step, groups] : groupsByStep) {
+            counts.push_back(fmt::format("{} in group {}", step, joinFirst(groups)));
+            // Some producers count from 1, or run a first step without gradients.
+            disagree = disagree || (m_layout.state.step &&
+                                    std::abs(static_cast<double>(step) - static_cast<double>(m_updates)) > 1);
+        }
+        if (disagree && std::ranges::count(m_layout.findings, "step_mismatch", &Finding::code) == 0)
+            findings.push_back({.severity = Severity::Warning,
+                                .code = "steps_disagree",
+                                .message = fmt::format("after {}, the optimizer's own step is {}",
+                                                       counted(m_updates, "update"), joinFirst(counts)),
+                                .advice = "Its state was reset or comes from another save, unless groups joined later. "
+                                          "Bias correction follows its own step."});
+    }
+
+    void identicalExperts() {
+        struct Expert {
+            std::string fingerprint;
+            const Evidence* largest = nullptr;
+            bool trained = false;
+        };
+        std::map<std::string_view, Expert, decltype(&naturalLess)> experts(naturalLess);
+        for (const Evidence* evidence : m_tensors) {
+            const std::string& name = evidence->tensor->name;
+            const kernels::Tally* weights = evidence->tallyOf(evidence->tensor->bestWeights());
+            if (!weights || expertOf(name).empty())
+                continue;
+            Expert& expert = experts[expertOf(name)];
+            expert.fingerprint += fmt::format("{} {} {} {};", name.substr(expertOf(name).size()), evidence->crc,
+                                              weights->sum, weights->squares);
+            expert.trained = expert.trained || evidence->update.zeros < evidence->update.count;
+            if (!expert.largest || elementsOf(evidence->tensor->shape) > elementsOf(expert.largest->tensor->shape))
+                expert.largest = evidence;
+        }
+        std::map<std::pair<std::string_view, std::string_view>, std::vector<const Expert*>> alike;
+        for (const auto& [name, expert] : experts)
+            alike[{name.substr(0, name.rfind('.')), expert.fingerprint}].push_back(&expert);
+        for (const auto& [key, same] : alike) {
+            if (same.size() < 2)
+                continue;
+            const bool trained = std::ranges::any_of(same, &Expert::trained);
+            Finding finding{.severity = trained                    ? Severity::Error
+                                        : updatesOf(m_layout) == 0 ? Severity::Note
+                                                                   : Severity::Warning,
+                            .code = "identical_experts",
+                            .advice = trained ? "Trained experts cannot be equal: one was saved or converted in place "
+                                                "of the others. Go back to the source."
+                                              : "Experts start as copies. After training, this means that no token "
+                                                "reached them, or that one replaced the others."};
+            std::vector<std::string> numbers;
+            for (const Expert* expert : same) {
+                numbers.emplace_back(expertOf(expert->largest->tensor->name).substr(key.first.size() + 1));
+                if (expert != same.back())
+                    finding.tensors.push_back(expert->largest->tensor->name);
+            }
+            finding.message = fmt::format("experts {} of {} have identical weights", joinFirst(numbers, 8), key.first);
+            const Tensor& tensor = *same.back()->largest->tensor;
+            report(std::move(finding), tensor, *tensor.bestWeights(), {0, elementsOf(tensor.shape)});
+        }
+    }
+
+    void collapsedLossScale() {
+        constexpr double lowScale = 4;
+        const TrainingState& state = m_layout.state;
+        if (!state.lossScale)
+            return;
+        const double scale = *state.lossScale;
+        const bool dynamic = state.lossScaler.find("scale_window") &&
+                             (!state.lossScaler.find("dynamic") || state.lossScaler["dynamic"].truth());
+        const double floor = py::scalarOf(state.lossScaler["min_scale"]).value_or(1);
+        const bool broken = !std::isfinite(scale) || scale <= 0;
+        if (!broken && !(dynamic && scale <= std::max(floor, lowScale)))
+            return;
+        findings.push_back({.severity = broken || scale <= std::min(floor, 1.0) ? Severity::Error : Severity::Warning,
+                            .code = "loss_scale_collapsed",
+                            .message = fmt::format("the loss scale is down to {}; its minimum is {}", scale, floor),
+                            .advice = "Gradients overflow at almost every step, so training has stalled. Resume from "
+                                      "an earlier checkpoint with a lower "
+                                      "learning rate, or in bf16."});
+    }
+
+    std::vector<Finding> findings;
+
+private:
+    void report(Finding finding, const Tensor& tensor, const Content& content, Range elements) {
+        locate(finding, m_layout, tensor, content, elements, elements.begin);
+        findings.push_back(std::move(finding));
+    }
+
+    /// Reports it too.
+    bool isZeroEverywhere(std::string_view moment) {
+        Finding finding{.code = "moments_zero", .advice = std::string(resumeEarlier), .role = std::string(moment)};
+        for (const Evidence* evidence : m_tensors) {
+            if (isAllZero(evidence->tallyOf(moment)))
+                finding.tensors.push_back(evidence->tensor->name);
+            else if (evidence->tallyOf(moment))
+                return false;
+        }
+        if (finding.tensors.empty())
+            return false;
+        finding.message = fmt::format("{} is all zero in every tensor after {}", moment, counted(m_updates, "update"));
+        findings.push_back(std::move(finding));
+        return true;
+    }
+
+    /// A rank may hold nothing but unused rows. Zeros that end exactly where its shard does are no such coincidence.
+    void zeroRanks() {
+        const std::vector<int>& ranks = m_examination.ranksWithoutVariance;
+        std::set<int> reported;
+        for (const Evidence* evidence : m_tensors) {
+            const kernels::Tally* variance = evidence->tallyOf(role::expAvgSq);
+            if (ranks.empty() || !variance || variance->zeros == 0 || isAllZero(variance))
+                continue;
+            const Tensor& tensor = *evidence->tensor;
+            const Content& content = *tensor.find(role::expAvgSq);
+            std::vector<OwnedRange> runs = ownersOf(m_layout, tensor, content, {0, variance->count});
+            std::erase_if(runs, [&](const OwnedRange& run) { return !std::ranges::binary_search(ranks, run.rank); });
+            Index held = 0;
+            for (const OwnedRange& run : runs)
+                held += run.range.size();
+            const bool wholeRows =
+                tensor.shape.size() > 1 && evidence->idleRows * (variance->count / tensor.shape.front()) == held;
+            for (const OwnedRange& run : runs)
+                if (held == variance->zeros && !wholeRows && reported.insert(run.rank).second)
+                    report({.code = "moments_zero",
+                            .message = fmt::format(
+                                "all the variance that rank {} holds is zero after {}, unlike the rest of {}", run.rank,
+                                counted(m_updates, "update"), tensor.name),
+                            .advice = std::string(resumeEarlier)},
+                           tensor, content, run.range);
+        }
+    }
+
+    const Layout& m_layout;
+    const Examination& m_examination;
+    Index m_updates;
+    /// The first replica of those that could be read.
+    std::vector<const Evidence*> m_tensors;
+};
+
+} // namespace
+
+std::optional<Index> updatesOf(const Layout& layout) {
+    std::optional<Index> updates = layout.state.step;
+    if (const py::Value& skipped = layout.state.other["skipped_steps"]; updates > 0 && skipped.kind() == py::Kind::Int)
+        return *updates - std::clamp<Index>(skipped.integer(), 0, *updates);
+    for (const ParameterGroup& group : layout.state.groups)
+        if (!layout.state.step && group.step > 1)
+            updates = std::max(updates, group.step);
+    return updates;
+}
+
+std::vector<Finding> diagnoseTraining(const Layout& layout, const Examination& examination,
+                                      const std::vector<Layer>& layers) {
+    TrainingRules rules(layout, examination);
+    if (layout.whole())
+        rules.absentMoments();
+    rules.zeroMoments();
+    rules.collapsedLossScale();
+    rules.identicalExperts();
+    rules.disagreeingSteps();
+    rules.outlyingLayers(layers);
+    return std::move(rules.findings);
+}
+
+} // namespace shardscope

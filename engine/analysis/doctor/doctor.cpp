@@ -1,0 +1,119 @@
+#include "engine/analysis/doctor/doctor.h"
+
+#include "engine/analysis/doctor/diagnosis.h"
+#include "engine/analysis/values/damage.h"
+#include "engine/analysis/verify/latest.h"
+#include "engine/analysis/verify/verify.h"
+#include "engine/formats/open.h"
+#include "engine/support/text.h"
+
+#include <cmath>
+
+namespace shardscope {
+namespace {
+
+struct Patient {
+    CheckpointRef checkpoint;
+    std::optional<Index> step;
+    /// Why it does not open; otherwise empty.
+    std::string error;
+};
+
+std::vector<Patient> listPatients(const DoctorRequest& request, const OpenFunction& open) {
+    std::vector<Patient> patients;
+    for (const CheckpointRef& given : request.checkpoints) {
+        const std::vector<fs::path> paths = given.otherFolders.empty() && fs::is_directory(given.path)
+                                                ? listCheckpoints(given.path)
+                                                : std::vector<fs::path>();
+        if (paths.size() < 2) {
+            patients.push_back({given, open(given)->state.step});
+            continue;
+        }
+        for (const fs::path& path : paths) {
+            Patient& patient = patients.emplace_back(Patient{given});
+            patient.checkpoint.path = path.string();
+            patient.error = damageIn(false, [&] { patient.step = open(patient.checkpoint)->state.step; });
+            if (!patient.error.empty())
+                patient.step = numberInName(path.filename().string());
+        }
+    }
+    if (std::ranges::all_of(patients, [](const Patient& patient) { return patient.step.has_value(); }))
+        std::ranges::stable_sort(patients, {}, &Patient::step);
+    return patients;
+}
+
+/// The most sudden first.
+std::vector<Finding> suddenChanges(const std::vector<LayerChange>& changes, const CheckpointHealth& before) {
+    constexpr double suddenScore = 10;
+    std::vector<Finding> findings;
+    for (const LayerChange& change : changes) {
+        // An infinite score stands for new NaN or Inf, which have their own finding.
+        if (changes.size() < 3 || change.score < suddenScore || std::isinf(change.score))
+            continue;
+        findings.push_back(
+            {.severity = Severity::Warning,
+             .code = "sudden_change",
+             .message = fmt::format("since {}, layer {} changed {:.3g} times as much as the median layer",
+                                    before.step ? fmt::format("step {}", *before.step) : before.path, change.layer,
+                                    change.score),
+             .advice = "If the loss spiked in between, start looking here, and resume from before it.",
+             .tensors = {change.tensor}});
+    }
+    return findings;
+}
+
+void append(std::vector<Finding>& findings, const std::vector<Finding>& more) {
+    findings.insert(findings.end(), more.begin(), more.end());
+}
+
+} // namespace
+
+DoctorReply consultDoctor(const DoctorRequest& request, const OpenFunction& open, Task& task) {
+    if (request.checkpoints.empty())
+        refuse("no checkpoint is given");
+    DoctorReply reply{.healthy = true};
+    std::shared_ptr<const Layout> earlier;
+    Index earlierIndex = 0;
+    const std::vector<Patient> patients = listPatients(request, open);
+    for (const Patient& patient : patients) {
+        CheckpointHealth health{.path = patient.checkpoint.path, .step = patient.step};
+        if (patient.error.empty()) {
+            const std::shared_ptr<const Layout> layout = open(patient.checkpoint);
+            const Examination examination = examine(*layout, layout->whole() ? earlier.get() : nullptr, task);
+            const std::vector<Layer> layers = layersOf(examination);
+            health.path = pathOf(*layout).string();
+            for (const Layer& layer : layers)
+                health.layers.push_back(layer.statistics);
+            std::vector<Finding> found = diagnoseValues(*layout, examination);
+            append(found, checkReplicas(*layout, contentsOf(*layout), task).findings);
+            append(found, diagnoseTraining(*layout, examination, layers));
+            if (earlier && layout->whole()) {
+                const CheckpointHealth& before = reply.checkpoints[earlierIndex];
+                reply.intervals.push_back(
+                    {earlierIndex, std::ssize(reply.checkpoints), rankChanges(before.layers, layers)});
+                append(found, suddenChanges(reply.intervals.back().layers, before));
+            }
+            health.findings = layout->findings;
+            if (&patient != &patients.back())
+                dropNewerCheckpointWarning(health.findings);
+            append(health.findings, condensed(std::move(found)));
+            if (layout->whole()) {
+                earlier = layout;
+                earlierIndex = std::ssize(reply.checkpoints);
+            }
+        } else {
+            health.findings = {unreadableCheckpoint(patient.error)};
+        }
+        rankFindings(health.findings);
+        health.healthy = !hasError(health.findings);
+        reply.healthy = reply.healthy && health.healthy;
+        if (reply.healthy) {
+            reply.lastHealthyPath = health.path;
+            reply.lastHealthyStep = health.step;
+        }
+        reply.checkpoints.push_back(std::move(health));
+    }
+    return reply;
+}
+
+} // namespace shardscope

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "engine/layout/layout.h"
+#include "engine/messages/analysis.h"
+#include "engine/support/task.h"
+#include "kernels/statistics.h"
+
+namespace shardscope {
+
+inline constexpr int maxHistogramBins = 4096;
+
+Summary summaryOf(const kernels::Tally& tally);
+
+/// One pass, which reads each role once. Signals that a damaged checkpoint has lost get an error instead of figures.
+/// `baseline` is the request's, or null.
+StatisticsReply computeStatistics(const Layout& layout, const Layout* baseline, const StatisticsRequest& request,
+                                  Task& task);
+
+} // namespace shardscope

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "engine/messages/analysis.h"
+#include "engine/support/task.h"
+
+namespace shardscope {
+
+/// Newest means the highest step: neither file times, which copying changes, nor the `latest` file are trusted.
+LatestReply findLatest(const LatestRequest& request, Task& task);
+
+/// The last number in a checkpoint's name, as in "global_step300".
+std::optional<Index> numberInName(std::string_view name);
+
+} // namespace shardscope

@@ -1,0 +1,177 @@
+#include "engine/analysis/verify/verify.h"
+
+#include "engine/analysis/values/damage.h"
+#include "engine/analysis/verify/checksums.h"
+#include "engine/conversion/plan.h"
+#include "engine/formats/deepspeed/foreign_files.h"
+#include "engine/support/text.h"
+#include "engine/support/topology_text.h"
+
+namespace shardscope {
+namespace {
+
+void examineEveryByte(const Layout& layout, VerifyReply& reply, Task& task) {
+    NonFiniteScreen screen(layout);
+    const ChecksumReport checksums = checkChecksums(layout, screen, task);
+    reply.bytesRead = checksums.bytesRead;
+    reply.checksumsChecked = checksums.checked;
+    reply.findings.insert(reply.findings.end(), checksums.findings.begin(), checksums.findings.end());
+    if (checksums.bytesWithoutChecksum > 0)
+        reply.unexamined.push_back(fmt::format("whether {} in {} are what was saved: they were read, but have no CRC",
+                                               formatBytes(checksums.bytesWithoutChecksum),
+                                               counted(checksums.filesWithoutChecksum, "file")));
+    if (std::ranges::find(checksums.findings, "unreadable_data", &Finding::code) != checksums.findings.end()) {
+        reply.unexamined.emplace_back("whether replicas agree and values are finite, because some data cannot be read");
+        return;
+    }
+    std::ranges::move(screen.findings(task), std::back_inserter(reply.findings));
+    const deepspeed::ForeignFiles foreign = deepspeed::findForeignFiles(layout, task);
+    reply.findings.insert(reply.findings.end(), foreign.findings.begin(), foreign.findings.end());
+    if (!foreign.unexamined.empty())
+        reply.unexamined.push_back(foreign.unexamined);
+    const ReplicaReport replicas = checkReplicas(layout, contentsOf(layout), task);
+    reply.replicasCompared = replicas.compared;
+    reply.findings.insert(reply.findings.end(), replicas.findings.begin(), replicas.findings.end());
+    if (replicas.lost > 0)
+        reply.unexamined.push_back(
+            fmt::format("the replicas of {}, of which a copy is lost", counted(replicas.lost, "tensor")));
+}
+
+void examineASample(const Layout& layout, VerifyReply& reply) {
+    if (std::optional<Finding> finding = sampleForNonFinite(layout))
+        reply.findings.push_back(std::move(*finding));
+    reply.unexamined.emplace_back(
+        "the tensors' bytes: their CRCs, whether replicas agree, and NaN and Inf beyond a sample (--deep reads them)");
+}
+
+/// Why the format's own loader takes these files at another data-parallel size; empty if it does not.
+std::string_view whyAnySizeLoads(const Layout& layout) {
+    if (layout.format == "dcp" || layout.format == "megatron")
+        return "PyTorch cuts the tensors anew as it loads them";
+    if (layout.format == "universal")
+        return "DeepSpeed cuts the tensors anew if the job sets checkpoint.load_universal";
+    const auto isShard = [](const File& file) { return file.name.find("zero_pp_rank_") != std::string::npos; };
+    if (layout.format == "deepspeed" && layout.topology.ep == 1 && std::ranges::none_of(layout.files, isShard))
+        return "without ZeRO, every data-parallel rank loads the same files";
+    return {};
+}
+
+std::string reshapeCommand(const VerifyRequest& request, bool lossy) {
+    std::string command = "shardscope reshape " + shellQuoted(request.checkpoint.path) + " DST";
+    const auto addText = [&](std::string_view flag, const std::string& value) {
+        if (!value.empty())
+            command += fmt::format(" {} {}", flag, shellQuoted(value));
+    };
+    addText("--format", request.format);
+    for (const auto& [flag, degree] : {std::pair("--dp", request.dp),
+                                       {"--tp", request.tp},
+                                       {"--pp", request.pp},
+                                       {"--ep", request.ep},
+                                       {"--zero-stage", request.zeroStage}})
+        addText(flag, degree ? std::to_string(*degree) : "");
+    for (const std::string& folder : request.checkpoint.otherFolders)
+        addText("--with", folder);
+    addText("--rules", request.checkpoint.rules);
+    addText("--names", request.checkpoint.names);
+    return lossy ? command + " --allow-loss" : command;
+}
+
+Topology topologyOfJob(Topology topology, const VerifyRequest& request) {
+    topology.dp = request.dp.value_or(topology.dp);
+    topology.tp = request.tp.value_or(topology.tp);
+    topology.pp = request.pp.value_or(topology.pp);
+    topology.ep = request.ep.value_or(topology.ep);
+    if (std::min({topology.dp, topology.tp, topology.pp, topology.ep}) < 1)
+        refuse("a degree of parallelism is at least 1");
+    if (request.zeroStage && (*request.zeroStage < 0 || *request.zeroStage > 3))
+        refuse("the ZeRO stage is 0, 1, 2 or 3, not {}", *request.zeroStage);
+    topology.zeroStage = request.zeroStage ? request.zeroStage : topology.zeroStage;
+    return topology;
+}
+
+} // namespace
+
+bool holdsOptimizer(const Layout& layout) {
+    return !layout.state.groups.empty() || std::ranges::any_of(contentsOf(layout), [](const TensorContent& entry) {
+        return role::isMoment(entry.second->role);
+    });
+}
+
+fs::path pathOf(const Layout& layout) {
+    const bool loneFile = layout.files.size() == 1 && layout.tag.empty() && !layout.files.front().path.empty();
+    return layout.trainer ? layout.trainer->path : loneFile ? layout.files.front().path : layout.folder;
+}
+
+VerifyReply verifyCheckpoint(const Layout& layout, bool deep, Task& task) {
+    VerifyReply reply{.path = pathOf(layout).string(),
+                      .format = layout.format,
+                      .step = layout.state.step,
+                      .topology = layout.topology,
+                      .deep = deep,
+                      .fileCount = std::ssize(layout.files),
+                      .tensorCount = std::ssize(layout.tensors),
+                      .findings = layout.findings};
+    if (deep)
+        examineEveryByte(layout, reply, task);
+    else
+        examineASample(layout, reply);
+    reply.unexamined.emplace_back("whether training is healthy (`shardscope doctor` judges that)");
+    std::vector<std::string> others;
+    for (const Companion& companion : layout.companions)
+        others.push_back(companion.name);
+    if (!others.empty())
+        reply.unexamined.push_back(fmt::format("{}: {}", counted(std::ssize(others), "other file"), joinFirst(others)));
+    rankFindings(reply.findings);
+    reply.whole = !hasError(reply.findings);
+    return reply;
+}
+
+std::optional<ResumeVerdict> judgeResumption(const std::shared_ptr<const Layout>& layout, bool whole,
+                                             const VerifyRequest& request, const std::string& rules) {
+    if (request.format.empty() && !request.dp && !request.tp && !request.pp && !request.ep && !request.zeroStage)
+        return std::nullopt;
+    const Topology& saved = layout->topology;
+    const Topology job = topologyOfJob(saved, request);
+    if (!whole)
+        return ResumeVerdict{Resumption::Impossible,
+                             layout->whole() ? "its values are damaged or not finite" : "the checkpoint is not whole"};
+    if (!holdsOptimizer(*layout))
+        return ResumeVerdict{Resumption::Impossible,
+                             "it holds no optimizer state: a job can start from its weights, but not resume"};
+    if (request.format.empty() || lowerCase(request.format) == layout->format) {
+        if (job == saved)
+            return ResumeVerdict{Resumption::AsIs, "it was saved with " + describeTopology(saved)};
+        Topology resized = layout->format == "dcp" ? job : saved;
+        resized.dp = job.dp;
+        if (const std::string_view reason = whyAnySizeLoads(*layout); job == resized && !reason.empty())
+            return ResumeVerdict{Resumption::AsIs, std::string(reason)};
+    }
+    try {
+        const Plan plan(layout, proposeTarget(*layout, {.format = request.format,
+                                                        .dp = request.dp,
+                                                        .tp = request.tp,
+                                                        .pp = request.pp,
+                                                        .ep = request.ep,
+                                                        .zeroStage = request.zeroStage,
+                                                        .rules = rules}));
+        const Target& target = plan.target();
+        for (const Finding& obstacle : target.obstacles)
+            refuse("{}. {}", obstacle.message, obstacle.advice);
+        ResumeVerdict verdict{Resumption::AfterReshape,
+                              fmt::format("it was saved as {} with {}, and the job loads {} with {}", layout->format,
+                                          describeTopology(saved), target.layout.format,
+                                          describeTopology(target.layout.topology)),
+                              reshapeCommand(request, !target.losses.empty())};
+        for (const std::string& setting : target.settings)
+            verdict.notes.push_back("the job needs " + setting);
+        for (const std::string& loss : target.losses)
+            verdict.notes.push_back("lost: " + loss);
+        for (const std::string& warning : target.warnings)
+            verdict.notes.push_back("warning: " + warning);
+        return verdict;
+    } catch (const Error& error) {
+        return ResumeVerdict{Resumption::Impossible, error.what()};
+    }
+}
+
+} // namespace shardscope

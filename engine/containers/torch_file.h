@@ -1,0 +1,34 @@
+#pragma once
+
+// Reading what torch.save wrote, in the zip form or the older one.
+
+#include "engine/containers/byte_source.h"
+#include "engine/layout/layout.h"
+
+#include <deque>
+
+namespace shardscope {
+
+struct TorchFile {
+    py::Value root;
+    /// With offsets in the file. Storages index these; empty ones have no record.
+    std::vector<Record> records;
+};
+
+/// Remembers the last few pickles, so that the identical ones of many ranks are parsed once. A root from here tells the
+/// records of its tensors and the values of its scalars, but a storage's `path` may be another file's.
+struct PickleCache {
+    struct Entry {
+        std::string pickle;
+        /// The archive's entries and sizes.
+        std::string contents;
+        py::Value root;
+    };
+    std::deque<Entry> entries;
+};
+
+bool startsTorchFile(std::string_view firstBytes);
+/// Reads the pickle and the headers. Errors say what is wrong, and leave naming the file to the caller.
+TorchFile readTorchFile(const ByteSource& source, PickleCache* cache = nullptr);
+
+} // namespace shardscope

@@ -1,0 +1,57 @@
+#pragma once
+
+#include "engine/formats/common/target.h"
+#include "engine/layout/layout_index.h"
+
+namespace shardscope {
+
+/// Fills a run of one output record.
+struct Fill {
+    std::int32_t record = 0;
+    /// In bytes, from the start of the record.
+    Index offset = 0;
+    /// The source's values.
+    const Tensor* tensor = nullptr;
+    const Content* content = nullptr;
+    std::optional<std::size_t> replica;
+    /// Which of them, and as what.
+    const Slice* slice = nullptr;
+    Range range;
+    DType dtype = DType::F32;
+};
+
+/// The bytes that one rank of the target takes from one rank of the source.
+struct Flow {
+    int sourceRank = 0;
+    int targetRank = 0;
+    Index bytes = 0;
+    SHARDSCOPE_FIELDS(sourceRank, targetRank, bytes)
+};
+
+/// How to make a target from a source. Pure: it touches no file, and lists its entries on demand.
+class Plan {
+public:
+    /// Refuses a target that wants values which the source does not have.
+    Plan(std::shared_ptr<const Layout> source, Target target);
+    Plan(const Plan&) = delete;
+    Plan& operator=(const Plan&) = delete;
+
+    const Layout& source() const { return *m_source; }
+    const Target& target() const { return m_target; }
+    Index outputBytes() const;
+
+    /// In file order, without overlap. Bytes of a record that no fill covers are zero.
+    std::vector<Fill> fillsOf(FileId targetFile) const;
+    /// Ordered by target rank, then source rank.
+    std::vector<Flow> flows() const;
+    /// The source contents that are read, each once.
+    std::vector<std::pair<const Tensor*, const Content*>> inputs() const;
+
+private:
+    std::shared_ptr<const Layout> m_source;
+    Target m_target;
+    PiecesByFile m_pieces;
+    std::unordered_map<const Content*, std::pair<const Tensor*, const Content*>> m_origins;
+};
+
+} // namespace shardscope

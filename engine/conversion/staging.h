@@ -1,0 +1,56 @@
+#pragma once
+
+#include "engine/layout/layout.h"
+
+#include <thread>
+
+namespace shardscope {
+
+/// A hidden folder beside a destination, where the output is built so that a half-written one never looks whole.
+/// Each writer has its own, and they take turns to publish by renaming, so no lock has to hold across machines.
+class Staging {
+public:
+    /// Clears up after writers that were killed.
+    explicit Staging(const fs::path& destination);
+    /// Removes whatever was not published.
+    ~Staging();
+    Staging(const Staging&) = delete;
+    Staging& operator=(const Staging&) = delete;
+
+    /// The file or folder to create. It does not exist yet.
+    fs::path output() const { return m_own / "output"; }
+    /// For the writer's other files. It does not exist yet either, and is never published.
+    fs::path scratch() const { return m_own / "scratch"; }
+    /// Renames the output into place. With `replace`, it replaces the checkpoint there, and nothing else.
+    void publish(bool replace, bool sync);
+
+    /// What holds the folders of all who write to a resolved destination.
+    static fs::path folderOf(const fs::path& destination);
+    /// Whether the path lies in any staging folder.
+    static bool contains(const fs::path& path);
+
+private:
+    void removeAbandoned() const;
+    void takeTurn() const;
+    bool settleAbandonedTurn() const;
+    void endTurn() const;
+    void removeOwn();
+
+    fs::path m_destination;
+    fs::path m_own;
+    /// Where this writer's output lies during its turn to publish.
+    fs::path m_turn;
+    /// Shows writers on other hosts that this one is alive.
+    std::jthread m_heartbeat;
+};
+
+/// Absolute, without a trailing slash, and with links resolved, unless the last name is a link to no folder.
+fs::path resolvedDestination(const fs::path& destination);
+
+/// What stands in the way of writing `bytes` there: an existing destination, the source itself, a full disk.
+std::vector<Finding> destinationObstacles(const Layout& source, const fs::path& destination, Index bytes, bool force);
+
+/// What replacing the checkpoint in a destination folder would delete, and the output has no successor for.
+std::vector<std::string> entriesLostBy(const Layout& output, const fs::path& destination);
+
+} // namespace shardscope

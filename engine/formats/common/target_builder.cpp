@@ -1,0 +1,165 @@
+#include "engine/formats/common/target_builder.h"
+
+#include "engine/containers/crc32.h"
+#include "engine/containers/pickle.h"
+#include "engine/containers/zip.h"
+#include "engine/models/split_rules.h"
+
+namespace shardscope {
+
+FileId TargetBuilder::addFile(std::string name, int rank) {
+    target.layout.files.push_back({.name = std::move(name), .rank = rank});
+    target.images.emplace_back();
+    return static_cast<FileId>(target.layout.files.size() - 1);
+}
+
+FileId TargetBuilder::addTwin(FileId file, std::string name, int rank) {
+    const FileId twin = addFile(std::move(name), rank);
+    target.layout.files[twin].stamp = target.layout.files[file].stamp;
+    target.layout.files[twin].records = target.layout.files[file].records;
+    target.images[twin] = target.images[file];
+    return twin;
+}
+
+TargetBuilder::Slot TargetBuilder::addSlot(FileId file, DType dtype, Index elements, Record::Slack slack) {
+    std::vector<Record>& records = target.layout.files[file].records;
+    const auto record = static_cast<std::int32_t>(records.size());
+    records.push_back({.bytes = bytesOf(dtype, elements), .slack = slack});
+    return {std::make_shared<py::Storage>(py::Storage{.dtype = dtype, .bytes = records.back().bytes, .record = record}),
+            {file, record}};
+}
+
+void TargetBuilder::addPart(const Tensor& tensor, std::string_view role, DType dtype, std::size_t replica, Part part) {
+    std::vector<Tensor>& tensors = target.layout.tensors;
+    const auto [index, isNew] = m_indices.try_emplace(&tensor, tensors.size());
+    if (isNew)
+        tensors.push_back({.name = tensor.name, .kind = tensor.kind, .shape = tensor.shape, .aliases = tensor.aliases});
+    Content& content = tensors[index->second].content(role, dtype);
+    content.replicas.resize(std::max(content.replicas.size(), replica + 1));
+    content.replicas[replica].push_back(std::move(part));
+}
+
+py::Value TargetBuilder::addFull(FileId file, const Tensor& tensor, std::string_view role, DType dtype,
+                                 std::size_t replica) {
+    const Index count = elementsOf(tensor.shape);
+    const Slot slot = addSlot(file, dtype, count);
+    addPart(tensor, role, dtype, replica, {fullSlice(tensor.shape), Placement::single(count, slot.address)});
+    return slot.view(tensor.shape);
+}
+
+Index TargetBuilder::append(FileId file, std::string bytes) {
+    Index& size = target.layout.files[file].stamp.size;
+    const Index offset = std::exchange(size, checkedAdd(size, std::ssize(bytes)));
+    target.images[file].literals.push_back({offset, std::make_shared<const std::string>(std::move(bytes))});
+    return offset;
+}
+
+void TargetBuilder::appendBytes(FileId file, std::string bytes) {
+    append(file, std::move(bytes));
+}
+
+Range TargetBuilder::appendArchive(FileId id, const py::Value& root) {
+    std::vector<std::shared_ptr<py::Storage>> storages;
+    const std::string pickle = py::writePickle(root, [&](const std::shared_ptr<py::Storage>& storage) {
+        storages.push_back(storage);
+        return std::to_string(storages.size() - 1);
+    });
+    File& file = target.layout.files[id];
+    FileImage& image = target.images[id];
+    const Index base = file.stamp.size;
+    std::vector<zip::Entry> entries;
+    std::vector<std::pair<std::size_t, std::int32_t>> streamed;
+    std::string pending;
+    const auto addHeader = [&](const std::string& name, Index bytes, std::uint32_t crc) {
+        entries.push_back({"archive/" + name, false, crc, bytes, file.stamp.size + std::ssize(pending) - base});
+        pending += zip::localHeader(entries.back(), base);
+    };
+    const auto addKnown = [&](const std::string& name, std::string_view content) {
+        addHeader(name, std::ssize(content), crc32Of(std::as_bytes(std::span(content))));
+        pending += content;
+    };
+    addKnown("data.pkl", pickle);
+    addKnown("byteorder", "little");
+    for (std::size_t key = 0; key < storages.size(); ++key) {
+        const py::Storage& storage = *storages[key];
+        const std::string name = fmt::format("data/{}", key);
+        if (storage.path)
+            m_copiedStorages.emplace(*storage.path, storage.offset);
+        if (storage.literal || storage.bytes == 0) {
+            addKnown(name, storage.literal.value_or(""));
+            continue;
+        }
+        const std::int32_t record =
+            storage.path ? addSlot(id, DType::U8, storage.bytes).address.record : storage.record;
+        if (storage.path)
+            image.copies.push_back({record, storages[key]});
+        addHeader(name, storage.bytes, 0);
+        append(id, std::exchange(pending, {}));
+        image.crcFields.push_back({record, base + entries.back().headerOffset + zip::localCrcOffset});
+        streamed.emplace_back(entries.size() - 1, record);
+        file.records[record].offset = std::exchange(file.stamp.size, checkedAdd(file.stamp.size, storage.bytes));
+    }
+    addKnown("version", "3\n");
+    const Index directoryOffset = file.stamp.size + std::ssize(pending);
+    const zip::Directory directory = zip::centralDirectory(entries, directoryOffset - base);
+    for (const auto& [entry, record] : streamed)
+        image.crcFields.push_back({record, directoryOffset + directory.crcOffsets[entry]});
+    append(id, pending + directory.bytes);
+    return {base, file.stamp.size};
+}
+
+void TargetBuilder::appendSafetensors(FileId id, const std::vector<SafetensorsEntry>& entries,
+                                      const Metadata& metadata) {
+    append(id, safetensorsHeader(entries, metadata));
+    File& file = target.layout.files[id];
+    for (const SafetensorsEntry& entry : entries) {
+        file.records.push_back({file.stamp.size, bytesOf(entry.dtype, elementsOf(entry.shape))});
+        file.stamp.size = checkedAdd(file.stamp.size, file.records.back().bytes);
+    }
+}
+
+void TargetBuilder::addCopy(std::string name, const fs::path& path) {
+    const FileId file = addFile(std::move(name));
+    const Slot slot = addSlot(file, DType::U8, stampOf(path).size, Record::Slack::Header);
+    slot.storage->path = std::make_shared<const std::string>(path.string());
+    target.layout.files[file].stamp.size = slot.storage->bytes;
+    target.images[file].copies.push_back({slot.address.record, slot.storage});
+    m_copied.insert(path);
+}
+
+void TargetBuilder::addRewritten(std::string name, const fs::path& path, std::string content) {
+    appendBytes(addFile(std::move(name)), std::move(content));
+    m_copied.insert(path);
+}
+
+bool TargetBuilder::copies(const fs::path& path) const {
+    const auto first = m_copied.lower_bound(path);
+    return first != m_copied.end() && std::ranges::mismatch(path, *first).in1 == path.end();
+}
+
+void TargetBuilder::warn(std::string message) {
+    if (std::ranges::find(target.warnings, message) == target.warnings.end())
+        target.warnings.push_back(std::move(message));
+}
+
+void TargetBuilder::refuseModelAxes(std::string_view format) const {
+    const std::pair<const char*, bool> given[] = {{"--tp", options.tp > 1},
+                                                  {"--pp", options.pp > 1},
+                                                  {"--ep", options.ep > 1},
+                                                  {"--zero-stage", options.zeroStage.has_value()},
+                                                  {"--sub-group-size", options.subGroupSize.has_value()},
+                                                  {"--max-group-size", options.maxGroupSize.has_value()},
+                                                  {"--partition", !options.partition.empty()}};
+    for (const auto& [option, isGiven] : given)
+        if (isGiven)
+            refuse("{} has no meaning for {}; give --format deepspeed, or leave it out", option, format);
+}
+
+void TargetBuilder::requireWholeTensors() const {
+    if (std::ranges::any_of(source.tensors, [](const Tensor& tensor) {
+            return tensor.split && tensor.split->kind == SplitKind::Unknown;
+        }))
+        refuseMissingRules(source, options.rules);
+}
+
+} // namespace shardscope

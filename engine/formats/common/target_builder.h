@@ -1,0 +1,66 @@
+#pragma once
+
+#include "engine/containers/safetensors_file.h"
+#include "engine/formats/common/format.h"
+
+#include <unordered_map>
+
+namespace shardscope {
+
+/// What a writer fills: files, the records in them, and which parts of the source's tensors go there.
+class TargetBuilder {
+public:
+    TargetBuilder(const Layout& source, const TargetOptions& options) : source(source), options(options) {}
+
+    const Layout& source;
+    const TargetOptions& options;
+    Target target;
+
+    /// A storage that the executor fills.
+    struct Slot {
+        std::shared_ptr<py::Storage> storage;
+        Address address;
+        py::Value view(const Shape& shape) const { return py::makeTensor(storage, storage->dtype, shape); }
+    };
+
+    FileId addFile(std::string name, int rank = 0);
+    /// Another file with the same headers and records.
+    FileId addTwin(FileId file, std::string name, int rank);
+    /// It gets its place when an archive that refers to it is appended.
+    Slot addSlot(FileId file, DType dtype, Index elements, Record::Slack slack = Record::Slack::Unused);
+    void addPart(const Tensor& tensor, std::string_view role, DType dtype, std::size_t replica, Part part);
+    /// A slot that holds a whole copy of one role of the tensor.
+    py::Value addFull(FileId file, const Tensor& tensor, std::string_view role, DType dtype, std::size_t replica = 0);
+
+    void appendBytes(FileId file, std::string bytes);
+    /// As torch.save would. Tensors of the source in `root` are copied. Returns where the archive lies in the file.
+    Range appendArchive(FileId file, const py::Value& root);
+    /// Record i of the file holds entry i.
+    void appendSafetensors(FileId file, const std::vector<SafetensorsEntry>& entries, const Metadata& metadata);
+    /// A file that is copied as it is.
+    void addCopy(std::string name, const fs::path& path);
+    /// A file that stands for the one at `path`, with other content.
+    void addRewritten(std::string name, const fs::path& path, std::string content);
+    /// Whether the output has that file, or one in that folder, by either of the two above.
+    bool copies(const fs::path& path) const;
+    /// The paths and offsets of the source's storages that archives have taken along as they are.
+    const std::set<std::pair<std::string, Index>>& copiedStorages() const { return m_copiedStorages; }
+
+    /// Each message is kept once.
+    void warn(std::string message);
+    void require(std::string setting) { target.settings.push_back(std::move(setting)); }
+    /// Refuses any of these options that was given, as the format has no such thing.
+    void refuseModelAxes(std::string_view format) const;
+    /// Refuses a source with tensor-parallel slices that no rule joins.
+    void requireWholeTensors() const;
+
+private:
+    /// Returns where the bytes start.
+    Index append(FileId file, std::string bytes);
+
+    std::unordered_map<const Tensor*, std::size_t> m_indices;
+    std::set<fs::path> m_copied;
+    std::set<std::pair<std::string, Index>> m_copiedStorages;
+};
+
+} // namespace shardscope

@@ -1,0 +1,143 @@
+#include "engine/formats/companions.h"
+
+#include "engine/formats/common/model_files.h"
+#include "engine/formats/common/target_builder.h"
+#include "engine/formats/registry.h"
+#include "engine/formats/trainers/trainer_folder.h"
+#include "engine/support/text.h"
+
+#include <re2/re2.h>
+
+#include <unordered_set>
+
+namespace shardscope {
+namespace {
+
+/// Another sharded checkpoint would stay cut for the old ranks.
+bool isShardedCheckpoint(const fs::path& folder) {
+    const Format* format = formatOf(Listing::of(folder));
+    return format && !format->consolidated;
+}
+
+class Carrier {
+public:
+    explicit Carrier(TargetBuilder& builder)
+        : m_builder(builder), m_source(builder.source), m_output(builder.target.layout),
+          m_amongShards(m_output.tag.empty() ? "" : m_output.tag + "/") {
+        for (const File& file : m_output.files)
+            m_taken.insert(file.name);
+    }
+
+    void run() {
+        for (const auto& [name, path] : modelFilesOf(m_source))
+            copy((m_source.trainer ? "" : m_amongShards) + name, path);
+        // A model's folder also holds its weights for other frameworks, its licence and so on.
+        if (!m_source.trainer && formatNamed(m_source.format).consolidated)
+            return;
+        std::map<int, fs::path> randomStates;
+        const bool keepsRanks = m_output.topology == m_source.topology;
+        for (const Companion& companion : m_source.companions) {
+            const bool isAround = m_source.trainer && !companion.liesInTag;
+            const std::string name = (isAround ? "" : m_amongShards) + companion.name;
+            if (const std::optional<int> rank = randomStateRankOf(companion.name); rank && isAround && !keepsRanks)
+                randomStates.emplace(*rank, companion.path);
+            else if (m_builder.copies(companion.path) || (!keepsRanks && namesOneRank(companion.name)))
+                continue;
+            else if (!fs::is_directory(companion.path))
+                copy(name, companion.path);
+            else if (!isShardedCheckpoint(companion.path))
+                for (const fs::directory_entry& entry : fs::recursive_directory_iterator(companion.path))
+                    copy(name / entry.path().lexically_relative(companion.path), entry.path());
+        }
+        if (!m_source.trainer)
+            return;
+        dealRandomStates(randomStates);
+        addScheduler();
+    }
+
+private:
+    void copy(const std::string& name, const fs::path& path) {
+        const bool isDamaged = std::ranges::any_of(m_source.findings, [&](const Finding& finding) {
+            return finding.code == finding::damagedModelCopy && finding.file == path.filename();
+        });
+        if (fs::is_regular_file(path) && !isDamaged && m_taken.insert(name).second)
+            m_builder.addCopy(name, path);
+    }
+
+    /// Trainers seed all ranks alike by default, so a new rank can go on from an old one's state.
+    void dealRandomStates(const std::map<int, fs::path>& saved) {
+        if (saved.empty())
+            return;
+        const int ranks = m_output.topology.ranks();
+        auto next = saved.begin();
+        for (int rank = 0; rank < ranks; ++rank) {
+            copy(randomStateFileName(m_source.trainer->kind, rank, ranks), next->second);
+            next = std::next(next) == saved.end() ? saved.begin() : std::next(next);
+        }
+        if (ranks > std::ssize(saved))
+            m_builder.warn(fmt::format("random states were saved for {}, and the further ranks repeat them in turn",
+                                       counted(std::ssize(saved), "rank")));
+    }
+
+    /// DeepSpeed keeps a scheduler of its own in the model file, and other jobs look for it in the trainer's folder.
+    void addScheduler() {
+        const std::string name(schedulerFileName(m_source.trainer->kind));
+        if (m_output.tag.empty() && !m_source.state.scheduler.isNone() && !m_taken.contains(name))
+            m_builder.appendArchive(m_builder.addFile(name), m_source.state.scheduler);
+    }
+
+    TargetBuilder& m_builder;
+    const Layout& m_source;
+    const Layout& m_output;
+    std::string m_amongShards;
+    std::unordered_set<std::string> m_taken;
+};
+
+} // namespace
+
+void listCompanions(Layout& layout, const Listing& listing) {
+    const bool isOwnFolder = listing.folder == layout.folder;
+    std::unordered_set<std::string_view> read;
+    if (!isOwnFolder)
+        read.insert(layout.tag);
+    for (const File& file : layout.files)
+        if (isOwnFolder)
+            read.insert(std::string_view(file.name).substr(0, file.name.find('/')));
+    for (const TagMarker& marker : tagMarkers())
+        read.insert(marker.file);
+    const auto add = [&](const std::string& name, const fs::path& path) {
+        // DCP leaves an empty data file for a rank that has nothing to save.
+        if (!name.starts_with('.') && !read.contains(std::string_view(name).substr(0, name.find('/'))) &&
+            !name.ends_with(".distcp"))
+            layout.companions.push_back({name, path, isOwnFolder && !layout.tag.empty()});
+    };
+    for (const auto& [name, path] : listing.files)
+        add(name, path);
+    for (const std::string& name : listing.folders)
+        add(name, listing.folder / name);
+}
+
+void carryCompanions(TargetBuilder& builder) {
+    Carrier(builder).run();
+}
+
+bool isModelCopy(const Layout& layout, const Companion& companion) {
+    static const RE2 names(R"(((diffusion_)?pytorch_model(_fsdp)?|model|consolidated)(\.(fp16|bf16|fp32))?)"
+                           R"((-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?)");
+    // PEFT exports its adapter beside the shards that hold it. Beside a plain model, an adapter is something more.
+    const auto isOfPeft = [](const Tensor& tensor) { return tensor.name.starts_with("base_model."); };
+    return RE2::FullMatch(companion.name, names) ||
+           (companion.name.starts_with("adapter_model.") && std::ranges::any_of(layout.tensors, isOfPeft));
+}
+
+bool namesOneRank(const std::string& name) {
+    return withoutRank(name) != name;
+}
+
+std::string withoutRank(std::string name) {
+    static const RE2 number(R"((?i)((?:^|[^a-z])rank[-_.]?|^consolidated\.)\d+)");
+    RE2::GlobalReplace(&name, number, R"(\1)");
+    return name;
+}
+
+} // namespace shardscope

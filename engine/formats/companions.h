@@ -1,0 +1,24 @@
+#pragma once
+
+// The files and folders that belong to a checkpoint although its format does not read them.
+
+#include "engine/formats/common/format.h"
+
+namespace shardscope {
+
+/// Adds to Layout::companions whatever the reader has left in the listing.
+void listCompanions(Layout& layout, const Listing& listing);
+
+/// Copies the source's model files and companions to their places around a sharded output. Each of the output's ranks
+/// gets a random state.
+void carryCompanions(TargetBuilder& builder);
+
+/// Whether a file of this name in a trainer's or model's folder holds the checkpoint's weights once more.
+bool isModelCopy(const Layout& layout, const Companion& companion);
+
+/// Whether the name says that it is one rank's file among several, as in "model_rank_3.pt".
+bool namesOneRank(const std::string& name);
+/// What such a name has in common with those of the other ranks' files.
+std::string withoutRank(std::string name);
+
+} // namespace shardscope

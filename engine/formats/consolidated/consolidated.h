@@ -1,0 +1,23 @@
+#pragma once
+
+// Files of whole tensors: safetensors, torch.save, and Hugging Face folders of either.
+
+#include "engine/formats/common/format.h"
+
+namespace shardscope::consolidated {
+
+/// `merge --optimizer` writes moments as "optimizer.ROLE.NAME".
+inline constexpr std::string_view momentPrefix = "optimizer.";
+
+bool recognisesFolder(const Listing& listing);
+bool recognisesSafetensors(const Listing& listing);
+bool recognisesTorch(const Listing& listing);
+/// Whether a file has one of the usual extensions.
+bool hasCheckpointExtension(std::string_view name);
+void read(LayoutBuilder& builder);
+
+void writeSafetensors(TargetBuilder& builder);
+void writeTorch(TargetBuilder& builder);
+void writeFolder(TargetBuilder& builder);
+
+} // namespace shardscope::consolidated

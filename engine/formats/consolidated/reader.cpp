@@ -1,0 +1,407 @@
+#include "engine/containers/safetensors_file.h"
+#include "engine/formats/common/own_metadata.h"
+#include "engine/formats/common/state_dict.h"
+#include "engine/formats/companions.h"
+#include "engine/formats/consolidated/consolidated.h"
+#include "engine/formats/consolidated/ungathered.h"
+#include "engine/support/text.h"
+
+#include <unordered_set>
+
+namespace shardscope::consolidated {
+namespace {
+
+constexpr std::string_view indexSuffix = ".index.json";
+/// In the order in which loaders look: FSDP resumes from the first, and transformers takes a whole file before an
+/// index.
+constexpr std::string_view modelFiles[] = {"pytorch_model_fsdp.bin", "model.safetensors",
+                                           "pytorch_model.bin",      "adapter_model.safetensors",
+                                           "adapter_model.bin",      "diffusion_pytorch_model.safetensors"};
+
+/// "model-00002-of-00006.safetensors" is shard 2 of 6 of "model.safetensors".
+struct ShardName {
+    std::string stem;
+    std::string extension;
+    int count = 0;
+};
+
+std::optional<ShardName> shardNameOf(const std::string& name) {
+    const std::string stem = fs::path(name).stem();
+    constexpr std::size_t length = std::string_view("-00002-of-00006").size();
+    const auto numbers =
+        stem.size() > length ? matchNumbers(stem.substr(stem.size() - length), "-{}-of-{}") : std::nullopt;
+    return numbers ? std::optional(
+                         ShardName{stem.substr(0, stem.size() - length), fs::path(name).extension(), numbers->back()})
+                   : std::nullopt;
+}
+
+/// The index, lone file or one shard that stands for the folder's model; empty if there is none.
+std::string mainFileOf(const Listing& listing) {
+    if (!listing.chosen.empty()) {
+        const std::optional<ShardName> shard = shardNameOf(listing.chosen);
+        const std::string index = shard ? shard->stem + shard->extension + std::string(indexSuffix) : "";
+        const bool isSideFile = listing.chosen == "config.json" || listing.chosen == "trainer_state.json";
+        if (!isSideFile)
+            return listing.has(index) ? index : shard || listing.chosen.ends_with(indexSuffix) ? listing.chosen : "";
+    }
+    for (const std::string_view name : modelFiles)
+        for (const std::string& candidate : {std::string(name), std::string(name) + std::string(indexSuffix)})
+            if (listing.has(candidate))
+                return candidate;
+    for (const auto& [name, path] : listing.files)
+        if (name.ends_with(".safetensors" + std::string(indexSuffix)))
+            return name;
+    for (const auto& [name, path] : listing.files)
+        if (shardNameOf(name) && hasCheckpointExtension(name))
+            return name;
+    return {};
+}
+
+std::string firstBytesOf(const Listing& listing) {
+    const auto file = listing.files.find(listing.chosen);
+    if (file == listing.files.end())
+        return {};
+    const FileHandle handle = FileHandle::openToRead(file->second);
+    return ByteSource(handle, 0, handle.stamp().size).readUpTo(0, 32);
+}
+
+class Reader {
+public:
+    explicit Reader(LayoutBuilder& builder) : m_builder(builder), m_state(builder.layout.state) {}
+
+    void run() {
+        const std::string main = mainFileOf(m_builder.listing);
+        if (main.ends_with(indexSuffix))
+            readIndexed(main);
+        else if (const std::optional<ShardName> shard = shardNameOf(main))
+            readNumbered(*shard);
+        else
+            readOne(m_builder.expect(main.empty() ? m_builder.listing.chosen : main));
+        if (!main.empty())
+            readTrainerFiles();
+        addEntries();
+        if (!m_optimizer.stateDict.isNone())
+            addOptimizer();
+        applyOwnMetadata(m_builder, m_note);
+        reportUngathered(m_builder);
+        reportOtherRanks();
+    }
+
+private:
+    struct Source {
+        FileId file;
+        NamedValues entries;
+    };
+
+    void readIndexed(const std::string& index) {
+        std::map<std::string, std::vector<std::string>> promised;
+        m_builder.parse(m_builder.expect(index), [&](const ByteSource& source) {
+            const Json json = parseJson(source.read(0, std::min<Index>(source.size(), Index{1} << 30)), "the index");
+            for (const auto& [name, file] : json["weight_map"].object()) {
+                if (!isPlainName(file.string()))
+                    refuse("it points outside its folder, to {}", file.string());
+                promised[file.string()].push_back(name);
+            }
+        });
+        for (const auto& [fileName, names] : promised) {
+            const FileId file = m_builder.expect(fileName);
+            readOne(file);
+            m_builder.isIntact(file) ? keepPromised(m_sources.back(), names)
+                                     : void(lastFindingAbout(fileName).tensors = names);
+        }
+        m_builder.layout.flavour += fmt::format(", {}", counted(std::ssize(promised), "shard"));
+    }
+
+    Finding& lastFindingAbout(const std::string& file) {
+        return *std::find_if(m_builder.layout.findings.rbegin(), m_builder.layout.findings.rend(),
+                             [&](const Finding& finding) { return finding.file == file; });
+    }
+
+    /// The index decides which shard's copy of a tensor counts.
+    void keepPromised(Source& source, const std::vector<std::string>& names) {
+        std::unordered_set<std::string_view> absent(names.begin(), names.end());
+        std::vector<std::string> surplus;
+        std::erase_if(source.entries, [&](const auto& entry) {
+            return absent.erase(entry.first) == 0 && (surplus.push_back(entry.first), true);
+        });
+        const std::string& file = m_builder.layout.files[source.file].name;
+        if (std::vector<std::string> lost(absent.begin(), absent.end()); !lost.empty())
+            m_builder.report({.code = "missing_tensor",
+                              .message = fmt::format("{} lacks {}, which the index puts there", file, joinFirst(lost)),
+                              .file = file,
+                              .tensors = lost});
+        if (!surplus.empty())
+            m_builder.report(
+                {.severity = Severity::Warning,
+                 .code = std::string(finding::unreadWeights),
+                 .message = fmt::format("{} holds {}, which the index does not put there", file, joinFirst(surplus)),
+                 .file = file,
+                 .tensors = surplus});
+    }
+
+    void readNumbered(const ShardName& shard) {
+        m_builder.checkPlausible(shard.count);
+        for (int number = 1; number <= shard.count; ++number)
+            readOne(
+                m_builder.expect(fmt::format("{}-{:05}-of-{:05}{}", shard.stem, number, shard.count, shard.extension)));
+    }
+
+    void readOne(FileId file) {
+        m_builder.parse(file, [&](const ByteSource& source) {
+            const std::string start = source.readUpTo(0, 32);
+            const bool isSafetensors =
+                startsSafetensors(start) || (!startsTorchFile(start) && source.path().ends_with(".safetensors"));
+            m_builder.layout.flavour = isSafetensors ? "safetensors" : "torch.save";
+            m_sources.push_back(
+                {file, isSafetensors ? entriesOfSafetensors(file, source) : entriesOfTorch(file, source)});
+        });
+        if (m_holdsPieces)
+            refuse(
+                "{} holds pieces of tensors, as PyTorch's HuggingFaceStorageWriter saves them; consolidate them first",
+                m_builder.layout.files[file].name);
+    }
+
+    NamedValues entriesOfSafetensors(FileId file, const ByteSource& source) {
+        SafetensorsFile read = readSafetensors(source);
+        py::Items other;
+        for (const auto& [key, value] : read.metadata) {
+            m_holdsPieces |= key == "DCP_SHARDING_INFO";
+            if (key == ownMetadataKey)
+                m_note = parseOwnMetadata(value);
+            else if (key == "step")
+                m_state.step = parseIndex(value);
+            else if (key != "format")
+                other.emplace_back(key, value);
+        }
+        m_state.other = py::makeDict(std::move(other));
+        NamedValues entries;
+        entries.reserve(read.entries.size());
+        for (std::int32_t record = 0; record < std::ssize(read.entries); ++record) {
+            SafetensorsEntry& entry = read.entries[record];
+            py::Value tensor = py::makeNode(py::Kind::Tensor);
+            const auto storage =
+                std::make_shared<py::Storage>(py::Storage{.bytes = read.records[record].bytes, .record = record});
+            tensor.node()->call->tensor =
+                py::TensorView{storage, entry.dtype, 0, entry.shape, contiguousStrides(entry.shape)};
+            entries.emplace_back(std::move(entry.name), std::move(tensor));
+        }
+        m_builder.layout.files[file].records = std::move(read.records);
+        return entries;
+    }
+
+    NamedValues entriesOfTorch(FileId file, const ByteSource& source) {
+        TorchFile read = readTorchFile(source);
+        m_builder.layout.files[file].records = std::move(read.records);
+        py::Value root = read.root;
+        if (isOptimizerStateDict(root)) {
+            m_optimizer = {file, root};
+            return {};
+        }
+        if (!root.isMapping())
+            return root.isTensor() || !holdsTensor(root) || root.className().starts_with("torch._")
+                       ? NamedValues{{"tensor", root}}
+                       : flattenStateDict(root);
+        if (root[ownMetadataKey].isString())
+            m_note = parseOwnMetadata(root[ownMetadataKey].string());
+        if (root["pytorch-lightning_version"].isString())
+            m_builder.layout.producer = "Lightning " + root["pytorch-lightning_version"].string();
+        root = takeTrainingState(file, root);
+        for (const std::string_view key : {"state_dict", "model_state_dict", "model", "module", "model_state", "net"}) {
+            if (holdsTensor(root[key]) && !root[key].isTensor()) {
+                m_state.step = trainingStepOf(root);
+                m_state.other = root.without({key});
+                return flattenStateDict(root[key]);
+            }
+        }
+        // Without a model of its own, every tensor counts, and the rest is the user's.
+        py::Items tensors;
+        py::Items other;
+        const bool isStateDict = root.className() == "collections.OrderedDict";
+        for (const auto& item : root.items())
+            (isStateDict || holdsTensor(item.second) ||
+                     (item.first.isString() && item.first.string().find('.') != std::string::npos)
+                 ? tensors
+                 : other)
+                .push_back(item);
+        m_state.other = py::makeDict(std::move(other));
+        m_state.step = trainingStepOf(m_state.other);
+        return flattenStateDict(py::makeDict(std::move(tensors)));
+    }
+
+    py::Value takeTrainingState(FileId file, py::Value root) {
+        const auto only = [](const py::Value& value) {
+            return value.isSequence() && value.elements().size() == 1 ? value.elements().front() : value;
+        };
+        for (const std::string_view key : {"lr_scheduler", "scheduler", "scheduler_state_dict", "lr_schedulers"}) {
+            if (only(root[key]).isMapping()) {
+                m_state.scheduler = only(root[key]);
+                root = root.without({key});
+            }
+        }
+        for (const auto& [key, value] : py::Items(root.items())) {
+            const bool several =
+                value.isSequence() && value.elements().size() > 1 && isOptimizerStateDict(value.elements().front());
+            if (!key.isString() || !(several || isOptimizerStateDict(only(value))))
+                continue;
+            if (several || !m_optimizer.stateDict.isNone())
+                m_builder.report({.severity = Severity::Warning,
+                                  .code = std::string(finding::unreadState),
+                                  .message = fmt::format("the state of further optimizers, under '{}'", key.string())});
+            else
+                m_optimizer = {file, only(value)};
+            root = root.without({key.string()});
+        }
+        return root;
+    }
+
+    void readTrainerFiles() {
+        const Listing& listing = m_builder.listing;
+        const auto load = [&](const std::string& name) {
+            if (!listing.has(name))
+                return py::Value();
+            m_builder.layout.files[m_builder.expect(name)].onlyForResuming = true;
+            return m_builder.loadTorch(m_builder.expect(name));
+        };
+        const std::string optimizer = listing.has("optimizer.pt") ? "optimizer.pt" : "optimizer.bin";
+        if (const py::Value root = load(optimizer); isOptimizerStateDict(root))
+            m_optimizer = {m_builder.expect(optimizer), root};
+        if (m_builder.layout.trainer)
+            return;
+        if (listing.has("scheduler.pt"))
+            m_state.scheduler = load("scheduler.pt");
+        if (listing.has("trainer_state.json"))
+            m_builder.parse(m_builder.expect("trainer_state.json"), [&](const ByteSource& source) {
+                m_state.step =
+                    fromJson<std::optional<Index>>(parseJson(readFile(source.path()), "the state")["global_step"]);
+            });
+    }
+
+    using ShapesByName = std::unordered_map<std::string_view, const Shape*>;
+
+    /// An entry "optimizer.ROLE.NAME".
+    struct Moment {
+        FileId file;
+        std::string_view role;
+        std::string_view owner;
+        const py::TensorView& view;
+    };
+
+    /// Only if the model has that tensor.
+    static std::optional<Moment> momentOf(FileId file, std::string_view name, const py::Value& value,
+                                          const ShapesByName& shapes) {
+        const std::size_t dot = name.find('.', momentPrefix.size());
+        if (!name.starts_with(momentPrefix) || dot == std::string::npos || !value.isTensor())
+            return std::nullopt;
+        const Moment moment{file, name.substr(momentPrefix.size(), dot - momentPrefix.size()), name.substr(dot + 1),
+                            value.tensor()};
+        const auto owner = shapes.find(moment.owner);
+        const bool fits = owner != shapes.end() && *owner->second == moment.view.shape && role::isMoment(moment.role);
+        return fits ? std::optional(moment) : std::nullopt;
+    }
+
+    void addEntries() {
+        ShapesByName shapes;
+        for (const Source& source : m_sources)
+            for (const auto& [name, value] : source.entries)
+                if (value.isTensor())
+                    shapes.emplace(name, &value.tensor().shape);
+        std::unordered_map<std::string, std::string> tiedTo;
+        for (const std::vector<std::string>& tie : m_note.ties)
+            for (std::size_t i = 1; i < tie.size(); ++i)
+                if (shapes.contains(tie[0]) && shapes.contains(tie[i]) && tie[i] != tie[0])
+                    tiedTo.emplace(tie[i], tie[0]);
+        std::vector<Moment> moments;
+        for (const Source& source : m_sources) {
+            NamedValues weights;
+            for (const auto& [name, value] : source.entries) {
+                if (const std::optional<Moment> moment = momentOf(source.file, name, value, shapes))
+                    moments.push_back(*moment);
+                else if (!tiedTo.contains(name))
+                    weights.emplace_back(name, value);
+            }
+            addWeights(m_builder, m_builder.tensors, source.file, weights);
+            std::ranges::move(weights, std::back_inserter(m_optimizer.module));
+        }
+        for (const Source& source : m_sources)
+            for (const auto& [name, value] : source.entries)
+                if (const auto tie = tiedTo.find(name); tie != tiedTo.end())
+                    addTiedCopy(source.file, name, tie->second, value.tensor());
+        for (const Moment& moment : moments) {
+            Tensor& tensor = m_builder.tensors.obtain(std::string(moment.owner), moment.view.shape);
+            tensor.kind = TensorKind::Trainable;
+            addFull(tensor, moment.role, moment.view.dtype, m_builder.placementOf(moment.file, moment.view));
+        }
+    }
+
+    /// A replica, so that a copy which was changed since is noticed.
+    void addTiedCopy(FileId file, const std::string& alias, const std::string& name, const py::TensorView& view) {
+        Tensor& tensor = m_builder.tensors.obtain(name, view.shape);
+        m_builder.tensors.addAlias(alias, tensor);
+        bool isKnown = false;
+        if (const Content* weight = tensor.find(role::weight))
+            weight->replicas.front().front().placement.forEachPiece([&](const Piece& piece) {
+                isKnown = piece.address.file == file && piece.address.record == view.storage->record;
+            });
+        if (!isKnown)
+            addFull(tensor, role::weight, view.dtype, m_builder.placementOf(file, view));
+    }
+
+    void addOptimizer() {
+        if (!m_builder.options.names.empty())
+            m_optimizer.names = parseGroupNames(m_builder.options.names);
+        addGroups(m_builder, addOptimizerState(m_builder, m_builder.tensors, m_optimizer));
+    }
+
+    /// Whether one rank's file holds all of the model is not written in it.
+    void reportOtherRanks() {
+        const std::string& name = m_builder.listing.chosen;
+        if (!namesOneRank(name))
+            return;
+        std::vector<std::string> others;
+        for (const auto& [other, path] : m_builder.listing.files)
+            if (other != name && withoutRank(other) == withoutRank(name))
+                others.push_back(other);
+        if (!others.empty())
+            m_builder.report(
+                {.severity = Severity::Warning,
+                 .code = std::string(finding::unreadWeights),
+                 .message = fmt::format("what other ranks saved beside {}: {}", name, joinFirst(others, 3)),
+                 .file = name});
+    }
+
+    LayoutBuilder& m_builder;
+    TrainingState& m_state;
+    std::vector<Source> m_sources;
+    WholeOptimizer m_optimizer;
+    OwnMetadata m_note;
+    bool m_holdsPieces = false;
+};
+
+} // namespace
+
+bool hasCheckpointExtension(std::string_view name) {
+    const std::string extension = lowerCase(fs::path(name).extension().string());
+    return extension == ".safetensors" || extension == ".pt" || extension == ".pth" || extension == ".ckpt" ||
+           (extension == ".bin" && name.find("model") != std::string_view::npos);
+}
+
+bool recognisesFolder(const Listing& listing) {
+    return !mainFileOf(listing).empty();
+}
+
+bool recognisesSafetensors(const Listing& listing) {
+    const std::string start = firstBytesOf(listing);
+    return startsSafetensors(start) || (listing.chosen.ends_with(".safetensors") && !startsTorchFile(start));
+}
+
+bool recognisesTorch(const Listing& listing) {
+    return hasCheckpointExtension(listing.chosen) || startsTorchFile(firstBytesOf(listing));
+}
+
+void read(LayoutBuilder& builder) {
+    Reader(builder).run();
+    if (builder.layout.format == "huggingface")
+        builder.layout.format = builder.layout.flavour.starts_with("torch") ? "torch" : "safetensors";
+}
+
+} // namespace shardscope::consolidated

@@ -1,0 +1,217 @@
+#include "engine/conversion/quantization.h"
+#include "engine/formats/common/model_files.h"
+#include "engine/formats/common/own_metadata.h"
+#include "engine/formats/common/target_builder.h"
+#include "engine/formats/consolidated/consolidated.h"
+#include "engine/formats/consolidated/pretrained_names.h"
+#include "engine/support/text.h"
+
+#include <unordered_set>
+
+namespace shardscope::consolidated {
+namespace {
+
+constexpr Index defaultShardBytes = 5'000'000'000;
+
+struct Output {
+    SafetensorsEntry entry;
+    const Tensor* tensor;
+    std::string_view role;
+    /// 0 for the tensor's own name, and then its aliases.
+    std::size_t copy = 0;
+    /// Set if the entry holds only this part of the tensor.
+    std::optional<Box> box;
+    Index bytes() const { return bytesOf(entry.dtype, elementsOf(entry.shape)); }
+};
+
+std::vector<const Tensor*> tensorsToWrite(const TargetBuilder& builder) {
+    builder.requireWholeTensors();
+    std::vector<const Tensor*> tensors;
+    for (const Tensor& tensor : builder.source.tensors)
+        if (builder.options.trainableOnly ? tensor.kind == TensorKind::Trainable : tensor.kind != TensorKind::Nameless)
+            tensors.push_back(&tensor);
+    if (builder.options.trainableOnly && tensors.empty())
+        refuse("--trainable-only: this checkpoint does not say which tensors are trained");
+    return tensors;
+}
+
+/// The type of floating weights. A quantized model has none, as its codes and scales must stay as they are.
+std::optional<DType> weightTypeOf(const TargetBuilder& builder, const std::vector<const Tensor*>& tensors) {
+    const Tensor* quantized = findQuantized(builder.source, tensors);
+    if (quantized && builder.options.dtype)
+        refuse("{} is quantized, and --dtype would change its codes or scales without applying them. Leave out "
+               "--dtype, and every tensor keeps its type",
+               quantized->name);
+    return quantized ? std::nullopt : std::optional(builder.options.dtype.value_or(DType::F32));
+}
+
+std::vector<Output> outputsOf(TargetBuilder& builder, const std::vector<const Tensor*>& tensors,
+                              const PretrainedNames& names = {}) {
+    const TargetOptions& options = builder.options;
+    const std::optional<DType> type = weightTypeOf(builder, tensors);
+    std::vector<Output> outputs;
+    std::vector<Output> moments;
+    for (const Tensor* tensor : tensors) {
+        const Content* weights = names.keeps(tensor->name) ? tensor->bestWeights() : nullptr;
+        for (std::size_t copy = 0; weights && copy <= (options.dropTied ? 0 : tensor->aliases.size()); ++copy) {
+            const std::string& own = copy == 0 ? tensor->name : tensor->aliases[copy - 1];
+            const DType dtype = isFloating(weights->dtype) ? type.value_or(weights->dtype) : weights->dtype;
+            const std::vector<ExpertPart> experts =
+                options.optimizer ? std::vector<ExpertPart>() : names.expertsIn(own, tensor->shape);
+            for (const ExpertPart& expert : experts)
+                outputs.push_back({{expert.name, dtype, {expert.box.size[1], expert.box.size[2]}},
+                                   tensor,
+                                   weights->role,
+                                   copy,
+                                   expert.box});
+            if (experts.empty() && names.keeps(own))
+                outputs.push_back({{names.of(own), dtype, tensor->shape}, tensor, weights->role, copy});
+            if (weights->dtype == DType::F64 && dtype == DType::F32 && !options.dtype)
+                builder.warn("float64 tensors are rounded to float32; --dtype float64 keeps them");
+        }
+        // In 16 bits most variances would round to zero, and the next update would be far too large.
+        const DType momentType = type == DType::F64 ? DType::F64 : DType::F32;
+        for (const Content& content : tensor->contents)
+            if (options.optimizer && role::isMoment(content.role) && names.keeps(tensor->name))
+                moments.push_back({{fmt::format("{}{}.{}", momentPrefix, content.role, names.of(tensor->name)),
+                                    isFloating(content.dtype) ? momentType : content.dtype, tensor->shape},
+                                   tensor,
+                                   content.role});
+    }
+    if (outputs.empty() && moments.empty())
+        refuse("this checkpoint holds no named tensors to merge");
+    if (options.optimizer && moments.empty())
+        builder.warn("the checkpoint has no named optimizer state, so --optimizer adds nothing");
+    outputs.insert(outputs.end(), moments.begin(), moments.end());
+    std::unordered_set<std::string_view> taken;
+    for (const Output& output : outputs)
+        if (!taken.insert(output.entry.name).second)
+            refuse("two tensors would be named {}", output.entry.name);
+    std::vector<std::string> extras;
+    for (const auto& [name, value] : builder.source.state.moduleExtras)
+        extras.push_back(name.string());
+    if (!extras.empty())
+        builder.warn(fmt::format("entries of the model that are no tensors are not written: {}", joinFirst(extras)));
+    return outputs;
+}
+
+std::string noteTextOf(const TargetBuilder& builder, const PretrainedNames& names = {}) {
+    OwnMetadata note = ownMetadataOf(builder.source, builder.options.optimizer);
+    std::vector lists{&note.frozen, &note.buffers};
+    for (std::vector<std::string>& tie : note.ties)
+        lists.push_back(&tie);
+    for (OwnMetadata::Group& group : note.groups)
+        lists.push_back(&group.members);
+    for (std::vector<std::string>* list : lists)
+        for (std::string& name : *list)
+            name = names.of(name);
+    return toText(toJson(note));
+}
+
+/// Merged weights get published, so a job's own keys stay out. Only another safetensors file's metadata goes along.
+Metadata metadataOf(const TargetBuilder& builder, const PretrainedNames& names = {}) {
+    const Layout& source = builder.source;
+    Metadata metadata{{"format", "pt"}};
+    if (source.state.step)
+        metadata.emplace_back("step", std::to_string(*source.state.step));
+    if (source.format == "safetensors")
+        for (const auto& [key, value] : source.state.other.items())
+            metadata.emplace_back(key.string(), value.string());
+    metadata.emplace_back(ownMetadataKey, noteTextOf(builder, names));
+    return metadata;
+}
+
+void addSafetensors(TargetBuilder& builder, std::string name, std::vector<Output> outputs, const Metadata& metadata) {
+    // Wider types first, which keeps every tensor aligned.
+    std::ranges::stable_sort(outputs, std::greater(),
+                             [](const Output& output) { return std::max(bitsOf(output.entry.dtype), 8); });
+    const FileId file = builder.addFile(std::move(name));
+    std::vector<SafetensorsEntry> entries;
+    for (const Output& output : outputs) {
+        const Address address{file, static_cast<std::int32_t>(entries.size())};
+        const Shape& shape = output.entry.shape;
+        builder.addPart(
+            *output.tensor, output.role, output.entry.dtype, output.copy,
+            {output.box ? boxSlice(*output.box) : fullSlice(shape), Placement::single(elementsOf(shape), address)});
+        entries.push_back(output.entry);
+    }
+    builder.appendSafetensors(file, entries, metadata);
+}
+
+void addShards(TargetBuilder& builder, const std::vector<Output>& outputs, const Metadata& metadata) {
+    std::vector<std::vector<Output>> shards(1);
+    Index total = 0;
+    Index inShard = 0;
+    for (const Output& output : outputs) {
+        if (inShard > 0 && inShard + output.bytes() > builder.options.maxShardSize.value_or(defaultShardBytes)) {
+            shards.emplace_back();
+            inShard = 0;
+        }
+        shards.back().push_back(output);
+        inShard = checkedAdd(inShard, output.bytes());
+        total = checkedAdd(total, output.bytes());
+    }
+    Json::Object weightMap;
+    for (std::size_t shard = 0; shard < shards.size(); ++shard) {
+        const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
+        for (const Output& output : shards[shard])
+            weightMap.emplace_back(output.entry.name, name);
+        addSafetensors(builder, name, shards[shard],
+                       shard + 1 == shards.size() ? metadata : Metadata{{"format", "pt"}});
+    }
+    const Json index =
+        Json::Object{{"metadata", Json::Object{{"total_size", total}}}, {"weight_map", std::move(weightMap)}};
+    builder.appendBytes(builder.addFile("model.safetensors.index.json"), toText(index, true) + "\n");
+}
+
+void refuseShardSize(const TargetBuilder& builder) {
+    if (builder.options.maxShardSize)
+        refuse("--max-shard-size is for a folder of shards, and the destination is one file");
+}
+
+} // namespace
+
+void writeSafetensors(TargetBuilder& builder) {
+    refuseShardSize(builder);
+    builder.target.singleFile = true;
+    addSafetensors(builder, "model.safetensors", outputsOf(builder, tensorsToWrite(builder)), metadataOf(builder));
+}
+
+void writeTorch(TargetBuilder& builder) {
+    refuseShardSize(builder);
+    builder.target.singleFile = true;
+    const FileId file = builder.addFile("model.pt");
+    py::Items items;
+    for (const Output& output :
+         outputsOf(builder, tensorsToWrite(builder))) // an alias follows its tensor, and shares its storage
+        items.emplace_back(output.entry.name,
+                           output.copy > 0 ? items.back().second
+                                           : builder.addFull(file, *output.tensor, output.role, output.entry.dtype));
+    const py::Value root = py::makeOrderedDict(std::move(items));
+    // As an attribute, where `load_state_dict` does not take it for a tensor.
+    root.node()->call->state = py::makeDict({{std::string(ownMetadataKey), noteTextOf(builder)}});
+    builder.appendArchive(file, root);
+}
+
+void writeFolder(TargetBuilder& builder) {
+    const std::vector<const Tensor*> tensors = tensorsToWrite(builder);
+    ModelFiles files = modelFilesOf(builder.source);
+    const PretrainedNames names(builder.source, tensors, files);
+    const std::vector<Output> outputs = outputsOf(builder, tensors, names);
+    if (names.areOfAdapter()) {
+        addSafetensors(builder, "adapter_model.safetensors", outputs, metadataOf(builder, names));
+    } else {
+        addShards(builder, outputs, metadataOf(builder, names));
+        // With this file in the folder, transformers would look for an adapter and its base model.
+        files.erase("adapter_config.json");
+    }
+    // transformers loads the weights in the type that the config names.
+    const std::optional<DType> type = weightTypeOf(builder, tensors);
+    for (const auto& [name, path] : files)
+        name == "config.json" && type ? builder.addRewritten(name, path, configWithType(readFile(path), *type))
+                                      : builder.addCopy(name, path);
+    if (!files.contains("config.json") && !names.areOfAdapter())
+        builder.warn("no config.json lies beside the source; transformers needs one in the folder");
+}
+
+} // namespace shardscope::consolidated

@@ -1,0 +1,311 @@
+// Finds the model, the optimizer and the user's own state among DCP's flat keys.
+
+#include "engine/formats/common/own_metadata.h"
+#include "engine/formats/common/parameter_order.h"
+#include "engine/formats/consolidated/ungathered.h"
+#include "engine/formats/dcp/entries.h"
+#include "engine/formats/trainers/trainer_folder.h"
+#include "engine/support/text.h"
+
+#include <unordered_set>
+
+namespace shardscope::dcp {
+namespace {
+
+/// Puts the value at its path, and makes the dicts and lists on the way. `room` is what all lists may still grow by.
+void insert(const py::Value& container, std::span<const py::Value> path, const py::Value& value, Index& room) {
+    py::Node& node = *container.node();
+    const py::Value child = path.size() == 1 ? value : path[1].isString() ? py::makeDict() : py::makeList({});
+    const py::Value* slot = nullptr;
+    if (node.kind == py::Kind::List) {
+        if (path.front().integer() < 0 || path.front().integer() >= std::ssize(node.elements) + room)
+            refuse("a list has an entry at position {}, past the limit for all lists together", path.front().integer());
+        room -= std::max<Index>(path.front().integer() + 1 - std::ssize(node.elements), 0);
+        node.elements.resize(std::max<std::size_t>(node.elements.size(), path.front().integer() + 1));
+        py::Value& element = node.elements[path.front().integer()];
+        slot = &(element = element.isNone() ? child : element);
+    } else {
+        slot = container.find(path.front().string());
+        slot = slot ? slot : &node.items.emplace_back(path.front(), child).second;
+    }
+    // A container that came out of a pickle has been measured, and one of ours has not.
+    if (path.size() > 1 && (slot->kind() != child.kind() || slot->node()->depth != 0))
+        refuse("two of its keys lead to the same place");
+    if (path.size() > 1)
+        insert(*slot, path.subspan(1), value, room);
+}
+
+class Reader {
+public:
+    Reader(LayoutBuilder& builder, const std::vector<Entry>& entries)
+        : m_builder(builder), m_entries(entries), m_state(builder.layout.state) {}
+
+    void run(bool isInTwoFolders) {
+        m_details->isInTwoFolders = isInTwoFolders;
+        findOptimizers();
+        findModel();
+        std::unordered_set<std::string> sharded;
+        for (const Entry& entry : m_entries)
+            if (entry.chunks.size() > 1 && !optimizerPart(entry))
+                sharded.insert(keyOf({entry.path.front()}));
+        for (const Entry& entry : m_entries) {
+            if (optimizerPart(entry))
+                continue;
+            if (const std::optional<std::string> name = nameInModel(entry)) {
+                entry.dtype
+                    ? addWeight(*name, entry)
+                    : addWeights(m_builder, m_builder.tensors, entry.chunks.front().file, {{*name, entry.value()}});
+            } else if (entry.dtype && (entry.chunks.size() != 1 || entry.chunks.front().box.size != entry.shape ||
+                                       sharded.contains(keyOf({entry.path.front()})))) {
+                m_details->outside.emplace(entry.key, entry.path);
+                addWeight(entry.key, entry);
+            } else {
+                insert(m_state.other, entry.path, entry.value(), m_listRoom);
+            }
+        }
+        for (const Entry& entry : m_entries)
+            if (const auto part = optimizerPart(entry))
+                addOptimizerEntry(entry, part->first, part->second);
+        const std::vector<NamedGroup> saved = groups();
+        addGroups(m_builder, saved);
+        m_state.groupEvidence = evidenceOf(saved, m_builder.tensors);
+        readTrainingState();
+        m_builder.layout.details = m_details;
+    }
+
+private:
+    /// An optimizer's dict is the one that holds `param_groups`.
+    void findOptimizers() {
+        constexpr std::string_view marker = "param_groups.";
+        for (const Entry& entry : m_entries) {
+            const std::size_t at = entry.key.find(marker);
+            if (at == std::string::npos || (at > 0 && entry.key[at - 1] != '.') ||
+                !m_optimizers.insert(entry.key.substr(0, at)).second)
+                continue;
+            Path path = entry.path;
+            while (!path.empty() && keyOf(path).size() >= at)
+                path.pop_back();
+            m_details->optimizer = path;
+            m_details->isOptimizerFlat = entry.path.size() == path.size() + 1;
+        }
+        if (m_optimizers.size() > 1)
+            m_builder.report({.severity = Severity::Warning,
+                              .code = "several_optimizers",
+                              .message = "the groups of its several optimizers are read as those of one"});
+    }
+
+    /// The optimizer's root, and the key within it.
+    std::optional<std::pair<std::string, std::string>> optimizerPart(const Entry& entry) const {
+        for (const std::string& root : m_optimizers)
+            if (entry.key.starts_with(root + "state.") || entry.key.starts_with(root + "param_groups."))
+                return std::pair(root, entry.key.substr(root.size()));
+        return std::nullopt;
+    }
+
+    void findModel() {
+        std::unordered_set<std::string> trained;
+        for (const Entry& entry : m_entries)
+            if (const auto part = optimizerPart(entry); part && part->second.starts_with("state."))
+                trained.insert(part->second.substr(6, part->second.rfind('.') - 6));
+        // The best root is the one that holds the optimizer's names, then one named as a model, then the top.
+        int best = -1;
+        for (const Entry& entry : m_entries) {
+            if (!entry.dtype || optimizerPart(entry))
+                continue;
+            const Path root(entry.path.begin(), entry.path.end() - 1);
+            const std::string last = root.empty() ? "" : keyOf({root.back()});
+            const bool isNamed = last == "model" || last == "module" || last == "state_dict" ||
+                                 last == "model_state_dict" || last == "model_state" || last == "net";
+            if (const int score = (trained.contains(keyOf({entry.path.back()})) ? 4 : 0) + (isNamed        ? 2
+                                                                                            : root.empty() ? 1
+                                                                                                           : 0);
+                score > best)
+                std::tie(best, m_details->model) = std::pair(score, root);
+        }
+        m_isAllModel = best == 0;
+        if (m_isAllModel)
+            m_details->model.clear();
+    }
+
+    std::optional<std::string> nameInModel(const Entry& entry) {
+        const Path& root = m_details->model;
+        if (m_isAllModel && entry.dtype)
+            m_details->outside.emplace(entry.key, entry.path);
+        if (root.empty())
+            return entry.dtype && (m_isAllModel || entry.path.size() == 1) ? std::optional(entry.key) : std::nullopt;
+        const std::string prefix = keyOf(root) + ".";
+        return entry.path.size() > root.size() && entry.key.starts_with(prefix)
+                   ? std::optional(entry.key.substr(prefix.size()))
+                   : std::nullopt;
+    }
+
+    void addContent(Tensor& tensor, std::string_view role, const Entry& entry) {
+        Replica replica;
+        for (const Chunk& chunk : entry.chunks)
+            replica.push_back({boxSlice(chunk.box), placementOf(m_builder, chunk)});
+        if (tensor.find(role))
+            refuse("two of its keys give the {} of {}", role, tensor.name);
+        tensor.content(role, *entry.dtype).replicas.push_back(std::move(replica));
+    }
+
+    void addWeight(const std::string& name, const Entry& entry) {
+        std::vector<Index> places = entry.shape;
+        for (const Chunk& chunk : entry.chunks)
+            places.insert(places.end(), {chunk.file, chunk.bytes.begin});
+        const auto [same, isNew] = m_byPlaces.try_emplace(std::move(places), name);
+        if (!isNew && !entry.chunks.empty())
+            return m_builder.tensors.addAlias(name, *m_builder.tensors.find(same->second));
+        addContent(m_builder.tensors.obtain(name, entry.shape), role::weight, entry);
+    }
+
+    void addOptimizerEntry(const Entry& entry, const std::string& root, const std::string& key) {
+        const std::size_t first = key.find('.') + 1;
+        const std::size_t last = key.rfind('.');
+        if (last < first)
+            return;
+        const std::string owner = key.substr(first, last - first);
+        const std::string field = key.substr(last + 1);
+        if (key.starts_with("param_groups.")) {
+            const auto [group, isNew] = m_groups.try_emplace({root, owner}, py::makeDict());
+            group->second.node()->items.emplace_back(field, entry.value());
+            return;
+        }
+        Tensor* tensor = m_builder.tensors.find(stateName(root, owner));
+        const bool isScalar =
+            !entry.dtype || field == "step" || (entry.shape.empty() && !(tensor && tensor->shape.empty()));
+        if (isScalar) {
+            m_scalars[stateName(root, owner)].emplace_back(field, entry.value());
+            return;
+        }
+        if (!tensor) {
+            tensor = &m_builder.tensors.obtain(stateName(root, owner), entry.shape);
+            tensor->kind = parseIndex(owner) ? TensorKind::Nameless : TensorKind::Trainable;
+        }
+        m_statePositions.try_emplace(owner, m_statePositions.size());
+        if (tensor->shape == entry.shape)
+            addContent(*tensor, field, entry);
+        else if (m_unread.insert(field).second)
+            m_builder.report(
+                {.severity = Severity::Warning,
+                 .code = std::string(finding::unreadState),
+                 .message = fmt::format("optimizer state that is not shaped like its parameter: {}", field)});
+    }
+
+    /// State that was saved by position keeps its whole key.
+    std::string stateName(const std::string& root, const std::string& owner) {
+        return parseIndex(owner) && !m_builder.tensors.find(owner) ? fmt::format("{}state.{}", root, owner) : owner;
+    }
+
+    std::vector<NamedGroup> groups() {
+        std::vector<std::pair<std::string, std::string>> keys;
+        for (const auto& [key, saved] : m_groups)
+            keys.push_back(key);
+        // A flat dict has no list of parameters, but its moments are in the optimizer's order.
+        const auto positionOf = [&](const std::string& name) {
+            return m_statePositions.contains(name) ? m_statePositions.at(name)
+                   : m_builder.tensors.find(name)  ? m_statePositions.size() + m_builder.tensors.indexOf(name)
+                                                   : 0;
+        };
+        std::ranges::stable_sort(keys, {}, [&](const auto& key) {
+            return std::pair(key.first, m_details->isOptimizerFlat ? static_cast<Index>(positionOf(key.second))
+                                                                   : parseIndex(key.second).value_or(0));
+        });
+        std::vector<NamedGroup> groups;
+        for (const auto& [root, owner] : keys) {
+            const py::Value& saved = m_groups.at({root, owner});
+            // DCP deals such small values out among the ranks, so each parameter has them in another order.
+            if (m_details->isOptimizerFlat)
+                std::ranges::sort(saved.node()->items, {}, [](const auto& item) { return item.first.string(); });
+            const py::Value hyperparameters = saved.without({"params", "param_names"});
+            const Json settings = py::describe(hyperparameters);
+            auto group =
+                !m_details->isOptimizerFlat ? groups.end() : std::ranges::find_if(groups, [&](const NamedGroup& g) {
+                    return py::describe(g.hyperparameters) == settings;
+                });
+            if (group == groups.end())
+                group = groups.insert(group, {hyperparameters, stepOf(saved["step"])});
+            for (const py::Value& name : saved["params"].isSequence() ? saved["params"].elements() : py::List{owner}) {
+                group->members.push_back(stateName(root, keyOf({name})));
+                Tensor* tensor = m_builder.tensors.find(group->members.back());
+                if (const auto scalars = m_scalars.find(group->members.back()); tensor && scalars != m_scalars.end()) {
+                    tensor->scalars = py::makeDict(scalars->second);
+                    group->step = std::max(group->step, stepOf(tensor->scalars["step"]));
+                }
+            }
+        }
+        return groups;
+    }
+
+    void readTrainingState() {
+        for (const std::string key : {"lr_scheduler", "scheduler"}) {
+            if (m_state.scheduler.isNone() && m_state.other[key].isMapping()) {
+                m_state.scheduler = m_state.other[key];
+                m_state.other = m_state.other.without({key});
+                m_details->schedulerKey = key;
+            }
+        }
+        m_state.step = trainingStepOf(m_state.other);
+        for (const auto& [key, value] : m_state.other.items())
+            m_state.step = m_state.step ? m_state.step : trainingStepOf(value);
+        if (const py::Value note = m_state.other[ownMetadataKey]; note.isString()) {
+            m_state.other = m_state.other.without({ownMetadataKey});
+            applyOwnMetadata(m_builder, parseOwnMetadata(note.string()));
+        }
+    }
+
+    LayoutBuilder& m_builder;
+    const std::vector<Entry>& m_entries;
+    TrainingState& m_state;
+    std::shared_ptr<Details> m_details = std::make_shared<Details>();
+    /// With their final dots.
+    std::set<std::string> m_optimizers;
+    bool m_isAllModel = false;
+    Index m_listRoom = 1'000'000;
+    std::map<std::vector<Index>, std::string> m_byPlaces;
+    std::map<std::pair<std::string, std::string>, py::Value> m_groups;
+    std::unordered_map<std::string, py::Items> m_scalars;
+    std::unordered_map<std::string, std::size_t> m_statePositions;
+    std::set<std::string> m_unread;
+};
+
+bool isPartOfCheckpoint(std::string_view name) {
+    return name.ends_with(metadataFile) || name.ends_with(".distcp");
+}
+
+} // namespace
+
+bool recognises(const Listing& listing) {
+    const bool isChosen = listing.chosen.empty() || isPartOfCheckpoint(listing.chosen) ||
+                          listing.chosen == "common.pt" || listing.chosen == "metadata.json";
+    return isChosen && (listing.has(metadataFile) || std::ranges::any_of(listing.files, [](const auto& file) {
+                            return file.first.ends_with(".distcp");
+                        }));
+}
+
+bool recognisesMegatron(const Listing& listing) {
+    return recognises(listing) &&
+           (listing.has("common.pt") ||
+            (listing.has("metadata.json") &&
+             readFile(listing.files.at("metadata.json")).find("torch_dist") != std::string::npos));
+}
+
+void read(LayoutBuilder& builder) {
+    const auto holds = [&](std::string_view folder) {
+        const auto first = builder.listing.files.lower_bound(folder);
+        return first != builder.listing.files.end() && first->first.starts_with(folder);
+    };
+    const bool isInTwoFolders = holds(fsdpModelFolder) || holds(fsdpOptimizerFolder);
+    std::vector<Entry> entries = readEntries(builder, std::string(isInTwoFolders ? fsdpModelFolder : ""));
+    if (holds(fsdpOptimizerFolder)) {
+        std::ranges::move(readEntries(builder, std::string(fsdpOptimizerFolder)), std::back_inserter(entries));
+        for (File& file : builder.layout.files)
+            file.onlyForResuming = file.name.starts_with(fsdpOptimizerFolder);
+    }
+    if (builder.layout.format == "megatron")
+        readMegatron(builder, entries);
+    else
+        Reader(builder, entries).run(isInTwoFolders);
+    consolidated::reportUngathered(builder);
+}
+
+} // namespace shardscope::dcp

@@ -1,0 +1,28 @@
+#pragma once
+
+// Files of another run or rank at the same step, whose headers fit. Showing them takes reads that opening cannot
+// afford, so whatever uses a checkpoint's values asks here first.
+
+#include "engine/layout/layout.h"
+#include "engine/support/task.h"
+
+namespace shardscope::deepspeed {
+
+struct ForeignFiles {
+    /// Errors with the code "foreign_shard".
+    std::vector<Finding> findings;
+    /// What this checkpoint holds no evidence of; usually empty.
+    std::string unexamined;
+};
+
+/// Finds nothing in a format other than DeepSpeed's two.
+ForeignFiles findForeignFiles(const Layout& layout, Task& task);
+
+/// Throws Error::Kind::Finding, naming the files, if there are any.
+void requireOneSave(const Layout& layout, const std::vector<Finding>& foreign);
+void requireOneSave(const Layout& layout);
+
+/// The 16-bit model that a job gathered beside its ZeRO-3 shards, if there is one.
+std::optional<fs::path> gatheredModelOf(const Layout& layout);
+
+} // namespace shardscope::deepspeed

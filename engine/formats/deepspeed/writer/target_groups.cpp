@@ -1,0 +1,193 @@
+// From the user's parameter groups to the optimizer's: expert groups, round robin and ZeRO-3's sub-groups.
+
+#include "engine/formats/common/state_dict.h"
+#include "engine/formats/deepspeed/writer/target_run.h"
+#include "engine/support/text.h"
+
+#include <numeric>
+
+namespace shardscope::deepspeed {
+namespace {
+
+constexpr Index defaultSubGroupSize = 1'000'000'000;
+constexpr Index defaultMaxGroupSize = 178'956'971;
+
+/// A piece ends before the parameter that would take it over the limit.
+std::vector<std::size_t> expertPieceEnds(const std::vector<Local>& members, Index limit) {
+    std::vector<std::size_t> ends;
+    Index size = 0;
+    for (std::size_t i = 0; i < members.size(); ++i) {
+        if (i > 0 && size + members[i].count() > limit) {
+            ends.push_back(i);
+            size = 0;
+        }
+        size += members[i].count();
+    }
+    ends.push_back(members.size());
+    return ends;
+}
+
+/// A sub-group ends after the parameter that brings one rank's share up to the limit.
+std::vector<std::size_t> subGroupEnds(const std::vector<Local>& members, Index limit, int ranks) {
+    const auto addShare = [&](Index sum, const Local& member) { return sum + ceilDiv(member.count(), ranks); };
+    const bool staysWhole = std::accumulate(members.begin(), members.end(), Index{0}, addShare) <= limit;
+    std::vector<std::size_t> ends;
+    Index size = 0;
+    for (std::size_t i = 0; i < members.size(); ++i) {
+        size = addShare(size, members[i]);
+        if ((size >= limit && !staysWhole) || i + 1 == members.size()) {
+            ends.push_back(i + 1);
+            size = 0;
+        }
+    }
+    return ends;
+}
+
+bool holds(const std::optional<Range>& range, Index value) {
+    return !range || (value >= range->begin && value < range->end);
+}
+
+} // namespace
+
+void TargetRun::findExperts() {
+    for (const Tensor& tensor : source.tensors) {
+        if (const std::optional<ExpertName> expert = expertNameOf(tensor.name)) {
+            ExpertLayer& layer = expertLayers[expert->layer];
+            const auto own = saved.expertDegrees.find(expert->layer);
+            layer = {std::max(layer.experts, expert->number + 1),
+                     own == saved.expertDegrees.end() || builder.options.ep || universal ? topology.ep : own->second};
+        }
+    }
+    if (expertLayers.empty() && topology.ep > 1)
+        refuse("--ep {} needs DeepSpeed MoE layers, and the model has none", topology.ep);
+    if (expertLayers.empty())
+        return;
+    const bool hasState =
+        std::ranges::any_of(source.tensors, [](const Tensor& t) { return t.kind == TensorKind::Trainable; });
+    if (!universal && (topology.zeroStage == 3 || (topology.zeroStage == 0 && hasState)))
+        refuse("a model with experts is written for ZeRO stage 1 or 2; give --zero-stage 1 or 2");
+    // Without tensor ranks the files do not tell whether experts would be cut, but Megatron's settings do.
+    const bool cutsExperts = source.topology.tp > 1
+                                 ? !saved.expertsSpanTensorRanks
+                                 : source.state.other["args"]["enable_expert_tensor_parallelism"].truth();
+    expertsSpanTensorRanks = topology.tp > 1 && !cutsExperts;
+    const int across = expertsSpanTensorRanks ? topology.tp : 1;
+    for (const auto& [name, layer] : expertLayers) {
+        if (layer.experts % layer.ep != 0)
+            refuse("an expert-parallel size of {} does not divide the {} experts of {}", layer.ep, layer.experts, name);
+        if (layer.ep % across != 0 || (across > 1 && topology.dataBeforeExperts))
+            refuse("experts that are not cut by tensor parallelism need an --ep that is a multiple of --tp {}, in the "
+                   "default rank order",
+                   topology.tp);
+        if (topology.dp % (layer.ep / across) != 0)
+            refuse("an expert-parallel size of {} does not divide {}; give another --ep or --dp", layer.ep,
+                   counted(topology.dp * across, "rank"));
+    }
+}
+
+std::vector<std::pair<int, int>> TargetRun::groupOrder() const {
+    std::vector<std::pair<int, int>> order;
+    for (int group = 0; group < std::ssize(groups); ++group)
+        order.emplace_back(group, 0);
+    for (int group = 0; group < std::ssize(groups); ++group) {
+        std::set<int> degrees;
+        for (const std::size_t member : groups[group].members)
+            if (const std::optional<ExpertName> expert = expertNameOf(source.tensors[member].name))
+                degrees.insert(expertLayers.at(expert->layer).ep);
+        for (const int degree : degrees)
+            order.emplace_back(group, degree);
+    }
+    // The source's own order stays where it still applies: users can make expert groups by hand.
+    std::vector<std::pair<int, int>> own = saved.groupOrder;
+    for (auto& [group, degree] : own)
+        degree = degree > 0 && (builder.options.ep || universal) ? topology.ep : degree;
+    if (!expertLayers.empty() && !own.empty())
+        std::ranges::stable_sort(order, {}, [&](const auto& entry) { return std::ranges::find(own, entry); });
+    return order;
+}
+
+std::vector<std::vector<Local>> TargetRun::membersOf(std::size_t group, int ep, Coordinates at) const {
+    const int across = ep > 0 && expertsSpanTensorRanks ? topology.tp : 1;
+    std::vector<std::vector<Local>> shares(std::max(ep, 1) / across);
+    for (const std::size_t member : groups[group].members) {
+        const std::optional<ExpertName> expert = expertNameOf(source.tensors[member].name);
+        std::optional<Local> local =
+            (expert ? expertLayers.at(expert->layer).ep : 0) == ep ? localOf(source.tensors[member], at) : std::nullopt;
+        if (!local)
+            continue;
+        const int each = expert ? expertLayers.at(expert->layer).experts / ep : 1;
+        if (expert)
+            local->name = expert->with(expert->number % each);
+        shares[expert ? expert->number / each / across : 0].push_back(std::move(*local));
+    }
+    for (const std::vector<Local>& share : shares)
+        if (!std::ranges::equal(share, shares.front(),
+                                [](const Local& a, const Local& b) { return a.name == b.name && a.shape == b.shape; }))
+            refuse("the experts of optimizer group {} differ in their parameters, so they cannot be divided among {} "
+                   "ranks",
+                   group, ep);
+    // A pipeline stage registers its tied layers before the others.
+    if (pipeline && topology.pp != source.topology.pp && !isNameless)
+        std::ranges::stable_partition(shares.front(),
+                                      [](const Local& local) { return !layerNameOf(local.name)->number; });
+    return shares;
+}
+
+void TargetRun::chooseGroupLimits() {
+    const std::optional<Index> configured =
+        stepOf(source.state.other["ds_config"]["zero_optimization"]["sub_group_size"]);
+    m_subGroupSize = builder.options.subGroupSize.value_or(configured.value_or(defaultSubGroupSize));
+    if (isStage3() && !builder.options.subGroupSize && !configured && !holds(saved.subGroupSizes, m_subGroupSize))
+        refuse("the source has sub-groups and does not record their size; give the loading job's --sub-group-size");
+
+    m_maxGroupSize = builder.options.maxGroupSize.value_or(defaultMaxGroupSize);
+    if (builder.options.maxGroupSize || holds(saved.maxGroupSizes, m_maxGroupSize))
+        return;
+    // DeepSpeed does not record it, but the source's pieces bound it. That is enough if the bounds cut alike.
+    const Range bounds = *saved.maxGroupSizes;
+    m_maxGroupSize = bounds.begin;
+    for (int pp = 0; pp < topology.pp; ++pp) {
+        for (const auto& [group, ep] : groupOrder()) {
+            const std::vector<Local> members = ep > 0 ? membersOf(group, ep, {0, 0, pp}).front() : std::vector<Local>();
+            if (bounds.empty() || expertPieceEnds(members, bounds.begin) != expertPieceEnds(members, bounds.end - 1))
+                refuse("the source's expert groups were cut at a size that it does not record, at least {}; give the "
+                       "loading job's --max-group-size",
+                       bounds.begin);
+        }
+    }
+}
+
+RankGroups TargetRun::groupsOf(Coordinates at) const {
+    RankGroups result;
+    for (const auto& [group, ep] : groupOrder()) {
+        const std::vector<std::vector<Local>> shares = membersOf(group, ep, at);
+        const std::vector<Local>& members = shares.front();
+        // The engine drops a group without parameters. A universal checkpoint has one list of groups for all stages.
+        const bool keepsEmpty = (groups[group].members.empty() && (isStage3() || !hasShards) && !universal) ||
+                                (universal && topology.pp > 1);
+        if (members.empty() && !keepsEmpty)
+            continue;
+        const py::Value& own = groups[group].hyperparameters;
+        std::size_t begin = 0;
+        if (isStage3())
+            result.hyperparameters.push_back(own);
+        for (const std::size_t end : isStage3() ? subGroupEnds(members, m_subGroupSize, topology.dp)
+                                     : ep > 0   ? expertPieceEnds(members, m_maxGroupSize)
+                                                : std::vector{members.size()}) {
+            if (!isStage3())
+                result.hyperparameters.push_back(
+                    ep > 0 ? own.with("name", fmt::format("ep_size_{}", ep)).with("moe", true) : own);
+            FlatGroup& flat = result.flat.emplace_back(FlatGroup{result.hyperparameters.size() - 1});
+            for (const std::vector<Local>& share : shares) {
+                flat.shares.emplace_back();
+                for (const std::size_t position :
+                     roundRobinOrder(end - begin, m_roundRobin ? topology.dp / shares.size() : 1))
+                    flat.shares.back().push_back(share[begin + position]);
+            }
+            begin = end;
+        }
+    }
+    return result;
+}
+
+} // namespace shardscope::deepspeed

@@ -1,0 +1,144 @@
+#pragma once
+
+// The DeepSpeed job that is to load the output. Its loader checks almost nothing, so every choice here repeats what
+// that job will compute for itself.
+
+#include "engine/formats/common/target_builder.h"
+#include "engine/formats/deepspeed/deepspeed.h"
+#include "engine/formats/deepspeed/loss_scaler.h"
+#include "engine/formats/deepspeed/names.h"
+
+namespace shardscope::deepspeed {
+
+/// A tensor as one model-parallel rank holds it.
+struct Local {
+    const Tensor* tensor = nullptr;
+    /// With a local expert number, in a flat group.
+    std::string name;
+    const Split* split = nullptr;
+    SlicePtr slice;
+    Shape shape;
+    int tp = 0;
+    /// Which of the target's replicas this is part of.
+    std::size_t replica = 0;
+    int pp = 0;
+    Index count() const { return elementsOf(shape); }
+};
+
+/// One entry of the optimizer's `state`: a dense group, a capped piece of the experts, or a ZeRO-3 sub-group.
+struct FlatGroup {
+    /// Index into the optimizer's `param_groups`.
+    std::size_t saved = 0;
+    /// The members in flat order, for each share of the experts among the data-parallel ranks.
+    std::vector<std::vector<Local>> shares;
+};
+
+/// The optimizer of one model-parallel rank.
+struct RankGroups {
+    std::vector<py::Value> hyperparameters;
+    std::vector<FlatGroup> flat;
+};
+
+struct ExpertLayer {
+    int experts = 0;
+    int ep = 1;
+};
+
+class TargetRun {
+public:
+    TargetRun(TargetBuilder& builder, bool universal);
+
+    TargetBuilder& builder;
+    const Layout& source;
+    /// The source's, or defaults.
+    const Details& saved;
+    const bool universal;
+    Topology topology;
+    std::string tag;
+    bool bf16 = false;
+    /// The optimizer has files of its own.
+    bool hasShards = false;
+    bool bf16Optimizer = false;
+    Wrapper wrapper = Wrapper::None;
+    LossScale lossScale;
+    /// With complete hyperparameters.
+    std::vector<ParameterGroup> groups;
+    bool isNameless = false;
+
+    bool pipeline = false;
+    std::map<int, int> stageOfLayer;
+    std::map<std::string, TiedLayer> tiedLayers;
+    std::map<std::string, ExpertLayer> expertLayers;
+    bool expertsSpanTensorRanks = false;
+
+    bool isStage3() const { return topology.zeroStage == 3 && !universal; }
+    int modelRank(Coordinates at) const { return at.pp * topology.tp + at.tp; }
+    /// Trainable if it is in a group. Otherwise as in the source, where unknown means a buffer.
+    TensorKind kindOf(const Tensor& tensor) const { return m_kinds[indexOf(tensor)]; }
+    /// Null for a tensor that is whole on its rank.
+    const Split* splitOf(const Tensor& tensor) const { return m_splits[indexOf(tensor)].get(); }
+    /// The model's tensors on this rank, in order, with all the experts that it shares with its data-parallel peers.
+    std::vector<Local> localsOf(Coordinates at) const;
+    RankGroups groupsOf(Coordinates at) const;
+    py::Value clientStateOf(Coordinates at) const;
+    /// A model file: the items, the counters and sizes that every loader reads, and the user's keys.
+    py::Value modelRoot(Coordinates at, py::Items items) const;
+    /// The scaler, stage and clipping, as an optimizer wrapper saves them.
+    py::Items wrapperItems() const;
+    /// Fills the placement with the local tensor's values in that role. Moments that it lacks stay zero.
+    void place(const Local& local, std::string_view role, DType dtype, Placement placement, std::size_t copy = 0,
+               std::size_t copies = 1) const;
+    /// The same in a storage of its own.
+    py::Value addTensor(FileId file, const Local& local, std::string_view role, DType dtype, std::size_t copy = 0,
+                        std::size_t copies = 1) const;
+    FileId addFile(const std::string& name, Coordinates at) const {
+        return builder.addFile(tag + "/" + name, topology.rankOf(at));
+    }
+
+private:
+    std::size_t indexOf(const Tensor& tensor) const { return &tensor - source.tensors.data(); }
+    std::optional<Local> localOf(const Tensor& tensor, Coordinates at) const;
+
+    py::Value lossScaler() const;
+
+    // run.cpp
+    void chooseTopology();
+    void chooseGroups();
+    void chooseOptimizerForm();
+    void stateRequirements() const;
+    // job_slices.cpp
+    void cutTensors();
+    /// The replica that this stage had of a tied layer's untied parameter, if the stages still correspond.
+    std::optional<std::size_t> stageCopyOf(const Local& local, const Content& values) const;
+    // job_stages.cpp
+    void chooseStages();
+    // job_groups.cpp
+    void findExperts();
+    void chooseGroupLimits();
+    std::vector<std::vector<Local>> membersOf(std::size_t group, int ep, Coordinates at) const;
+    std::vector<std::pair<int, int>> groupOrder() const;
+
+    std::vector<TensorKind> m_kinds;
+    std::vector<std::shared_ptr<const Split>> m_splits;
+    std::optional<Index> m_paddedVocabulary;
+    /// AutoTP's `sub_param_shard_widths` at the new degree.
+    py::Items m_partWidths;
+    bool m_roundRobin = false;
+    Index m_subGroupSize = 0;
+    Index m_maxGroupSize = 0;
+};
+
+// model_writer.cpp
+/// Writes the model, layer and expert files of one model-parallel rank.
+void writeModel(const TargetRun& run, Coordinates at, const RankGroups& groups);
+
+// optimizer_writer.cpp
+void writeShards(const TargetRun& run, Coordinates at, const RankGroups& groups);
+/// The model file's `optimizer`, without ZeRO.
+py::Value wrappedOptimizer(const TargetRun& run, FileId file, const RankGroups& groups);
+/// `param_groups`, for an optimizer with one parameter for each flat group.
+py::Value flatParameterGroups(const RankGroups& groups);
+/// The state of these members that is no vector, such as `step`.
+py::Value scalarStateOf(const TargetRun& run, const std::vector<Local>& members);
+
+} // namespace shardscope::deepspeed

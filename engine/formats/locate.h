@@ -1,0 +1,29 @@
+#pragma once
+
+// Deciding which checkpoint a path means.
+
+#include "engine/formats/common/format.h"
+
+namespace shardscope {
+
+struct Located {
+    Listing listing;
+    const Format* format = nullptr;
+    /// The folder that a trainer saved around it, which may be the same one.
+    std::optional<Listing> around;
+    std::optional<TrainerKind> trainer;
+    /// The path did not name it: a `latest` file or the order of names chose it.
+    bool wasChosen = false;
+    std::vector<Finding> notes;
+};
+
+/// Absolute, and with links resolved. A path that is missing, or is a conversion's unfinished output, is refused.
+fs::path existingPath(const fs::path& path);
+
+/// Goes by file names, except that our own runs are opened to find their newest whole checkpoint.
+Located locate(const fs::path& path, Task& task);
+
+/// Says so if a checkpoint with a later number lies beside the one that was read.
+std::optional<Finding> findNewerCheckpoint(const Located& located);
+
+} // namespace shardscope

@@ -1,0 +1,135 @@
+#include "engine/formats/members.h"
+
+#include "engine/formats/deepspeed/names.h"
+#include "engine/formats/registry.h"
+
+#include <re2/re2.h>
+
+namespace shardscope {
+namespace {
+
+constexpr std::string_view trainerState = "trainer_state.json";
+
+bool isModelFile(const std::string& name) {
+    static const RE2 pattern(R"((model|pytorch_model|adapter_model|diffusion_pytorch_model)(-\d+-of-\d+)?)"
+                             R"(\.(safetensors|bin)(\.index\.json)?)");
+    return RE2::FullMatch(name, pattern);
+}
+
+/// What the Trainer and Accelerate resume from, beside the model.
+bool isTrainerState(const std::string& name) {
+    static const RE2 pattern(R"(rng_state(_\d+)?\.pth|random_states_\d+\.pkl|custom_checkpoint_\d+\.pkl|scaler\.pt|)"
+                             R"((optimizer|scheduler|sampler)(_\d+)?\.(pt|bin)|optimizer_\d+(_rank\d+\.bin)?|)"
+                             R"(pytorch_model_fsdp(_\d+)?(_rank\d+)?(\.bin)?|(pytorch_)?model_\d+\.(safetensors|bin))");
+    return RE2::FullMatch(name, pattern);
+}
+
+/// A Trainer's output folder has a trainer_state.json too, beside the final model and the steps.
+bool isTrainerCheckpoint(const Listing& listing) {
+    return listing.has(trainerState) &&
+           (std::ranges::any_of(listing.folders, isTrainerState) ||
+            std::ranges::any_of(listing.files, [](const auto& file) { return isTrainerState(file.first); }));
+}
+
+bool isDcpFile(const std::string& name) {
+    static const RE2 pattern(R"(.*\.distcp|(__)?\d*\.metadata)");
+    return RE2::FullMatch(name, pattern);
+}
+
+/// Each prefix is a checkpoint of its own.
+std::optional<std::string> ortPrefixOf(const std::string& name) {
+    static const RE2 pattern(R"((.*?)(?:\.ZeRO\.\d+\.\d+)?\.ort\.pt)");
+    std::string prefix;
+    return RE2::FullMatch(name, pattern, &prefix) ? std::optional(prefix) : std::nullopt;
+}
+
+std::set<std::string> ortPrefixesIn(const Listing& listing) {
+    std::set<std::string> prefixes;
+    for (const auto& [name, path] : listing.files)
+        if (const std::optional<std::string> prefix = ortPrefixOf(name))
+            prefixes.insert(*prefix);
+    return prefixes;
+}
+
+bool anyFile(const Listing& listing, bool (*fits)(const std::string&)) {
+    return std::ranges::any_of(listing.files, [&](const auto& file) { return fits(file.first); });
+}
+
+/// A folder holds one sharded checkpoint, which our readers take before anything else in it.
+void addShards(const Listing& old, const Listing& fresh, std::set<std::string>& members) {
+    for (std::string& name : deepspeed::Inventory(old).names)
+        members.insert(std::move(name));
+    if (old.folders.contains("zero") && fs::exists(old.folder / "zero/optimizer_state.pt"))
+        members.insert("zero");
+    const bool isMegatron = old.has("common.pt") && anyFile(old, isDcpFile);
+    std::set<std::string> prefixes = ortPrefixesIn(fresh);
+    if (prefixes.empty() && ortPrefixesIn(old).size() == 1)
+        prefixes = ortPrefixesIn(old);
+    for (const auto& [name, path] : old.files) {
+        const std::optional<std::string> prefix = ortPrefixOf(name);
+        if (isDcpFile(name) || (prefix && prefixes.contains(*prefix)) ||
+            (isMegatron && (name == "common.pt" || name == "metadata.json")))
+            members.insert(name);
+    }
+}
+
+void addModelAndState(const Listing& old, std::set<std::string>& members) {
+    const bool isAdapter = old.has("adapter_model.safetensors") || old.has("adapter_model.bin");
+    for (const auto& [name, path] : old.files)
+        if (isModelFile(name) || isTrainerState(name) || name == trainerState ||
+            (isAdapter && name == "adapter_config.json"))
+            members.insert(name);
+    for (const std::string& name : old.folders)
+        if (isTrainerState(name))
+            members.insert(name);
+}
+
+} // namespace
+
+std::set<std::string> staleMembers(const Listing& old, const Listing& fresh, std::optional<Index> step) {
+    std::set<std::string> members;
+    addShards(old, fresh, members);
+    // Otherwise a model beside shards is an export, which no loader mixes with them.
+    if (anyFile(fresh, isModelFile) || fresh.has(trainerState) || isTrainerCheckpoint(old))
+        addModelAndState(old, members);
+    // A Trainer's folder is one step, so its tag is no other step but the same one in its former layout.
+    if (step && fresh.has(trainerState) && isTrainerCheckpoint(old))
+        if (const std::string tag = fmt::format("global_step{}", *step); old.folders.contains(tag))
+            members.insert(tag);
+    for (const TagMarker& marker : tagMarkers())
+        if (old.has(marker.file))
+            members.emplace(marker.file);
+    std::erase_if(members, [&](const std::string& name) { return fresh.has(name) || fresh.folders.contains(name); });
+    return members;
+}
+
+bool isTensorFolder(const Listing& fresh, std::string_view name) {
+    return name == "zero" && !deepspeed::Inventory(fresh).names.empty();
+}
+
+bool isTagMarker(std::string_view name) {
+    return std::ranges::find(tagMarkers(), name, &TagMarker::file) != tagMarkers().end();
+}
+
+int precedenceOf(std::string_view name, bool isFolder) {
+    if (name == trainerState)
+        return 5;
+    if (isTagMarker(name))
+        return 4;
+    if (name.ends_with(".index.json") || name.ends_with(".metadata") || name.ends_with("_model_states.pt"))
+        return 3;
+    // The Trainer looks for the model's folder, and passes over an optimizer that is not there.
+    if (isModelFile(std::string(name)) || name.starts_with("pytorch_model_fsdp") || name.ends_with(".ort.pt"))
+        return 2;
+    return isFolder ? 1 : 0;
+}
+
+std::optional<Index> trainerStepIn(const fs::path& folder) {
+    const fs::path file = folder / trainerState;
+    if (!fs::is_regular_file(file))
+        return std::nullopt;
+    const Json state = parseJson(readFile(file), file.string());
+    return fromJson<std::optional<Index>>(state["global_step"]);
+}
+
+} // namespace shardscope

@@ -1,0 +1,92 @@
+#include "engine/formats/open.h"
+
+#include "engine/formats/common/layout_builder.h"
+#include "engine/formats/common/parameter_order.h"
+#include "engine/formats/companions.h"
+#include "engine/formats/consolidated/ungathered.h"
+#include "engine/formats/locate.h"
+#include "engine/formats/registry.h"
+#include "engine/formats/trainers/trainer_folder.h"
+#include "engine/support/printable.h"
+#include "engine/support/text.h"
+
+namespace shardscope {
+namespace {
+
+void includeOtherFolders(Located& located, const OpenOptions& options, Task& task) {
+    const fs::path name = located.listing.folder.filename();
+    for (const fs::path& other : options.otherFolders) {
+        const fs::path folder = existingPath(other);
+        const fs::path own = fs::is_directory(folder / name) ? folder / name : locate(folder, task).listing.folder;
+        located.listing.include(own);
+        if (located.around)
+            located.around->include(located.around->folder == located.listing.folder ? own : own.parent_path());
+    }
+}
+
+Layout read(const Located& located, const OpenOptions& options, Task& task) {
+    LayoutBuilder builder(located.listing, options, task);
+    builder.layout.format = located.format->name;
+    builder.layout.findings = located.notes;
+    if (std::optional<Finding> newer = findNewerCheckpoint(located))
+        builder.report(std::move(*newer));
+    if (located.trainer)
+        builder.layout.trainer = TrainerFolder{*located.trainer, located.around->folder};
+    located.format->read(builder);
+    if (!options.names.empty())
+        regroup(builder, parseGroupNames(options.names));
+    if (located.trainer) {
+        readTrainerFolder(builder, *located.around);
+        consolidated::checkModelCopies(builder, *located.around);
+    }
+    Layout layout = builder.finish();
+    // A lone file shares its folder with anything, and so does a set of ONNX Runtime's files.
+    if (layout.trainer || (layout.format != "ort" && (!located.format->consolidated || located.listing.chosen.empty())))
+        listCompanions(layout, located.listing);
+    if (located.around && located.around->folder != layout.folder)
+        listCompanions(layout, *located.around);
+    return layout;
+}
+
+} // namespace
+
+Layout openCheckpoint(const fs::path& path, const OpenOptions& options, Task& task) {
+    Located located = locate(enclosingCheckpoint(existingPath(path)), task);
+    includeOtherFolders(located, options, task);
+    try {
+        return read(located, options, task);
+    } catch (const Error& error) {
+        if (error.kind() != Error::Kind::Input)
+            throw;
+        refuse("{}: {}", path.string(), error.what());
+    }
+}
+
+Layout openCheckpoint(const fs::path& path) {
+    Task task;
+    return openCheckpoint(path, {}, task);
+}
+
+void requireWhole(const Layout& layout) {
+    constexpr std::size_t mostShown = 8;
+    std::vector<std::string> lines;
+    std::string advice;
+    for (const Finding& finding : layout.findings) {
+        if (finding.severity != Severity::Error)
+            continue;
+        const bool namesLost = !finding.tensors.empty() && finding.rank;
+        lines.push_back(
+            finding.message +
+            (namesLost ? fmt::format(" (rank {}; it holds {})", *finding.rank, joinFirst(finding.tensors, 3)) : ""));
+        advice = advice.empty() ? finding.advice : advice;
+    }
+    if (lines.empty())
+        return;
+    if (lines.size() > mostShown + 1) {
+        lines[mostShown] = fmt::format("and {} more, which `shardscope verify` lists", lines.size() - mostShown);
+        lines.resize(mostShown + 1);
+    }
+    failWithList(fmt::format("the checkpoint in {} is not whole:", layout.folder.string()), lines, advice);
+}
+
+} // namespace shardscope

@@ -1,0 +1,88 @@
+#include "engine/formats/registry.h"
+
+#include "engine/formats/consolidated/consolidated.h"
+#include "engine/formats/dcp/dcp.h"
+#include "engine/formats/deepspeed/deepspeed.h"
+#include "engine/formats/deepspeed/names.h"
+#include "engine/formats/ort/ort.h"
+#include "engine/formats/universal/universal.h"
+#include "engine/support/text.h"
+
+namespace shardscope {
+
+const std::vector<Format>& formats() {
+    static const std::vector<Format> all{
+        {"universal", "DeepSpeed universal", universal::recognises, universal::read, universal::write},
+        {"megatron", "Megatron torch_dist", dcp::recognisesMegatron, dcp::read, nullptr},
+        {"dcp", "PyTorch DCP", dcp::recognises, dcp::read, dcp::write},
+        {"ort", "ONNX Runtime .ort.pt", ort::recognises, ort::read, ort::write},
+        {"deepspeed", "DeepSpeed (ZeRO 0-3, pipeline, tensor and expert parallel)", deepspeed::recognises,
+         deepspeed::read, deepspeed::write},
+        {"huggingface", "Hugging Face folders", consolidated::recognisesFolder, consolidated::read,
+         consolidated::writeFolder, true},
+        {"safetensors", "safetensors", consolidated::recognisesSafetensors, consolidated::read,
+         consolidated::writeSafetensors, true},
+        {"torch", "torch.save files", consolidated::recognisesTorch, consolidated::read, consolidated::writeTorch,
+         true},
+    };
+    return all;
+}
+
+const Format* formatOf(const Listing& listing) {
+    const auto found =
+        std::ranges::find_if(formats(), [&](const Format& format) { return format.recognises(listing); });
+    return found == formats().end() ? nullptr : &*found;
+}
+
+const Format& formatNamed(std::string_view name) {
+    const auto found = std::ranges::find(formats(), name, &Format::name);
+    if (found == formats().end())
+        refuse("there is no format '{}'", name);
+    return *found;
+}
+
+const std::vector<TagMarker>& tagMarkers() {
+    constexpr auto itself = [](std::string_view content) { return std::string(content); };
+    constexpr auto iteration = [](std::string_view content) {
+        const std::optional<Index> number = parseIndex(content);
+        return number ? fmt::format("iter_{:07}", *number) : std::string(content);
+    };
+    static const std::vector<TagMarker> all{
+        {"latest", itself}, {"latest_universal", itself}, {"latest_checkpointed_iteration.txt", iteration}};
+    return all;
+}
+
+fs::path enclosingCheckpoint(const fs::path& path) {
+    return universal::enclosing(path);
+}
+
+bool isSaveOfOurs(const Listing& listing) {
+    return listing.has(deepspeed::sideFileName(0));
+}
+
+bool isCheckpointFileName(std::string_view name) {
+    return consolidated::hasCheckpointExtension(name);
+}
+
+std::string describeForeign(const Listing& listing) {
+    constexpr std::pair<std::string_view, std::string_view> endings[] = {
+        {".ortcp", "ONNX Runtime's HDF5 checkpoint"},
+        {".gguf", "a GGUF model"},
+        {".onnx", "an ONNX model"},
+        {".h5", "an HDF5 file"},
+        {".msgpack", "a Flax checkpoint"},
+        {"_CHECKPOINT_METADATA", "an Orbax checkpoint"},
+        {".data-00000-of-00001", "a TensorFlow checkpoint"},
+        {".nemo", "a NeMo archive, which must be unpacked first"}};
+    for (const auto& [ending, description] : endings)
+        for (const auto& [name, path] : listing.files)
+            if (name.ends_with(ending) && (listing.chosen.empty() || listing.chosen == name))
+                return fmt::format("{} ({})", description, name);
+    const auto isMegatronRank = [](const std::string& name) { return name.starts_with("mp_rank_00"); };
+    if (listing.chosen.empty() && std::ranges::any_of(listing.folders, isMegatronRank))
+        return "Megatron-LM's `torch` format (mp_rank_00 folders); Megatron's --ckpt-convert-format torch_dist makes "
+               "it readable";
+    return {};
+}
+
+} // namespace shardscope

@@ -1,0 +1,27 @@
+#pragma once
+
+// The folder that the Hugging Face Trainer or Accelerate saves around a checkpoint of any format. It holds the
+// trainer's progress, the scheduler and each rank's random state, and it is the path that the trainer resumes from.
+
+#include "engine/formats/common/format.h"
+
+namespace shardscope {
+
+inline constexpr std::string_view trainerStateFile = "trainer_state.json";
+
+/// FSDP's sharded state is two DCP checkpoints side by side.
+inline constexpr std::string_view fsdpModelFolder = "pytorch_model_fsdp_0/";
+inline constexpr std::string_view fsdpOptimizerFolder = "optimizer_0/";
+
+/// Tells by file names which trainer saved the folder, even if the save did not finish.
+std::optional<TrainerKind> trainerOf(const Listing& listing);
+
+/// Sets Layout::trainer's progress, and reports what the trainer needs to resume and does not find.
+void readTrainerFolder(LayoutBuilder& builder, const Listing& listing);
+
+/// The rank whose random state a file of this name holds, if it holds one.
+std::optional<int> randomStateRankOf(std::string_view name);
+std::string randomStateFileName(TrainerKind trainer, int rank, int ranks);
+std::string_view schedulerFileName(TrainerKind trainer);
+
+} // namespace shardscope

@@ -1,0 +1,113 @@
+#include "engine/layout/checksum_audit.h"
+
+#include "engine/containers/crc32.h"
+#include "engine/layout/layout_index.h"
+#include "engine/layout/tensor_reader.h"
+#include "engine/support/text.h"
+
+namespace shardscope {
+namespace {
+
+/// For the audit of `files` alone.
+void readThrough(SourceFiles& files, FileId file, std::int32_t record, const std::vector<Range>& ranges, Task& task) {
+    constexpr Index step = 1 << 20;
+    std::vector<std::byte> buffer;
+    for (const Range range : ranges) {
+        for (Index at = range.begin; at < range.end; at += step) {
+            task.checkCancelled();
+            buffer.resize(std::min(step, range.end - at));
+            files.read(file, record, at, buffer);
+        }
+    }
+}
+
+} // namespace
+
+std::vector<Range> ChecksumAudit::gapsIn(const Runs& runs, Range range) {
+    std::vector<Range> gaps;
+    auto next = runs.upper_bound(range.begin);
+    if (next != runs.begin())
+        range.begin = std::max(range.begin, std::prev(next)->second.end);
+    for (; next != runs.end() && next->first < range.end; ++next) {
+        gaps.push_back({range.begin, next->first});
+        range.begin = next->second.end;
+    }
+    if (!range.empty())
+        gaps.push_back(range);
+    return gaps;
+}
+
+void ChecksumAudit::insert(Runs& runs, Range range, std::uint32_t crc) const {
+    const auto joinNext = [&](Runs::iterator run) {
+        const auto next = std::next(run);
+        if (next == runs.end() || next->first != run->second.end || next->first % m_cellBytes == 0)
+            return;
+        run->second = {next->second.end,
+                       combineCrc32(run->second.crc, next->second.crc, next->second.end - next->first)};
+        runs.erase(next);
+    };
+    const auto run = runs.emplace(range.begin, Run{range.end, crc}).first;
+    joinNext(run);
+    if (run != runs.begin())
+        joinNext(std::prev(run));
+}
+
+void ChecksumAudit::note(FileId file, std::int32_t record, Index offset, std::span<const std::byte> data) {
+    std::unique_lock lock(m_mutex);
+    Runs& runs = m_records[{file, record}];
+    for (const Range gap : gapsIn(runs, {offset, offset + std::ssize(data)})) {
+        for (Range run{gap.begin, gap.begin}; run.end < gap.end; run.begin = run.end) {
+            run.end += std::min(gap.end - run.begin, m_cellBytes - run.begin % m_cellBytes);
+            lock.unlock();
+            const std::uint32_t crc = crc32Of(data.subspan(run.begin - offset, run.size()));
+            lock.lock();
+            // Another thread may have got there first; whatever that leaves out is read at the end.
+            if (gapsIn(runs, run) == std::vector{run})
+                insert(runs, run, crc);
+        }
+    }
+}
+
+std::vector<ChecksumAudit::Reading> ChecksumAudit::readings(const Layout& layout, Task& task) {
+    SourceFiles files(layout, this);
+    std::vector<Reading> readings;
+    for (const auto& [where, runs] : m_records) {
+        const auto [file, record] = where;
+        const Index bytes = layout.files[file].records[record].bytes;
+        for (auto run = runs.begin(); run != runs.end(); run = runs.lower_bound(readings.back().end)) {
+            const Index begin = run->first / m_cellBytes * m_cellBytes;
+            const Index end = begin + std::min(m_cellBytes, bytes - begin);
+            readThrough(files, file, record, gapsIn(runs, {begin, end}), task);
+            readings.push_back({file, record, begin, end, runs.at(begin).crc});
+        }
+    }
+    return readings;
+}
+
+void ChecksumAudit::adopt(const Reading& reading) {
+    Runs& runs = m_records[{reading.file, reading.record}];
+    if (const Range range{reading.begin, reading.end}; gapsIn(runs, range) == std::vector{range})
+        insert(runs, range, reading.crc);
+}
+
+void ChecksumAudit::finish(const Layout& layout, Task& task) {
+    SourceFiles files(layout, this);
+    for (const auto& [where, runs] : m_records) {
+        const auto [file, record] = where;
+        const Record& stored = layout.files[file].records[record];
+        readThrough(files, file, record, gapsIn(runs, {0, stored.bytes}), task);
+        std::uint32_t crc = 0;
+        for (const auto& [begin, run] : runs)
+            crc = combineCrc32(crc, run.crc, run.end - begin);
+        if (runs.empty() || crc == stored.crc)
+            continue;
+        std::vector<std::string> suspects;
+        for (const LocatedPiece& located : PiecesByFile(layout).in(file))
+            if (located.piece.address.record == record)
+                suspects.push_back(fmt::format("{} ({})", located.tensor->name, located.content->role));
+        fail("{} is damaged: bytes {} to {} do not match their CRC. They hold {}", layout.files[file].name,
+             stored.offset, stored.offset + stored.bytes, joinFirst(suspects));
+    }
+}
+
+} // namespace shardscope

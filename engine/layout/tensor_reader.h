@@ -1,0 +1,62 @@
+#pragma once
+
+#include "engine/layout/layout.h"
+
+#include <span>
+
+namespace shardscope {
+
+class ChecksumAudit;
+
+/// The files of a layout, opened on demand and never more at once than a quarter of what the process may. Threads share
+/// one.
+class SourceFiles {
+public:
+    /// With an audit, every read also counts towards its record's CRC.
+    explicit SourceFiles(const Layout& layout, ChecksumAudit* audit = nullptr);
+    ~SourceFiles();
+
+    const Layout& layout() const { return m_layout; }
+    /// `offset` counts bytes from the start of the record. Throws if the file is missing, damaged or was replaced.
+    void read(FileId file, std::int32_t record, Index offset, std::span<std::byte> into);
+    /// Throws, naming the file, if one has changed or vanished since the layout was read.
+    void checkUnchanged() const;
+
+private:
+    struct Pool;
+    const Layout& m_layout;
+    ChecksumAudit* m_audit;
+    std::unique_ptr<Pool> m_pool;
+};
+
+/// Which values to read.
+struct Values {
+    const Tensor& tensor;
+    const Content& content;
+    /// One replica; otherwise the first, or their mean or sum where the content says so.
+    std::optional<std::size_t> replica = {};
+};
+
+/// Reads elements of logical tensors, however they are cut. One per thread: it keeps scratch buffers.
+/// Elements that no readable piece holds are an error, never zeros. `out` is aligned for the type that is asked for.
+class TensorReader {
+public:
+    explicit TensorReader(SourceFiles& files);
+    ~TensorReader();
+
+    /// A range of the flattened tensor.
+    void read(const Values& values, Range range, DType as, std::byte* out);
+    void read(const Values& values, Range range, float* out) {
+        read(values, range, DType::F32, reinterpret_cast<std::byte*>(out));
+    }
+    /// A box, in row-major order.
+    void read(const Values& values, const Box& box, DType as, std::byte* out);
+    /// A range of a flattened slice of the tensor, which need not be how it is stored. Padding becomes zero.
+    void read(const Values& values, const Slice& slice, Range range, DType as, std::byte* out);
+
+private:
+    class Gatherer;
+    std::unique_ptr<Gatherer> m_gatherer;
+};
+
+} // namespace shardscope

@@ -1,0 +1,201 @@
+#pragma once
+
+// Requests and replies for looking at and converting one checkpoint.
+
+#include "engine/messages/slurm_options.h"
+#include "engine/support/finding.h"
+#include "engine/support/topology.h"
+
+namespace shardscope {
+
+/// Names a checkpoint on the machine that serves the request.
+struct CheckpointRef {
+    std::string path;
+    /// More folders of the same checkpoint, as on node-local disks.
+    std::vector<std::string> otherFolders;
+    /// Split rules and parameter names: the path of a JSON file, or the JSON text itself if it starts with a brace.
+    std::string rules;
+    std::string names;
+    SHARDSCOPE_FIELDS(path, otherFolders, rules, names)
+    bool operator==(const CheckpointRef&) const = default;
+};
+
+struct RoleInfo {
+    std::string role;
+    std::string dtype;
+    /// Of one replica, without padding.
+    Index bytes = 0;
+    Index replicas = 1;
+    SHARDSCOPE_FIELDS(role, dtype, bytes, replicas)
+};
+
+struct TensorInfo {
+    std::string name;
+    /// "trainable", "frozen", "buffer", "nameless" or "unknown".
+    std::string kind;
+    std::vector<Index> shape;
+    std::vector<std::string> aliases;
+    std::optional<int> group;
+    std::vector<RoleInfo> roles;
+    /// The role that `merge` takes the weights from.
+    std::string source;
+    SHARDSCOPE_FIELDS(name, kind, shape, aliases, group, roles, source)
+};
+
+struct RoleBytes {
+    std::string role;
+    Index bytes = 0;
+    SHARDSCOPE_FIELDS(role, bytes)
+};
+
+struct GroupInfo {
+    Index tensors = 0;
+    Index elements = 0;
+    std::optional<Index> step;
+    Json hyperparameters;
+    SHARDSCOPE_FIELDS(tensors, elements, step, hyperparameters)
+};
+
+struct InspectReply {
+    std::string path;
+    std::string format;
+    std::string flavour;
+    std::string producer;
+    std::optional<Index> step;
+    Topology topology;
+    bool whole = false;
+    Index fileCount = 0;
+    Index tensorCount = 0;
+    Index parameters = 0;
+    /// The size of all files.
+    Index storedBytes = 0;
+    /// What the tensors take in them, with every replica.
+    std::vector<RoleBytes> bytesByRole;
+    Index paddingBytes = 0;
+    /// Saved because a small view keeps its whole storage, or state that is no part of the model.
+    Index unusedBytes = 0;
+    std::optional<double> lossScale;
+    std::vector<GroupInfo> groups;
+    /// The scheduler, the loss scaler and the user's own keys.
+    Json state;
+    std::vector<Finding> findings;
+    /// The page that was asked for.
+    std::vector<TensorInfo> tensors;
+    SHARDSCOPE_FIELDS(path, format, flavour, producer, step, topology, whole, fileCount, tensorCount, parameters,
+                      storedBytes, bytesByRole, paddingBytes, unusedBytes, lossScale, groups, state, findings, tensors)
+};
+
+struct InspectRequest {
+    static constexpr std::string_view operation = "inspect";
+    using Reply = InspectReply;
+    CheckpointRef checkpoint;
+    Index firstTensor = 0;
+    /// All, if not given.
+    std::optional<Index> tensorLimit;
+    SHARDSCOPE_FIELDS(checkpoint, firstTensor, tensorLimit)
+};
+
+/// What to do when replicas that should be equal are not.
+SHARDSCOPE_ENUM(ReplicaChoice, Stop, First, Mean);
+
+/// What `merge` and `reshape` share.
+struct WriteOptions {
+    bool dryRun = false;
+    bool force = false;
+    bool sync = true;
+    bool allowLoss = false;
+    ReplicaChoice replicas = ReplicaChoice::Stop;
+    /// For buffers, in bytes.
+    std::optional<Index> memory;
+    /// With any of these, copies of the program share the writing. By default one for each host or node.
+    std::optional<int> ranks;
+    std::string hostfile;
+    std::optional<SlurmOptions> slurm;
+    SHARDSCOPE_FIELDS(dryRun, force, sync, allowLoss, replicas, memory, ranks, hostfile, slurm)
+};
+
+struct OutputFile {
+    std::string name;
+    Index bytes = 0;
+    SHARDSCOPE_FIELDS(name, bytes)
+};
+
+struct ConversionReply {
+    /// The checkpoint that was read.
+    std::string source;
+    std::string destination;
+    std::string format;
+    Topology topology;
+    /// False after a dry run.
+    bool written = false;
+    std::vector<OutputFile> files;
+    Index diskBytes = 0;
+    Index memoryBytes = 0;
+    /// What the loading job must be configured with.
+    std::vector<std::string> settings;
+    /// Weights, masters or moments that are dropped; writing then needs `allow_loss`.
+    std::vector<std::string> losses;
+    std::vector<std::string> warnings;
+    /// What would stop the real run, such as an unproven order or an existing destination. Only a dry run returns any.
+    std::vector<Finding> obstacles;
+    double seconds = 0;
+    /// The processes that write, each with `memory_bytes`.
+    int ranks = 1;
+    SHARDSCOPE_FIELDS(source, destination, format, topology, written, files, diskBytes, memoryBytes, settings, losses,
+                      warnings, obstacles, seconds, ranks)
+};
+
+struct MergeRequest {
+    static constexpr std::string_view operation = "merge";
+    using Reply = ConversionReply;
+    CheckpointRef source;
+    /// x.safetensors, x.pt, or a folder for Hugging Face shards.
+    std::string destination;
+    bool optimizer = false;
+    /// Of floating tensors; fp32 if empty.
+    std::string dtype;
+    std::optional<Index> maxShardSize;
+    bool trainableOnly = false;
+    bool dropTied = false;
+    WriteOptions write;
+    SHARDSCOPE_FIELDS(source, destination, optimizer, dtype, maxShardSize, trainableOnly, dropTied, write)
+};
+
+/// What is not given stays as in the source.
+struct ReshapeRequest {
+    static constexpr std::string_view operation = "reshape";
+    using Reply = ConversionReply;
+    CheckpointRef source;
+    std::string destination;
+    /// "deepspeed", "universal", "dcp" or "ort".
+    std::string format;
+    std::optional<int> dp;
+    std::optional<int> tp;
+    std::optional<int> pp;
+    std::optional<int> ep;
+    std::optional<int> zeroStage;
+    std::optional<Index> subGroupSize;
+    std::optional<Index> maxGroupSize;
+    std::string partition;
+    /// Hyperparameters for a source that records none, as in "lr=1e-5".
+    std::vector<std::string> set;
+    WriteOptions write;
+    SHARDSCOPE_FIELDS(source, destination, format, dp, tp, pp, ep, zeroStage, subGroupSize, maxGroupSize, partition,
+                      set, write)
+};
+
+struct RuleTemplateReply {
+    /// A rule file with an entry for every kind of tensor; `split` is "?" where no rule is known.
+    std::string rules;
+    bool complete = false;
+    SHARDSCOPE_FIELDS(rules, complete)
+};
+
+struct RuleTemplateRequest {
+    static constexpr std::string_view operation = "rule_template";
+    using Reply = RuleTemplateReply;
+    CheckpointRef checkpoint;
+    SHARDSCOPE_FIELDS(checkpoint)
+};
+
+} // namespace shardscope

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "engine/messages/run_config.h"
+
+namespace shardscope {
+
+struct CheckedConfig {
+    /// Fit to run only if no finding is an error.
+    RunConfig config;
+    /// Each message starts with the key's path.
+    std::vector<Finding> findings;
+};
+
+/// Gives a merged document its meaning, and finds all that is wrong with it. The only file that it reads is a
+/// pretrained model's config.json.
+CheckedConfig checkConfig(const Json& document, int ranks, DeviceChoice device = DeviceChoice::Cpu);
+
+/// The model that a folder's config.json describes; the rest of the config keeps its defaults.
+CheckedConfig checkModelFolder(const fs::path& folder);
+
+/// An error after which the config lacks a value, or has values that do not fit together. After any other, it still
+/// describes the run well enough to predict its memory and draw its partitions.
+bool spoilsConfig(const Finding& finding);
+bool hasErrors(const std::vector<Finding>& findings);
+/// Refuses, with every error and its advice, if there is one.
+void refuseErrors(const std::vector<Finding>& findings);
+
+} // namespace shardscope

@@ -1,0 +1,67 @@
+#include "engine/runs/config/planned_layout.h"
+
+#include "engine/formats/common/target.h"
+#include "engine/runs/config/config_reader.h"
+#include "engine/runs/config/model_shapes.h"
+
+#include <map>
+
+namespace shardscope {
+namespace {
+
+/// Data, batch sizes and schedules have no bearing on the partitions.
+RunConfig shapingConfigOf(const PlannedRun& run) {
+    CheckedConfig checked = checkConfig(run.config, run.ranks);
+    std::erase_if(checked.findings, [](const Finding& finding) {
+        return finding.code == "freeze_in_warmup" ||
+               std::ranges::none_of(
+                   std::initializer_list<const char*>{"model", "moe", "zero_", "optimizer", "bf16", "fp16"},
+                   [&](const char* key) { return finding.message.starts_with(key); });
+    });
+    refuseErrors(checked.findings);
+    return std::move(checked.config);
+}
+
+/// 0 for those that no group of the config matches.
+std::size_t groupOf(const OptimizerConfig& optimizer, const std::string& name) {
+    const auto found = std::ranges::find_if(optimizer.groups,
+                                            [&](const GroupConfig& group) { return group.parameters.matches(name); });
+    return found == optimizer.groups.end() ? 0 : 1 + static_cast<std::size_t>(found - optimizer.groups.begin());
+}
+
+} // namespace
+
+Layout plannedLayout(std::string_view plannedRunPath) {
+    const auto run = fromJson<PlannedRun>(parseJson(plannedRunPath, "path")["planned_run"]);
+    const RunConfig config = shapingConfigOf(run);
+    const DType weights = std::array{DType::F32, DType::BF16, DType::F16}[static_cast<std::size_t>(config.precision)];
+    Layout state{.topology = {.dp = config.ranks, .ep = config.moe.epSize, .zeroStage = config.zero.stage}};
+    state.state.step = 0;
+    std::map<std::size_t, std::vector<std::size_t>> groups;
+    for (const ParameterShape& parameter : parametersOf(config.model, config.moe)) {
+        groups[groupOf(config.optimizer, parameter.name)].push_back(state.tensors.size());
+        Tensor& tensor = state.tensors.emplace_back(Tensor{parameter.name, TensorKind::Trainable, parameter.shape});
+        for (const std::string_view kind : {role::weight, role::master, role::expAvg, role::expAvgSq})
+            if (kind != role::master || config.zero.stage > 0 || weights != DType::F32)
+                tensor.content(kind, kind == role::weight ? weights : DType::F32).replicas = {
+                    {{fullSlice(tensor.shape), Placement::listed({})}}};
+    }
+    if (config.model.tiedEmbeddings)
+        state.tensors.front().aliases = {"lm_head.weight"};
+    for (auto& [configured, members] : groups) {
+        for (const std::size_t member : members)
+            state.tensors[member].group = static_cast<int>(state.state.groups.size());
+        state.state.groups.push_back({py::makeDict({{"lr", config.optimizer.learningRate}}), std::move(members), 0});
+    }
+    TargetOptions options{.format = "deepspeed"};
+    if (config.zero.stage == 3)
+        options.subGroupSize = config.zero.subGroupSize;
+    if (config.moe.experts > 0)
+        options.maxGroupSize = config.moe.maxGroupSize;
+    Layout layout = proposeTarget(state, options).layout;
+    layout.folder = run.title;
+    layout.findings = {{Severity::Note, "planned", "Nothing is saved here: this is how the config divides the model."}};
+    return layout;
+}
+
+} // namespace shardscope

@@ -1,0 +1,117 @@
+#include "engine/runs/folder/event_file.h"
+
+#include "engine/support/task.h"
+
+#include <algorithm>
+
+namespace shardscope {
+namespace {
+
+constexpr std::size_t maxLineBytes = 64 << 20;
+
+Index sizeOf(const fs::path& file) {
+    std::error_code error;
+    const auto size = static_cast<Index>(fs::file_size(file, error));
+    return error ? 0 : size;
+}
+
+/// Quotes within a record's texts are escaped, so this occurs only as its type.
+std::string markerOf(std::string_view type) {
+    return fmt::format(R"("type":"{}")", type);
+}
+
+std::string withoutSteps(std::string_view lines) {
+    const std::string marker = markerOf(StepEvent::type);
+    std::string kept;
+    for (std::size_t begin = 0, end = 0; (end = lines.find('\n', begin)) != std::string_view::npos; begin = end + 1)
+        if (const std::string_view line = lines.substr(begin, end + 1 - begin); line.find(marker) == std::string::npos)
+            kept += line;
+    return kept;
+}
+
+std::vector<ParsedEvents> parseInParallel(std::string_view lines) {
+    constexpr std::size_t pieceBytes = 256 << 10;
+    std::vector<std::string_view> pieces;
+    while (!lines.empty()) {
+        pieces.push_back(lines.substr(0, lines.find('\n', std::min(pieceBytes, lines.size() - 1)) + 1));
+        lines.remove_prefix(pieces.back().size());
+    }
+    std::vector<ParsedEvents> parsed(pieces.size());
+    parallelFor(std::ssize(pieces), [&](Index piece, int) {
+        parsed[static_cast<std::size_t>(piece)] = parseEvents(pieces[static_cast<std::size_t>(piece)]);
+    });
+    return parsed;
+}
+
+} // namespace
+
+Index EventTail::unread() const {
+    return std::max<Index>(0, sizeOf(m_file) - m_offset);
+}
+
+std::vector<Event> EventTail::read(bool withSteps) {
+    const Index bytes = std::min(unread(), blockBytes);
+    if (bytes == 0)
+        return {};
+    std::string text = std::move(m_partial) + FileHandle::openToRead(m_file).readAt(m_offset, bytes);
+    m_offset += bytes;
+    const std::size_t whole = text.rfind('\n') + 1;
+    // What is left of an endless line counts as damaged when it ends.
+    m_partial = text.size() - whole > maxLineBytes ? "?" : text.substr(whole);
+    text.resize(whole);
+
+    std::vector<Event> events;
+    for (ParsedEvents& piece : parseInParallel(withSteps ? text : text = withoutSteps(text))) {
+        std::ranges::move(piece.events, std::back_inserter(events));
+        m_damagedLines += piece.damagedLines;
+        if (m_firstDamage.empty())
+            m_firstDamage = piece.firstDamage;
+    }
+    return events;
+}
+
+void EventTail::skipToLast(Index bytes) {
+    if (unread() <= bytes)
+        return;
+    const Index start = sizeOf(m_file) - bytes;
+    m_offset = start + static_cast<Index>(FileHandle::openToRead(m_file).readAt(start, bytes).find('\n') + 1);
+    m_partial.clear();
+}
+
+std::optional<Event> findLastEvent(const fs::path& file, std::string_view type, Index maxStep, Index bytes) {
+    const std::string marker = markerOf(type);
+    Index offset = sizeOf(file);
+    const Index floor = std::max<Index>(0, offset - bytes);
+    std::string text;
+    for (Index block = 16 << 10; offset > floor && text.size() < maxLineBytes;
+         block = std::min(4 * block, EventTail::blockBytes)) {
+        const Index count = std::min(block, offset - floor);
+        offset -= count;
+        text.insert(0, FileHandle::openToRead(file).readAt(offset, count));
+        // The first line may have begun in the block before.
+        const std::size_t first = offset == 0 ? 0 : std::min(text.find('\n'), text.size() - 1) + 1;
+        for (std::size_t at = text.rfind(marker); at != std::string::npos && at > first;
+             at = text.rfind(marker, at - 1)) {
+            const std::size_t begin = text.rfind('\n', at) + 1;
+            const std::size_t end = text.find('\n', at);
+            if (end == std::string::npos)
+                continue;
+            for (Event& event : parseEvents(std::string_view(text).substr(begin, end + 1 - begin)).events)
+                if (std::visit([&](const auto& body) { return body.type == type && body.step <= maxStep; }, event.body))
+                    return std::move(event);
+        }
+        text.resize(first);
+    }
+    return std::nullopt;
+}
+
+std::string tailOfFile(const fs::path& file, Index bytes) {
+    const Index size = sizeOf(file);
+    if (size == 0)
+        return {};
+    const std::string text =
+        FileHandle::openToRead(file).readAt(std::max<Index>(0, size - bytes), std::min(size, bytes));
+    return size > bytes ? text.substr(text.find('\n') + 1) : text;
+}
+
+} // namespace shardscope

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "engine/messages/events.h"
+#include "engine/support/file.h"
+
+#include <limits>
+
+namespace shardscope {
+
+/// Follows an event file that may not exist yet, and whose last record may be torn.
+class EventTail {
+public:
+    static constexpr Index blockBytes = 4 << 20;
+
+    explicit EventTail(fs::path file) : m_file(std::move(file)) {}
+
+    /// Bytes that no read() has looked at.
+    Index unread() const;
+    bool hasMore() const { return unread() > 0; }
+    /// The records that end in the next block. `withSteps` false passes over StepEvents, which are most of the file.
+    std::vector<Event> read(bool withSteps = true);
+    /// Goes on from the first record in the last `bytes`.
+    void skipToLast(Index bytes);
+
+    Index damagedLines() const { return m_damagedLines; }
+    const std::string& firstDamage() const { return m_firstDamage; }
+
+private:
+    fs::path m_file;
+    Index m_offset = 0;
+    /// The start of a line whose end has not been read.
+    std::string m_partial;
+    Index m_damagedLines = 0;
+    std::string m_firstDamage;
+};
+
+/// Searches from the end, through at most `bytes`.
+std::optional<Event> findLastEvent(const fs::path& file, std::string_view type, Index maxStep, Index bytes);
+
+template <class Body>
+std::optional<Body> findLast(const fs::path& file, Index maxStep = std::numeric_limits<Index>::max(),
+                             Index bytes = std::numeric_limits<Index>::max()) {
+    const std::optional<Event> event = findLastEvent(file, Body::type, maxStep, bytes);
+    return event ? std::optional(std::get<Body>(event->body)) : std::nullopt;
+}
+
+/// The whole lines in the last `bytes`; empty if there is no such file.
+std::string tailOfFile(const fs::path& file, Index bytes);
+
+} // namespace shardscope

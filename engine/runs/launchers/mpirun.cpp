@@ -1,0 +1,145 @@
+#include "engine/runs/launchers/mpirun.h"
+
+#include "engine/runs/launchers/slurm.h"
+#include "engine/support/byte_order_mark.h"
+#include "engine/support/text.h"
+
+#include <unistd.h>
+
+#include <re2/re2.h>
+
+#include <algorithm>
+#include <map>
+
+namespace shardscope {
+namespace {
+
+/// mpirun passes its environment only to the ranks on its own host.
+std::vector<std::string> forwardedVariables() {
+    std::vector<std::string> names;
+    for (char** entry = environ; *entry != nullptr; ++entry) {
+        const std::string_view text = *entry;
+        if (text.starts_with("NCCL_") || text.starts_with("OMP_") || text.starts_with("SHARDSCOPE_") ||
+            text.starts_with("LD_LIBRARY_PATH="))
+            names.emplace_back(text.substr(0, text.find('=')));
+    }
+    return names;
+}
+
+void setDefault(ProcessOptions& options, const std::string& name, const std::string& value) {
+    if (std::getenv(name.c_str()) == nullptr)
+        options.environment.emplace_back(name, value);
+}
+
+} // namespace
+
+std::optional<fs::path> findWorker() {
+    if (const char* own = std::getenv("SHARDSCOPE_WORKER"); own && *own)
+        return fs::absolute(own);
+    return findSiblingProgram("shardscope-worker");
+}
+
+std::optional<fs::path> findMpirun() {
+    // Debian's name for it when MPICH is the default.
+    const std::optional<fs::path> openMpi = findProgram("mpirun.openmpi");
+    return openMpi ? openMpi : findProgram("mpirun");
+}
+
+std::vector<HostSlots> readHostfile(const fs::path& file) {
+    // A name starts with a letter or digit, so that ssh cannot take it for an option.
+    static const RE2 pattern(R"((?i)(\w[\w.@-]*)(?:\s+slots\s*=\s*(\d{1,5}))?(?:\s+max[_-]slots\s*=\s*\d+)?)");
+    std::string text(withoutByteOrderMark(readFile(file, 16 << 20)));
+    RE2::GlobalReplace(&text, "\r\n?", "\n");
+    std::vector<HostSlots> hosts;
+    std::map<std::string, std::size_t> positions;
+    Index number = 0;
+    Index total = 0;
+    for (const std::string& whole : split(text, '\n')) {
+        ++number;
+        const std::string line(trimmed(std::string_view(whole).substr(0, whole.find('#'))));
+        if (line.empty())
+            continue;
+        std::string host;
+        std::string slots;
+        if (!RE2::FullMatch(line, pattern, &host, &slots) || parseIndex(slots) == 0)
+            refuse("{}:{}: expected a line such as 'node1 slots=8', found '{}'", file.string(), number,
+                   line.substr(0, 100));
+        const auto [position, isNew] = positions.emplace(host, hosts.size());
+        if (isNew)
+            hosts.push_back({host, 0});
+        const Index count = parseIndex(slots).value_or(1);
+        hosts[position->second].ranks += static_cast<int>(count);
+        if (total += count; total > maxRanks)
+            refuse("{} has more than {} slots", file.string(), maxRanks);
+    }
+    if (hosts.empty())
+        refuse("{} names no host", file.string());
+    return hosts;
+}
+
+bool runsLocally(const std::string& hostfile, bool slurm) {
+    return hostfile.empty() && !slurm && nodesOfSlurmJob() == 1;
+}
+
+ProcessOptions mpirunFor(const MpirunJob& job) {
+    const std::optional<fs::path> mpirun = findMpirun();
+    if (!mpirun)
+        fail("Open MPI's mpirun is not on PATH on {}", hostName());
+    ProcessOptions options{.arguments = {*mpirun, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np",
+                                         std::to_string(job.ranks)},
+                           .ownSession = true};
+    std::vector<std::string>& words = options.arguments;
+    if (!job.hosts.empty()) {
+        std::string lines;
+        for (const HostSlots& host : job.hosts)
+            lines += fmt::format("{} slots={}\n", host.host, host.ranks);
+        replaceFile(job.folder / "hosts", lines);
+        words.insert(words.end(), {"--hostfile", job.folder / "hosts"});
+    }
+    if (job.hosts.empty() && runsLocally({}, false)) {
+        // One machine needs no ssh, and no port that others can reach.
+        setDefault(options, "OMPI_MCA_plm", "isolated");
+        setDefault(options, "OMPI_MCA_oob_tcp_if_include", "lo");
+    } else {
+        // So that mpirun names a lost host well before the job counts as stalled, and that host ends its ranks.
+        const std::string interval = std::to_string(std::clamp(static_cast<int>(job.timeoutSeconds / 8), 1, 15));
+        setDefault(options, "OMPI_MCA_oob_tcp_keepalive_time", interval);
+        setDefault(options, "OMPI_MCA_oob_tcp_keepalive_intvl", interval);
+        setDefault(options, "OMPI_MCA_oob_tcp_keepalive_probes", "3");
+        for (const std::string& name : forwardedVariables())
+            words.insert(words.end(), {"-x", name});
+    }
+    return options;
+}
+
+ProcessOptions prepareMpirun(const RunFolder& run, const Attempt& attempt, const RunConfig& config) {
+    const std::optional<fs::path> worker = findWorker();
+    if (!worker)
+        fail("shardscope-worker is not on PATH on {}", hostName());
+    ProcessOptions options =
+        mpirunFor({attempt.ranks, attempt.hostfile.empty() ? std::vector<HostSlots>() : readHostfile(attempt.hostfile),
+                   run.attemptFolder(attempt.number), config.timeoutSeconds});
+    options.output = run.outputFile(attempt.number);
+    if (runsLocally(attempt.hostfile, false) && !config.cudaAware) {
+        setDefault(options, "OMPI_MCA_pml", "ob1");
+        setDefault(options, "OMPI_MCA_btl", "self,vader");
+    }
+    // A rank that spins while it waits takes the core from the one that it waits for.
+    if (attempt.device == DeviceChoice::Cpu)
+        setDefault(options, "OMPI_MCA_mpi_yield_when_idle", "1");
+    options.arguments.insert(options.arguments.end(), {*worker, run.path()});
+    return options;
+}
+
+MpirunComplaint readComplaint(std::string_view output) {
+    static const RE2 killed(R"(process rank (\d+) with PID \d+ on node \S+ exited on signal (\d+ \([^)]*\)))");
+    static const RE2 lost(R"(Remote daemon *: \S+ on node (\S+))");
+    const std::string text = validUtf8(output);
+    MpirunComplaint complaint;
+    if (int rank = 0; RE2::PartialMatch(text, killed, &rank, &complaint.signal))
+        complaint.killedRank = rank;
+    RE2::PartialMatch(text, lost, &complaint.lostHost);
+    return complaint;
+}
+
+} // namespace shardscope

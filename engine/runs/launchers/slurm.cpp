@@ -1,0 +1,154 @@
+#include "engine/runs/launchers/slurm.h"
+
+#include "engine/support/text.h"
+
+#include <re2/re2.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+namespace shardscope {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// M, M:S, H:M:S, D-H, D-H:M or D-H:M:S.
+Index secondsOf(const std::string& time) {
+    static const RE2 pattern(R"((?:(\d{1,4})-)?(\d{1,7})(?::(\d\d?))?(?::(\d\d?))?)");
+    std::string days;
+    std::string first;
+    std::string second;
+    std::string third;
+    if (!RE2::FullMatch(time, pattern, &days, &first, &second, &third))
+        refuse("the time limit '{}' is not like 90, 4:00:00 or 2-12", time);
+    const auto number = [](const std::string& digits) { return parseIndex(digits).value_or(0); };
+    if (days.empty() && third.empty())
+        return number(first) * 60 + number(second);
+    return ((number(days) * 24 + number(first)) * 60 + number(second)) * 60 + number(third);
+}
+
+/// Those that sbatch and srun share.
+std::vector<std::string> allocationFlags(const SlurmOptions& options, int ranks) {
+    if (options.nodes < 1 || options.gpus < 0 || ranks % options.nodes != 0)
+        refuse("{} cannot be spread evenly over {}{}", counted(ranks, "rank"), counted(options.nodes, "node"),
+               options.gpus == 0 ? "" : fmt::format(" with {} each", counted(options.gpus, "GPU")));
+    std::vector<std::string> flags{fmt::format("--nodes={}", options.nodes),
+                                   fmt::format("--ntasks-per-node={}", ranks / options.nodes)};
+    if (options.gpus > 0)
+        flags.push_back(fmt::format("--gres=gpu:{}", options.gpus));
+    for (const auto& [flag, value] : {std::pair{"partition", options.partition}, {"account", options.account}}) {
+        if (!RE2::FullMatch(value, R"([\w.,@:+-]*)"))
+            refuse("'{}' is no name of a Slurm {}", value, flag);
+        if (!value.empty())
+            flags.push_back(fmt::format("--{}={}", flag, value));
+    }
+    if (!options.time.empty()) {
+        secondsOf(options.time); // Refuses what Slurm would misread.
+        flags.push_back("--time=" + options.time);
+    }
+    return flags;
+}
+
+std::string runSlurmCommand(const std::vector<std::string>& words) {
+    const CapturedOutput output = runAndCapture({.arguments = words}, 120s);
+    if (!output.status || !output.status->succeeded())
+        fail("{} {}: {}", words[0], output.status ? output.status->description() : "did not answer",
+             trimmed(output.text));
+    return output.text;
+}
+
+std::optional<QueueEntry> runSqueue(const std::string& job) {
+    static const RE2 pattern(R"((?m)^([A-Z_]+)\|(.*)$)");
+    if (!findProgram("squeue"))
+        return std::nullopt;
+    const CapturedOutput output =
+        runAndCapture({.arguments = {"squeue", "--noheader", "--format=%T|%r", "--jobs=" + job}}, 30s);
+    QueueEntry entry;
+    if (output.status && output.status->succeeded())
+        RE2::PartialMatch(output.text, pattern, &entry.state, &entry.reason);
+    else if (output.text.find("Invalid job id") == std::string::npos)
+        return std::nullopt;
+    return entry;
+}
+
+} // namespace
+
+std::string slurmScript(const SlurmOptions& options, int ranks, const RunFolder& run) {
+    const std::vector<std::string> flags = allocationFlags(options, ranks);
+    if (options.gpus > 0 && ranks / options.nodes > options.gpus)
+        refuse("{} ranks on a node need a GPU each, and the job asks for {}", ranks / options.nodes, options.gpus);
+    std::string name = run.path().filename().string();
+    RE2::GlobalReplace(&(name = validUtf8(name)), R"([^\w.-])", "_");
+    const std::string script =
+        fmt::format("#!/bin/sh\n#SBATCH --job-name={}\n#SBATCH {}\n", name, join(flags, "\n#SBATCH "));
+    Index warning = 300;
+    if (!options.time.empty()) {
+        const Index limit = secondsOf(options.time);
+        // Slurm may signal a minute early, and a job that is signalled as it starts would be requeued for ever.
+        if (limit < 180)
+            refuse("a time limit of {} seconds leaves no time to train and save; give at least 3 minutes", limit);
+        warning = std::clamp<Index>(limit / 10, 30, 600);
+    }
+    return script + fmt::format("#SBATCH --output=/dev/null\n#SBATCH --requeue\n#SBATCH --signal=B:USR1@{}\n\n"
+                                "# On USR1 the run saves and requeues itself. It then resumes from its newest whole "
+                                "checkpoint.\nexec {} supervise {} >>{} 2>&1\n",
+                                warning, shellQuoted(executablePath().string()), shellQuoted(run.path().string()),
+                                shellQuoted((run.path() / "slurm.log").string()));
+}
+
+int nodesOfSlurmJob() {
+    const char* nodes = std::getenv("SLURM_JOB_NUM_NODES");
+    return static_cast<int>(parseIndex(nodes != nullptr ? nodes : "").value_or(1));
+}
+
+std::vector<std::string> srunFor(const SlurmOptions& options, int ranks) {
+    std::vector<std::string> words = allocationFlags(options, ranks);
+    // Inside a job, srun would take the job's number of tasks and its MPI plugin from the environment.
+    words.insert(words.begin(), {"srun", "--job-name=shardscope", fmt::format("--ntasks={}", ranks), "--mpi=none",
+                                 "--kill-on-bad-exit"});
+    return words;
+}
+
+void submitToSlurm(const RunFolder& run, const Attempt& attempt) {
+    const fs::path script = run.attemptFolder(attempt.number) / "job.sh";
+    replaceFile(script, slurmScript(*attempt.slurm, attempt.ranks, run));
+    const std::string answer = runSlurmCommand({"sbatch", "--parsable", script});
+    std::string job;
+    if (!RE2::PartialMatch(answer, R"((?m)^(\d+)(?:;.*)?$)", &job))
+        fail("sbatch named no job: {}", trimmed(answer));
+    replaceFile(slurmJobFile(run, attempt.number), job + '\n');
+}
+
+fs::path slurmJobFile(const RunFolder& run, int attempt) {
+    return run.attemptFolder(attempt) / "slurm-job";
+}
+
+std::string slurmJobOf(const RunFolder& run, int attempt) {
+    const fs::path file = slurmJobFile(run, attempt);
+    const std::optional<Index> job = fs::exists(file) ? parseIndex(trimmed(readFile(file, 64))) : std::nullopt;
+    return job ? std::to_string(*job) : "";
+}
+
+std::optional<QueueEntry> askQueue(const std::string& job) {
+    using Clock = std::chrono::steady_clock;
+    static std::mutex mutex;
+    static std::map<std::string, std::pair<Clock::time_point, std::optional<QueueEntry>>> answers;
+    const std::scoped_lock lock(mutex);
+    auto& [expiry, answer] = answers[job];
+    if (Clock::now() >= expiry) {
+        answer = runSqueue(job);
+        expiry = Clock::now() + (answer && answer->state.empty() ? 300s : 5s);
+    }
+    return answer;
+}
+
+void cancelSlurmJob(const std::string& job) {
+    runSlurmCommand({"scancel", job});
+}
+
+void requeueSlurmJob(const std::string& job) {
+    runSlurmCommand({"scontrol", "requeue", job});
+}
+
+} // namespace shardscope

@@ -1,0 +1,220 @@
+#include "engine/service/distributed_writer.h"
+
+#include "engine/analysis/verify/verify.h"
+#include "engine/conversion/distributed_write.h"
+#include "engine/conversion/staging.h"
+#include "engine/runs/launchers/slurm.h"
+#include "engine/support/printable.h"
+#include "engine/support/text.h"
+
+#include <csignal>
+
+namespace shardscope {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int mostRanks = 4096;
+constexpr double lostHostSeconds = 120;
+constexpr auto progressInterval = 500ms;
+
+struct Order {
+    Recipe recipe;
+    std::string fingerprint;
+    int ranks = 1;
+    /// Where the launcher tells a process its rank.
+    std::string rankVariable;
+    SHARDSCOPE_FIELDS(recipe, fingerprint, ranks, rankVariable)
+};
+
+/// One of the two.
+struct Report {
+    std::optional<Receipt> receipt;
+    std::string error;
+    SHARDSCOPE_FIELDS(receipt, error)
+};
+
+fs::path reportFile(const fs::path& folder, int rank) {
+    return folder / fmt::format("{}.report", rank);
+}
+
+fs::path progressFile(const fs::path& folder, int rank) {
+    return folder / fmt::format("{}.progress", rank);
+}
+
+/// In place, and closed: NFS shows that at once to whoever opens the file next, and a new name only after a minute.
+void overwrite(const fs::path& path, std::string_view text) {
+    FileHandle file = FileHandle::openToWrite(path);
+    file.writeAt(0, text);
+    file.close();
+}
+
+std::string fingerprintOf(const Plan& plan, const Recipe& recipe) {
+    const CheckpointRef source = recipe.conversion.source();
+    return fmt::format("{} {:08x}\n{}\n{}", programVersion(), fingerprintOf(plan), validUtf8(jsonTextOf(source.rules)),
+                       validUtf8(jsonTextOf(source.names)));
+}
+
+/// The ranks start later and elsewhere, when `latest` may have moved on and relative paths mean other files.
+Recipe pinned(Recipe recipe, const Layout& opened) {
+    Conversion& conversion = recipe.conversion;
+    CheckpointRef& source = conversion.merge ? conversion.merge->source : conversion.reshape->source;
+    source.path = fs::absolute(pathOf(opened));
+    for (std::string& folder : source.otherFolders)
+        folder = fs::absolute(folder);
+    for (std::string* pathOrText : {&source.rules, &source.names})
+        if (jsonTextOf(*pathOrText) != *pathOrText)
+            *pathOrText = fs::absolute(*pathOrText);
+    return recipe;
+}
+
+/// Nothing before any rank has begun.
+std::optional<Index> bytesWritten(const fs::path& folder, int ranks) {
+    std::optional<Index> total;
+    for (int rank = 0; rank < ranks; ++rank)
+        if (const std::optional<Index> bytes = parseIndex(readFile(progressFile(folder, rank))))
+            total = total.value_or(0) + *bytes;
+    return total;
+}
+
+ExitStatus follow(ChildProcess& launcher, const fs::path& folder, int ranks, Index total, Task& task) {
+    std::optional<Index> shown;
+    for (;;) {
+        if (const std::optional<ExitStatus> status = launcher.waitFor(progressInterval))
+            return *status;
+        if (const std::optional<Index> written = bytesWritten(folder, ranks)) {
+            if (!shown)
+                task.begin("Writing", total);
+            task.advance(*written - std::exchange(shown, written).value_or(0));
+        }
+        task.checkCancelled();
+    }
+}
+
+std::vector<Receipt> collectReceipts(const fs::path& folder, int ranks, const ProcessOptions& launch,
+                                     ExitStatus status) {
+    std::vector<Receipt> receipts;
+    std::vector<std::string> silent;
+    for (int rank = 0; rank < ranks; ++rank) {
+        const fs::path path = reportFile(folder, rank);
+        // A rank that was killed has left nothing, or half a line.
+        const std::string text = readFile(path);
+        Report report = text.ends_with('\n') ? fromJson<Report>(parseJson(text, path.string())) : Report();
+        if (!report.error.empty())
+            fail("{}. Nothing was published", report.error);
+        if (report.receipt)
+            receipts.push_back(std::move(*report.receipt));
+        else
+            silent.push_back(std::to_string(rank));
+    }
+    if (status.succeeded() && silent.empty())
+        return receipts;
+    constexpr std::size_t mostShown = 2000;
+    const std::string output = readFile(launch.output);
+    failWithList(
+        fmt::format("{} {}, and nothing was published.{} Every host must see the source, the destination and {} "
+                    "under the same paths.",
+                    fs::path(launch.arguments.front()).filename().string(), status.description(),
+                    silent.empty() ? "" : fmt::format(" Ranks that did not finish: {}.", joinFirst(silent)),
+                    executablePath().string()),
+        split(trimmed(output.substr(output.size() - std::min(output.size(), mostShown))), '\n'));
+}
+
+Receipt writeSpansOfRank(const Order& order, int rank, const fs::path& folder) {
+    std::chrono::steady_clock::time_point reported;
+    Task task([&](const Progress& progress) {
+        const auto now = std::chrono::steady_clock::now();
+        if (progress.done == progress.total || now - reported >= progressInterval) {
+            overwrite(progressFile(folder, rank), fmt::format("{:018}", progress.done));
+            reported = now;
+        }
+    });
+    Task unreported;
+    CheckpointCache checkpoints;
+    Context context{unreported, checkpoints};
+    const std::shared_ptr<const Plan> plan = planOf(order.recipe, context);
+    if (fingerprintOf(*plan, order.recipe) != order.fingerprint)
+        fail("the source, its rules or the program are not what they were when the job was planned");
+    const WriteOptions write = order.recipe.conversion.visit([](const auto& request) { return request.write; });
+    return writeSpans(*plan, shareOf(*plan, rank, order.ranks), folder / "output", executeOptionsOf(write), task);
+}
+
+} // namespace
+
+DistributedWriter::DistributedWriter(const WriteOptions& write) : m_options(executeOptionsOf(write)) {
+    if (write.slurm && !write.hostfile.empty())
+        refuse("give --hostfile or --slurm, not both");
+    if (!write.hostfile.empty())
+        m_hosts = readHostfile(write.hostfile);
+    m_ranks = write.ranks.value_or(write.slurm ? write.slurm->nodes : std::max(1, static_cast<int>(m_hosts.size())));
+    if (m_ranks < 1 || m_ranks > mostRanks)
+        refuse("1 to {} ranks can share the writing, not {}", formatCount(mostRanks), m_ranks);
+    if (write.slurm)
+        m_srun = srunFor(*write.slurm, m_ranks);
+    if (!alone() && !(write.slurm ? findProgram("srun") : findMpirun()))
+        refuse("{} starts the ranks, and is not on PATH on {}", write.slurm ? "Slurm's srun" : "Open MPI's mpirun",
+               hostName());
+}
+
+ProcessOptions DistributedWriter::launchIn(const fs::path& folder) const {
+    ProcessOptions launch{.arguments = m_srun, .ownSession = true};
+    if (m_srun.empty()) {
+        launch = mpirunFor({m_ranks, m_hosts, folder, lostHostSeconds});
+        // More hosts bring more bandwidth; more ranks on one do not.
+        launch.arguments.insert(launch.arguments.end(), {"--map-by", "node"});
+    }
+    launch.arguments.insert(launch.arguments.end(), {executablePath(), "write-rank", folder});
+    launch.output = folder / "launcher.log";
+    return launch;
+}
+
+void DistributedWriter::write(const Plan& plan, const Recipe& recipe, const fs::path& destination, Task& task) const {
+    Staging staging(destination);
+    const fs::path folder = staging.scratch();
+    fs::create_directories(folder);
+    overwrite(folder / "order.json",
+              toText(toJson(Order{pinned(recipe, plan.source()), fingerprintOf(plan, recipe), m_ranks,
+                                  m_srun.empty() ? "OMPI_COMM_WORLD_RANK" : "SLURM_PROCID"})));
+    for (int rank = 0; rank < m_ranks; ++rank)
+        for (const fs::path& path : {reportFile(folder, rank), progressFile(folder, rank)})
+            overwrite(path, {});
+    createSharedFiles(plan, m_ranks, folder / "output");
+
+    task.begin("Waiting for " + counted(m_ranks, "rank"));
+    const ProcessOptions launch = launchIn(folder);
+    ChildProcess launcher(launch);
+    ExitStatus status;
+    try {
+        status = follow(launcher, folder, m_ranks, plan.outputBytes(), task);
+    } catch (...) {
+        // Unlike a kill, this lets it end its ranks and leave Slurm's queue.
+        launcher.signal(SIGTERM);
+        launcher.waitFor(30s);
+        throw;
+    }
+    task.checkCancelled();
+    joinReceipts(plan, collectReceipts(folder, m_ranks, launch, status), folder / "output", m_options.sync, task);
+    fs::rename(folder / "output", staging.output());
+    staging.publish(m_options.force, m_options.sync);
+}
+
+void writeAsRank(const fs::path& folder) {
+    const fs::path path = folder / "order.json";
+    if (!fs::exists(path))
+        refuse("{} cannot see {}", hostName(), folder.string());
+    const auto order = fromJson<Order>(parseJson(readFile(path), path.string()));
+    const char* variable = std::getenv(order.rankVariable.c_str());
+    const Index given = parseIndex(variable != nullptr ? variable : "").value_or(order.ranks);
+    if (given >= order.ranks)
+        refuse("{} names none of the {}", order.rankVariable, counted(order.ranks, "rank"));
+    const auto rank = static_cast<int>(given);
+    const auto send = [&](const Report& report) { overwrite(reportFile(folder, rank), toText(toJson(report)) + '\n'); };
+    try {
+        send({writeSpansOfRank(order, rank, folder)});
+    } catch (const std::exception& error) {
+        send({.error = fmt::format("rank {} on {}: {}", rank, hostName(), error.what())});
+        throw;
+    }
+}
+
+} // namespace shardscope

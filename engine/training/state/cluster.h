@@ -1,0 +1,26 @@
+#pragma once
+
+#include "engine/messages/run_config.h"
+#include "engine/training/collectives/communicator.h"
+
+namespace shardscope::training {
+
+/// This process's place in a job: its rank, its device and its share of the cores. One per process, made first.
+class Cluster {
+public:
+    /// Uses `device`, `backend` and `cudaAware`.
+    explicit Cluster(const RunConfig& config);
+    /// Waits for the other ranks, unless an exception is on its way: then they may never come.
+    ~Cluster();
+    Cluster(const Cluster&) = delete;
+    Cluster& operator=(const Cluster&) = delete;
+
+    const Communicator& world() const { return *m_world; }
+    at::Device device() const { return m_device; }
+
+private:
+    at::Device m_device = at::kCPU;
+    std::optional<Communicator> m_world;
+};
+
+} // namespace shardscope::training

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "engine/training/state/model_state.h"
+#include "engine/training/state/side_file.h"
+
+namespace shardscope::training {
+
+struct Counters;
+
+/// A checkpoint as one rank reads it. Each rank reads just the elements that it owns, however they were cut.
+class SavedState {
+public:
+    SavedState(const fs::path& checkpoint, const ModelState& state);
+    ~SavedState();
+
+    /// Into the masters, the frozen parameters and the buffers.
+    void loadWeights() const;
+    void loadMoments() const;
+    /// The elements of one of the parameter's roles that this rank owns.
+    void readOwned(const Parameter& parameter, std::string_view role, const at::Tensor& into) const;
+    /// After all reading: throws if a checksum differs, or a file has changed.
+    void checkReads() const;
+    std::optional<double> scalar(const Parameter& parameter, std::string_view key) const;
+    Index optimizerStep() const;
+    Counters counters() const;
+    void restoreTraffic() const;
+    std::vector<std::string> notes() const;
+
+    /// Whether it has side files, written by the same optimizer. The rest is for those.
+    bool hasSideFiles() const;
+    int ranks() const { return static_cast<int>(m_values["ranks"].integer()); }
+    bool samePartition() const;
+    /// ExtraState::values of this rank, or else of rank 0.
+    const Json& values() const { return m_values["optimizer_state"]; }
+    /// Each side file is in the share of one rank.
+    const std::deque<SideFile>& share() const { return m_share; }
+    /// This rank's own tensor; from another number of ranks, the mean of theirs. Every rank makes the same calls.
+    void readLocal(const std::string& name, const at::Tensor& into) const;
+
+private:
+    void openSideFiles();
+
+    struct Source;
+    std::unique_ptr<Source> m_source;
+    const ModelState& m_state;
+    std::deque<SideFile> m_share;
+    Json m_values;
+};
+
+} // namespace shardscope::training

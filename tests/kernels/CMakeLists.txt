@@ -1,3 +1,0 @@
-shardscope_library(shardscope_pass_cases LAYER app SOURCES pass_cases.cpp PUBLIC shardscope_optimizer_kernels)
-shardscope_test(test_optimizer_kernels SOURCES test_optimizer_kernels.cpp
-  LIBRARIES shardscope_pass_cases PkgConfig::Highway)

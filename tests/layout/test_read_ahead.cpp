@@ -1,0 +1,108 @@
+#include "engine/containers/zip.h"
+#include "engine/layout/read_ahead.h"
+#include "tests/fixtures/testing.h"
+
+#include <fstream>
+#include <random>
+
+using namespace shardscope;
+using namespace shardscope::testing;
+
+namespace {
+
+constexpr Index recordBytes = 3 * ReadAhead::windowBytes + 5;
+constexpr int records = ReadAhead::mostWindows + 10;
+
+Index readCallsSoFar() {
+    std::ifstream counters("/proc/self/io");
+    std::string name;
+    Index count = 0;
+    while (counters >> name >> count && name != "syscr:") {
+    }
+    return count;
+}
+
+std::string bytesAt(ReadAhead& reader, int record, Index offset, Index size) {
+    std::string bytes(size, '\0');
+    reader.read(0, record, offset, std::as_writable_bytes(std::span(bytes)));
+    return bytes;
+}
+
+} // namespace
+
+class TestReadAhead : public QObject {
+    Q_OBJECT
+    Scratch m_scratch;
+    std::mt19937 m_random{1};
+    std::string m_content;
+    Layout m_layout;
+
+private slots:
+    void initTestCase() {
+        m_content.resize(records * recordBytes);
+        std::ranges::generate(m_content, [this] { return static_cast<char>(m_random()); });
+        const fs::path path = m_scratch / "records";
+        replaceFile(path, m_content);
+        m_layout.files.push_back({.name = "records", .path = path, .stamp = stampOf(path)});
+        for (int record = 0; record < records; ++record)
+            m_layout.files.front().records.push_back({record * recordBytes, recordBytes});
+    }
+
+    void anyOrderGivesTheStoredBytes() {
+        SourceFiles files(m_layout);
+        ReadAhead reader(files);
+        const auto below = [this](Index end) { return std::uniform_int_distribution<Index>(0, end - 1)(m_random); };
+        for (int round = 0; round < 50'000; ++round) {
+            const auto record = static_cast<int>(below(records));
+            const Index offset = below(recordBytes);
+            const Index size = std::min(1 + below(ReadAhead::windowBytes), recordBytes - offset);
+            QVERIFY(bytesAt(reader, record, offset, size) == m_content.substr(record * recordBytes + offset, size));
+        }
+    }
+
+    void aWindowDoesNotReachIntoTheNextRecord() {
+        SourceFiles files(m_layout);
+        ReadAhead reader(files);
+        bytesAt(reader, 0, recordBytes - 100, 8);
+        QVERIFY_THROWS_EXCEPTION(Error, bytesAt(reader, 0, recordBytes - 4, 8));
+    }
+
+    void neighboursShareASystemCall() {
+        SourceFiles files(m_layout);
+        ReadAhead reader(files);
+        const Index before = readCallsSoFar();
+        for (Index offset = 0; offset < ReadAhead::windowBytes; offset += 32)
+            for (int record = 0; record < 100; ++record)
+                bytesAt(reader, record, offset, 32);
+        const Index calls = readCallsSoFar() - before;
+        QVERIFY2(calls >= 100 && calls < 110, std::to_string(calls).c_str());
+    }
+
+    void closeZipHeadersShareASystemCall() {
+        std::string archive;
+        std::vector<zip::Entry> entries;
+        for (int index = 0; index < 1000; ++index) {
+            const Index bytes = index % 100 == 50 ? 100'000 : 4;
+            entries.push_back({fmt::format("archive/data/{}", index), false, 0, bytes, std::ssize(archive)});
+            archive += zip::localHeader(entries.back(), 0) + fmt::format("{:<{}}", index, bytes);
+        }
+        replaceFile(m_scratch / "archive", archive);
+        const FileHandle file = FileHandle::openToRead(m_scratch / "archive");
+        const auto areFound = [&] {
+            const auto holdsItsNumber = [&](const zip::Entry& entry, const zip::EntryStart& start) {
+                const std::string number = fmt::format("{:<4}", entry.name.substr(entry.name.rfind('/') + 1));
+                return archive.substr(start.dataOffset, 4) == number && (entry.bytes > 4 || start.content == number);
+            };
+            return std::ranges::equal(entries, zip::locate({file, 0, std::ssize(archive)}, entries), holdsItsNumber);
+        };
+        const Index before = readCallsSoFar();
+        QVERIFY(areFound());
+        const Index calls = readCallsSoFar() - before;
+        QVERIFY2(calls >= 11 && calls < 20, std::to_string(calls).c_str());
+        std::ranges::shuffle(entries, m_random);
+        QVERIFY(areFound());
+    }
+};
+
+QTEST_GUILESS_MAIN(TestReadAhead)
+#include "test_read_ahead.moc"

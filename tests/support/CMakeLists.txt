@@ -1,2 +1,0 @@
-shardscope_test(test_support SOURCES test_support.cpp)
-shardscope_library(shardscope_conversion_fixtures LAYER app SOURCES conversions.cpp PUBLIC shardscope_testing)

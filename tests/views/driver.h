@@ -1,0 +1,48 @@
+#pragma once
+
+#include "app/gui/window/main_window.h"
+#include "engine/support/file.h"
+
+namespace shardscope::testing {
+
+/// The real window on a real `serve`, worked with mouse and keys. What cannot be found or does not come throws Error.
+class Driver {
+public:
+    explicit Driver(const fs::path& path = {}, const QString& view = {});
+
+    MainWindow window;
+    Selection& selection() { return window.workspace().selection(); }
+
+    /// Until nothing is left to load.
+    void settle();
+    void waitFor(const std::function<bool()>& condition, const char* what);
+
+    /// A widget that is on screen.
+    template <class Widget>
+    Widget* find(const QString& name) {
+        return static_cast<Widget*>(
+            findShown(name, [](QWidget* widget) { return dynamic_cast<Widget*>(widget) != nullptr; }));
+    }
+    /// The text of all labels on screen inside a widget.
+    std::string textIn(const QString& name);
+    /// A line for each row, with bars between the cells.
+    std::string rowsOf(const QString& table);
+    QImage pictureOf(const QString& name);
+
+    void click(const QString& name);
+    void clickButton(const QString& text);
+    void clickAt(QWidget* widget, QPointF point, bool twice = false);
+    /// The first row with the text in a cell.
+    void clickRow(const QString& table, const QString& text, bool twice = false);
+    void choose(const QString& list, const QString& item);
+    /// Replaces a field's text. A final line break presses Enter.
+    void type(const QString& name, const QString& text);
+    void press(const char* keys);
+    /// Notches towards the screen are positive.
+    static void turnWheel(QWidget* widget, QPointF point, int notches);
+
+private:
+    QWidget* findShown(const QString& name, const std::function<bool(QWidget*)>& fits);
+};
+
+} // namespace shardscope::testing

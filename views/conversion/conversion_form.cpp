@@ -1,0 +1,275 @@
+#include "views/conversion/conversion_form.h"
+
+#include "engine/support/text.h"
+#include "views/inspector/parts.h"
+
+#include <QButtonGroup>
+#include <QCheckBox>
+#include <QComboBox>
+#include <QFormLayout>
+#include <QSpinBox>
+
+namespace shardscope {
+namespace {
+
+// In the order of the lists on screen.
+const QStringList formats{"", "deepspeed", "universal", "dcp", "ort"};
+const QStringList endings{".safetensors", ".pt", ""};
+const QStringList dtypes{"", "bf16", "fp16"};
+
+std::optional<Index> bytesIn(const QLineEdit& field) {
+    const std::string text = field.text().trimmed().toStdString();
+    return text.empty() ? std::nullopt : std::optional(parseBytes(text));
+}
+
+std::optional<Index> elementsIn(const QLineEdit& field) {
+    const std::string text = field.text().trimmed().toStdString();
+    if (text.empty())
+        return {};
+    try {
+        return parseJson(text, {}).integer();
+    } catch (const Error&) {
+        refuse("a group's size is a number of elements, such as 1e9, not '{}'", text);
+    }
+}
+
+std::vector<std::string> wordsIn(const QLineEdit& field) {
+    std::vector<std::string> words;
+    for (const QString& word : field.text().simplified().split(' ', Qt::SkipEmptyParts))
+        words.push_back(word.toStdString());
+    return words;
+}
+
+std::optional<int> ifOtherThan(int source, const QSpinBox& degree) {
+    return degree.value() == source ? std::nullopt : std::optional(degree.value());
+}
+
+} // namespace
+
+ConversionForm::ConversionForm(Workspace& workspace, std::function<void()> onChanged)
+    : m_onChanged(std::move(onChanged)), m_rows(new QFormLayout), m_place(workspace, [this] { changed(); }),
+      m_ranks(makeDegree("writers")) {
+    auto* modes = new QButtonGroup(this);
+    const auto makeMode = [&](const char* name, const QString& text) {
+        QPushButton* button = makeButton(text, [this] { changed(); });
+        button->setObjectName(name);
+        button->setCheckable(true);
+        modes->addButton(button);
+        return button;
+    };
+    m_reshape = makeMode("mode_reshape", tr("Reshape"));
+    m_merge = makeMode("mode_merge", tr("Merge"));
+    m_reshape->setToolTip(tr("A checkpoint that resumes on other ranks"));
+    m_merge->setToolTip(tr("Whole tensors, for inference or sharing"));
+
+    m_rows->setVerticalSpacing(8);
+    m_rows->setHorizontalSpacing(12);
+    m_rows->addRow(tr("Data ranks"), m_dp = makeDegree("dp"));
+    m_rows->addRow(tr("Tensor ranks"), m_tp = makeDegree("tp"));
+    m_rows->addRow(tr("Pipeline stages"), m_pp = makeDegree("pp"));
+    m_rows->addRow(tr("Expert ranks"), m_ep = makeDegree("ep"));
+    m_rows->addRow(tr("ZeRO stage"), m_stage = makeList("zero_stage", {tr("As it is"), "0", "1", "2", "3"}));
+    m_rows->addRow(tr("Format"), m_format = makeList("format", {tr("As it is"), "DeepSpeed", tr("Universal"),
+                                                                "PyTorch DCP", "ONNX Runtime"}));
+    m_rows->addRow(tr("Write"), m_container = makeList("container", {tr("One safetensors file"), tr("One PyTorch file"),
+                                                                     tr("Hugging Face folder")}));
+    m_rows->addRow(tr("Precision"), m_dtype = makeList("dtype", {"fp32", "bf16", "fp16"}));
+    m_rows->addRow(tr("Largest shard"), m_maxShardSize = makeField("max_shard_size", tr("such as 5GB")));
+    m_rows->addRow(m_optimizer = makeSwitch("optimizer", tr("With the optimizer's moments")));
+    m_rows->addRow(m_trainableOnly = makeSwitch("trainable_only", tr("Only trainable parameters")));
+    m_rows->addRow(m_dropTied = makeSwitch("drop_tied", tr("Tied weights under one name only")));
+
+    m_destination = new PathField(workspace, "destination", tr("Destination"), PathChoice::NewName);
+    connect(m_destination->edit(), &QLineEdit::textEdited, this, [this] {
+        m_destinationChosen = true;
+        changed();
+    });
+    QLabel* heading = makeLabel(tr("Destination"));
+    heading->setContentsMargins(0, 8, 0, 0);
+    m_rows->addRow(heading);
+    m_rows->addRow(m_destination);
+    m_rows->addRow(m_force = makeSwitch("force", tr("Replace the checkpoint there")));
+
+    m_more = makeButton({}, [this] { showRows(); }, "link");
+    m_more->setObjectName("more");
+    m_more->setCheckable(true);
+    m_rows->addRow(row({m_more, Stretch{}}));
+    m_rows->addRow(tr("Stage borders"), m_partition = makeField("partition", "uniform, 0,3,7"));
+    m_rows->addRow(tr("Sub-group size"), m_subGroupSize = makeField("sub_group_size", tr("elements")));
+    m_rows->addRow(tr("Largest group"), m_maxGroupSize = makeField("max_group_size", tr("elements")));
+    m_rows->addRow(tr("Hyperparameters"), m_hyperparameters = makeField("set", "lr=1e-5 eps=1e-8"));
+    m_hyperparameters->setToolTip(tr("For a source that records none: lr, betas, eps and weight_decay"));
+    m_names = new PathField(workspace, "names", tr("Parameter names"), PathChoice::File);
+    m_names->setToolTip(tr("A JSON file with the names in each of the optimizer's groups, in order"));
+    connect(m_names->edit(), &QLineEdit::textEdited, this, [this] { changed(); });
+    m_rows->addRow(tr("Parameter names"), m_names);
+    m_rows->addRow(tr("If copies differ"),
+                   m_replicas = makeList("replicas", {tr("Stop"), tr("Take the first"), tr("Take the mean")}));
+    m_rows->addRow(tr("Memory"), m_memory = makeField("memory", tr("such as 512M")));
+    m_rows->addRow(m_allowLoss = makeSwitch("allow_loss", tr("Allow dropping weights or moments")));
+    m_rows->addRow(m_sync = makeSwitch("sync", tr("Sync to disk before publishing")));
+    m_sync->setChecked(true);
+    m_rows->addRow(tr("Write on"), m_place.choice);
+    m_rows->addRow(tr("Host file"), m_place.hostfile);
+    m_rows->addRow(tr("Nodes"), m_place.nodes);
+    m_rows->addRow(tr("Processes"), m_ranks);
+    m_rows->addRow(tr("Partition"), m_place.partition);
+    m_rows->addRow(tr("Time limit"), m_place.time);
+    m_rows->addRow(tr("Account"), m_place.account);
+    m_place.time->setPlaceholderText(tr("such as 0:30:00"));
+    m_ranks->setSpecialValueText(tr("One on each"));
+    {
+        const QSignalBlocker quiet(m_ranks);
+        m_ranks->setMinimum(0);
+        m_ranks->setValue(0);
+    }
+    setLayout(column({row({{m_reshape, 1}, {m_merge, 1}}, 6), m_rows, Stretch{}}, 14));
+}
+
+QSpinBox* ConversionForm::makeDegree(const char* name) {
+    auto* degree = new QSpinBox;
+    degree->setObjectName(name);
+    degree->setRange(1, 1 << 20);
+    connect(degree, &QSpinBox::valueChanged, this, [this] { changed(); });
+    return degree;
+}
+
+QComboBox* ConversionForm::makeList(const char* name, const QStringList& items) {
+    return makeChoice(name, items, [this](int) { changed(); });
+}
+
+QCheckBox* ConversionForm::makeSwitch(const char* name, const QString& text) {
+    auto* box = new QCheckBox(text);
+    box->setObjectName(name);
+    connect(box, &QCheckBox::clicked, this, [this] { changed(); });
+    return box;
+}
+
+QLineEdit* ConversionForm::makeField(const char* name, const QString& placeholder) {
+    auto* field = new QLineEdit;
+    field->setObjectName(name);
+    field->setPlaceholderText(placeholder);
+    connect(field, &QLineEdit::textEdited, this, [this] { changed(); });
+    return field;
+}
+
+void ConversionForm::reset(const InspectReply& source) {
+    m_source = source.topology;
+    // Beside the save folder, not in it, where a loader would take the result for another step.
+    m_stem = verbatim(source.path).replace("/global_step", "-step");
+    for (const QString& ending : endings)
+        m_stem.chop(m_stem.endsWith(ending) ? ending.size() : 0);
+    m_destinationChosen = false;
+    (source.format == "safetensors" || source.format == "torch" ? m_merge : m_reshape)->setChecked(true);
+    for (QComboBox* list : {m_format, m_stage, m_replicas})
+        list->setCurrentIndex(0);
+    for (QCheckBox* box : {m_force, m_allowLoss})
+        box->setChecked(false);
+    for (QLineEdit* field : {m_partition, m_hyperparameters, m_names->edit()})
+        field->clear();
+    // A first proposal that differs from the source shows what the view is for.
+    const int dp =
+        m_source.dp > 8 && m_source.dp % (2 * m_source.ep) == 0 ? m_source.dp / 2 : m_source.dp + m_source.ep;
+    for (const auto& [degree, value] :
+         {std::pair{m_dp, dp}, {m_tp, m_source.tp}, {m_pp, m_source.pp}, {m_ep, m_source.ep}}) {
+        const QSignalBlocker quiet(degree);
+        degree->setValue(value);
+    }
+    changed();
+}
+
+void ConversionForm::chooseReplicas(ReplicaChoice choice) {
+    m_replicas->setCurrentIndex(static_cast<int>(choice));
+    m_more->setChecked(true);
+    changed();
+}
+
+void ConversionForm::allowLoss() {
+    m_allowLoss->setChecked(true);
+    m_more->setChecked(true);
+    changed();
+}
+
+void ConversionForm::changed() {
+    showRows();
+    if (!m_destinationChosen)
+        m_destination->edit()->setText(suggestedDestination());
+    m_onChanged();
+}
+
+void ConversionForm::showRows() {
+    const bool merging = m_merge->isChecked();
+    const bool more = m_more->isChecked();
+    const auto show = [this](bool visible, std::initializer_list<QWidget*> fields) {
+        for (QWidget* field : fields)
+            m_rows->setRowVisible(field, visible);
+    };
+    show(!merging, {m_dp, m_tp, m_pp, m_ep, m_stage, m_format});
+    show(merging, {m_container, m_dtype, m_optimizer, m_trainableOnly, m_dropTied});
+    show(merging && endings[m_container->currentIndex()].isEmpty(), {m_maxShardSize});
+    show(more && !merging, {m_partition, m_subGroupSize, m_maxGroupSize, m_hyperparameters});
+    show(more, {m_names, m_replicas, m_memory, m_allowLoss, m_sync, m_place.choice});
+    show(more && m_place.onHosts(), {m_place.hostfile});
+    show(more && m_place.onSlurm(), {m_place.nodes, m_place.partition, m_place.time, m_place.account});
+    show(more && (m_place.onHosts() || m_place.onSlurm()), {m_ranks});
+    m_more->setText(more ? tr("Fewer options") : tr("More options"));
+    for (const auto& [degree, before] :
+         {std::pair{m_dp, m_source.dp}, {m_tp, m_source.tp}, {m_pp, m_source.pp}, {m_ep, m_source.ep}})
+        degree->setToolTip(tr("The source has %1").arg(before));
+}
+
+QString ConversionForm::suggestedDestination() const {
+    if (m_merge->isChecked())
+        return m_stem + '-' + (m_dtype->currentIndex() > 0 ? m_dtype->currentText() : "merged") +
+               endings[m_container->currentIndex()];
+    QString name = m_stem;
+    if (m_format->currentIndex() > 0)
+        name += '-' + formats[m_format->currentIndex()];
+    if (m_stage->currentIndex() > 0)
+        name += "-zero" + m_stage->currentText();
+    for (const auto& [degree, before] :
+         {std::pair{m_dp, 0}, {m_tp, m_source.tp}, {m_pp, m_source.pp}, {m_ep, m_source.ep}})
+        if (degree->value() != before)
+            name += '-' + degree->objectName() + QString::number(degree->value());
+    return name;
+}
+
+Conversion ConversionForm::conversion(CheckpointRef source) const {
+    if (const std::string names = m_names->path(); !names.empty())
+        source.names = names;
+    const std::string destination = m_destination->path();
+    if (destination.empty())
+        refuse("Name a destination.");
+    if (const QString missing = m_place.missing(); !missing.isEmpty())
+        refuse("{}", missing.toStdString());
+    WriteOptions write{.force = m_force->isChecked(),
+                       .sync = m_sync->isChecked(),
+                       .allowLoss = m_allowLoss->isChecked(),
+                       .replicas = static_cast<ReplicaChoice>(m_replicas->currentIndex()),
+                       .memory = bytesIn(*m_memory),
+                       .ranks = m_place.onHosts() || m_place.onSlurm() ? ifOtherThan(0, *m_ranks) : std::nullopt,
+                       .hostfile = m_place.chosenHostfile(),
+                       .slurm = m_place.chosenSlurm()};
+    if (m_merge->isChecked()) {
+        // The name decides what is written, so it must agree with the choice above it.
+        const QString& wanted = endings[m_container->currentIndex()];
+        const auto found = std::ranges::find_if(endings, [&](const QString& ending) {
+            return verbatim(destination).endsWith(ending, Qt::CaseInsensitive);
+        });
+        if (*found != wanted)
+            refuse("The destination's name must {} in {}.", wanted.isEmpty() ? "not end" : "end",
+                   (wanted.isEmpty() ? *found : wanted).toStdString());
+        return {.merge = MergeRequest{source, destination, m_optimizer->isChecked(),
+                                      dtypes[m_dtype->currentIndex()].toStdString(),
+                                      wanted.isEmpty() ? bytesIn(*m_maxShardSize) : std::nullopt,
+                                      m_trainableOnly->isChecked(), m_dropTied->isChecked(), write}};
+    }
+    return {.reshape = ReshapeRequest{
+                source, destination, formats[m_format->currentIndex()].toStdString(), ifOtherThan(m_source.dp, *m_dp),
+                ifOtherThan(m_source.tp, *m_tp), ifOtherThan(m_source.pp, *m_pp), ifOtherThan(m_source.ep, *m_ep),
+                m_stage->currentIndex() > 0 ? std::optional(m_stage->currentIndex() - 1) : std::nullopt,
+                elementsIn(*m_subGroupSize), elementsIn(*m_maxGroupSize), m_partition->text().trimmed().toStdString(),
+                wordsIn(*m_hyperparameters), write}};
+}
+
+} // namespace shardscope

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "engine/messages/jobs.h"
+#include "views/common/place_fields.h"
+
+class QCheckBox;
+class QComboBox;
+class QFormLayout;
+class QPushButton;
+class QSpinBox;
+
+namespace shardscope {
+
+/// The options of `reshape` and `merge`.
+class ConversionForm : public QWidget {
+public:
+    ConversionForm(Workspace& workspace, std::function<void()> onChanged);
+
+    /// Starts afresh from this source.
+    void reset(const InspectReply& source);
+    /// Throws Error for a size that cannot be read.
+    Conversion conversion(CheckpointRef source) const;
+
+    void chooseReplicas(ReplicaChoice choice);
+    void allowLoss();
+
+private:
+    QSpinBox* makeDegree(const char* name);
+    QComboBox* makeList(const char* name, const QStringList& items);
+    QCheckBox* makeSwitch(const char* name, const QString& text);
+    QLineEdit* makeField(const char* name, const QString& placeholder);
+    void changed();
+    void showRows();
+    QString suggestedDestination() const;
+
+    std::function<void()> m_onChanged;
+    Topology m_source;
+    /// The source's path, to which a suggestion adds its ending.
+    QString m_stem;
+    bool m_destinationChosen = false;
+
+    QFormLayout* m_rows;
+    QPushButton *m_reshape, *m_merge, *m_more;
+    QSpinBox *m_dp, *m_tp, *m_pp, *m_ep;
+    QComboBox *m_format, *m_stage, *m_container, *m_dtype, *m_replicas;
+    QLineEdit *m_subGroupSize, *m_maxGroupSize, *m_partition, *m_hyperparameters, *m_maxShardSize, *m_memory;
+    QCheckBox *m_optimizer, *m_trainableOnly, *m_dropTied, *m_force, *m_allowLoss, *m_sync;
+    PathField *m_destination, *m_names;
+    PlaceFields m_place;
+    QSpinBox* m_ranks;
+};
+
+} // namespace shardscope
