@@ -136,7 +136,7 @@ Receipt writeSpansOfRank(const Order& order, int rank, const fs::path& folder) {
     if (fingerprintOf(*plan, order.recipe) != order.fingerprint)
         fail("the source, its rules or the program are not what they were when the job was planned");
     const WriteOptions write = order.recipe.conversion.visit([](const auto& request) { return request.write; });
-    return writeSpans(*plan, shareOf(*plan, rank, order.ranks), folder / "output", executeOptionsOf(write), task);
+    return writeSpans(*plan, spansOfRank(*plan, rank, order.ranks), folder / "output", executeOptionsOf(write), task);
 }
 
 } // namespace

@@ -100,10 +100,10 @@ std::vector<Subject> selectSubjects(const Layout& layout, const StatisticsReques
         Subject subject;
         for (const std::string& name : request.signalNames.empty() ? names : request.signalNames)
             if (std::optional<Quantity> quantity = findQuantity(layout, *tensor, name))
-                subject.signals.push_back(std::move(*quantity));
-        subject.figures.assign(subject.signals.size(), Figures(request.bins));
-        subject.baselines.resize(subject.signals.size());
-        if (!subject.signals.empty())
+                subject.quantities.push_back(std::move(*quantity));
+        subject.figures.assign(subject.quantities.size(), Figures(request.bins));
+        subject.baselines.resize(subject.quantities.size());
+        if (!subject.quantities.empty())
             subjects.push_back(std::move(subject));
     }
     if (subjects.empty() && !available.empty())
@@ -115,9 +115,9 @@ std::vector<Subject> selectSubjects(const Layout& layout, const StatisticsReques
 void attachBaselines(std::vector<Subject>& subjects, const Layout& baseline) {
     const TensorsByName byName(baseline);
     for (Subject& subject : subjects) {
-        for (std::size_t i = 0; i < subject.signals.size(); ++i) {
+        for (std::size_t i = 0; i < subject.quantities.size(); ++i) {
             try {
-                const Quantity& quantity = subject.signals[i];
+                const Quantity& quantity = subject.quantities[i];
                 subject.baselines[i] = counterpartOf(quantity, baseline, byName.find(quantity.tensor->name));
             } catch (const Error& error) {
                 subject.figures[i].error = error.what();
@@ -166,8 +166,8 @@ StatisticsReply report(const std::vector<Subject>& subjects, int bins) {
     std::vector<std::string> order;
     std::map<std::string, Figures> totals;
     for (const Subject& subject : subjects) {
-        for (std::size_t i = 0; i < subject.signals.size(); ++i) {
-            const Quantity& quantity = subject.signals[i];
+        for (std::size_t i = 0; i < subject.quantities.size(); ++i) {
+            const Quantity& quantity = subject.quantities[i];
             reply.tensors.push_back(report(quantity.tensor->name, quantity.name, subject.figures[i]));
             const auto [total, added] = totals.try_emplace(quantity.name, bins);
             total->second.append(subject.figures[i], 0);
@@ -204,9 +204,9 @@ StatisticsReply computeStatistics(const Layout& layout, const Layout* baseline, 
     std::vector<Stretch> stretches;
     Index bytes = 0;
     for (const Subject& subject : subjects) {
-        const Index count = elementsOf(subject.signals.front().tensor->shape);
+        const Index count = elementsOf(subject.quantities.front().tensor->shape);
         stretches.push_back({stretches.size(), {0, count}});
-        for (const Quantity& quantity : subject.signals)
+        for (const Quantity& quantity : subject.quantities)
             bytes = checkedAdd(bytes, bytesOf(quantity.content->dtype, count));
     }
 
@@ -220,9 +220,9 @@ StatisticsReply computeStatistics(const Layout& layout, const Layout* baseline, 
         Worker& worker = workers[index];
         worker.reader.moveTo(chunk.range);
         worker.baselineReader.moveTo(chunk.range);
-        std::vector<Figures> figures(subject.signals.size(), Figures(request.bins));
+        std::vector<Figures> figures(subject.quantities.size(), Figures(request.bins));
         for (std::size_t i = 0; i < figures.size(); ++i) {
-            const Quantity& quantity = subject.signals[i];
+            const Quantity& quantity = subject.quantities[i];
             figures[i].error = damageIn(whole, [&] {
                 if (!baseline || subject.baselines[i])
                     figures[i] =

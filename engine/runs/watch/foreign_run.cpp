@@ -12,7 +12,6 @@ namespace {
 
 constexpr std::size_t maxEntries = 50'000;
 constexpr std::size_t maxTags = 2000;
-constexpr std::size_t maxLogLines = 500;
 constexpr double liveSeconds = 600;
 
 struct KnownSeries {

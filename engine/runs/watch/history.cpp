@@ -10,7 +10,6 @@
 namespace shardscope {
 namespace {
 
-constexpr std::size_t maxLogLines = 500;
 constexpr std::size_t recentStepCount = 50;
 constexpr Index nearEndBytes = 256 << 10;
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/runs/folder/event_file.h"
+#include "engine/runs/folder/run_folder.h"
 #include "engine/runs/watch/series.h"
 #include "engine/support/task.h"
 

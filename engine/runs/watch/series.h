@@ -7,6 +7,9 @@
 
 namespace shardscope {
 
+/// A run's log keeps at most this many lines.
+inline constexpr std::size_t maxLogLines = 500;
+
 /// Values by step, with summaries of blocks of them, so that a curve costs its buckets and not its steps.
 class Series {
 public:
