@@ -3,22 +3,11 @@
 #include "engine/training/gradient_reducer.h"
 #include "engine/training/optimizers/optimizer.h"
 #include "engine/training/parameter_gatherer.h"
-#include "engine/training/schedules.h"
+#include "engine/training/state/schedules.h"
 
 namespace shardscope::training {
 
 class Snapshot;
-
-/// How far training has come.
-struct Counters {
-    /// Skipped ones included.
-    Index steps = 0;
-    Index skippedSteps = 0;
-    Index samples = 0;
-    /// The scheduler's last_batch_iteration.
-    Index schedulerIteration = -1;
-    LossScaler scaler;
-};
 
 struct StepResult {
     /// The mean over the micro-batches of all ranks.

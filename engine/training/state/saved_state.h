@@ -1,11 +1,10 @@
 #pragma once
 
 #include "engine/training/state/model_state.h"
+#include "engine/training/state/schedules.h"
 #include "engine/training/state/side_file.h"
 
 namespace shardscope::training {
-
-struct Counters;
 
 /// A checkpoint as one rank reads it. Each rank reads just the elements that it owns, however they were cut.
 class SavedState {

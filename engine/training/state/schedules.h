@@ -22,4 +22,15 @@ struct LossScaler {
     [[nodiscard]] bool update(const LossScaleConfig& config, bool overflow);
 };
 
+/// How far training has come.
+struct Counters {
+    /// This counts the skipped steps too.
+    Index steps = 0;
+    Index skippedSteps = 0;
+    Index samples = 0;
+    /// This is the scheduler's last_batch_iteration.
+    Index schedulerIteration = -1;
+    LossScaler scaler;
+};
+
 } // namespace shardscope::training

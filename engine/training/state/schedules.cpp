@@ -1,4 +1,4 @@
-#include "engine/training/schedules.h"
+#include "engine/training/state/schedules.h"
 
 #include <algorithm>
 #include <cmath>
