@@ -1,4 +1,5 @@
 find_path(RAPIDJSON_INCLUDE_DIR rapidjson/reader.h REQUIRED)
+find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp REQUIRED)
 find_package(ZLIB REQUIRED GLOBAL)
 pkg_check_modules(IsaL REQUIRED IMPORTED_TARGET GLOBAL libisal)
 pkg_check_modules(Re2 REQUIRED IMPORTED_TARGET GLOBAL re2)
@@ -24,6 +25,7 @@ shardscope_folder(formats PUBLIC shardscope_models)
 shardscope_folder(conversion PUBLIC shardscope_formats)
 shardscope_folder(analysis PUBLIC shardscope_conversion shardscope_messages shardscope_statistics_kernels)
 shardscope_folder(runs PUBLIC shardscope_analysis PRIVATE PkgConfig::IsaL)
+target_include_directories(shardscope_runs SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
 shardscope_folder(service PUBLIC shardscope_runs PRIVATE shardscope_instruction_sets)
 # shardscope_formats and shardscope_conversion still use each other.
 target_link_libraries(shardscope_formats PRIVATE shardscope_conversion)

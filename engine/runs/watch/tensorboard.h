@@ -1,6 +1,6 @@
 #pragma once
 
-// TensorBoard's event files: TFRecord frames around Event messages, of which we read and write the scalars.
+// TensorBoard's event files are TFRecord frames around Event messages, of which we read and write the scalars.
 
 #include "engine/runs/folder/run_folder.h"
 
@@ -14,19 +14,22 @@ struct Scalar {
 
 struct ParsedScalars {
     std::vector<Scalar> scalars;
-    /// Up to the end of the last whole record.
+    /// This counts up to the end of the last complete record.
     Index consumedBytes = 0;
-    /// The size of the record that follows, if its header is there.
+    /// This is the size of the record that follows, or 0 if its header is not there yet.
     Index nextRecordBytes = 0;
     Index damagedRecords = 0;
     /// A record's length is damaged, so that nothing after it can be found.
     bool lost = false;
 };
 
-/// Takes any bytes, and does not throw on what they hold.
+/// The record frames an Event message with its length and checksums.
+std::string tensorBoardRecord(std::string_view event);
+
+/// The bytes may hold anything, as damage is counted rather than thrown.
 ParsedScalars parseTensorBoard(std::string_view bytes);
 
-/// Mirrors rank 0's events. A later attempt's file tells TensorBoard to drop the steps that it repeats.
+/// The writer mirrors rank 0's events. A later attempt's file tells TensorBoard to drop the steps that it repeats.
 class TensorBoardWriter {
 public:
     TensorBoardWriter(const fs::path& folder, const Attempt& attempt);
