@@ -5,62 +5,52 @@
 #include "engine/formats/open.h"
 #include "tests/fuzz/targets.h"
 
-#include <unistd.h>
-
 #include <array>
 #include <fstream>
 
 namespace shardscope::fuzz {
 namespace {
 
-/// One file of a case, whose pickle is fuzzed; in torch.save's old form, all of it.
+/// A victim is the one file of a checkpoint that the input replaces. Of a zip archive, it replaces the pickle.
 struct Victim {
     const char* folder;
     const char* file;
 };
 
-constexpr Victim dcpMetadata{"dcp-fsdp2-dp3/checkpoint", ".metadata"};
-/// An input's first byte chooses among these, so new ones go last.
+constexpr Victim dcpMetadata{"checkpoints/dcp-fsdp2-dp3/checkpoint", ".metadata"};
+// An input's first byte chooses among these, so new ones go last.
 constexpr std::array torchVictims{
-    Victim{"zero2-fp16-dp4/checkpoint/global_step3", "mp_rank_00_model_states.pt"},
-    Victim{"zero2-fp16-dp4/checkpoint/global_step3", "zero_pp_rank_0_mp_rank_00_optim_states.pt"},
-    Victim{"zero3-bf16-dp3/checkpoint/global_step3", "zero_pp_rank_0_mp_rank_00_model_states.pt"},
-    Victim{"zero3-bf16-dp3/checkpoint/global_step3", "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt"},
-    Victim{"onebit-adam-fp16-dp2/checkpoint/global_step12", "mp_rank_00_model_states.pt"},
-    Victim{"moe-zero2-bf16-dp4-ep2/checkpoint/global_step3", "mp_rank_00_model_states.pt"},
-    Victim{"3d-bf16-tp2-pp2-dp2/checkpoint/global_step3", "mp_rank_00_model_states.pt"},
-    Victim{"ort-lamb-mixed-dp4/checkpoint", "ORT_checkpoint.ZeRO.1.3.ort.pt"}};
+    Victim{"checkpoints/zero2-fp16-dp4/checkpoint/global_step3", "mp_rank_00_model_states.pt"},
+    Victim{"checkpoints/zero2-fp16-dp4/checkpoint/global_step3", "zero_pp_rank_0_mp_rank_00_optim_states.pt"},
+    Victim{"checkpoints/zero3-bf16-dp3/checkpoint/global_step3", "zero_pp_rank_0_mp_rank_00_model_states.pt"},
+    Victim{"checkpoints/zero3-bf16-dp3/checkpoint/global_step3", "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt"},
+    Victim{"checkpoints/onebit-adam-fp16-dp2/checkpoint/global_step12", "mp_rank_00_model_states.pt"},
+    Victim{"checkpoints/moe-zero2-bf16-dp4-ep2/checkpoint/global_step3", "mp_rank_00_model_states.pt"},
+    Victim{"checkpoints/3d-bf16-tp2-pp2-dp2/checkpoint/global_step3", "mp_rank_00_model_states.pt"},
+    Victim{"checkpoints/ort-lamb-mixed-dp4/checkpoint", "ORT_checkpoint.ZeRO.1.3.ort.pt"}};
 
-/// Folders of links to the cases' files, each with one file of its own.
-class Workbench {
-public:
-    Workbench() = default;
-    Workbench(const Workbench&) = delete;
-    Workbench& operator=(const Workbench&) = delete;
-    ~Workbench() { fs::remove_all(m_root); }
+constexpr std::array sideFileVictims{Victim{"trainers/zero3", "trainer_state.json"},
+                                     Victim{"trainers/zero3", "config.json"}, Victim{"trainers/zero3", "latest"},
+                                     Victim{"trainers/zero3", "scheduler.pt"}, Victim{"merged", "v1.safetensors"}};
 
-    fs::path place(const Victim& victim, std::string_view content) const {
-        fs::path folder = m_root / victim.folder / victim.file;
-        if (fs::create_directories(folder))
-            for (const fs::directory_entry& entry : fs::directory_iterator(casePath(victim.folder)))
-                if (entry.path().filename() != victim.file)
-                    fs::create_symlink(entry.path(), folder / entry.path().filename());
-        std::ofstream(folder / victim.file, std::ios::binary) << content;
-        return folder;
-    }
-
-private:
-    fs::path m_root = fs::temp_directory_path() / fmt::format("shardscope-fuzz-{}", ::getpid());
-};
-
-std::string originalOf(const Victim& victim) {
-    return readFile(casePath(victim.folder) / victim.file);
+/// The result is a folder of links to the checkpoint's files, in which only the victim has other content.
+fs::path place(const Victim& victim, std::string_view content) {
+    fs::path folder = scratchFolder() / victim.folder / victim.file;
+    if (fs::create_directories(folder))
+        for (const fs::directory_entry& entry : fs::directory_iterator(seedPath(victim.folder)))
+            if (entry.path().filename() != victim.file)
+                fs::create_symlink(entry.path(), folder / entry.path().filename());
+    std::ofstream(folder / victim.file, std::ios::binary) << content;
+    return folder;
 }
 
-/// Opens it, reads every value, and plans a conversion.
+std::string originalOf(const Victim& victim) {
+    return readFile(seedPath(victim.folder) / victim.file);
+}
+
+/// This opens the checkpoint, reads every value, and plans a conversion.
 void exercise(const Victim& victim, std::string_view content) {
-    static const Workbench workbench;
-    auto layout = std::make_shared<const Layout>(openCheckpoint(workbench.place(victim, content)));
+    auto layout = std::make_shared<const Layout>(openCheckpoint(place(victim, content)));
     requireWhole(*layout);
     Task task;
     consultDoctor({{{}}}, [&](const CheckpointRef&) { return layout; }, task);
@@ -72,18 +62,20 @@ void openDcp(std::string_view input) {
     exercise(dcpMetadata, input);
 }
 
-void openTorchFiles(std::string_view input) {
+template <const auto& Victims>
+void openVictim(std::string_view input) {
     if (input.empty())
         return;
-    const Victim& victim = torchVictims[static_cast<unsigned char>(input.front()) % torchVictims.size()];
+    const Victim& victim = Victims[static_cast<unsigned char>(input.front()) % Victims.size()];
     const std::string original = originalOf(victim);
     exercise(victim,
              zip::startsArchive(original) ? withPickle(original, input.substr(1)) : std::string(input.substr(1)));
 }
 
-std::vector<std::string> torchSeeds() {
+template <const auto& Victims>
+std::vector<std::string> victimSeeds() {
     std::vector<std::string> seeds;
-    for (const Victim& victim : torchVictims) {
+    for (const Victim& victim : Victims) {
         const std::string original = originalOf(victim);
         seeds.push_back(static_cast<char>(seeds.size()) +
                         (zip::startsArchive(original) ? pickleIn(original) : original));
@@ -91,11 +83,72 @@ std::vector<std::string> torchSeeds() {
     return seeds;
 }
 
+const Layout& pipeline() {
+    static const Layout layout = openCheckpoint(seedPath("checkpoints/3d-bf16-tp2-pp2-dp2/checkpoint"));
+    return layout;
+}
+
+void planFor(const Layout& source, const TargetOptions& options) {
+    Plan(std::make_shared<const Layout>(source), proposeTarget(source, options)).fillsOf(0);
+}
+
+void applySplitRules(std::string_view input) {
+    // Most inputs are no JSON, and this refuses them before any file is read.
+    parseJson(input, "rules");
+    Task task;
+    const Layout layout = openCheckpoint(pipeline().folder, {.rules = std::string(input)}, task);
+    requireWhole(layout);
+    planFor(layout, {.dp = 1, .tp = 4, .rules = std::string(input)});
+}
+
+std::vector<std::string> splitRuleSeeds() {
+    std::vector<std::string> seeds{R"({"version": 1, "rules": [
+        {"pattern": ".*query_key_value.*", "split": 0, "parts": [1, 1, 1]}, {"pattern": ".*norm.*", "split": "average"},
+        {"pattern": ".*embeddings.*", "split": 0, "vocabulary": true}, {"pattern": ".*dense.weight", "split": 1}]})"};
+    for (const fs::directory_entry& entry : fs::directory_iterator(seedPath("../../resources/rules")))
+        seeds.push_back(readFile(entry.path()));
+    return seeds;
+}
+
+void applyNames(std::string_view input) {
+    parseJson(input, "names");
+    Task task;
+    const fs::path nameless = seedPath("checkpoints/zero0-fp32-dp2/checkpoint");
+    planFor(openCheckpoint(nameless, {.names = std::string(input)}, task), {.dp = 3, .zeroStage = 2});
+}
+
+std::vector<std::string> nameSeeds() {
+    // This checkpoint of the same model records its names.
+    const Layout layout = openCheckpoint(seedPath("checkpoints/zero2-bf16-dp3/checkpoint"));
+    Json::Array groups;
+    for (const ParameterGroup& group : layout.state.groups) {
+        Json::Array names;
+        for (const auto member : group.members)
+            names.emplace_back(layout.tensors[member].name);
+        groups.emplace_back(names);
+    }
+    return {toText(groups), toText(Json::Object{{"groups", groups}}), toText(groups.front())};
+}
+
+void applyTargetOption(std::string_view input) {
+    const std::string text(input);
+    proposeTarget(pipeline(), text.find('=') == std::string::npos ? TargetOptions{.pp = 3, .partition = text}
+                                                                  : TargetOptions{.set = {text}});
+}
+
+std::vector<std::string> targetOptionSeeds() {
+    return {"uniform", "parameters", "[0, 2, 4]", "lr=1e-5", "group.1.betas=(0.9, 0.95)"};
+}
+
 } // namespace
 
 std::vector<Target> checkpointTargets() {
     return {{"dcp", openDcp, [] { return std::vector{originalOf(dcpMetadata)}; }},
-            {"readers", openTorchFiles, torchSeeds}};
+            {"readers", openVictim<torchVictims>, victimSeeds<torchVictims>},
+            {"side_files", openVictim<sideFileVictims>, victimSeeds<sideFileVictims>},
+            {"rules", applySplitRules, splitRuleSeeds},
+            {"names", applyNames, nameSeeds},
+            {"target_options", applyTargetOption, targetOptionSeeds}};
 }
 
 } // namespace shardscope::fuzz

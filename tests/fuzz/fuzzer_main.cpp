@@ -1,4 +1,4 @@
-// shardscope-fuzz --target=NAME [CORPUS_FOLDER] [libFuzzer's options]. An empty or missing folder gets the seeds.
+// The usage is `shardscope-fuzz --target=NAME [CORPUS_FOLDER] [libFuzzer's options]`. An empty folder gets the seeds.
 
 #include "tests/fuzz/targets.h"
 
@@ -10,7 +10,7 @@ fuzz::Target chosen;
 void plantSeeds(const fs::path& corpus) {
     fs::create_directories(corpus);
     int number = 0;
-    for (const std::vector<std::string>& inputs : {chosen.seeds(), chosen.pastFindings()})
+    for (const std::vector<std::string>& inputs : {chosen.seeds(), chosen.corpus()})
         for (const std::string& input : inputs)
             replaceFile(corpus / fmt::format("seed-{}", number++), input);
 }

@@ -6,12 +6,11 @@
 #include "engine/messages/events.h"
 #include "engine/messages/frame.h"
 #include "engine/messages/tensor.h"
+#include "engine/runs/watch/tensorboard.h"
 #include "tests/fuzz/targets.h"
 
 namespace shardscope::fuzz {
 namespace {
-
-const fs::path dataFolder = fs::path(SHARDSCOPE_SOURCE_DIR) / "tests/data";
 
 std::vector<std::string> torchFiles() {
     std::vector<std::string> files;
@@ -19,11 +18,11 @@ std::vector<std::string> torchFiles() {
                              "zero3-bf16-dp3/checkpoint/global_step3/bf16_zero_pp_rank_2_mp_rank_00_optim_states.pt",
                              "3d-bf16-tp2-pp2-dp2/checkpoint/global_step3/layer_05-model_00-model_states.pt",
                              "universal-from-3d/checkpoint/global_step3_universal/zero/1.input_layernorm.bias/step.pt"})
-        files.push_back(readFile(casePath(name)));
+        files.push_back(readFile(seedPath("checkpoints") / name));
     return files;
 }
 
-/// What torch.save wrote before the pickle in its old form.
+/// The old form of torch.save has these bytes before the pickle.
 std::string legacyPreamble() {
     using namespace std::string_literals;
     return "\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.\x80\x02M\xe9\x03."s +
@@ -37,7 +36,7 @@ void checkRecords(const std::vector<Record>& records, std::string_view file) {
 }
 
 void parseAnyPickle(std::string_view input) {
-    // First the way that recognises storages and tensors, which this file then turns out to lack.
+    // The first reading recognises storages and tensors, whose data this file then turns out to lack.
     try {
         readTorchFile(ByteSource(legacyPreamble().append(input) + "]."));
     } catch (const Error&) {
@@ -51,7 +50,7 @@ void parseAnyPickle(std::string_view input) {
 }
 
 std::vector<std::string> pickleSeeds() {
-    std::vector<std::string> seeds{readFile(casePath("dcp-fsdp2-dp3/checkpoint/.metadata"))};
+    std::vector<std::string> seeds{readFile(seedPath("checkpoints/dcp-fsdp2-dp3/checkpoint/.metadata"))};
     for (const std::string& file : torchFiles())
         seeds.push_back(pickleIn(file));
     return seeds;
@@ -71,7 +70,7 @@ void parseSafetensors(std::string_view input) {
 }
 
 std::vector<std::string> safetensorsSeeds() {
-    return {readFile(casePath("dcp-fsdp2-dp3/expected.safetensors")),
+    return {readFile(seedPath("checkpoints/dcp-fsdp2-dp3/expected.safetensors")),
             safetensorsHeader({{"w", DType::BF16, {2, 3}}, {"n", DType::I64, {}}, {"e", DType::F4, {0}}},
                               {{"format", "pt"}}) +
                 std::string(20, '\1')};
@@ -135,39 +134,36 @@ std::vector<std::string> frameSeeds() {
             encodeFrame({FrameType::Error, 3, "", toJson(ErrorBody{1, "no"})})};
 }
 
+void parseTensorBoardRecords(std::string_view input) {
+    promise(parseTensorBoard(input).consumedBytes <= std::ssize(input), "no more is consumed than was given");
+    // The fuzzer cannot guess a checksum, so the input is also framed as one message.
+    const std::string record = tensorBoardRecord(input);
+    const ParsedScalars parsed = parseTensorBoard(record);
+    promise(parsed.consumedBytes == std::ssize(record), "a complete record is consumed");
+    if (parsed.scalars.empty())
+        refuse("the message has no scalar");
+}
+
+std::vector<std::string> tensorBoardSeeds() {
+    using namespace std::string_literals;
+    const std::string simpleValue = "\x10\x07\x2a\x0a\x0a\x08\x0a\x01x\x15\0\0\x80\x3f"s;
+    const std::string tensorOfOneFloat = "\x10\x07\x2a\x0f\x0a\x0d\x0a\x01x\x42\x08\x08\x01\x2a\x04\0\0\x80\x3f"s;
+    return {simpleValue, tensorOfOneFloat, tensorBoardRecord(simpleValue) + tensorBoardRecord(tensorOfOneFloat)};
+}
+
 std::string contentOf(std::string_view archive, const zip::Entry& entry) {
     return std::string(archive.substr(zip::locate(ByteSource(archive), {&entry, 1}).front().dataOffset, entry.bytes));
 }
 
 } // namespace
 
-bool Target::run(std::string_view input) const {
-    try {
-        parse(input);
-        return true;
-    } catch (const Error&) {
-        return false;
-    }
-}
-
-std::vector<std::string> Target::pastFindings() const {
-    std::vector<std::string> inputs;
-    if (const fs::path folder = dataFolder / "fuzz" / name; fs::exists(folder))
-        for (const fs::directory_entry& entry : fs::directory_iterator(folder))
-            inputs.push_back(readFile(entry.path()));
-    return inputs;
-}
-
 std::vector<Target> parserTargets() {
     return {{"pickle", parseAnyPickle, pickleSeeds},
             {"zip", parseZip, torchFiles},
             {"safetensors", parseSafetensors, safetensorsSeeds},
             {"events", parseEventLines, eventSeeds},
-            {"frames", parseFrames, frameSeeds}};
-}
-
-fs::path casePath(const fs::path& relative) {
-    return dataFolder / "checkpoints" / relative;
+            {"frames", parseFrames, frameSeeds},
+            {"tensorboard", parseTensorBoardRecords, tensorBoardSeeds}};
 }
 
 std::string pickleIn(std::string_view archive) {
@@ -183,11 +179,6 @@ std::string withPickle(std::string_view archive, std::string_view pickle) {
         bytes += zip::localHeader(entry, 0) + content;
     }
     return bytes + zip::centralDirectory(entries, std::ssize(bytes)).bytes;
-}
-
-void promise(bool kept, const char* what) {
-    if (!kept)
-        throw std::logic_error(std::string("broken promise: ") + what);
 }
 
 } // namespace shardscope::fuzz

@@ -1,7 +1,6 @@
 #pragma once
 
-// What the fuzzer feeds. test_parsers replays the same targets with their seeds and with every input that once broke
-// one.
+// The fuzzer feeds these targets. test_bad_input replays them with their seeds and with the corpus in tests/data/fuzz.
 
 #include "engine/support/file.h"
 
@@ -11,35 +10,33 @@ namespace shardscope::fuzz {
 
 struct Target {
     std::string_view name;
-    /// May throw Error, which is how bad input is refused. Any other exception is a fault, as is a broken promise.
+    /// This refuses bad input by throwing Error. Any other exception is a fault, as is a broken promise.
     void (*parse)(std::string_view input);
-    /// Valid inputs, from tests/data.
+    /// At least one of the seeds is valid input.
     std::vector<std::string> (*seeds)();
 
-    /// Whether the input was accepted.
+    /// The result tells whether the input was accepted.
     bool run(std::string_view input) const;
-    /// The inputs in tests/data/fuzz/NAME.
-    std::vector<std::string> pastFindings() const;
+    /// The corpus in tests/data/fuzz/NAME holds inputs that the fuzzer made, among them each one that found a fault.
+    std::vector<std::string> corpus() const;
 };
 
+/// These read binary containers and streams.
 std::vector<Target> parserTargets();
-/// These put the input into a copy of a real checkpoint, open that and read it.
+/// These read what a user types: configs, host files and the values of flags.
+std::vector<Target> textTargets();
+/// These apply the input to a real checkpoint.
 std::vector<Target> checkpointTargets();
+std::vector<Target> allTargets();
 
-inline std::vector<Target> allTargets() {
-    std::vector<Target> targets = parserTargets();
-    for (const Target& target : checkpointTargets())
-        targets.push_back(target);
-    return targets;
-}
-
-/// Under tests/data/checkpoints.
-fs::path casePath(const fs::path& relative);
-/// The entry data.pkl of a file that torch.save wrote.
+/// The path is relative to tests/data.
+fs::path seedPath(const fs::path& relative);
+/// The folder is removed when the process ends.
+const fs::path& scratchFolder();
+/// The pickle is the entry data.pkl of a file that torch.save wrote.
 std::string pickleIn(std::string_view archive);
-/// The same file with another pickle.
 std::string withPickle(std::string_view archive, std::string_view pickle);
-/// Throws what Target::run() does not catch.
+/// A broken promise throws an exception that Target::run() does not catch.
 void promise(bool kept, const char* what);
 
 } // namespace shardscope::fuzz
