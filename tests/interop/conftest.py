@@ -8,6 +8,9 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 
+# The judges' ranks are forked, and a fork hangs or fails once PyTorch has started threads for cores or GPUs.
+os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")
+
 
 @pytest.fixture(scope="session")
 def build():

@@ -1,20 +1,13 @@
-#!/usr/bin/env python3
-"""What real DeepSpeed makes of the keys that a config leaves out.
-
-  defaults_oracle.py CONFIGS OUT
-
-CONFIGS is a JSON list of DeepSpeed configs. Each trains four steps whose gradients are not finite. OUT gets a list with
-each one's weight decay, its loss scale before every step, and the number of steps that it skipped.
-"""
+"""Real DeepSpeed shows what it makes of the keys that a config leaves out."""
 
 import json
-import sys
 from pathlib import Path
 
 from ds_oracle import deepspeed, launch, torch
 
 
 def observe(config: dict) -> dict:
+    """Trains four steps whose gradients are not finite. `scales` has the loss scale before each."""
     model = torch.nn.Linear(4, 4)
     engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
     scales = []
@@ -27,9 +20,6 @@ def observe(config: dict) -> dict:
     return {"weight_decay": decay, "scales": scales, "skipped": engine.skipped_steps}
 
 
-def observe_all(configs: Path, out: Path) -> None:
-    out.write_text(json.dumps([observe(config) for config in json.loads(configs.read_text())]))
-
-
-if __name__ == "__main__":
-    launch(1, observe_all, *map(Path, sys.argv[1:]))
+def observe_all(configs: list[dict], out: Path) -> list[dict]:
+    launch(1, lambda: out.write_text(json.dumps([observe(config) for config in configs])))
+    return json.loads(out.read_text())

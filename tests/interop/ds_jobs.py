@@ -1,6 +1,6 @@
 """Small real DeepSpeed jobs, for features that the oracle's models do not have. Call them from the oracle's ranks."""
 
-import ds_oracle  # first, as it sets what DeepSpeed reads on import
+import ds_oracle  # This comes first, as it sets what DeepSpeed reads on import.
 
 # isort: split
 import deepspeed

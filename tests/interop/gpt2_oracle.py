@@ -1,16 +1,6 @@
-#!/usr/bin/env python3
-"""Real DeepSpeed training a transformers model on CPU ranks, as the judge of our runs.
+"""Real DeepSpeed trains a transformers model on CPU ranks, as the judge of our runs."""
 
-  gpt2_oracle.py CONFIG --dp 2 --steps 3 --out DIR [--load CHECKPOINT]
-
-CONFIG is one of our run configs, whose `model` is a folder and whose data is one batch of token ids.
-It writes DIR/loaded.safetensors (the state after loading), DIR/trained.safetensors, DIR/losses.json and
-DIR/checkpoint, with the names of `shardscope merge --optimizer`.
-"""
-
-import argparse
 import json
-from pathlib import Path
 
 import numpy as np
 import transformers
@@ -27,8 +17,8 @@ def write_state(engine, stage, path):
         save_file(state, path)
 
 
-def train(options):
-    config = json.loads(options.config.read_text())
+def train(config_file, checkpoint, out, steps):
+    config = json.loads(config_file.read_text())
     model = transformers.AutoModelForCausalLM.from_pretrained(config.pop("model"))
     data = config.pop("data")
     length = data["sequence_length"]
@@ -37,15 +27,14 @@ def train(options):
     config["optimizer"] = {"type": "AdamW", "params": config["optimizer"]["params"] | {"torch_adam": True}}
     engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
     stage = config["zero_optimization"]["stage"]
-    if options.load:
-        engine.load_checkpoint(str(options.load))
-        if hasattr(engine.optimizer, "_hp_optimizer_states_linked"):  # DeepSpeed leaves stale views behind
-            engine.optimizer._link_all_hp_params()
-            engine.optimizer._hp_optimizer_states_linked = False
-            engine.optimizer._lazy_init_hp_params_optimizer_state()
-        write_state(engine, stage, options.out / "loaded.safetensors")
+    engine.load_checkpoint(str(checkpoint))
+    if hasattr(engine.optimizer, "_hp_optimizer_states_linked"):  # DeepSpeed leaves stale views behind.
+        engine.optimizer._link_all_hp_params()
+        engine.optimizer._hp_optimizer_states_linked = False
+        engine.optimizer._lazy_init_hp_params_optimizer_state()
+    write_state(engine, stage, out / "loaded.safetensors")
     losses = []
-    while engine.global_steps < options.steps:
+    while engine.global_steps < steps:
         mine = windows.chunk(dist.get_world_size())[dist.get_rank()]
         loss = token_loss(engine(mine[:, :-1]).logits, mine[:, 1:])
         engine.backward(loss)
@@ -53,19 +42,17 @@ def train(options):
         total = loss.detach().clone()
         dist.all_reduce(total)
         losses.append(total.item() / dist.get_world_size())
-    write_state(engine, stage, options.out / "trained.safetensors")
-    engine.save_checkpoint(str(options.out / "checkpoint"))
+    engine.save_checkpoint(str(out / "checkpoint"))
     if dist.get_rank() == 0:
-        (options.out / "losses.json").write_text(json.dumps(losses))
+        (out / "losses.json").write_text(json.dumps(losses))
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("config", type=Path)
-    parser.add_argument("--dp", type=int, default=2)
-    parser.add_argument("--steps", type=int, required=True)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--load", type=Path)
-    arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    launch(arguments.dp, train, arguments)
+def take_over(config_file, checkpoint, out, steps):
+    """Trains from the checkpoint up to that step on two ranks, and returns the losses.
+
+    The config is one of ours, whose `model` is a folder and whose data is one batch of token ids. `out` gets
+    loaded.safetensors (the state after loading, named as by `shardscope merge --optimizer`) and DeepSpeed's checkpoint.
+    """
+    out.mkdir()
+    launch(2, train, config_file, checkpoint, out, steps)
+    return json.loads((out / "losses.json").read_text())

@@ -2,10 +2,8 @@
 
 import json
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
+import defaults_oracle
 import numpy as np
 import pytest
 import torch
@@ -97,11 +95,7 @@ def test_unstated_keys_take_deepspeeds_defaults(shardscope, inputs, tmp_path):
     fp16 = {"fp16": {"enabled": True, "initial_scale_power": 40}}
     cases = [(0, fp16), (2, fp16), (2, {"bf16": {"enabled": True}})]
     configs = [common | precision | {"zero_optimization": {"stage": stage}} for stage, precision in cases]
-    (tmp_path / "configs.json").write_text(json.dumps(configs))
-    oracle = [sys.executable, "-B", Path(__file__).with_name("defaults_oracle.py")]
-    subprocess.run([*oracle, tmp_path / "configs.json", tmp_path / "theirs.json"], check=True, timeout=600)
-
-    for number, theirs in enumerate(json.loads((tmp_path / "theirs.json").read_text())):
+    for number, theirs in enumerate(defaults_oracle.observe_all(configs, tmp_path / "theirs.json")):
         # That scale overflows in fp16. In bf16 the weights have to, and then the run ends at its validation.
         in_fp16 = "fp16" in configs[number]
         model = {"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 2, "n_positions": 8, "vocab_size": 61}

@@ -32,7 +32,6 @@ class Model(nn.Module):
 
 def train(folder, betas, spike_at=None):
     torch.manual_seed(0)
-    torch.set_num_threads(1)
     text = torch.tensor(list(CORPUS.read_bytes()))
     model = Model()
     optimizer = torch.optim.AdamW(model.named_parameters(), lr=3e-3, betas=betas)

@@ -24,7 +24,7 @@ QUANTIZED = {"weight_quantization": {
 
 def save_runs(out):
     for name, form in FORMS.items():
-        # Two fine-tunings of one model, which differ only in their data.
+        # These two fine-tunings of one model differ only in their data.
         for run, data in (("a", 0), ("b", 1)):
             engine = start(seeded(0, Net), lr=1e-4, **form)
             train(engine, data=data)

@@ -1,6 +1,6 @@
 """Experts together with tensor and pipeline parallelism, saved and resumed by real DeepSpeed."""
 
-import ds_oracle  # first, as it sets what DeepSpeed reads on import
+import ds_oracle  # This comes first, as it sets what DeepSpeed reads on import.
 
 # isort: split
 import deepspeed

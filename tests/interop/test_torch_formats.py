@@ -18,7 +18,6 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 
 CASES = Path(__file__).resolve().parents[1] / "data/checkpoints"
-torch.set_num_threads(1)  # ranks are forked from this process
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ know how we shuffle.
 
 import json
 import os
+import shutil
 import subprocess
-import sys
-from pathlib import Path
 
+import gpt2_oracle
 import numpy as np
 import pytest
 import torch
@@ -35,7 +35,6 @@ MODELS = {
 
 def write_inputs(folder):
     torch.manual_seed(0)
-    torch.set_num_threads(1)
     for name, config in MODELS.items():
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / name)
     np.save(folder / "ids.npy", torch.randint(VOCABULARY, (BATCH * LENGTH + 1,)).numpy())
@@ -135,14 +134,6 @@ def test_follows_single_process_pytorch(shardscope, inputs, tmp_path, model, opt
     torch.testing.assert_close(ours, state, rtol=0, atol=2e-4)
 
 
-def run_deepspeed(config, out, steps, *flags):
-    oracle = Path(__file__).with_name("gpt2_oracle.py")
-    command = [sys.executable, "-B", oracle, config, "--out", out, "--steps", str(steps), *flags]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
-    return json.loads((out / "losses.json").read_text())
-
-
 @pytest.mark.parametrize(
     ("stage", "scheduler", "params"),
     [
@@ -159,7 +150,7 @@ def test_deepspeed_takes_over_and_hands_back(shardscope, inputs, tmp_path, stage
     shardscope(*train, unbroken, "--ranks", 2)
     shardscope(*train, first, "--ranks", 2, "--until", 3)
 
-    theirs = run_deepspeed(config, judge, 6, "--load", first / "checkpoints")
+    theirs = gpt2_oracle.take_over(config, first / "checkpoints", judge, steps=6)
     saved = merged(shardscope, first / "checkpoints", tmp_path / "first.safetensors")
     torch.testing.assert_close(load_file(judge / "loaded.safetensors"), saved, rtol=0, atol=0)
 
@@ -167,6 +158,30 @@ def test_deepspeed_takes_over_and_hands_back(shardscope, inputs, tmp_path, stage
     assert losses_of(first) + theirs + losses_of(last) == pytest.approx(losses_of(unbroken), abs=1e-5)
     ends = [merged(shardscope, run / "checkpoints", run / "end.safetensors") for run in (last, unbroken)]
     torch.testing.assert_close(*ends, rtol=0, atol=2e-4)
+
+
+def test_a_fine_tuned_model_keeps_its_tokenizer_files_and_code(shardscope, inputs, tmp_path):
+    folder = shutil.copytree(inputs / "gpt2", tmp_path / "pretrained")
+    config = json.loads((folder / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": "modeling_own.OwnModel"}
+    (folder / "config.json").write_text(json.dumps(config))
+    carried = {
+        "chat_template.jinja": "{{ messages }}",
+        "added_tokens.json": '{"<tool>": 60}',
+        "modeling_own.py": "from .layers import Base\n\nclass OwnModel(Base):\n    pass\n",
+        "layers.py": "from transformers import GPT2LMHeadModel as Base\n",
+    }
+    for name, text in (carried | {"private.py": ""}).items():
+        (folder / name).write_text(text)
+    config_file = write_config(tmp_path / "config.json", inputs, folder, steps=2, save_interval=1)
+    shardscope("train", config_file, "--out", tmp_path / "run", "--device", "cpu")
+    shutil.rmtree(folder)
+    shardscope("merge", tmp_path / "run/checkpoints", tmp_path / "tuned")
+
+    for output in ("run/checkpoints/global_step1", "run/checkpoints/global_step2", "tuned"):
+        assert {name: (tmp_path / output / name).read_text() for name in carried} == carried
+        assert json.loads((tmp_path / output / "config.json").read_text())["auto_map"] == config["auto_map"]
+        assert not (tmp_path / output / "private.py").exists()
 
 
 def test_distilgpt2_is_fine_tuned_merged_and_loaded(shardscope, build, tmp_path):
