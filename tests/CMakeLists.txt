@@ -1,7 +1,8 @@
 # Qt's per-folder QT_TESTCASE_* definitions would keep the tests from sharing one precompiled header.
 set_target_properties(Qt6::Test PROPERTIES INTERFACE_COMPILE_DEFINITIONS QT_TESTLIB_LIB)
 
-shardscope_library(shardscope_testing FOLDERS fixtures PUBLIC shardscope_service Qt6::Test)
+shardscope_library(shardscope_testing FOLDERS fixtures SOURCES main.cpp
+  PUBLIC shardscope_fuzz_targets shardscope_service Qt6::Test)
 target_compile_definitions(shardscope_testing
   PUBLIC SHARDSCOPE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" SHARDSCOPE_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 shardscope_precompile(shardscope_testing PRIVATE <QTest> <deque> <filesystem> <functional> <map> <random> <set>
@@ -9,77 +10,88 @@ shardscope_precompile(shardscope_testing PRIVATE <QTest> <deque> <filesystem> <f
 # Tests spend their time in the code under test, and compile twice as fast without optimisation.
 target_compile_options(shardscope_testing PUBLIC -O0)
 
-# The tests with the label `checkpoint`, which the sanitize preset builds and runs.
+# This target builds the tests with the label `checkpoint`, which the sanitize preset runs.
 add_custom_target(checkpoint_tests)
 
-# shardscope_tests(FILES... [LIBRARIES ...] [PROGRAMS ...] [LABELS ...] [HEADERS_OF target]) makes a Qt Test program of
-# each file. PROGRAMS are those that it runs.
+# shardscope_tests(FOLDERS... [EXCEPT names...] [LIBRARIES ...] [PROGRAMS ...] [LABELS ...] [HEADERS_OF target])
+# compiles each folder's test_*.cpp as one unit into the program FOLDER_tests, and makes a test of each file. PROGRAMS
+# are those that the tests run.
 function(shardscope_tests)
-  cmake_parse_arguments(ARG "" HEADERS_OF "LIBRARIES;PROGRAMS;LABELS" ${ARGN})
+  cmake_parse_arguments(ARG "" HEADERS_OF "EXCEPT;LIBRARIES;PROGRAMS;LABELS" ${ARGN})
   if(NOT ARG_HEADERS_OF)
     set(ARG_HEADERS_OF shardscope_testing)
   endif()
-  foreach(file IN LISTS ARG_UNPARSED_ARGUMENTS)
-    cmake_path(GET file STEM name)
-    shardscope_program(${name} SOURCES ${file} HEADERS_OF ${ARG_HEADERS_OF} LIBRARIES shardscope_testing ${ARG_LIBRARIES})
-    set_target_properties(${name} PROPERTIES AUTOMOC ON)
+  foreach(folder IN LISTS ARG_UNPARSED_ARGUMENTS)
+    set(program ${folder}_tests)
+    shardscope_program(${program} HEADERS_OF ${ARG_HEADERS_OF} LIBRARIES shardscope_testing ${ARG_LIBRARIES})
+    set_target_properties(${program} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+    target_include_directories(${program} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/moc)
     if(ARG_PROGRAMS)
-      add_dependencies(${name} ${ARG_PROGRAMS})
+      add_dependencies(${program} ${ARG_PROGRAMS})
     endif()
     if(checkpoint IN_LIST ARG_LABELS)
-      add_dependencies(checkpoint_tests ${name})
+      add_dependencies(checkpoint_tests ${program})
     endif()
-    add_test(NAME ${name} COMMAND ${name})
-    set_tests_properties(${name} PROPERTIES
-      LABELS "${ARG_LABELS}" TIMEOUT 900 SKIP_RETURN_CODE 77 ENVIRONMENT QT_QPA_PLATFORM=offscreen)
+    file(GLOB files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/${folder}/test_*.cpp)
+    foreach(file IN LISTS files)
+      cmake_path(GET file STEM name)
+      if(NOT name IN_LIST ARG_EXCEPT)
+        # AUTOMOC would also compile an empty file for each program.
+        qt_generate_moc(${file} moc/${name}.moc TARGET ${program})
+        target_sources(${program} PRIVATE ${file} ${CMAKE_CURRENT_BINARY_DIR}/moc/${name}.moc)
+        add_test(NAME ${name} COMMAND ${program} ${name})
+        set_tests_properties(${name} PROPERTIES
+          LABELS "${ARG_LABELS}" TIMEOUT 900 SKIP_RETURN_CODE 77 ENVIRONMENT QT_QPA_PLATFORM=offscreen)
+      endif()
+    endforeach()
   endforeach()
 endfunction()
 
-# shardscope_interop_tests(NAMES...) runs the pytest files interop/test_NAME.py against the built programs.
-function(shardscope_interop_tests)
-  foreach(name IN LISTS ARGN)
-    add_test(NAME interop_test_${name} COMMAND ${SHARDSCOPE_PYTHON} -B -m pytest -q -p no:cacheprovider
-      ${PROJECT_SOURCE_DIR}/tests/interop/test_${name}.py)
-    set_tests_properties(interop_test_${name} PROPERTIES
-      LABELS interop TIMEOUT 1800 ENVIRONMENT SHARDSCOPE_BUILD=${PROJECT_BINARY_DIR})
-  endforeach()
+# shardscope_interop_tests(NAME FILES...) runs the pytest files as one test, which imports the judges only once.
+function(shardscope_interop_tests name)
+  add_test(NAME ${name} COMMAND ${SHARDSCOPE_PYTHON} -B judge_pool.py ${ARGN}
+    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/interop)
+  set_tests_properties(${name} PROPERTIES
+    LABELS interop TIMEOUT 1800 COST 100 ENVIRONMENT SHARDSCOPE_BUILD=${PROJECT_BINARY_DIR})
 endfunction()
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 add_subdirectory(fuzz)
 
-shardscope_tests(support/test_support.cpp)
-shardscope_tests(containers/test_containers.cpp layout/test_read_ahead.cpp conversion/test_chains.cpp
-  LIBRARIES PkgConfig::Highway LABELS checkpoint)
-shardscope_tests(analysis/test_bad_input.cpp analysis/test_doctor.cpp analysis/test_non_finite.cpp
-  analysis/test_statistics.cpp analysis/test_verify.cpp conversion/test_distributed_write.cpp conversion/test_faults.cpp
-  conversion/test_replacement.cpp formats/test_folders.cpp formats/test_formats.cpp service/test_serve.cpp
-  LIBRARIES shardscope_fuzz_targets PkgConfig::Highway PROGRAMS shardscope LABELS checkpoint)
-shardscope_tests(runs/test_run_config.cpp runs/test_run_inputs.cpp runs/test_run_watch.cpp PROGRAMS shardscope)
-shardscope_interop_tests(autotp diff doctor foreign_files frozen_parameters ledger muon parallel_experts
-  parameter_order pretrained reshape split_rules tied_layers torch_formats trainer)
+shardscope_tests(support)
+shardscope_tests(containers layout LIBRARIES PkgConfig::Highway LABELS checkpoint)
+shardscope_tests(analysis conversion formats service LIBRARIES PkgConfig::Highway PROGRAMS shardscope LABELS checkpoint)
+add_test(NAME test_released_interface COMMAND ${SHARDSCOPE_PYTHON} -B
+  ${CMAKE_CURRENT_SOURCE_DIR}/service/test_released_interface.py ${PROJECT_BINARY_DIR}/bin)
+set_tests_properties(test_released_interface PROPERTIES TIMEOUT 300)
+
+set(training_judges test_config_meaning.py test_tensorboard.py test_training.py)
+file(GLOB checkpoint_judges CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/interop interop/test_*.py)
+list(REMOVE_ITEM checkpoint_judges ${training_judges})
+shardscope_interop_tests(interop_checkpoints ${checkpoint_judges})
+set_property(TEST interop_checkpoints APPEND PROPERTY ENVIRONMENT HF_HUB_OFFLINE=1)
 
 shardscope_library(shardscope_pass_cases SOURCES kernels/pass_cases.cpp PUBLIC shardscope_optimizer_kernels)
-shardscope_tests(kernels/test_optimizer_kernels.cpp LIBRARIES shardscope_pass_cases PkgConfig::Highway)
+shardscope_tests(kernels LIBRARIES shardscope_pass_cases PkgConfig::Highway)
 
 if(SHARDSCOPE_TRAINING)
   shardscope_program(training_probe SOURCES training/training_probe.cpp LIBRARIES shardscope_training)
   shardscope_uses_training(training_probe)
-  shardscope_tests(training/test_training_library.cpp LIBRARIES shardscope_token_data
-    PROGRAMS own_module training_probe)
-  shardscope_tests(runs/test_launch.cpp training/test_training_recovery.cpp training/test_training_runs.cpp
-    PROGRAMS programs)
-  shardscope_tests(runs/test_cluster.cpp PROGRAMS programs LABELS cluster)
-  shardscope_interop_tests(config_meaning tensorboard training)
+  shardscope_tests(training PROGRAMS own_module programs training_probe)
+  shardscope_tests(runs PROGRAMS programs)
+  set_tests_properties(test_cluster PROPERTIES LABELS cluster COST 200)
+  shardscope_interop_tests(interop_training ${training_judges})
   add_subdirectory(gpu)
+else()
+  shardscope_tests(runs EXCEPT test_cluster test_launch PROGRAMS shardscope)
 endif()
 
 if(SHARDSCOPE_GUI)
   shardscope_library(shardscope_window_driver SOURCES views/driver.cpp PUBLIC shardscope_testing shardscope_window)
   shardscope_precompile(shardscope_window_driver PRIVATE <QtWidgets> <QTest> <qcustomplot.h> <filesystem> <fmt/core.h>)
-  set(driven LIBRARIES shardscope_window_driver HEADERS_OF shardscope_window_driver PROGRAMS programs)
-  shardscope_tests(views/test_console.cpp views/test_verdicts.cpp views/test_window.cpp ${driven} LABELS window)
-  shardscope_tests(views/test_remote.cpp ${driven} LABELS window cluster)
+  shardscope_tests(views LIBRARIES shardscope_window_driver HEADERS_OF shardscope_window_driver PROGRAMS programs
+    LABELS window)
+  set_property(TEST test_remote APPEND PROPERTY LABELS cluster)
 endif()
 
 add_subdirectory(packaging)

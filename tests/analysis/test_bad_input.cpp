@@ -13,8 +13,6 @@ using namespace std::string_literals;
 
 namespace {
 
-const fs::path zero2 = checkpointCase("zero2-bf16-dp3");
-
 std::string repeated(std::string_view text, int times) {
     std::string all;
     while (times-- > 0)
@@ -32,7 +30,7 @@ std::string safetensorsWith(std::string_view header, std::size_t dataBytes = 0) 
     return file.append(header).append(dataBytes, '\0');
 }
 
-/// A torch.save file of one float, viewed with the given shape and strides, which are pickled tuples.
+/// The result is a torch.save file of one float, viewed with the given shape and strides, which are pickled tuples.
 std::string viewOfOneFloat(std::string_view shape, std::string_view strides) {
     const std::string archive =
         readFile(checkpointCase("universal-from-3d") / "global_step3_universal/zero/1.input_layernorm.bias/step.pt");
@@ -75,7 +73,9 @@ private slots:
                 chosen.run(std::string_view(seed).substr(0, length));
         }
         QVERIFY(accepted > 0);
-        for (const std::string& input : chosen.pastFindings())
+        const std::vector<std::string> corpus = chosen.corpus();
+        QVERIFY(!corpus.empty());
+        for (const std::string& input : corpus)
             chosen.run(input);
     }
 
@@ -84,7 +84,7 @@ private slots:
         VERIFY_CONTAINS(pickleError("]" + repeated("2\x86", 60) + "."), "repeats its own contents");
         VERIFY_CONTAINS(pickleError("Nr\xff\xff\xff\x7f."), "memo index");
         VERIFY_CONTAINS(pickleError("\x8d\xff\xff\xff\xff\xff\xff\xff\x7f"), "cut short");
-        QCOMPARE(pickleError("]q\x01h\x01"s + "a."), ""); // a list that holds itself
+        QCOMPARE(pickleError("]q\x01h\x01"s + "a."), ""); // This list holds itself.
     }
 
     void aPickledCallIsNeverMade() {
@@ -214,7 +214,9 @@ private slots:
         for (std::size_t at = 0; (at = metadata.find("__1_0.distcp")) != std::string::npos;)
             metadata.replace(at, 3, "../");
         replaceFile(dcp / ".metadata", metadata);
-        QVERIFY(runShardscope({"verify", dcp}).status > 0);
+        const Outcome outcome = runShardscope({"verify", dcp});
+        QVERIFY(outcome.status > 0);
+        VERIFY_CONTAINS(outcome.output + outcome.errors, "outside its folder");
     }
 
     void controlCharactersNeverReachTheTerminal() {
@@ -274,5 +276,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestBadInput)
+TEST_CLASS(TestBadInput)
 #include "test_bad_input.moc"

@@ -9,7 +9,7 @@
 using namespace shardscope;
 using namespace shardscope::testing;
 
-/// Declares `finding`, the first with the code, and checks its severity.
+/// The macro declares `finding`, the first with the code, and checks its severity.
 #define EXPECT_FINDING(findings, code, level)                                                                          \
     const std::vector<Finding> allFindings = findings;                                                                 \
     const Finding* finding = findingOf(allFindings, code);                                                             \
@@ -41,7 +41,7 @@ class TestDoctor : public QObject {
     Q_OBJECT
 
     std::optional<Scratch> m_scratch;
-    /// A copy of a ZeRO-2 checkpoint of three ranks.
+    /// This is a copy of a ZeRO-2 checkpoint of three ranks.
     fs::path m_copy;
 
 private slots:
@@ -125,7 +125,8 @@ private slots:
     void idleRowsAcrossChunks() {
         std::vector<float> variance(100 * 3001, 1);
         std::fill(variance.begin() + 10 * 3001 - 5, variance.begin() + 40 * 3001 + 7, 0);
-        std::fill(variance.begin() + 50 * 3001 + 1, variance.begin() + 51 * 3001 + 3000, 0); // no whole row
+        // This covers no entire row.
+        std::fill(variance.begin() + 50 * 3001 + 1, variance.begin() + 51 * 3001 + 3000, 0);
         std::fill(variance.begin() + 99 * 3001, variance.end(), 0);
         MemoryCheckpoint memory(10);
         memory.layout.state.step = 5;
@@ -295,5 +296,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestDoctor)
+TEST_CLASS(TestDoctor)
 #include "test_doctor.moc"

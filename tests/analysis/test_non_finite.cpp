@@ -26,7 +26,7 @@ private slots:
     void everyInstructionSetFindsOneValueAnywhere() {
         for (const auto target : hwy::SupportedAndGeneratedTargets()) {
             hwy::SetSupportedTargetsForTest(target);
-            // The largest finite bfloat16 of either sign, from a misaligned start and to a ragged end.
+            // The input is the largest finite bfloat16 of either sign, from a misaligned start and to a ragged end.
             std::vector<std::uint16_t> values(300, 0x7F7F);
             std::fill_n(values.begin(), 150, 0xFF7F);
             const auto finds = [&] {
@@ -137,5 +137,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestNonFinite)
+TEST_CLASS(TestNonFinite)
 #include "test_non_finite.moc"

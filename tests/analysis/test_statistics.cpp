@@ -59,7 +59,7 @@ void compareWithReference(std::span<const float> a, const float* b) {
     QCOMPARE(kernels::reference::gapBetween(update, wanted.data(), {}).differing, 0);
 }
 
-const CheckpointRef zero2 = refOf(checkpointCase("zero2-bf16-dp3"));
+const CheckpointRef zero2Ref = refOf(zero2);
 
 } // namespace
 
@@ -145,7 +145,7 @@ private slots:
 
     void lostTensorsGetAnErrorInsteadOfFigures() {
         const Scratch scratch;
-        const fs::path copy = scratch.copy(zero2.path);
+        const fs::path copy = scratch.copy(zero2Ref.path);
         fs::remove(copy / "global_step3/bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt");
         const StatisticsReply reply = ask(StatisticsRequest{refOf(copy), {"embed.*"}, {"weight", "exp_avg"}});
         QCOMPARE(reply.tensors.at(0).summary.count, 37 * 12);
@@ -165,18 +165,19 @@ private slots:
 
     void inspectPrintsValuesAndStatistics() {
         const std::vector<float> expected = expectedValues("zero2-bf16-dp3", "optimizer.exp_avg.embed.weight");
-        const Json values = runShardscope({"inspect", zero2.path, "--tensor", "head.weight", "--role", "exp_avg",
+        const Json values = runShardscope({"inspect", zero2Ref.path, "--tensor", "head.weight", "--role", "exp_avg",
                                            "--slice", "30,2:4", "--json"})
                                 .json();
         QCOMPARE(values["values"].array().size(), 2U);
         QCOMPARE(values["values"].array()[1].number(), expected[30 * 12 + 3]);
-        VERIFY_CONTAINS(runShardscope({"inspect", zero2.path, "--tensor", "embed.weight", "--role", "exp_avg"}).output,
-                        fmt::format("{}", expected[12]));
-        QCOMPARE(ask(ValuesRequest{zero2, "seen"}).values.at(0).integer() % 2, 1); // no float holds it
-        const Outcome table = runShardscope({"inspect", zero2.path, "--stats", "--per-rank", "--histogram"});
+        VERIFY_CONTAINS(
+            runShardscope({"inspect", zero2Ref.path, "--tensor", "embed.weight", "--role", "exp_avg"}).output,
+            fmt::format("{}", expected[12]));
+        QCOMPARE(ask(ValuesRequest{zero2Ref, "seen"}).values.at(0).integer() % 2, 1); // no float holds it
+        const Outcome table = runShardscope({"inspect", zero2Ref.path, "--stats", "--per-rank", "--histogram"});
         for (const char* part : {"update", "rank 2", "total", "####"})
             VERIFY_CONTAINS(table.output, part);
-        const Outcome unknown = runShardscope({"inspect", zero2.path, "--tensor", "embed.weight", "--role", "grad"});
+        const Outcome unknown = runShardscope({"inspect", zero2Ref.path, "--tensor", "embed.weight", "--role", "grad"});
         QCOMPARE(unknown.status, 2);
         VERIFY_CONTAINS(unknown.errors, "exp_avg_sq");
     }
@@ -251,5 +252,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestStatistics)
+TEST_CLASS(TestStatistics)
 #include "test_statistics.moc"

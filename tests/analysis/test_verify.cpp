@@ -12,8 +12,6 @@ using namespace shardscope::testing;
 
 namespace {
 
-const fs::path zero2 = checkpointCase("zero2-bf16-dp3");
-
 std::string shard(int rank) {
     return fmt::format("bf16_zero_pp_rank_{}_mp_rank_00_optim_states.pt", rank);
 }
@@ -365,5 +363,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestVerify)
+TEST_CLASS(TestVerify)
 #include "test_verify.moc"

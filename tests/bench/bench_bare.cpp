@@ -1,4 +1,4 @@
-// mpirun bench_bare RUN OUT free|lockstep: the model and batch of a run without the engine, which is the limit of a
+// `mpirun bench_bare RUN OUT free|lockstep` runs a run's model and batch without the engine, which is the limit of a
 // training step. Each rank lists in OUT/RANK.ends when its forward and backward passes ended. A free rank waits for no
 // other; in lockstep they meet after each step, which shows what cores of unequal speed cost any trainer.
 

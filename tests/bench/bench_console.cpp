@@ -1,4 +1,4 @@
-// bench_console: attaches the real window to a run of a million steps, zooms all the way in and out, and prints CPU
+// bench_console attaches the real window to a run of a million steps, zooms all the way in and out, and prints CPU
 // seconds as JSON. A busy machine does not inflate those.
 
 #include "tests/fixtures/run_fixtures.h"
@@ -33,7 +33,7 @@ Json measure(const fs::path& run) {
         const double drawing = secondsOn(CLOCK_THREAD_CPUTIME_ID);
         const double serving = secondsOn(serve);
         Driver::turnWheel(&plot, plot.axisRect()->center(), notch < 30 ? 2 : -2);
-        // The queued replots, and then the paint that they ask for.
+        // The first turn runs the queued replots, and the second the paint that they ask for.
         QApplication::processEvents();
         QApplication::processEvents();
         frames.push_back(secondsOn(CLOCK_THREAD_CPUTIME_ID) - drawing);

@@ -1,4 +1,4 @@
-// The optimizer's kernels as C functions, so that suite_kernels.py runs them on tensors beside PyTorch.
+// The optimizer's kernels are C functions here, so that suite_kernels.py runs them on tensors beside PyTorch.
 
 #include "kernels/optimizer.h"
 
@@ -12,7 +12,7 @@ extern "C" void compress(std::int64_t count, const float* momentum, float* error
     runVectorized(Compress{count, error, sums, count, message, sums + 1});
 }
 
-/// With the defaults of torch.optim.AdamW, and bf16 gradients and weights.
+/// The step has the defaults of torch.optim.AdamW, and bf16 gradients and weights.
 extern "C" void adamw(std::int64_t count, std::int64_t step, void* gradient, float* master, float* expAvg,
                       float* expAvgSq, void* weights) {
     constexpr double rate = 1e-3;

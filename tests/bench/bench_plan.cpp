@@ -1,4 +1,4 @@
-// bench_plan STAGE: plans a Llama of 405B parameters from 1,024 ranks to 768, from metadata alone.
+// `bench_plan STAGE` plans a Llama of 405B parameters from 1,024 ranks to 768, from metadata alone.
 
 #include "engine/conversion/plan.h"
 #include "engine/support/text.h"

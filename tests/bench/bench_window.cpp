@@ -1,4 +1,4 @@
-// bench_window PATH VIEW: opens the real window on a checkpoint, works it, and prints what it measured as JSON.
+// `bench_window PATH VIEW` opens the real window on a checkpoint, works it, and prints what it measured as JSON.
 // Each time is given by the clock and as CPU time, which a busy machine does not inflate.
 
 #include "tests/views/driver.h"
@@ -34,16 +34,16 @@ struct Times {
 };
 
 struct Figures {
-    /// From the start of the program; the CPU time is that of the window and of `serve`.
+    /// Times count from the start of the program. The CPU time is that of the window and of `serve`.
     Times firstView;
     Times exactView;
     bool previewLabelled = false;
     Times slowestRepaint;
-    /// Between two turns of the event loop, once the window is up.
+    /// A stall is the time between two turns of the event loop, once the window is up.
     Times longestStall;
     std::string stalledIn;
     double residentMb = 0;
-    /// Where the exact heatmap shows its largest value and its NaNs: row and column.
+    /// These are the rows and columns where the exact heatmap shows its largest value and its NaNs.
     std::vector<Index> peak;
     std::vector<Index> nans;
     SHARDSCOPE_FIELDS(firstView, exactView, previewLabelled, slowestRepaint, longestStall, stalledIn, residentMb, peak,
@@ -56,10 +56,10 @@ Times sinceStart(Driver& driver, const Times& start) {
     return {Times::now().clock - start.clock, secondsOn(CLOCK_PROCESS_CPUTIME_ID) + secondsOn(serve)};
 }
 
-/// All the way in and out again, at 60 notches a second, while answers arrive.
+/// The zoom goes all the way in and out again, at 60 notches a second, while answers arrive.
 void zoomThrough(Driver& driver, ZoomView& view, Figures& figures) {
     for (int notch = 0; notch < 90; ++notch) {
-        // Near the left edge, where a row has its tensors rather than its headers.
+        // The pointer is near the left edge, where a row has its tensors rather than its headers.
         const QRectF area = view.plotArea();
         Driver::turnWheel(&view, {area.left() + area.width() / 12, area.center().y()}, notch < 45 ? 1 : -1);
         const Times start = Times::now();

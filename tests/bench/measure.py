@@ -57,7 +57,7 @@ def run(job, cold=False):
     command = [str(word) for word in job.command]
     with tempfile.TemporaryFile("w+") as output, tempfile.NamedTemporaryFile("r") as peak:
         start = time.perf_counter()
-        # Through GNU time, because a child of this process would inherit its peak of resident memory.
+        # GNU time starts it, because a child of this process would inherit our peak of resident memory.
         process = subprocess.Popen(["time", "-f", "%M", "-o", peak.name, *command], stdout=output, stderr=output)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start

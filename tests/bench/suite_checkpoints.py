@@ -145,7 +145,7 @@ def system_calls(options):
         ("zero3: `reshape --dp 6`", checkpoint(options, "zero3"), ["reshape", output, "--dp", 6]),
         ("`reshape`, TP 1 to 4", joined, ["reshape", output, "--tp", 4]),
     ):
-        # A log for each thread, so that no call is cut in two.
+        # Each thread gets its own log, so that no call is cut in two.
         trace = ["strace", "-ff", "-s0", "-o", log, "-e", "trace=openat,pread64,pwrite64"]
         measure.run(Job([*trace, options.shardscope, words[0], source, *words[1:]], output))
         calls = []

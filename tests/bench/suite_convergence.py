@@ -9,7 +9,7 @@ STEPS, WARM_UP, SEEDS = 1000, 200, (0, 1, 2)
 ADAM = {"lr": 2e-3, "betas": [0.9, 0.99]}
 LAMB = {"lr": 2e-2, "betas": [0.9, 0.99], "max_coeff": 0.3, "min_coeff": 0.01}
 ZERO_ONE = {"var_freeze_step": WARM_UP, "var_update_scaler": 64, "local_step_scaler": 300, "local_step_clipper": 4}
-# Title, optimizer, its parameters, stage, baseline, and the most that it may end above that.
+# A row has a title, an optimizer, its parameters, a stage, a baseline, and the most that it may end above that.
 CASES = [
     ("Adam", "Adam", ADAM, 0, "Adam", None),
     ("1-bit Adam", "OneBitAdam", ADAM | {"freeze_step": WARM_UP}, 0, "Adam", 0.02),

@@ -50,7 +50,7 @@ def connect(options, stack):
     first, second = (stack.enter_context(host(name, names)) for name in HOSTS)
     first.run('ip link add wire type veth peer name wire netns "$1"', second.pid)
     for end, address in zip((first, second), HOSTS.values(), strict=True):
-        # Packets of a real wire's size, so that the counters include each one's headers.
+        # Packets have a real wire's size, so that the counters include each one's headers.
         end.run(
             'ip address add "$1/24" dev wire; ip link set wire gso_max_segs 1 up;'
             "tc qdisc add dev wire root tbf rate 100mbit burst 32kb latency 50ms",

@@ -5,7 +5,7 @@ from train_runs import gpt2, train
 
 RANKS, BUCKET, LAYERS, WIDTH, LENGTH = 2, 200_000, 12, 192, 8
 BLOCK = 12 * WIDTH * WIDTH
-# Title, config, and the bytes of a weight, a gradient and the optimizer's state. fp32 weights are their own masters.
+# A row has a title, a config, and the bytes of a weight, a gradient and the optimizer's state. fp32 needs no masters.
 PRECISIONS = [
     ("bf16", {"bf16": {"enabled": True}}, 2, 2, 12),
     ("fp16, fp32 gradients", {"fp16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}, 2, 4, 12),

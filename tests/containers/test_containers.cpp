@@ -49,14 +49,14 @@ private slots:
         using namespace kernels;
         std::vector<std::uint16_t> patterns(1 << 16);
         std::iota(patterns.begin(), patterns.end(), 0);
-        // Every 16-bit value, and the floats at and around the ties of both formats.
+        // The inputs are every 16-bit value, and the floats at and around the ties of both formats.
         std::vector<float> floats;
         for (const std::uint32_t high : patterns)
             for (const std::uint32_t low : {0U, 0x0FFFU, 0x1000U, 0x1001U, 0x3000U, 0x7FFFU, 0x8000U, 0x8001U})
                 floats.push_back(floatOfBits(high << 16 | low));
         for (const auto target : hwy::SupportedAndGeneratedTargets()) {
             hwy::SetSupportedTargetsForTest(target);
-            const std::span in = std::span(patterns).subspan(1); // a misaligned start and a ragged end
+            const std::span in = std::span(patterns).subspan(1); // The start is misaligned and the end ragged.
             std::vector<float> wide(in.size());
             widenBfloat16(in, wide.data());
             QVERIFY2(std::ranges::equal(wide, in, {}, bitsOfFloat,
@@ -159,5 +159,5 @@ private slots:
     }
 };
 
-QTEST_APPLESS_MAIN(TestContainers)
+TEST_CLASS(TestContainers)
 #include "test_containers.moc"

@@ -1,4 +1,4 @@
-// Random models through random chains of layouts. SHARDSCOPE_SEEDS=N tries more of them.
+// Random models go through random chains of layouts. SHARDSCOPE_SEEDS=N tries more of them.
 
 #include "engine/conversion/execute.h"
 #include "engine/formats/open.h"
@@ -25,7 +25,7 @@ constexpr auto rules = R"({"vocabulary_size": 11, "vocabulary_multiple": 2, "rul
     {"pattern": ".*norm.weight", "split": "average"},
     {"pattern": ".*", "split": "replicated"}]})";
 
-/// A model in memory, and the choices of a chain.
+/// A case holds a model in memory, and draws the layouts of its chain.
 class Case {
 public:
     explicit Case(unsigned seed) : m_random(seed), m_family(static_cast<Family>(seed % 3)) {
@@ -128,7 +128,7 @@ private:
     std::deque<std::vector<std::byte>> m_buffers;
 };
 
-/// Everything that must survive, by a name that says what it is.
+/// The facts are everything that must survive a conversion, each under a name that says what it is.
 std::map<std::string, std::string> factsOf(const Layout& layout) {
     std::map<std::string, std::string> facts{{"step", std::to_string(layout.state.step.value_or(-1))}};
     SourceFiles files(layout);
@@ -229,5 +229,5 @@ private slots:
     }
 };
 
-QTEST_APPLESS_MAIN(TestChains)
+TEST_CLASS(TestChains)
 #include "test_chains.moc"

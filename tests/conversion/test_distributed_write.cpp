@@ -1,4 +1,4 @@
-// `merge` and `reshape` on several ranks of this machine. test_cluster.cpp has several hosts, and Slurm.
+// `merge` and `reshape` run on several ranks of this machine. test_cluster.cpp has several hosts, and Slurm.
 
 #include "engine/formats/open.h"
 #include "engine/support/process.h"
@@ -25,7 +25,7 @@ Outcome convert(const fs::path& source, const fs::path& destination, std::string
 
 } // namespace
 
-class TestShares : public QObject {
+class TestDistributedWrite : public QObject {
     Q_OBJECT
 
     Scratch m_inputs;
@@ -35,7 +35,7 @@ class TestShares : public QObject {
 
     fs::path at(const fs::path& name) const { return *m_outputs / name; }
 
-    /// Runs `script` in place of mpirun. It may call the real one as $mpirun.
+    /// The script runs in place of mpirun. It may call the real one as $mpirun.
     void replaceMpirun(const std::string& script) const {
         const fs::path standIn = m_inputs / "bin/mpirun.openmpi";
         fs::create_directories(standIn.parent_path());
@@ -90,14 +90,16 @@ private slots:
         QCOMPARE(convert(m_large, source, "reshape --tp 2", {"--rules", largeCheckpointRules}).status, 0);
         // Under this rule the two halves of each tensor are copies that differ.
         replaceFile(at("rules.json"), R"({"rules": [{"pattern": ".*", "split": "replicated"}]})");
-        const auto merged = [&](const char* name, const std::string& flags) {
-            convert(source, at(name), "merge " + flags, {"--rules", fs::relative(at("rules.json"))});
-            return contentsOf(at(name));
+        const auto merge = [&](const char* name, const std::string& flags) {
+            return convert(source, at(name), "merge " + flags, {"--rules", fs::relative(at("rules.json"))});
         };
-        QVERIFY(merged("refused.pt", "--ranks 2").empty());
-        const Contents mean = merged("out.safetensors", "--replicas mean");
-        QVERIFY(merged("shared.safetensors", "--replicas mean --ranks 2") == mean);
-        QVERIFY(merged("first.safetensors", "--replicas first --ranks 2") != mean);
+        VERIFY_CONTAINS(merge("refused.pt", "--ranks 2").errors, "--replicas");
+        QVERIFY(!fs::exists(at("refused.pt")));
+        QCOMPARE(merge("mean.safetensors", "--replicas mean").status, 0);
+        QCOMPARE(merge("shared.safetensors", "--replicas mean --ranks 2").status, 0);
+        QCOMPARE(merge("first.safetensors", "--replicas first --ranks 2").status, 0);
+        QVERIFY(readFile(at("shared.safetensors")) == readFile(at("mean.safetensors")));
+        QVERIFY(readFile(at("first.safetensors")) != readFile(at("mean.safetensors")));
     }
 
     void aFlippedBitIsFoundWhoeverReadsIt_data() {
@@ -185,5 +187,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestShares)
-#include "test_shares.moc"
+TEST_CLASS(TestDistributedWrite)
+#include "test_distributed_write.moc"

@@ -20,13 +20,7 @@ Index entriesIn(const fs::path& folder) {
     return std::distance(fs::directory_iterator(folder), fs::directory_iterator());
 }
 
-bool passesVerify(const fs::path& path) {
-    bool whole = false;
-    errorOf([&] { whole = ask(VerifyRequest{refOf(path)}).whole; });
-    return whole;
-}
-
-/// A small file system that only this process and its children see.
+/// Only this process and its children see this small file system.
 class SmallDisk {
 public:
     explicit SmallDisk(fs::path folder) : m_folder(std::move(folder)) {
@@ -291,5 +285,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestFaults)
+TEST_CLASS(TestFaults)
 #include "test_faults.moc"

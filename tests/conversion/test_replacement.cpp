@@ -1,4 +1,4 @@
-// What --force replaces and spares, and what writers do who meet at one destination.
+// These tests check what --force replaces and spares, and what writers do who meet at one destination.
 
 #include "engine/conversion/staging.h"
 #include "engine/formats/open.h"
@@ -16,8 +16,6 @@ using namespace std::chrono_literals;
 
 namespace {
 
-const fs::path zero2 = checkpointCase("zero2-bf16-dp3");
-
 /// Each of the words names a file, which gets `content`.
 void put(const fs::path& folder, std::string_view names, std::string_view content) {
     for (const std::string& name : names.empty() ? std::vector<std::string>() : split(names, ' ')) {
@@ -26,12 +24,6 @@ void put(const fs::path& folder, std::string_view names, std::string_view conten
             .writeAt(0, name == "trainer_state.json" ? fmt::format(R"({{"global_step": 3, "is": "{}"}})", content)
                                                      : std::string(content));
     }
-}
-
-bool isFull(const fs::path& path) {
-    bool whole = false;
-    errorOf([&] { whole = ask(VerifyRequest{refOf(path)}).whole; });
-    return whole;
 }
 
 std::vector<fs::path> entriesOf(const fs::path& folder) {
@@ -53,7 +45,7 @@ class TestReplacement : public QObject {
     fs::path m_outputs;
     fs::path m_out;
 
-    /// As if the one writer that is there ran on another host, which neither signals nor locks reach.
+    /// The one writer that is there then seems to run on another host, which neither signals nor locks reach.
     fs::path disguiseWriter() const {
         const fs::path writer = entriesOf(Staging::folderOf(m_out)).at(0);
         fs::path foreign = writer.parent_path() / "elsewhere+1+1+0";
@@ -141,7 +133,7 @@ private slots:
         put(*m_scratch / "large disk", "notes.txt", "mine");
         fs::create_directory_symlink(*m_scratch / "large disk", m_out);
         QCOMPARE(runShardscope(commandFor("reshape --dp 2", m_out)).status, 0);
-        QVERIFY(fs::is_symlink(m_out) && fs::exists(m_out / "notes.txt") && isFull(*m_scratch / "large disk"));
+        QVERIFY(fs::is_symlink(m_out) && fs::exists(m_out / "notes.txt") && passesVerify(*m_scratch / "large disk"));
     }
 
     void aDryRunNamesWhatWouldGo() {
@@ -199,7 +191,7 @@ private slots:
             if (!isEither(contentsOf(m_out))) {
                 ++between;
                 // A model's shards are whole without their index.
-                QVERIFY2(!isFull(m_out) || ask(DiffRequest{refOf(m_out), refOf(oldOne)}).identical ||
+                QVERIFY2(!passesVerify(m_out) || ask(DiffRequest{refOf(m_out), refOf(oldOne)}).identical ||
                              ask(DiffRequest{refOf(m_out), refOf(newOne)}).identical,
                          where.c_str());
             }
@@ -250,12 +242,12 @@ private slots:
         QCOMPARE(runShardscope(commandFor("reshape --dp 2", m_out)).status, 0);
         QCOMPARE(entriesOf(m_outputs).size(), 1U);
 
-        // It was alive after all, and goes on to write the rest.
+        // The writer was alive after all, and goes on to write the rest.
         put(slow.output(), ".metadata", "slow");
         VERIFY_CONTAINS(errorOf([&] { slow.publish(true, false); }), "took this one for dead");
         QCOMPARE(openCheckpoint(m_out).topology.dp, 2);
     }
 };
 
-QTEST_GUILESS_MAIN(TestReplacement)
+TEST_CLASS(TestReplacement)
 #include "test_replacement.moc"

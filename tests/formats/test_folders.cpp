@@ -1,4 +1,4 @@
-// Which checkpoint a path means, and the folders that the real Trainer saved around its shards.
+// These tests check which checkpoint a path means, and read the folders that the real Trainer saved around its shards.
 
 #include "tests/fixtures/testing.h"
 
@@ -202,5 +202,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestFolders)
+TEST_CLASS(TestFolders)
 #include "test_folders.moc"

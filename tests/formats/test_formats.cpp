@@ -1,5 +1,6 @@
-// The command line on checkpoints that real DeepSpeed and PyTorch wrote, against the values of their live optimizers.
+// The command line converts checkpoints that real frameworks wrote, and the values of their live optimizers judge it.
 
+#include "engine/support/error.h"
 #include "tests/fixtures/testing.h"
 
 #include <QProcess>
@@ -12,7 +13,7 @@ using namespace shardscope::testing;
 namespace {
 
 using Words = std::vector<std::string>;
-/// Type, shape and bytes, by name.
+/// Each name maps to the tensor's type, shape and bytes.
 using Tensors = std::map<std::string, std::string>;
 
 Tensors tensorsIn(const fs::path& path) {
@@ -60,7 +61,7 @@ Words wordsOf(const QString& text) {
     return words;
 }
 
-/// The text of `--names` for one group of all that the case trains.
+/// The result is the text of `--names` for one group of all that the case trains.
 std::string trainedNamesOf(const std::string& name) {
     constexpr std::string_view prefix = "optimizer.exp_avg.";
     Json::Array names;
@@ -86,10 +87,21 @@ class TestFormats : public QObject {
 
     fs::path at(const fs::path& name) const { return *m_scratch / name; }
 
+    Outcome merge(const fs::path& source, const Words& options) const {
+        return runShardscope(Words{"merge", source, at("merged.safetensors"), "--force", "--no-sync"} + options);
+    }
+
     Tensors merged(const fs::path& source, const Words& options = {"--optimizer"}) const {
-        const Outcome outcome =
-            runShardscope(Words{"merge", source, at("merged.safetensors"), "--force", "--no-sync"} + options);
-        return outcome.status == 0 ? tensorsIn(at("merged.safetensors")) : Tensors{{outcome.errors, ""}};
+        if (const Outcome outcome = merge(source, options); outcome.status != 0)
+            fail("the merge failed: {}", outcome.errors);
+        return tensorsIn(at("merged.safetensors"));
+    }
+
+    std::string mergeError(const fs::path& source, const Words& options = {"--optimizer"}) const {
+        const Outcome outcome = merge(source, options);
+        if (outcome.status != 1 && outcome.status != 2)
+            fail("the merge was not refused, but ended with status {}", outcome.status);
+        return outcome.errors;
     }
 
     static Outcome reshape(const fs::path& source, const fs::path& destination, const Words& options) {
@@ -142,8 +154,8 @@ private slots:
         std::erase_if(weights, [](const auto& entry) { return entry.first.starts_with("optimizer."); });
         QCOMPARE(differences(merged(source, {}), weights), "");
         VERIFY_CONTAINS(runShardscope({"inspect", source}).output, "optimizer.group.1.8");
-        VERIFY_CONTAINS(merged(source).begin()->first, "--allow-loss");
-        VERIFY_CONTAINS(merged(source, {"--names", R"({"groups": [["gain"], ["shift"]]})"}).begin()->first,
+        VERIFY_CONTAINS(mergeError(source), "--allow-loss");
+        VERIFY_CONTAINS(mergeError(source, {"--names", R"({"groups": [["gain"], ["shift"]]})"}),
                         "group 0 has 5 parameters");
 
         const Outcome sameStage = reshape(source, at("dp3"), {"--dp", "3"});
@@ -198,7 +210,7 @@ private slots:
         QVERIFY(half.at("embed.weight").starts_with("BF16[37,12]"));
         QCOMPARE(half.at("seen"), expectedOf("zero3-bf16-dp3").at("seen"));
         VERIFY_CONTAINS(runShardscope({"merge", source, at("model.gguf")}).errors, "no .gguf file");
-        VERIFY_CONTAINS(merged(source, {"--dtype", "int8"}).begin()->first, "--dtype takes");
+        VERIFY_CONTAINS(mergeError(source, {"--dtype", "int8"}), "--dtype takes");
 
         for (const std::string output : {"model.pt", "folder"}) {
             const Outcome outcome = runShardscope(Words{"merge", source, at(output), "--optimizer"} +
@@ -290,7 +302,7 @@ private slots:
         const fs::path source =
             m_scratch->copy(checkpointCase("zero2-fp16-dp4") / "global_step3/mp_rank_00_model_states.pt",
                             "tag/mp_rank_00_model_states.pt");
-        VERIFY_CONTAINS(merged(source, {}).begin()->first, "optimizer state are missing");
+        VERIFY_CONTAINS(mergeError(source, {}), "optimizer state are missing");
         const Tensors weights = merged(source, {"--allow-loss", "--dtype", "fp16"});
         QCOMPARE(differences(weights, merged(checkpointCase("zero2-fp16-dp4"), {"--dtype", "fp16"})), "");
     }
@@ -316,7 +328,7 @@ private slots:
         QCOMPARE(reply["producer"].string(), "DeepSpeed 0.19.6");
         QCOMPARE(reply["topology"]["dp"].integer(), 4);
         QCOMPARE(reply["loss_scale"].number(), 16.0);
-        // Groups of 1,644 and 123 elements, padded to 1,648 and 128: in the master and both moments, and in fp16.
+        // Groups of 1,644 and 123 elements are padded to 1,648 and 128, in the master, in both moments and in fp16.
         VERIFY_CONTAINS(toText(reply["bytes_by_role"]), R"({"role":"master","bytes":7068})");
         QCOMPARE(reply["padding_bytes"].integer(), 9 * 12);
         QVERIFY(reply["unused_bytes"].integer() >= 9 * 2);
@@ -334,7 +346,7 @@ private slots:
         QCOMPARE(reshape(at("dp256"), at("dp128"), {"--dp", "128", "--zero-stage", "3"}).status, 0);
         QCOMPARE(differences(merged(at("dp128")), expectedOf("zero2-bf16-dp3")), "");
 
-        // 104 model-parallel ranks, each with one row of the vocabulary.
+        // Each of 104 model-parallel ranks gets one row of the vocabulary.
         const Words rules{"--rules", R"({"rules": [{"pattern": "embed.weight", "split": 0, "vocabulary": true},
                                                    {"pattern": ".*", "split": "replicated"}], "vocabulary_size": 37})"};
         VERIFY_CONTAINS(
@@ -361,20 +373,19 @@ private slots:
         QCOMPARE(differences(merged(at("out")), expectedOf("zero2-bf16-dp3")), "");
     }
 
+    /// tests/interop/test_public_files.py compares their values with those that PyTorch reads.
     void publicFilesOpen() {
-        if (!fs::exists(publicPath("ckpt_mnist.pt")))
-            QSKIP("other people's files are not here");
+        if (publicPath("ckpt_mnist.pt").empty())
+            QSKIP("SHARDSCOPE_PUBLIC_DATA is not set");
         std::vector paths{publicPath("ckpt_mnist.pt"), publicPath("megatron-dcp-tp2"),
                           publicPath("safetensors-sharded")};
         for (const char* folder : {"torch-optimizers", "torch-single-tensors"})
             paths.insert(paths.end(), fs::directory_iterator(publicPath(folder)), {});
         for (const fs::path& path : paths) {
-            const Outcome outcome = runShardscope({"inspect", path, "--json"});
-            QVERIFY2(outcome.status == 0 && outcome.json()["tensor_count"].integer() > 0,
-                     (path.string() + outcome.errors).c_str());
+            const Outcome outcome = runShardscope({"verify", path, "--deep"});
+            QVERIFY2(outcome.status == 0, (path.string() + outcome.output + outcome.errors).c_str());
         }
-        VERIFY_CONTAINS(merged(publicPath("lfs-pointers")).begin()->first,
-                        "bert_toy_lamb.ZeRO.3.3.ort.pt is a Git LFS pointer");
+        VERIFY_CONTAINS(mergeError(publicPath("lfs-pointers")), "bert_toy_lamb.ZeRO.3.3.ort.pt is a Git LFS pointer");
     }
 
     void theCommandLineLinksNoHeavyLibrary() {
@@ -388,5 +399,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestFormats)
+TEST_CLASS(TestFormats)
 #include "test_formats.moc"

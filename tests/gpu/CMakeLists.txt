@@ -2,7 +2,7 @@ if(SHARDSCOPE_TESTS)
   shardscope_library(shardscope_simulated_gpu SOURCES simulated_gpu.cpp)
   target_compile_options(shardscope_simulated_gpu PRIVATE
     -O0 -ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error)
-  shardscope_tests(test_without_gpu.cpp
+  shardscope_tests(gpu
     LIBRARIES shardscope_device_collectives shardscope_memory_advice shardscope_pass_cases shardscope_simulated_gpu
     PROGRAMS shardscope-worker)
 else()

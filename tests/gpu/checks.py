@@ -264,7 +264,7 @@ def resumes_exactly(ranks, backend, settings, machine):
 
 
 def out_of_memory_is_explained(machine):
-    # A terabyte of logits.
+    # The logits would take a terabyte.
     settings = ["model.vocab_size=1000000", "train_batch_size=3200"]
     result = machine.train(machine.folder(), 1, "nccl", settings, allowed=(1,))
     said = result.stdout + result.stderr

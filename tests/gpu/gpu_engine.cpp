@@ -1,4 +1,4 @@
-// What only the inside of a rank shows, under mpirun, for tests/gpu/run. BACKEND is nccl or mpi.
+// This program checks what only the inside of a rank shows, under mpirun, for tests/gpu/run. BACKEND is nccl or mpi.
 //
 //   gpu_engine BACKEND collectives   compares every collective on the GPU with the same one on the host
 //   gpu_engine BACKEND waits         prints how often libtorch made the host wait in one step of each optimizer
@@ -18,7 +18,7 @@ using namespace shardscope::training;
 
 namespace {
 
-/// Small whole numbers, whose sums are exact in every type.
+/// The values are small integers, whose sums are exact in every type.
 Collective example(const Communicator& group, CollectiveKind kind, bool even, at::TensorOptions options) {
     const auto countOf = [&](Index from, Index to) {
         return even ? 70'000 : (to + (kind == CollectiveKind::AllToAll ? 2 * from : 0)) % 3 * 33'333;

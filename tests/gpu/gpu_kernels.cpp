@@ -1,4 +1,4 @@
-// The CUDA kernels by themselves, for tests/gpu/run.
+// This program runs the CUDA kernels by themselves, for tests/gpu/run.
 //
 //   gpu_kernels compare COUNT...   against the scalar reference: ragged, misaligned and non-finite
 //   gpu_kernels bounds COUNT...    with an exact allocation for each buffer, for compute-sanitizer to judge
@@ -78,7 +78,7 @@ std::size_t periodBytes(int buffer) {
     return buffer >= FirstMessage ? period / 8 : buffer == Mask ? period : buffer >= Gradient ? 2 * period : 4 * period;
 }
 
-/// Where the buffers of some periods lie in one block, which starts with two sums and the squares to compress by.
+/// The buffers of some periods lie in one block, which starts with two sums and the squares to compress by.
 struct Layout {
     std::int64_t periods = 0;
 
@@ -93,7 +93,7 @@ struct Layout {
 
 struct NamedPass {
     const char* name;
-    /// Read and written.
+    /// This counts the bytes that are read and those that are written.
     double bytesPerElement;
     Pass pass;
 };
@@ -173,7 +173,7 @@ void repeatInto(std::byte* memory, Layout layout, const Bytes& one) {
     }
 }
 
-/// Whether the buffers fit.
+/// The result tells whether the buffers fit.
 bool compareLarge(const Gpu& gpu, std::int64_t count) {
     const Layout layout{(count / period + 3) | 1};
     std::size_t available = 0;
@@ -212,7 +212,7 @@ bool compareLarge(const Gpu& gpu, std::int64_t count) {
     return true;
 }
 
-/// The median of eleven runs, after a first one.
+/// The result is the median of eleven runs, after a first one.
 double secondsOf(const std::function<void()>& enqueue) {
     std::vector<cudaEvent_t> marks(12);
     for (cudaEvent_t& mark : marks) {

@@ -14,7 +14,7 @@ using namespace kernels;
 struct Grid {
     unsigned thread = 0;
     unsigned threads = 0;
-    /// Of the running warp, and how many of them the running thread has passed.
+    /// These are the ballots of the running warp, and how many of them the running thread has passed.
     std::vector<unsigned>* ballots = nullptr;
     std::size_t passed = 0;
 } grid;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Runs the CUDA kernels' own per-thread code on the CPU, one thread after another. It traps on a misaligned vector.
+// The CUDA kernels' own per-thread code runs here on the CPU, one thread after another. A misaligned vector traps.
 
 #include "kernels/optimizer.h"
 
@@ -10,12 +10,12 @@
 
 namespace shardscope::testing {
 
-/// A PassRunner for a grid of that many warps. Throws if the lanes of a warp would part before a ballot.
-/// Returns whether the pass went by vectors.
+/// This PassRunner has a grid of that many warps, and throws if the lanes of a warp would part before a ballot.
+/// The result tells whether the pass went by vectors.
 bool runOnSimulatedGpu(unsigned warps, std::vector<std::byte>& block,
                        const std::function<kernels::Pass(std::byte*)>& passOn);
 
-/// One thread's share of a pass without ballots.
+/// This runs one thread's part of a pass without ballots.
 void runSimulatedThread(unsigned thread, unsigned threads, const kernels::Pass& pass);
 
 } // namespace shardscope::testing

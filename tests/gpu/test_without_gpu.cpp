@@ -1,4 +1,4 @@
-// All of the GPU back end that a CPU can run. tests/gpu/run checks the rest.
+// These tests cover all of the GPU back end that a CPU can run. tests/gpu/run checks the rest.
 
 #include "app/worker/out_of_memory.h"
 #include "engine/support/process.h"
@@ -29,7 +29,7 @@ Index total(std::span<const Index> counts) {
     return std::accumulate(counts.begin(), counts.end(), Index{0});
 }
 
-/// One rank's side of a collective.
+/// This is one rank's side of a collective.
 struct Rank {
     CollectiveShape shape(CollectiveKind kind, int rank) const {
         return {kind, rank, std::ssize(buffer), counts, outputCounts};
@@ -67,7 +67,7 @@ Values partOf(const Values& buffer, const Values& counts, int part) {
     return {begin, begin + counts[part]};
 }
 
-/// What the collective means for one rank, from its definition.
+/// The collective's definition gives this result for one rank.
 Values wantedOf(CollectiveKind kind, const Ranks& ranks, int rank) {
     Values result;
     if (kind == CollectiveKind::AllGather || kind == CollectiveKind::AllToAll) {
@@ -96,7 +96,7 @@ void require(bool holds, const char* rule) {
         fail("{}", rule);
 }
 
-/// As nccl.h describes the collectives. Every access is checked against the buffer's end.
+/// The collectives behave as nccl.h describes them. Every access is checked against the buffer's end.
 void playCollective(Ranks& ranks, const Calls& calls, std::size_t at) {
     const Ranks before = ranks;
     const int size = static_cast<int>(ranks.size());
@@ -153,7 +153,7 @@ void forEachJob(const std::function<void(CollectiveKind, const Ranks&, bool even
             check(kind, randomRanks(kind, 2 + round % 7, round % 3 == 0, random), round % 3 == 0);
 }
 
-/// A library that records what its monitor does to it.
+/// This stand-in for a library records what its monitor does to it.
 struct Watched {
     explicit Watched(DeviceMonitor::Seconds timeout, DeviceMonitor::Seconds grace = 1h)
         : monitor({[this] { require(!broken, "the link broke"); }, [this] { aborted = true; },
@@ -218,7 +218,7 @@ private slots:
         QVERIFY(values != MAP_FAILED && message != MAP_FAILED);
         ::madvise(values, 4 * count, MADV_NOHUGEPAGE);
         *reinterpret_cast<float*>(message) = 3;
-        // The first thread's, in two whole tiles and in the rest.
+        // These elements are the first thread's, in two full tiles and in the rest.
         const Index marked[] = {Index{1} << 31, Index{1} << 32, (Index{1} << 32) + 256};
         for (const Index element : marked)
             message[kernels::scaleBytes + element / 8] = 0x80;
@@ -347,5 +347,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestWithoutGpu)
+TEST_CLASS(TestWithoutGpu)
 #include "test_without_gpu.moc"

@@ -1,6 +1,6 @@
 #pragma once
 
-// Inputs for every pass of kernels/optimizer.h, in one block of memory that can be copied to any device.
+// The inputs for every pass of kernels/optimizer.h lie in one block of memory that can be copied to any device.
 
 #include "kernels/optimizer.h"
 
@@ -13,7 +13,7 @@ namespace shardscope::testing {
 
 struct PassCase {
     std::int64_t count = 0;
-    /// In elements, past a 64-byte boundary.
+    /// This counts the elements past a 64-byte boundary.
     int misalignment = 0;
     kernels::FloatType type = kernels::FloatType::F32;
     bool nonFinite = false;
@@ -21,11 +21,11 @@ struct PassCase {
 
 std::vector<PassCase> passCases(const std::vector<std::int64_t>& counts);
 
-/// Runs `passOn(address of the block)` on a copy of `block` wherever it likes, and puts the result back.
+/// A runner calls `passOn(address of the block)` on a copy of `block` wherever it likes, and puts the result back.
 using PassRunner =
     std::function<void(std::vector<std::byte>& block, const std::function<kernels::Pass(std::byte*)>& passOn)>;
 
-/// How the runner's results differ from the scalar reference's, over all passes; empty if they do not.
+/// The text says how the runner's results differ from the scalar reference's in any pass, and is empty if they agree.
 /// Every byte of the block is compared, so a write past either end of a buffer counts.
 std::string differenceFromScalar(const PassCase& test, const PassRunner& runner);
 

@@ -57,5 +57,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestOptimizerKernels)
+TEST_CLASS(TestOptimizerKernels)
 #include "test_optimizer_kernels.moc"

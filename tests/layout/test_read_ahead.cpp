@@ -104,5 +104,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestReadAhead)
+TEST_CLASS(TestReadAhead)
 #include "test_read_ahead.moc"

@@ -1,11 +1,13 @@
-shardscope_tests(test_self_description.cpp PROGRAMS programs)
-
+set(installing test_clone test_packages test_portable)
 if(SHARDSCOPE_GUI AND SHARDSCOPE_TRAINING)
-  shardscope_tests(test_clone.cpp test_packages.cpp test_portable.cpp PROGRAMS programs LABELS cluster)
+  shardscope_tests(packaging PROGRAMS programs)
+  set_tests_properties(${installing} PROPERTIES LABELS cluster COST 50)
   # The clone is built as this folder was, so that ccache has all of it.
   set(preset $<IF:$<BOOL:${SHARDSCOPE_WERROR}>,strict,default>)
-  set_property(TEST test_clone test_packages test_portable APPEND PROPERTY
+  set_property(TEST ${installing} APPEND PROPERTY
     ENVIRONMENT SHARDSCOPE_PRESET=${preset} SHARDSCOPE_TORCH_PYTHON=${SHARDSCOPE_TORCH_PYTHON})
   # This is long enough for a clone whose sources differ from the working tree's, and so are compiled.
   set_tests_properties(test_clone PROPERTIES TIMEOUT 2400)
+else()
+  shardscope_tests(packaging EXCEPT ${installing} PROGRAMS programs)
 endif()

@@ -1,4 +1,4 @@
-// Builds and installs a clone of the last commit, as a user would, and runs what was installed once the clone is gone.
+// This test installs a clone of the last commit, as a user would, and runs the result once the clone is gone.
 
 #include "tests/fixtures/shell_steps.h"
 
@@ -43,5 +43,5 @@ private slots:
     }
 };
 
-MAIN_WITH_OWN_MOUNTS(TestClone)
+TEST_CLASS_WITH(TestClone, runWithOwnMounts<TestClone>)
 #include "test_clone.moc"

@@ -1,4 +1,4 @@
-// Makes the packages and installs them with dpkg, on overlays of the system's folders that end with the test. The
+// This test makes the packages and installs them with dpkg, on overlays of the system's folders that end with it. The
 // checkout, the build folder and the PyTorch that they were built with are hidden meanwhile.
 
 #include "engine/support/text.h"
@@ -36,7 +36,7 @@ class TestPackages : public QObject {
                      {packages});
     }
 
-    /// A Python environment that has the packages in `packages`.
+    /// The new Python environment has the packages in `packages`.
     static void makeEnvironment(const fs::path& folder, const fs::path& packages) {
         outputOf(
             R"(python3 -m venv --without-pip "$1"; site=$(echo "$1"/lib/*/site-packages); rmdir "$site"; ln -s "$2" "$site")",
@@ -205,5 +205,5 @@ private slots:
     }
 };
 
-MAIN_WITH_OWN_MOUNTS(TestPackages)
+TEST_CLASS_WITH(TestPackages, runWithOwnMounts<TestPackages>)
 #include "test_packages.moc"

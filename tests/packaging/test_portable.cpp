@@ -1,4 +1,4 @@
-// The portable copy, run by an ordinary user on a system that has BusyBox and not even a C library.
+// An ordinary user runs the portable copy on a system that has BusyBox and not even a C library.
 
 #include "tests/fixtures/shell_steps.h"
 
@@ -62,5 +62,5 @@ private slots:
     }
 };
 
-MAIN_WITH_OWN_MOUNTS(TestPortable)
+TEST_CLASS_WITH(TestPortable, runWithOwnMounts<TestPortable>)
 #include "test_portable.moc"

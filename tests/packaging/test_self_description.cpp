@@ -1,4 +1,4 @@
-// What the program says of itself: its version, its man page and its completions.
+// These tests check what the program says of itself: its version, its man page and its completions.
 
 #include "engine/support/text.h"
 #include "tests/fixtures/shell_steps.h"
@@ -10,7 +10,7 @@ using namespace shardscope::testing;
 
 namespace {
 
-/// What bash would offer for the last word.
+/// The result is what bash would offer for the last word.
 std::string completionsOf(std::vector<std::string> words) {
     words.insert(words.begin(), programPath());
     return outputOf(R"(source <("$1" completion bash)
@@ -94,5 +94,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestSelfDescription)
+TEST_CLASS(TestSelfDescription)
 #include "test_self_description.moc"

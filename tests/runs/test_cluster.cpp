@@ -1,5 +1,5 @@
-// Training and converting across hosts and under Slurm. It needs root: it moves into namespaces of its own, makes a
-// second host there, and starts Slurm's daemons, so nothing that it does can be reached from outside.
+// These tests train and convert across hosts and under Slurm. They need root to enter namespaces of their own, make a
+// second host there and start Slurm's daemons, so nothing that they do can be reached from outside.
 
 #include "engine/runs/folder/rank_reporter.h"
 #include "engine/support/text.h"
@@ -124,7 +124,7 @@ private slots:
                              "ip address add 10.77.0.1/24 dev wire; ip link set wire up",
                              pid)});
         onSecondHost("hostname node-b; ip link set lo up; ip address add 10.77.0.2/24 dev wire; ip link set wire up");
-        // In place of ssh.
+        // This script stands in for ssh.
         const std::string agent =
             systemFile("agent", fmt::format("#!/bin/sh\nshift\nexec nsenter -t {} -n -u -m sh -c \"$*\"\n", pid));
         fs::permissions(agent, fs::perms::owner_all);
@@ -243,13 +243,13 @@ private slots:
         const std::string job =
             train({"--slurm", "--ranks", "2", "--set", "steps=1e6", "--detach", "--json"}).json()["slurm_job"].string();
         const Index before = statusInAttempt(1)["step"].integer();
-        // What the script's --signal line has Slurm do as the limit nears.
+        // The script's --signal line has Slurm do this as the limit nears.
         execute({"scancel", "--batch", "--signal=USR1", job});
         QCOMPARE(statusInAttempt(2)["slurm_job"].string(), job);
         const Index resumed = RunFolder(m_run).lastAttempt().resumeStep;
         QVERIFY(resumed >= before);
 
-        // Without a warning, as when another job takes the node.
+        // This comes without a warning, as when another Slurm job takes the node.
         execute({"scontrol", "requeue", job});
         QVERIFY(waitFor([&] { return statusOfRun(m_run)["attempt"] == 3; }));
         QCOMPARE(statusInAttempt(3)["state"].string(), "running");
@@ -259,14 +259,13 @@ private slots:
     }
 };
 
-int main(int argc, char** argv) {
+static int runInOwnNetwork(int argc, char** argv) {
     if (::unshare(CLONE_NEWNET | CLONE_NEWUTS | CLONE_NEWNS) != 0) {
         fmt::print("skipped: cannot make namespaces, which needs root: {}\n", std::strerror(errno));
         return 77;
     }
-    const QCoreApplication application(argc, argv);
-    TestCluster test;
-    return QTest::qExec(&test, argc, argv);
+    return runTests<TestCluster>(argc, argv);
 }
 
+TEST_CLASS_WITH(TestCluster, runInOwnNetwork)
 #include "test_cluster.moc"

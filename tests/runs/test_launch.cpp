@@ -1,4 +1,4 @@
-// The commands, with real ranks.
+// These tests run the training commands with real ranks.
 
 #include "engine/runs/folder/rank_reporter.h"
 #include "engine/runs/watch/run_report.h"
@@ -30,7 +30,7 @@ class TestLaunch : public QObject {
         return runShardscope(words);
     }
 
-    /// In the background, on two ranks, for longer than any test.
+    /// The run trains in the background, on two ranks, for longer than any test.
     ChildProcess trainAtLength(const std::string& assignment = "seed=0") const {
         return ChildProcess({.arguments = {programPath(), "train", m_config, "--out", m_run, "--ranks", "2", "--set",
                                            "steps=1e6", "--set", assignment},
@@ -175,7 +175,9 @@ private slots:
     void refusesBeforeItWritesAnything() {
         const auto refusalOf = [&](const std::vector<std::string>& words) {
             const Outcome outcome = train(words);
-            return outcome.status == 2 && !fs::exists(m_run) ? outcome.errors : "not refused: " + outcome.errors;
+            if (outcome.status != 2 || fs::exists(m_run))
+                fail("the run was not refused before it began: {}", outcome.errors);
+            return outcome.errors;
         };
         VERIFY_CONTAINS(refusalOf({"--set", "optimizer.type=OneBitAdam"}), "Use stage 0, or stage 1 with OneBitAdam");
         VERIFY_CONTAINS(refusalOf({"--set", "data.train=absent.txt"}), "data.train: cannot open");
@@ -256,5 +258,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestLaunch)
+TEST_CLASS(TestLaunch)
 #include "test_launch.moc"

@@ -1,4 +1,4 @@
-// All that happens before launch: configs, their checks, and the predictions.
+// These tests cover all that happens before launch: configs, their checks, and the predictions.
 
 #include "engine/runs/config/config_document.h"
 #include "engine/runs/config/config_reader.h"
@@ -54,8 +54,8 @@ private slots:
     }
 
     void loadsPublicConfigs() {
-        if (!fs::exists(publicPath("configs")))
-            QSKIP("the public files are absent");
+        if (publicPath("configs").empty())
+            QSKIP("SHARDSCOPE_PUBLIC_DATA is not set");
         int count = 0;
         for (const fs::directory_entry& entry : fs::directory_iterator(publicPath("configs"))) {
             std::vector<Finding> findings;
@@ -217,7 +217,8 @@ private slots:
         QCOMPARE(moveConfigText(text, "/from", "/to"), R"({"data": {"train": "/from/a.txt", "validation": "/b.txt"}})");
     }
 
-    /// GPT-2's 124,439,808 parameters at 2 + 2 + 12 bytes, and traffic of 2, 2, 2 and at most 3 times the model.
+    /// GPT-2's 124,439,808 parameters take 2 + 2 + 12 bytes each, and the traffic is 2, 2, 2 and at most 3 times the
+    /// model.
     void predictsZerosFormulas() {
         constexpr double parameters = 124'439'808;
         const std::array memory{16.0, 4 + 12.0 / 8, 2 + 14.0 / 8, 16.0 / 8};
@@ -307,5 +308,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestRunConfig)
+TEST_CLASS(TestRunConfig)
 #include "test_run_config.moc"

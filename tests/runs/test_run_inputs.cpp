@@ -1,4 +1,4 @@
-// What a run reads besides its config: data files, and a model's config.json and weights.
+// These tests cover what a run reads besides its config: data files, and a model's config.json and weights.
 
 #include "engine/containers/safetensors_file.h"
 #include "engine/runs/config/config_reader.h"
@@ -22,7 +22,7 @@ constexpr auto tinyLlama = R"("model_type": "llama", "num_hidden_layers": 1, "hi
     "num_attention_heads": 2, "max_position_embeddings": 64, "vocab_size": 256)";
 constexpr auto llama3 = R"("rope_type": "llama3", "factor": 4, "low_freq_factor": 1, "high_freq_factor": 4)";
 
-/// A run's config whose model is a folder with these keys in its config.json.
+/// The run's model is a folder with these keys in its config.json.
 CheckedConfig onFolder(const Scratch& folder, const std::string& keys, Words assignments = {}) {
     replaceFile(folder / "config.json", "{" + keys + "}");
     assignments.insert(assignments.begin(), "model=" + folder.path().string());
@@ -45,7 +45,7 @@ std::string repeated(std::string_view part, int times) {
     return join(Words(times, std::string(part)), "");
 }
 
-/// The model's parameters as zeros, and more tensors of the embedding's shape with one value each.
+/// The file gets the model's parameters as zeros, and more tensors of the embedding's shape with one value each.
 void writeWeights(const Scratch& folder, const RunConfig& config, const std::map<std::string, float>& more) {
     std::vector<SafetensorsEntry> entries;
     std::vector<float> values;
@@ -251,5 +251,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestRunInputs)
+TEST_CLASS(TestRunInputs)
 #include "test_run_inputs.moc"

@@ -1,4 +1,4 @@
-// Reading runs: events, histories, status, the watchdog, and other trainers' folders.
+// These tests read runs: events, histories, status, the watchdog, and other trainers' folders.
 
 #include "engine/formats/open.h"
 #include "engine/runs/watch/compression.h"
@@ -32,7 +32,7 @@ std::string logOf(const RunReport& report) {
     return text;
 }
 
-/// Lets `seconds` pass, in which the ranks of `beating` live but none progresses.
+/// The given seconds pass, in which the ranks of `beating` live but none progresses.
 std::optional<RunOutcome> idle(Watchdog& watchdog, Heartbeats& heartbeats, int seconds,
                                const std::vector<std::size_t>& beating) {
     for (int second = 0; second < seconds; ++second) {
@@ -254,14 +254,14 @@ private slots:
         QCOMPARE(report.absence, "");
         QCOMPARE(report.map.columns, std::vector<Index>{0});
         QCOMPARE(report.map.values.size(), report.map.rows.size());
-        QVERIFY(std::abs(*report.ranks.at(0).worker / 0.88913919 - 1) < 1e-5); // By PyTorch.
+        QVERIFY(std::abs(*report.ranks.at(0).worker / 0.88913919 - 1) < 1e-5); // PyTorch gave this.
         VERIFY_CONTAINS(compressionOf(openCheckpoint(checkpointCase("zero2-fp16-dp4")), {}, task).absence,
                         "no compression errors");
     }
 
     void readsMegatronsTensorBoardFile() {
-        if (!fs::exists(publicPath("events")))
-            QSKIP("the public files are absent");
+        if (publicPath("events").empty())
+            QSKIP("SHARDSCOPE_PUBLIC_DATA is not set");
         const RunReport report = reportOn(publicPath("events"));
         QVERIFY(report.status.foreign);
         QCOMPARE(curveOf(report.curves, "loss").steps.size(), 100U);
@@ -318,5 +318,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestRunWatch)
+TEST_CLASS(TestRunWatch)
 #include "test_run_watch.moc"

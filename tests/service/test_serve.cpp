@@ -35,7 +35,7 @@ std::vector<Frame> framesIn(std::string_view text) {
     return frames;
 }
 
-/// What a real `serve` says to this input, which then ends; by id.
+/// A real `serve` gets this input, which then ends. Its answers are returned by id.
 std::vector<Frame> converse(const std::string& input) {
     QProcess process;
     process.setWorkingDirectory(dataPath("").c_str());
@@ -48,7 +48,7 @@ std::vector<Frame> converse(const std::string& input) {
     return frames;
 }
 
-/// Through a `serve` that is gone by the time that this returns.
+/// The request goes through a `serve` that is gone by the time that this returns.
 JobStatus startJob(const Conversion& conversion) {
     return fromJson<JobStatus>(
         converse(encodeFrame({FrameType::Request, 1, "start_job", toJson(StartJobRequest{conversion})})).at(1).body);
@@ -324,5 +324,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestServe)
+TEST_CLASS(TestServe)
 #include "test_serve.moc"

@@ -77,7 +77,7 @@ private slots:
         std::signal(SIGIO, SIG_IGN);
         if (::fcntl(holder.descriptor(), F_SETLEASE, F_WRLCK) != 0)
             QSKIP("this file system grants no leases");
-        // As a file server does: it gives the lease up a little after it is asked to.
+        // Like a file server, this thread gives the lease up a little after it is asked to.
         const std::jthread server([&](const std::stop_token& stop) {
             while (::fcntl(holder.descriptor(), F_GETLEASE) == F_WRLCK && !stop.stop_requested())
                 std::this_thread::sleep_for(std::chrono::milliseconds(20));
@@ -87,11 +87,27 @@ private slots:
     }
 
     void parallelWorkStopsAtTheFirstError() {
+        constexpr Index items = 2000;
+        for (const int workers : {1, 4}) {
+            std::atomic<Index> started = 0;
+            const auto work = [&](Index item, int) {
+                ++started;
+                if (item == 5)
+                    fail("item 5 failed");
+                std::this_thread::sleep_for(std::chrono::milliseconds(5));
+            };
+            QCOMPARE(errorOf([&] { parallelFor(items, work, workers); }), "item 5 failed"s);
+            QVERIFY2(workers == 1 ? started == 6 : started < items / 2, std::to_string(started).c_str());
+        }
+    }
+
+    void aCancelledTaskStopsAtItsNextStep() {
         Task task;
+        task.advance(1);
         task.cancel();
-        QCOMPARE(errorOf([&] { parallelFor(1000, [&](Index, int) { task.advance(1); }); }), "cancelled"s);
+        QCOMPARE(errorOf([&] { task.advance(1); }), "cancelled"s);
     }
 };
 
-QTEST_GUILESS_MAIN(TestSupport)
+TEST_CLASS(TestSupport)
 #include "test_support.moc"

@@ -10,7 +10,7 @@ namespace shardscope::testing {
 
 using SavedValues = std::map<std::string, std::vector<float>>;
 
-/// Of a whole checkpoint or one safetensors file, by "NAME" for weights and "ROLE:NAME" for the rest.
+/// The path is a checkpoint or a safetensors file. The keys are "NAME" for weights and "ROLE:NAME" for the rest.
 inline SavedValues savedValues(const fs::path& path) {
     const Layout layout = openCheckpoint(path);
     requireWhole(layout);
@@ -29,7 +29,7 @@ inline SavedValues savedValues(const fs::path& path) {
     return values;
 }
 
-/// The largest difference; infinite if the two hold different tensors, or a NaN.
+/// The distance is the largest difference, or infinite if the two hold different tensors or a NaN.
 inline double distance(const SavedValues& a, const SavedValues& b) {
     double largest = a.size() == b.size() && !a.empty() ? 0 : INFINITY;
     for (const auto& [name, values] : a) {

@@ -14,7 +14,7 @@ using namespace std::chrono_literals;
 
 namespace {
 
-/// What the program printed. Throws if it failed.
+/// This returns what the program printed, and throws if it failed.
 std::string onRanks(int ranks, const fs::path& program, const std::vector<std::string>& arguments) {
     ProcessOptions options{.arguments = {"mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np",
                                          std::to_string(ranks), programPath().parent_path() / ".." / program},
@@ -30,7 +30,7 @@ std::string onRanks(int ranks, const fs::path& program, const std::vector<std::s
     return output.text;
 }
 
-/// The probe's lines of "label number".
+/// The probe prints lines of the form "label number".
 std::map<std::string, double> probe(int ranks, std::vector<std::string> arguments) {
     arguments.insert(arguments.begin(), "cpu");
     std::map<std::string, double> figures;
@@ -40,7 +40,7 @@ std::map<std::string, double> probe(int ranks, std::vector<std::string> argument
     return figures;
 }
 
-/// What the compressed average still lacks: the workers' mean error plus the servers'.
+/// The compressed average still lacks the workers' mean error plus the servers' error.
 SavedValues owedToTheMean(const fs::path& tagFolder, int ranks) {
     SavedValues owed;
     for (const auto& [name, size] : std::map<std::string, std::size_t>{{"single", 1}, {"matrix", 77}, {"rare", 9}}) {
@@ -195,5 +195,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestTrainingLibrary)
+TEST_CLASS(TestTrainingLibrary)
 #include "test_training_library.moc"

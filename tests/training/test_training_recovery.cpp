@@ -1,4 +1,4 @@
-// How runs end when their numbers do, what they keep, and what they resume from.
+// These tests check how runs end when they diverge, what they keep, and what they resume from.
 
 #include "tests/training/tiny_run.h"
 
@@ -13,7 +13,7 @@ Settings explodingAtStepThree(const char* rate) {
             std::string("optimizer.params.lr=") + rate, "save_interval=1", "keep_checkpoints=1"};
 }
 
-/// Overwrites the first stored element of one tensor's role.
+/// The NaN overwrites the first stored element of one tensor's role.
 void plantNan(const fs::path& checkpoint, std::string_view name, std::string_view role) {
     const Layout layout = openCheckpoint(checkpoint);
     const Content& content = *layout.find(name)->find(role);
@@ -93,7 +93,7 @@ private slots:
         QCOMPARE(firstSteps(), std::vector<Index>(3, 4));
         VERIFY_CONTAINS(other.attempt(1, {"--resume", run.checkpoint(8)}).errors, "has diverged");
 
-        // It dies before it saves, so it still goes on from the checkpoint that it was given.
+        // The run dies before it saves, so it still goes on from the checkpoint that it was given.
         QCOMPARE(other.attempt(1, {"--resume", saves, "--set", "optimizer.params.lr=1e30"}).status, 1);
         QCOMPARE(firstStepOf(other, {"--resume"}), 4);
     }
@@ -141,5 +141,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestTrainingRecovery)
+TEST_CLASS(TestTrainingRecovery)
 #include "test_training_recovery.moc"

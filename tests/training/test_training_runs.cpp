@@ -1,4 +1,4 @@
-// Whole runs of tiny models through `shardscope train`. tests/interop/test_training.py compares them with PyTorch.
+// These tests train tiny models through `shardscope train`. tests/interop/test_training.py compares with PyTorch.
 
 #include "engine/runs/folder/rank_reporter.h"
 #include "tests/training/tiny_run.h"
@@ -49,7 +49,8 @@ private slots:
         QVERIFY(near(memory.optimizer, 2 * share(1), 0.01));
         QVERIFY(near(memory.gradients, share(2), 0.01));
         QVERIFY(near(memory.weights, share(3), 0.01));
-        // Passes around the ring in a step of two micro-batches. Stage 3 gathers most blocks twice for each.
+        // This counts passes around the ring in a step of two micro-batches. Stage 3 gathers most blocks twice for
+        // each.
         const double passes = static_cast<double>(run.events<StepEvent>(1).back().bytesSent) / 12 / (whole * 2 / 3);
         QVERIFY2(zeroStage == 3 ? passes > 3 && passes < 6 : near(passes, zeroStage == 2 ? 3 : 2, 0.01),
                  std::to_string(passes).c_str());
@@ -92,7 +93,7 @@ private slots:
     }
 
     void theUpdateWaitsForASavesCopy() {
-        // Many weights and hardly any work on them, so that the passes are quicker than the copy.
+        // The model has many weights and hardly any work on them, so that the passes are quicker than the copy.
         const Settings idle{"model.n_positions=200000", "model.n_layer=1",
                             "bf16.enabled=true",        "steps=5",
                             "train_batch_size=1",       "gradient_accumulation_steps=1"};
@@ -165,8 +166,8 @@ private slots:
         };
         QCOMPARE(freeze.step, 4);
         QVERIFY(masked("transformer.wte.weight") >= 2 * 18);
-        QCOMPARE(masked("transformer.wpe.weight"), 4 * 18);        // positions beyond the sequence
-        QVERIFY(masked("transformer.h.0.attn.c_attn.bias") >= 18); // the keys'
+        QCOMPARE(masked("transformer.wpe.weight"), 4 * 18);        // These positions lie past the sequence.
+        QVERIFY(masked("transformer.h.0.attn.c_attn.bias") >= 18); // The keys' bias has no gradient.
 
         const std::vector<StepEvent> steps = run.events<StepEvent>();
         QVERIFY(!steps[3].compressed && steps[4].compressed);
@@ -251,5 +252,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestTrainingRuns)
+TEST_CLASS(TestTrainingRuns)
 #include "test_training_runs.moc"

@@ -30,7 +30,7 @@ inline Settings stage(int number) {
     return {fmt::format("zero_optimization.stage={}", number)};
 }
 
-/// A run in a folder of its own.
+/// Each run has a temporary folder of its own.
 class Run {
 public:
     explicit Run(Settings settings) : m_settings(std::move(settings)) {
@@ -58,7 +58,7 @@ public:
     fs::path checkpoint(int step) const { return folder().checkpoints() / fmt::format("global_step{}", step); }
     SavedValues end() const { return savedValues(folder().checkpoints()); }
 
-    /// Of all attempts.
+    /// The events come from all attempts.
     template <class Body>
     std::vector<Body> events(int rank = 0) const {
         std::vector<Body> found;
@@ -77,7 +77,7 @@ public:
         return losses;
     }
 
-    /// The entries of its save folder.
+    /// The result lists the entries of the run's save folder.
     std::string saved() const {
         std::vector<std::string> names;
         for (const fs::directory_entry& entry : fs::directory_iterator(folder().checkpoints()))

@@ -1,4 +1,4 @@
-// Drives the engine as a library, under mpirun, for the tests that a run's folder cannot answer. It needs no Qt.
+// This program drives the engine as a library, under mpirun, for tests that a run's folder cannot answer.
 //
 //   training_probe DEVICE replay TRAJECTORY           prints the largest difference from DeepSpeed's trajectory
 //   training_probe DEVICE logits MODEL_FOLDER OUT     writes the fp32 logits of the tokens 0, 7, 14, ... to OUT
@@ -113,13 +113,13 @@ void writeLogits(const Cluster& cluster, const fs::path& folder, const fs::path&
     replaceFile(out, {static_cast<const char*>(logits.data_ptr()), logits.nbytes()});
 }
 
-/// Parameters with no elements or one, a tie, a frozen one, one that is never used and one that only rank 0 uses.
+/// The model has parameters with no elements or one, a tie, a frozen one, an unused one and one that only rank 0 uses.
 /// Its gradients do not depend on how they are summed.
 struct AwkwardModel {
     explicit AwkwardModel(const Cluster& cluster) : rank(cluster.world().rank()) {
         const std::pair<const char*, Index> sizes[] = {{"empty", 0},  {"single", 1}, {"matrix", 77},
                                                        {"unused", 5}, {"rare", 9},   {"frozen", 4}};
-        for (const auto& [name, size] : sizes) // each rank's differ, and rank 0's count
+        for (const auto& [name, size] : sizes) // The ranks start apart, and rank 0 wins.
             parts.parameters.push_back(
                 {name, at::arange(size).add(rank + 1).sin().requires_grad_(name != sizes[5].first)});
         parts.parameters.push_back({"tied", parts.parameters[2].tensor});
@@ -164,7 +164,7 @@ void trainAwkward(Engine& engine, const AwkwardModel& model, Index until) {
     }
 }
 
-/// Prints, for each optimizer and stage, the distance from stage 0, and that of a resumed run from an unbroken one.
+/// For each optimizer and stage, this prints the distance from stage 0, and that of a resumed run from an unbroken one.
 void compareAwkward(const Cluster& cluster, const fs::path& folder) {
     using enum OptimizerKind;
     for (const auto& [kind, lastStage] :

@@ -5,7 +5,7 @@
 
 namespace shardscope::testing {
 
-/// The real window on a real `serve`, worked with mouse and keys. What cannot be found or does not come throws Error.
+/// The driver works the real window on a real `serve` with mouse and keys. It throws Error if it waits in vain.
 class Driver {
 public:
     explicit Driver(const fs::path& path = {}, const QString& view = {});
@@ -13,29 +13,29 @@ public:
     MainWindow window;
     Selection& selection() { return window.workspace().selection(); }
 
-    /// Until nothing is left to load.
+    /// This waits until nothing is left to load.
     void settle();
     void waitFor(const std::function<bool()>& condition, const char* what);
 
-    /// A widget that is on screen.
+    /// Only a widget that is on screen is found.
     template <class Widget>
     Widget* find(const QString& name) {
         return static_cast<Widget*>(
             findShown(name, [](QWidget* widget) { return dynamic_cast<Widget*>(widget) != nullptr; }));
     }
-    /// The text of all labels on screen inside a widget.
+    /// The result joins the text of all labels on screen inside the widget.
     std::string textIn(const QString& name);
-    /// A line for each row, with bars between the cells.
+    /// The result has a line for each row, with bars between the cells.
     std::string rowsOf(const QString& table);
     QImage pictureOf(const QString& name);
 
     void click(const QString& name);
     void clickButton(const QString& text);
     void clickAt(QWidget* widget, QPointF point, bool twice = false);
-    /// The first row with the text in a cell.
+    /// The first row with the text in a cell counts.
     void clickRow(const QString& table, const QString& text, bool twice = false);
     void choose(const QString& list, const QString& item);
-    /// Replaces a field's text. A final line break presses Enter.
+    /// The text replaces that of the field. A final line break presses Enter.
     void type(const QString& name, const QString& text);
     void press(const char* keys);
     /// Notches towards the screen are positive.

@@ -1,4 +1,4 @@
-// The console, in the real window on a real `serve`.
+// These tests work the console in the real window, on a real `serve`.
 
 #include "tests/fixtures/run_fixtures.h"
 #include "tests/views/driver.h"
@@ -12,7 +12,7 @@ using namespace shardscope::testing;
 
 namespace {
 
-/// Of the chart's first line; 0 while it has none.
+/// The step is that of the chart's first line, or 0 while there is none.
 double lastStepOf(const StepChart& chart) {
     return chart.lines().empty() || chart.lines()[0].curve.steps.empty() ? 0 : chart.lines()[0].curve.steps.back();
 }
@@ -117,7 +117,8 @@ private slots:
         driver.choose("zero_optimization.stage", "1: optimizer");
         driver.choose("model.model_type", "Llama");
         VERIFY_CONTAINS(configText(driver), "\"hidden_size\": 96");
-        QCOMPARE(driver.find<QLineEdit>("optimizer.params.freeze_step")->text(), "100"); // after the warm-up
+        // The freeze comes after the warm-up.
+        QCOMPARE(driver.find<QLineEdit>("optimizer.params.freeze_step")->text(), "100");
         QCOMPARE(driver.find<BarChart>("predicted_stages")->rows().size(), 2U);
         driver.click("show_partitions");
         QCOMPARE(driver.window.currentPage()->objectName(), "partitions");
@@ -204,5 +205,5 @@ private slots:
     }
 };
 
-QTEST_MAIN(TestConsole)
+TEST_CLASS_WITH(TestConsole, runTests<TestConsole, QApplication>)
 #include "test_console.moc"

@@ -27,7 +27,7 @@ void writeScript(const fs::path& path, const std::string& text) {
     fs::permissions(path, fs::perms::owner_all);
 }
 
-/// The host "cluster": OpenSSH's real client and server, joined by pipes, so that nothing listens on any port. Its key
+/// The host "cluster" is OpenSSH's real client and server, joined by pipes so that nothing listens on a port. Its key
 /// has a passphrase, which a stand-in for the dialog gives.
 class Cluster {
 public:
@@ -174,7 +174,7 @@ private slots:
         driver.window.workspace().openAddress("cluster:~/large.safetensors", "reshape");
         driver.settle();
         driver.click("run");
-        // Held still, so that it is sure to be unfinished when the link goes.
+        // The job is held still, so that it is sure to be unfinished when the link goes.
         const fs::path folder = fs::directory_iterator(cluster.home() / ".local/state/shardscope/jobs")->path();
         const auto job = fromJson<ProcessId>(parseJson(readFile(folder / "process.json"), "process.json"));
         QVERIFY(signalProcess(job, SIGSTOP));
@@ -213,5 +213,5 @@ private slots:
     }
 };
 
-QTEST_MAIN(TestRemote)
+TEST_CLASS_WITH(TestRemote, runTests<TestRemote, QApplication>)
 #include "test_remote.moc"

@@ -1,4 +1,4 @@
-// What the window says of a checkpoint's health, and what it then offers.
+// These tests check what the window says of a checkpoint's health, and what it then offers.
 
 #include "tests/fixtures/serve_fixtures.h"
 #include "tests/views/driver.h"
@@ -15,7 +15,7 @@ using namespace shardscope::testing;
 
 namespace {
 
-/// 1,000 zeros, and NaN among them at `nanAt`.
+/// The tensor has 1,000 zeros, and NaN among them at `nanAt`.
 fs::path writeStep(const fs::path& folder, std::optional<Index> nanAt = {}) {
     fs::create_directories(folder);
     const Index data = writeZeros(folder / "model.safetensors", {1000});
@@ -145,5 +145,5 @@ private slots:
     }
 };
 
-QTEST_MAIN(TestVerdicts)
+TEST_CLASS_WITH(TestVerdicts, runTests<TestVerdicts, QApplication>)
 #include "test_verdicts.moc"

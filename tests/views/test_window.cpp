@@ -25,7 +25,7 @@ namespace {
 
 constexpr std::string_view zero2 = "zero2-bf16-dp3";
 
-/// With every item model under Qt's tester.
+/// Qt's model tester watches every item model.
 class Session : public Driver {
 public:
     explicit Session(const fs::path& path = {}, const QString& view = {}) {
@@ -52,7 +52,7 @@ Index pixelsOf(const QImage& picture, const QColor& colour) {
     return count;
 }
 
-/// Steps 3 and 4 of one run, of which the later has a moment a thousand times too large.
+/// The series has steps 3 and 4 of one run, of which the later has a moment a thousand times too large.
 fs::path makeSeries(const Scratch& scratch) {
     const fs::path save = scratch.copy(checkpointCase(zero2), "save");
     const Spot spot = findValue(scratch.copy(save / "global_step3", "save/global_step4"), zero2,
@@ -240,7 +240,7 @@ private slots:
         session.clickRow("holdings", "4.mlp.dense_4h_to_h.weight");
         VERIFY_CONTAINS(session.textIn("tensor_card"), "16 × 64");
 
-        // A row-parallel weight: its last column is on the second tensor rank.
+        // The weight is row-parallel, so its last column is on the second tensor rank.
         auto* regions = session.find<RegionView>("regions");
         session.clickAt(regions, regions->toPixel(QPointF(63.5, 15.5)));
         VERIFY_CONTAINS(
@@ -552,5 +552,5 @@ private slots:
     }
 };
 
-QTEST_MAIN(TestWindow)
+TEST_CLASS_WITH(TestWindow, runTests<TestWindow, QApplication>)
 #include "test_window.moc"
