@@ -48,8 +48,11 @@ endfunction()
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 add_subdirectory(fuzz)
 
+add_test(NAME test_includes
+  COMMAND ${SHARDSCOPE_PYTHON} -B -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/test_includes.py)
 shardscope_tests(support/test_support.cpp)
 shardscope_tests(containers/test_containers.cpp layout/test_read_ahead.cpp conversion/test_chains.cpp
+  edits/test_expressions.cpp storage/test_stores.cpp
   LIBRARIES PkgConfig::Highway LABELS checkpoint)
 shardscope_tests(analysis/test_bad_input.cpp analysis/test_doctor.cpp analysis/test_non_finite.cpp
   analysis/test_statistics.cpp analysis/test_verify.cpp conversion/test_distributed_write.cpp conversion/test_faults.cpp

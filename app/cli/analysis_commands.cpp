@@ -211,27 +211,24 @@ Command verifyCommand() {
     };
     const auto given = std::make_shared<VerifyArguments>();
     VerifyRequest& request = given->request;
-    return {"verify", "Check that a checkpoint is whole, and whether a job would resume from it",
-            withOpenOptions(
-                {{"PATH", &given->paths, "The checkpoint; several folders are opened as one"},
-                 {"--deep", &request.deep, "Also read every byte: check CRCs, compare replicas, find NaN and Inf"},
-                 {"--dp", &request.dp, "The data-parallel size of a job that wants to resume"},
-                 {"--tp", &request.tp, "Its tensor-parallel size"},
-                 {"--pp", &request.pp, "Its pipeline stages"},
-                 {"--ep", &request.ep, "Its expert-parallel size"},
-                 {"--zero-stage", &request.zeroStage, "Its ZeRO stage"},
-                 {"--format", &request.format, "What it loads: deepspeed, universal, dcp or ort", "NAME"},
-                 jsonOption(given->json)},
-                request.checkpoint),
-            [given] {
-                CheckpointRef& checkpoint = given->request.checkpoint;
-                checkpoint.path = given->paths.front();
-                checkpoint.otherFolders.insert(checkpoint.otherFolders.end(), given->paths.begin() + 1,
-                                               given->paths.end());
-                const VerifyReply reply = perform(given->request);
-                given->json ? printJson(toJson(reply)) : print(reply);
-                return reply.whole && (!reply.resume || reply.resume->verdict == Resumption::AsIs) ? 0 : 1;
-            }};
+    return {
+        "verify", "Check that a checkpoint is whole, and whether a job would resume from it",
+        withOpenOptions(withDegrees({{"PATH", &given->paths, "The checkpoint; several folders are opened as one"},
+                                     {"--deep", &request.deep,
+                                      "Also read every byte: check CRCs, compare replicas, find NaN and Inf"},
+                                     {"--zero-stage", &request.zeroStage, "ZeRO stage of the run that is to resume"},
+                                     {"--format", &request.format, "The format that it loads, as for reshape", "NAME"},
+                                     jsonOption(given->json)},
+                                    request, "the run that is to resume"),
+                        request.checkpoint),
+        [given] {
+            CheckpointRef& checkpoint = given->request.checkpoint;
+            checkpoint.path = given->paths.front();
+            checkpoint.otherFolders.insert(checkpoint.otherFolders.end(), given->paths.begin() + 1, given->paths.end());
+            const VerifyReply reply = perform(given->request);
+            given->json ? printJson(toJson(reply)) : print(reply);
+            return reply.whole && (!reply.resume || reply.resume->verdict == Resumption::AsIs) ? 0 : 1;
+        }};
 }
 
 Command latestCommand() {

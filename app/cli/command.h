@@ -10,6 +10,10 @@
 #include <variant>
 #include <vector>
 
+namespace shardscope {
+struct Attachment;
+}
+
 namespace shardscope::cli {
 
 struct Option {
@@ -17,7 +21,7 @@ struct Option {
     std::string name;
     /// A bool is a flag. A vector repeats. `std::optional<std::string>` is an option whose value may be left out.
     std::variant<bool*, std::string*, std::optional<std::string>*, std::vector<std::string>*, std::optional<int>*,
-                 std::optional<Index>*, std::optional<double>*>
+                 std::optional<Index>*, std::optional<double>*, Attachment*>
         value;
     std::string help;
     /// How the help text calls the value. Words joined by `|` are its choices, which the shells complete.

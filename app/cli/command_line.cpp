@@ -1,5 +1,6 @@
 #include "app/cli/command.h"
 #include "app/cli/terminal.h"
+#include "engine/messages/checkpoint.h"
 #include "engine/service/installation.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
@@ -23,6 +24,10 @@ struct OptionBinder {
         return app.add_option_function<std::string>(
                       name, [text](const std::string& given) { *text = given; }, help)
             ->expected(0, 1);
+    }
+    CLI::Option* operator()(Attachment* attachment) const {
+        return app.add_option_function<std::string>(
+            name, [attachment](const std::string& given) { *attachment = given; }, help);
     }
     // Through the JSON parser, so that 1e9 is a whole number here as it is in a config, and 010 is not octal.
     template <class Number>

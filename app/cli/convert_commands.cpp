@@ -1,5 +1,6 @@
 #include "app/cli/checkpoint_commands.h"
 #include "app/cli/request.h"
+#include "engine/conversion/planning.h"
 #include "engine/runs/launchers/slurm.h"
 #include "engine/service/checkpoint_operations.h"
 #include "engine/service/distributed_writer.h"
@@ -122,22 +123,22 @@ Command mergeCommand() {
 Command reshapeCommand() {
     const auto state = std::make_shared<ConversionArguments<ReshapeRequest>>();
     ReshapeRequest& request = state->request;
+    std::vector<std::string> formats;
+    for (const WritableFormat& format : writableFormats())
+        formats.push_back(format.name);
     return {"reshape", "Write a checkpoint for other ranks, another ZeRO stage or another format",
-            state->with(
+            state->with(withDegrees(
                 {{"SRC", &request.source.path, "The checkpoint"},
                  {"DST", &request.destination, "The folder to create"},
-                 {"--dp", &request.dp, "Data-parallel size", "N"},
-                 {"--tp", &request.tp, "Tensor-parallel size", "N"},
-                 {"--pp", &request.pp, "Pipeline stages", "N"},
-                 {"--ep", &request.ep, "Expert-parallel size", "N"},
                  {"--zero-stage", &request.zeroStage, "ZeRO stage", "0|1|2|3"},
-                 {"--format", &request.format, "The format to write", "deepspeed|universal|dcp|ort"},
+                 {"--format", &request.format, "The format to write", join(formats, "|")},
                  {"--sub-group-size", &request.subGroupSize, "The loading job's ZeRO-3 sub_group_size", "N"},
                  {"--max-group-size", &request.maxGroupSize, "The loading job's max_group_size for experts", "N"},
                  {"--partition", &request.partition,
                   "Pipeline stages: uniform, parameters, or first layers such as 0,3,7", "HOW"},
                  {"--set", &request.set,
-                  "A hyperparameter that the source does not record, such as lr=1e-5; may be repeated", "KEY=VALUE"}}),
+                  "A hyperparameter that the source does not record, such as lr=1e-5; may be repeated", "KEY=VALUE"}},
+                request, "the output")),
             [state] {
                 // To `train`, --partition is Slurm's.
                 const std::string how = lowerCase(state->request.partition);

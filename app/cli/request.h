@@ -21,6 +21,17 @@ inline Option jsonOption(bool& json) {
     return {"--json", &json, "Print the result as JSON"};
 }
 
+/// Puts a flag for each parallel axis after the positional arguments.
+template <class Request>
+std::vector<Option> withDegrees(std::vector<Option> options, Request& request, std::string_view ofWhat) {
+    auto place = std::ranges::find_if_not(options, &Option::isPositional);
+    forEachDegree(request, [&](const ParallelAxis& axis, std::optional<int>& degree) {
+        place =
+            options.insert(place, {axis.flag(), &degree, fmt::format("{} of {}", axis.description, ofWhat), "N"}) + 1;
+    });
+    return options;
+}
+
 /// `options`, followed by those that say how to open a checkpoint.
 inline std::vector<Option> withOpenOptions(std::vector<Option> options, CheckpointRef& checkpoint) {
     options.push_back(

@@ -1,7 +1,6 @@
 #include "app/worker/token_file.h"
 
 #include "engine/containers/byte_source.h"
-#include "engine/support/byte_order_mark.h"
 #include "engine/support/text.h"
 #include "engine/training/state/seeds.h"
 
@@ -36,8 +35,8 @@ TokenFile::TokenFile(const fs::path& path, int binTokenBytes, Index vocabulary)
     if (extension == ".bin") {
         m_width = binTokenBytes;
     } else {
-        const std::string head = m_file->readAt(0, std::min<Index>(bytes, 8));
-        m_offset = std::ssize(head) - std::ssize(withoutByteOrderMark(head));
+        // The text is trained on as bytes, and a byte-order mark is none of them.
+        m_offset = bytes >= 3 && m_file->readAt(0, 3) == "\xEF\xBB\xBF" ? 3 : 0;
     }
     m_size = (bytes - m_offset) / m_width;
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/support/file.h"
+#include "engine/storage/location.h"
 
 #include <bit>
 #include <cstring>
@@ -13,16 +13,17 @@ static_assert(std::endian::native == std::endian::little, "the containers are re
 class ByteSource {
 public:
     explicit ByteSource(std::string_view memory) : m_memory(memory), m_size(std::ssize(memory)) {}
-    ByteSource(const FileHandle& file, Index base, Index size) : m_file(&file), m_base(base), m_size(size) {}
+    explicit ByteSource(const Input& file) : ByteSource(file, 0, file.stamp().size) {}
+    ByteSource(const Input& file, Index base, Index size) : m_file(&file), m_base(base), m_size(size) {}
 
     /// Where the range starts in its file.
     Index base() const { return m_base; }
     Index size() const { return m_size; }
-    std::string path() const { return m_file ? m_file->path().string() : std::string(); }
+    Location location() const { return m_file ? m_file->location() : Location(); }
 
     std::string read(Index offset, Index bytes) const {
         check(offset, bytes);
-        return m_file ? m_file->readAt(m_base + offset, bytes) : std::string(m_memory.substr(offset, bytes));
+        return m_file ? m_file->readString(m_base + offset, bytes) : std::string(m_memory.substr(offset, bytes));
     }
     ByteSource part(Index offset, Index bytes) const {
         check(offset, bytes);
@@ -37,7 +38,7 @@ private:
             refuse("it is cut short: it has {} bytes, and {} more are expected at byte {}", m_size, bytes, offset);
     }
 
-    const FileHandle* m_file = nullptr;
+    const Input* m_file = nullptr;
     std::string_view m_memory;
     Index m_base = 0;
     Index m_size = 0;

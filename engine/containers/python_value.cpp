@@ -296,7 +296,7 @@ bool TensorView::contiguous() const {
 std::string contentOf(const Storage& storage) {
     if (storage.literal || storage.bytes == 0)
         return storage.literal.value_or("");
-    return FileHandle::openToRead(*storage.path).readAt(storage.offset, storage.bytes);
+    return storage.file->open()->readString(storage.offset, storage.bytes);
 }
 
 std::optional<double> scalarOf(const Value& value) {
@@ -307,9 +307,9 @@ std::optional<double> scalarOf(const Value& value) {
     const TensorView& view = value.tensor();
     const Index width = bytesOf(view.dtype, 1);
     const Storage& storage = *view.storage;
-    const std::string bytes =
-        storage.literal ? storage.literal->substr(view.offset * width, width)
-                        : FileHandle::openToRead(*storage.path).readAt(storage.offset + view.offset * width, width);
+    const std::string bytes = storage.literal
+                                  ? storage.literal->substr(view.offset * width, width)
+                                  : storage.file->open()->readString(storage.offset + view.offset * width, width);
     alignas(8) std::byte stored[8] = {};
     std::ranges::copy(std::as_bytes(std::span(bytes)), stored);
     double number = 0;

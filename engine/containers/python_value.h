@@ -4,6 +4,7 @@
 
 #include "engine/shapes/dtype.h"
 #include "engine/shapes/region.h"
+#include "engine/storage/location.h"
 #include "engine/support/json.h"
 
 #include <memory>
@@ -97,7 +98,7 @@ struct Storage {
     /// Index into File::records; -1 until the storage has a place in a file.
     std::int32_t record = -1;
     /// Where the bytes can be read: a file and an offset, or else `literal`.
-    std::shared_ptr<const std::string> path;
+    std::shared_ptr<const Location> file;
     Index offset = 0;
     std::optional<std::uint32_t> crc;
     std::optional<std::string> literal;

@@ -1,7 +1,8 @@
 #pragma once
 
 #include "engine/containers/byte_source.h"
-#include "engine/layout/layout.h"
+#include "engine/containers/python_value.h"
+#include "engine/containers/record.h"
 
 namespace shardscope {
 

@@ -18,7 +18,7 @@ constexpr auto legacyMagicAsText = "L119547037146038801333356L"sv;
 /// Recognises storages and tensors as the parser meets them.
 class TensorRecogniser {
 public:
-    explicit TensorRecogniser(const ByteSource& source) : m_path(std::make_shared<const std::string>(source.path())) {}
+    explicit TensorRecogniser(const ByteSource& source) : m_file(std::make_shared<const Location>(source.location())) {}
 
     py::Value parse(std::string_view& bytes) {
         m_storages.clear();
@@ -48,7 +48,7 @@ private:
         std::shared_ptr<py::Storage>& storage = m_storages[fields[2].string()];
         if (!storage)
             storage = std::make_shared<py::Storage>(
-                py::Storage{.key = fields[2].string(), .dtype = dtype, .bytes = bytes, .path = m_path});
+                py::Storage{.key = fields[2].string(), .dtype = dtype, .bytes = bytes, .file = m_file});
         if (storage->bytes != bytes)
             refuse("it gives storage {} two sizes", storage->key);
         py::Value reference = py::makeNode(py::Kind::Storage, type);
@@ -102,7 +102,7 @@ private:
             object.kind = py::Kind::Tensor;
     }
 
-    std::shared_ptr<const std::string> m_path;
+    std::shared_ptr<const Location> m_file;
     std::unordered_map<std::string, std::shared_ptr<py::Storage>> m_storages;
 };
 

@@ -3,7 +3,8 @@
 // Reading what torch.save wrote, in the zip form or the older one.
 
 #include "engine/containers/byte_source.h"
-#include "engine/layout/layout.h"
+#include "engine/containers/python_value.h"
+#include "engine/containers/record.h"
 
 #include <deque>
 
@@ -16,7 +17,7 @@ struct TorchFile {
 };
 
 /// Remembers the last few pickles, so that the identical ones of many ranks are parsed once. A root from here tells the
-/// records of its tensors and the values of its scalars, but a storage's `path` may be another file's.
+/// records of its tensors and the values of its scalars, but a storage's `file` may be another file's.
 struct PickleCache {
     struct Entry {
         std::string pickle;

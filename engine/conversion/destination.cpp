@@ -1,123 +1,142 @@
-// Where an output may go.
+#include "engine/conversion/destination.h"
 
-#include "engine/conversion/replacement.h"
-#include "engine/conversion/staging.h"
-#include "engine/formats/registry.h"
+#include "engine/formats/members.h"
 #include "engine/support/text.h"
-
-#include <fcntl.h>
-#include <sys/stat.h>
-
-#include <array>
-#include <cstdlib>
-#include <set>
 
 namespace shardscope {
 namespace {
 
-bool isWithin(const fs::path& path, const fs::path& folder) {
-    return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first == folder.end();
-}
-
-bool isMountPoint(const fs::path& path) {
-    struct statx facts = {};
-    return ::statx(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW, 0, &facts) == 0 &&
-           (facts.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
-}
-
-/// The output may be exchanged for the destination, which would pull the folder from under a shell.
-bool holdsWorkplace(const fs::path& destination) {
-    return std::ranges::any_of(std::array<const char*, 2>{".", std::getenv("HOME")}, [&](const char* folder) {
-        std::error_code ignored;
-        return folder && isWithin(fs::canonical(folder, ignored), destination);
-    });
-}
-
-/// Whether writing there would replace a file of the source, or add one that its loader might pick up.
-bool touchesSource(const Layout& source, const fs::path& destination) {
-    for (const TagMarker& marker : tagMarkers())
-        if (!source.tag.empty() && destination == source.folder.parent_path() / marker.file)
-            return true;
-    std::set<fs::path> folders;
+/// Tells whether writing there would replace a file of the source, or add one that its loader might pick up.
+bool touchesSource(const Layout& source, const Location& destination) {
+    if (!source.tag.empty() && destination.parent() == source.folder.parent() && isTagMarker(destination.name()))
+        return true;
+    std::set<Location> folders;
     for (const File& file : source.files) {
-        if (file.path.empty() || file.status == FileStatus::Missing)
+        if (file.location.empty() || file.status == FileStatus::Missing)
             continue;
-        const fs::path listed = resolvedDestination(file.path);
-        if (isWithin(listed, destination) ||
-            (fs::is_symlink(listed) && isWithin(fs::weakly_canonical(listed), destination)))
+        const Location listed = file.location.resolved();
+        if (listed.isWithin(destination) || listed.store().followLink(listed).isWithin(destination))
             return true;
-        folders.insert(listed.parent_path());
+        folders.insert(listed.parent());
     }
-    // A lone file shares its folder with anything; the folder of a sharded checkpoint is the checkpoint.
+    // A lone file shares its folder with anything, but the folder of a sharded checkpoint is the checkpoint.
     const bool ownsFolder = source.files.size() > 1 || !source.tag.empty();
     return ownsFolder &&
-           std::ranges::any_of(folders, [&](const fs::path& folder) { return isWithin(destination, folder); });
+           std::ranges::any_of(folders, [&](const Location& folder) { return destination.isWithin(folder); });
+}
+
+/// One level of an output, which need not be on disk.
+struct OutputFolder {
+    explicit OutputFolder(const std::vector<fs::path>& files) {
+        for (const fs::path& file : files) {
+            const fs::path first = *file.begin();
+            if (first == file) {
+                listing.files.emplace(file, file);
+            } else {
+                listing.folders.insert(first);
+                filesIn[first].push_back(file.lexically_relative(first));
+            }
+        }
+    }
+
+    Listing listing;
+    std::map<std::string, std::vector<fs::path>> filesIn;
+};
+
+void appendUnder(const std::string& name, const std::vector<fs::path>& paths, std::vector<fs::path>& to) {
+    for (const fs::path& path : paths)
+        to.push_back(path.empty() ? fs::path(name) : name / path);
+}
+
+/// The markers only name folders, so they can follow the one entry that holds the checkpoint.
+bool isOneExchange(const Replacement& plan) {
+    const auto isMarker = [](const fs::path& path) { return isTagMarker(path.native()); };
+    const auto isReplaced = [&](const fs::path& path) { return std::ranges::count(plan.installed, path) > 0; };
+    return std::ranges::count_if(plan.installed, std::not_fn(isMarker)) == 1 &&
+           std::ranges::all_of(plan.withdrawn, isReplaced);
+}
+
+Replacement planReplacement(const Location& destination, const std::vector<fs::path>& files,
+                            std::optional<Index> step) {
+    const OutputFolder fresh(files);
+    const Listing old = Listing::of(destination);
+    const auto isThere = [&](const std::string& name) { return old.has(name) || old.folders.contains(name); };
+    // A link to a folder is replaced as a file is, so that nothing is written through it.
+    std::set<std::string> ownFolders;
+    for (const FolderEntry& entry : destination.list())
+        if (entry.isFolder && !entry.isLink)
+            ownFolders.insert(entry.name);
+    const std::set<std::string> stale = staleMembers(old, fresh.listing, step);
+    std::multimap<int, std::pair<std::string, Replacement>> entries;
+    std::size_t gone = 0;
+    const auto add = [&](const std::string& name, bool isNewFolder, Replacement entry) {
+        gone += entry.total && !entry.withdrawn.empty() ? 1 : 0;
+        entries.emplace(precedenceOf(name, isNewFolder), std::pair(name, std::move(entry)));
+    };
+    const auto asUnit = [&](const std::string& name, std::vector<fs::path> staleInside = {}) {
+        return Replacement{std::vector<fs::path>(isThere(name) ? 1 : 0), {fs::path()}, std::move(staleInside)};
+    };
+    for (const std::string& name : stale)
+        add(name, old.folders.contains(name), {.withdrawn = {fs::path()}, .stale = {fs::path()}});
+    for (const auto& [name, path] : fresh.listing.files) {
+        if (ownFolders.contains(name))
+            refuse(
+                "{} is a folder, and the output has a file of that name; move it away, or choose another destination",
+                (destination / name).string());
+        add(name, false, asUnit(name));
+    }
+    for (const auto& [name, inside] : fresh.filesIn) {
+        Replacement inner;
+        if (ownFolders.contains(name) && !isTensorFolder(fresh.listing, name))
+            inner = planReplacement(destination / name, inside, step);
+        add(name, true, inner.total ? asUnit(name, inner.stale) : inner);
+    }
+
+    Replacement plan{.total = gone == old.files.size() + old.folders.size()};
+    for (const auto& [precedence, entry] : entries) {
+        appendUnder(entry.first, entry.second.installed, plan.installed);
+        appendUnder(entry.first, entry.second.stale, plan.stale);
+    }
+    for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry)
+        appendUnder(entry->second.first, entry->second.second.withdrawn, plan.withdrawn);
+    plan.isOneExchange = isOneExchange(plan);
+    return plan;
 }
 
 } // namespace
 
-fs::path resolvedDestination(const fs::path& destination) {
+Location resolvedDestination(const Location& destination) {
     if (destination.empty())
         refuse("no destination is given");
-    fs::path path = fs::absolute(destination);
-    if (!path.has_filename())
-        path = path.parent_path();
-    if (std::error_code ignored; path.filename() == "." || path.filename() == ".." || fs::is_directory(path, ignored))
-        return fs::canonical(path);
-    return fs::weakly_canonical(path.parent_path()) / path.filename();
+    return destination.resolved();
 }
 
-std::vector<Finding> destinationObstacles(const Layout& source, const fs::path& destination, Index bytes, bool force) {
-    const fs::path path = resolvedDestination(destination);
-    if (touchesSource(source, path))
+std::vector<Finding> destinationObstacles(const Layout& source, const Location& destination, Index bytes, bool force) {
+    const Location place = resolvedDestination(destination);
+    if (touchesSource(source, place))
         return {
             {.code = "destination_in_source",
-             .message = fmt::format("{} is inside the source, or holds it; a source is never changed", path.string()),
+             .message = fmt::format("{} is inside the source, or holds it; a source is never changed", place.string()),
              .advice = "Choose another destination."}};
-    if (fs::is_other(fs::status(path)))
-        return {
-            {.code = "destination_special",
-             .message = fmt::format("{} is a device, pipe or socket, and the output is not a stream", path.string()),
-             .advice = "Choose a file or folder."}};
-    const std::string inside = fmt::format("Name a new one in it, such as {}.", (path / "out").string());
-    if (isMountPoint(path))
-        return {{.code = "destination_special",
-                 .message = fmt::format("{} is a mount point, which the output cannot replace", path.string()),
-                 .advice = inside}};
-    if (holdsWorkplace(path) && isOccupied(path))
-        return {{.code = "destination_special",
-                 .message = fmt::format("{} is or holds your working or home folder, which the output cannot replace",
-                                        path.string()),
-                 .advice = inside}};
-    std::vector<Finding> obstacles;
-    if (!force && isOccupied(path))
-        obstacles.push_back({.code = "destination_exists",
-                             .message = fmt::format("{} exists", path.string()),
-                             .advice = "Choose another destination, or give --force to replace the checkpoint there."});
-    fs::path existing = path.parent_path();
-    while (!fs::exists(existing))
-        existing = existing.parent_path();
-    // What a killed run left behind is removed first, so its space is not known to be short.
-    const bool hasLeftovers = fs::exists(Staging::folderOf(path));
-    const fs::space_info space = fs::space(existing);
-    if (!hasLeftovers && space.capacity > 0 && std::cmp_less(space.available, bytes))
-        obstacles.push_back(
-            {.code = "disk_full",
-             .message = fmt::format("no space: the output needs {}, and {} has {} free", formatBytes(bytes),
-                                    existing.string(), formatBytes(static_cast<Index>(space.available)))});
-    return obstacles;
+    return place.store().obstaclesAt(place, bytes, force);
 }
 
-std::vector<std::string> entriesLostBy(const Layout& output, const fs::path& destination) {
+ReplacementRule replacingCheckpoint(std::optional<Index> step) {
+    return [step](const Location& destination, const std::vector<fs::path>& files) {
+        return planReplacement(destination, files, step);
+    };
+}
+
+std::vector<std::string> entriesDeletedBy(const Layout& output, const Location& destination) {
     std::vector<fs::path> files;
     for (const File& file : output.files)
         files.emplace_back(file.name);
-    std::vector<std::string> lost;
-    if (fs::is_directory(fs::symlink_status(destination)))
+    std::vector<std::string> deleted;
+    if (destination.isFolder())
         for (const fs::path& stale : planReplacement(destination, files, output.state.step).stale)
-            lost.push_back(stale);
-    std::ranges::sort(lost, naturalLess);
-    return lost;
+            deleted.push_back(stale);
+    std::ranges::sort(deleted, naturalLess);
+    return deleted;
 }
 
 } // namespace shardscope

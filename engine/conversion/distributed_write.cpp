@@ -48,17 +48,16 @@ std::uint32_t fingerprintOf(const Plan& plan) {
 std::vector<FileSpan> spansOfRank(const Plan& plan, int index, int count) {
     const std::vector<File>& files = plan.target().layout.files;
     const Index pages = pagesOf(plan);
-    const Range share{firstPageOf(index, count, pages), firstPageOf(index + 1, count, pages)};
+    const Range run{firstPageOf(index, count, pages), firstPageOf(index + 1, count, pages)};
     std::vector<FileSpan> spans;
     Index start = 0;
     for (FileId file = 0; file < std::ssize(files); start += pagesOf(files[file++]))
-        if (const Range own = intersect({share.begin - start, share.end - start}, {0, pagesOf(files[file])});
-            !own.empty())
+        if (const Range own = intersect({run.begin - start, run.end - start}, {0, pagesOf(files[file])}); !own.empty())
             spans.push_back({file, {own.begin * pageBytes, std::min(own.end * pageBytes, files[file].stamp.size)}});
     return spans;
 }
 
-void createSharedFiles(const Plan& plan, int count, const fs::path& output) {
+void createSharedFiles(const Plan& plan, int count, const Location& output) {
     const Index pages = pagesOf(plan);
     std::set<Index> cuts;
     for (int index = 1; index < count; ++index)
@@ -68,11 +67,11 @@ void createSharedFiles(const Plan& plan, int count, const fs::path& output) {
         const auto cut = cuts.upper_bound(start);
         start += pagesOf(file);
         if (cut != cuts.end() && *cut < start)
-            createOutput(pathIn(output, plan, file), file.stamp.size).close();
+            output.store().create(locationIn(output, plan, file), file.stamp.size)->close(false);
     }
 }
 
-void joinReceipts(const Plan& plan, const std::vector<Receipt>& receipts, const fs::path& output, bool sync,
+void joinReceipts(const Plan& plan, const std::vector<Receipt>& receipts, const Location& output, bool sync,
                   Task& task) {
     ChecksumAudit audit;
     std::map<FileId, std::vector<PartialCrc>> crcsByFile;
@@ -92,15 +91,12 @@ void joinReceipts(const Plan& plan, const std::vector<Receipt>& receipts, const 
     // A rank whose machine has its own folder of that name has written where nobody will look.
     const std::vector<File>& files = plan.target().layout.files;
     for (const File& file : files)
-        if (const fs::path path = pathIn(output, plan, file);
-            FileHandle::openToRead(path).stamp().size != file.stamp.size)
+        if (const Location path = locationIn(output, plan, file); path.open()->stamp().size != file.stamp.size)
             fail("{} does not have the {} bytes that its rank wrote", path.string(), file.stamp.size);
     for (const auto& [file, crcs] : crcsByFile) {
-        FileHandle handle = FileHandle::openToWrite(pathIn(output, plan, files.at(file)));
-        writeChecksums(plan, file, handle, crcs);
-        if (sync)
-            handle.sync();
-        handle.close();
+        const std::unique_ptr<OutputStream> stream = output.store().reopen(locationIn(output, plan, files.at(file)));
+        writeChecksums(plan, file, *stream, crcs);
+        stream->close(sync);
     }
 }
 

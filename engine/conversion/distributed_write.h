@@ -14,10 +14,10 @@ std::uint32_t fingerprintOf(const Plan& plan);
 std::vector<FileSpan> spansOfRank(const Plan& plan, int index, int count);
 
 /// Before any process starts: creates the files that several of them write.
-void createSharedFiles(const Plan& plan, int count, const fs::path& output);
+void createSharedFiles(const Plan& plan, int count, const Location& output);
 
 /// Once all have succeeded, with their receipts in order: checks the source, and completes the files that were cut.
-void joinReceipts(const Plan& plan, const std::vector<Receipt>& receipts, const fs::path& output, bool sync,
+void joinReceipts(const Plan& plan, const std::vector<Receipt>& receipts, const Location& output, bool sync,
                   Task& task);
 
 } // namespace shardscope

@@ -1,6 +1,6 @@
 #include "engine/conversion/execute.h"
 
-#include "engine/conversion/staging.h"
+#include "engine/conversion/destination.h"
 #include "engine/support/text.h"
 
 #include <numeric>
@@ -19,11 +19,12 @@ struct Budget {
     Index chunkBytes;
 };
 
-Budget budgetOf(const ExecuteOptions& options) {
-    if (options.memory < smallestChunk * chunksPerWorker)
+Budget budgetOf(const WriteOptions& options) {
+    const Index memory = options.memory.value_or(Index{256} << 20);
+    if (memory < smallestChunk * chunksPerWorker)
         refuse("the memory budget must be at least {}", formatBytes(smallestChunk * chunksPerWorker));
-    const Index chunk = std::min(largestChunk, options.memory / chunksPerWorker / smallestChunk * smallestChunk);
-    return {static_cast<int>(std::min<Index>(workerCount(), options.memory / (chunk * chunksPerWorker))), chunk};
+    const Index chunk = std::min(largestChunk, memory / chunksPerWorker / smallestChunk * smallestChunk);
+    return {static_cast<int>(std::min<Index>(workerCount(), memory / (chunk * chunksPerWorker))), chunk};
 }
 
 /// Hands out chunks. Writes to one file wait for each other, so workers share a file only when none is left to start.
@@ -63,8 +64,8 @@ private:
 };
 
 /// The receipt lacks its readings, which are in `audit`.
-Receipt write(const Plan& plan, const std::vector<FileSpan>& spans, const fs::path& output, ChecksumAudit& audit,
-              const ExecuteOptions& options, Task& task) {
+Receipt write(const Plan& plan, const std::vector<FileSpan>& spans, const Location& output, ChecksumAudit& audit,
+              const WriteOptions& options, Task& task) {
     const Budget budget = budgetOf(options);
     Receipt receipt;
     for (const FileSpan& span : spans)
@@ -76,7 +77,7 @@ Receipt write(const Plan& plan, const std::vector<FileSpan>& spans, const fs::pa
     std::vector<std::shared_ptr<ChunkQueue::Work>> cut;
     std::mutex cutMutex;
     const auto open = [&](const std::shared_ptr<ChunkQueue::Work>& work) {
-        const fs::path path = pathIn(output, plan, plan.target().layout.files[work->span.file]);
+        const Location path = locationIn(output, plan, plan.target().layout.files[work->span.file]);
         if (!work->writer.emplace(plan, work->span, path, budget.chunkBytes, options.sync).writesEntireFile()) {
             const std::scoped_lock lock(cutMutex);
             cut.push_back(work);
@@ -113,17 +114,17 @@ Receipt write(const Plan& plan, const std::vector<FileSpan>& spans, const fs::pa
 
 } // namespace
 
-Index bufferBytes(const ExecuteOptions& options) {
+Index bufferBytes(const WriteOptions& options) {
     const Budget budget = budgetOf(options);
     return budget.workers * budget.chunkBytes * chunksPerWorker;
 }
 
-fs::path pathIn(const fs::path& output, const Plan& plan, const File& file) {
+Location locationIn(const Location& output, const Plan& plan, const File& file) {
     return plan.target().singleFile ? output : output / file.name;
 }
 
-void writeFiles(const Plan& plan, const std::vector<FileId>& files, const fs::path& output,
-                const ExecuteOptions& options, Task& task) {
+void writeFiles(const Plan& plan, const std::vector<FileId>& files, const Location& output, const WriteOptions& options,
+                Task& task) {
     std::vector<FileSpan> spans;
     spans.reserve(files.size());
     for (const FileId file : files)
@@ -133,8 +134,8 @@ void writeFiles(const Plan& plan, const std::vector<FileId>& files, const fs::pa
     audit.finish(plan.source(), task);
 }
 
-Receipt writeSpans(const Plan& plan, const std::vector<FileSpan>& spans, const fs::path& output,
-                   const ExecuteOptions& options, Task& task) {
+Receipt writeSpans(const Plan& plan, const std::vector<FileSpan>& spans, const Location& output,
+                   const WriteOptions& options, Task& task) {
     // Small cells mean less to read beyond the spans' own inputs, and few cells a short receipt.
     constexpr Index mostCells = 1 << 18;
     Index sourceBytes = 0;
@@ -146,17 +147,21 @@ Receipt writeSpans(const Plan& plan, const std::vector<FileSpan>& spans, const f
     return receipt;
 }
 
-void execute(const Plan& plan, const fs::path& destination, const ExecuteOptions& options, Task& task) {
+void execute(const Plan& plan, const Location& destination, const WriteOptions& options, Task& task) {
     for (const Finding& obstacle : plan.target().obstacles)
         refuse("{}. {}", obstacle.message, obstacle.advice);
     for (const Finding& obstacle : destinationObstacles(plan.source(), destination, plan.outputBytes(), options.force))
         refuse("{}. {}", obstacle.message, obstacle.advice);
-    Staging staging(destination);
+    const std::unique_ptr<Output> output = destination.store().beginOutput(destination);
     std::vector<FileId> files(plan.target().layout.files.size());
     std::iota(files.begin(), files.end(), 0);
-    writeFiles(plan, files, staging.output(), options, task);
+    writeFiles(plan, files, output->location(), options, task);
     task.checkCancelled();
-    staging.publish(options.force, options.sync);
+    commit(*output, plan, options);
+}
+
+void commit(Output& output, const Plan& plan, const WriteOptions& options) {
+    output.commit(options.force ? replacingCheckpoint(plan.target().layout.state.step) : nullptr, options.sync);
 }
 
 } // namespace shardscope

@@ -20,7 +20,7 @@ constexpr Index counterBytes = 8;
 class Ledger {
 public:
     Ledger(TargetBuilder& builder, bool keepsOptimizer)
-        : m_builder(builder), m_source(builder.source), m_losses(builder.target.losses),
+        : m_builder(builder), m_source(builder.source), m_dropped(builder.target.dropped),
           m_keepsOptimizer(keepsOptimizer), m_settled(builder.copiedStorages()) {}
 
     void run() {
@@ -35,7 +35,7 @@ public:
 private:
     void drop(Purpose purpose, std::string what) {
         if (purpose == Purpose::Weights || (purpose == Purpose::OptimizerState && m_keepsOptimizer))
-            m_losses.push_back(std::move(what));
+            m_dropped.push_back(std::move(what));
         else if (purpose == Purpose::Bookkeeping || (purpose == Purpose::RandomState && m_keepsOptimizer))
             m_builder.warn("the output leaves out " + what);
     }
@@ -64,7 +64,7 @@ private:
                 hasNamelessMasters |= tensor.find(role::master) != nullptr;
                 continue;
             }
-            if (!kept && m_builder.options.trainableOnly && tensor.kind != TensorKind::Trainable)
+            if (!kept && m_builder.merge.trainableOnly && tensor.kind != TensorKind::Trainable)
                 continue;
             for (const Content& content : tensor.contents) {
                 const bool isWeights = content.role == role::weight || content.role == role::master;
@@ -78,13 +78,13 @@ private:
                 m_builder.warn("the 1-bit optimizer's error buffers and masks are not kept; DeepSpeed also discards "
                                "them on loading");
             else
-                m_losses.push_back(
+                m_dropped.push_back(
                     fmt::format("the {} of {}: {}", role, counted(std::ssize(names), "tensor"), joinFirst(names)));
         }
         if (nameless > 0 && (m_keepsOptimizer || hasNamelessMasters))
-            m_losses.push_back(fmt::format("the {} of {} that the checkpoint does not name; --names can give the names",
-                                           m_keepsOptimizer ? "optimizer state" : "fp32 masters",
-                                           counted(nameless, "parameter")));
+            m_dropped.push_back(
+                fmt::format("the {} of {} that the checkpoint does not name; --names can give the names",
+                            m_keepsOptimizer ? "optimizer state" : "fp32 masters", counted(nameless, "parameter")));
     }
 
     /// A writer keeps a stage's own copy of a tensor by naming it as the origin of a part.
@@ -108,16 +108,17 @@ private:
                 dropped.push_back(name);
         }
         if (!dropped.empty())
-            m_losses.push_back(fmt::format("the later pipeline stages' own {}, which the tied layer does not tie; only "
-                                           "a DeepSpeed pipeline in which the same uses share a stage keeps them",
-                                           joinFirst(dropped)));
+            m_dropped.push_back(
+                fmt::format("the later pipeline stages' own {}, which the tied layer does not tie; only "
+                            "a DeepSpeed pipeline in which the same uses share a stage keeps them",
+                            joinFirst(dropped)));
     }
 
     /// What the reader has seen, and could not place.
     void accountForFindings() {
         for (const Finding& finding : m_source.findings) {
             // These are frozen or tied parameters, which are not asked for.
-            if (finding.code == finding::unreadWeights && m_builder.options.trainableOnly && finding.file.empty())
+            if (finding.code == finding::unreadWeights && m_builder.merge.trainableOnly && finding.file.empty())
                 continue;
             // The output records the same gap, so nothing more is lost.
             if (std::ranges::count(m_builder.target.layout.findings, finding.message, &Finding::message) > 0)
@@ -137,14 +138,14 @@ private:
         std::vector<StoredTensor> dropped;
         for (const py::Value& state : {m_source.state.other, py::makeDict(m_source.state.moduleExtras)})
             for (StoredTensor& tensor : storedTensorsIn(state))
-                if (tensor.storage->path && !isSettled(*tensor.storage->path, tensor.storage->offset))
+                if (tensor.storage->file && !isSettled(*tensor.storage->file, tensor.storage->offset))
                     dropped.push_back(std::move(tensor));
         for (const StoredTensor& tensor : dropped)
-            m_settled.emplace(*tensor.storage->path, tensor.storage->offset);
+            m_settled.emplace(*tensor.storage->file, tensor.storage->offset);
         drop(dropped, "outside the model");
     }
 
-    bool isSettled(const std::string& path, Index offset) const { return m_settled.contains({path, offset}); }
+    bool isSettled(const Location& path, Index offset) const { return m_settled.contains({path, offset}); }
 
     /// For each file, which of its records hold part of a tensor of the layout.
     std::vector<std::vector<bool>> recordsInLayout() const {
@@ -175,7 +176,7 @@ private:
             const File& file = m_source.files[id];
             const Record& record = file.records[index];
             return used[id][index] || record.slack != Record::Slack::Unused || record.bytes <= counterBytes ||
-                   file.status != FileStatus::Ok || file.path.empty() || isSettled(file.path, record.offset);
+                   file.status != FileStatus::Ok || file.location.empty() || isSettled(file.location, record.offset);
         };
         std::map<std::size_t, std::set<std::int32_t>> unread;
         for (std::size_t id = 0; id < m_source.files.size(); ++id)
@@ -214,7 +215,7 @@ private:
             fmt::format("in {}{}", files.front()->name,
                         files.size() > 1 ? fmt::format(" and {} like it", counted(std::ssize(files) - 1, "file")) : "");
         // DCP's reader takes all that is not the optimizer's, and its files hold many archives.
-        std::optional<StoredFile> stored = records.empty() ? std::nullopt : readStoredFile(files.front()->path);
+        std::optional<StoredFile> stored = records.empty() ? std::nullopt : readStoredFile(files.front()->location);
         if (!stored)
             return drop(Purpose::OptimizerState, "state that is not read, " + where);
         std::erase_if(stored->tensors,
@@ -222,8 +223,8 @@ private:
         drop(stored->tensors, where);
     }
 
-    static Purpose purposeOfFile(const fs::path& path) {
-        const std::string name = path.filename();
+    static Purpose purposeOfFile(const Location& path) {
+        const std::string name = path.name();
         if (lowerCase(name).find("optim") != std::string::npos && isCheckpointFileName(name))
             return Purpose::OptimizerState;
         const std::optional<StoredFile> stored = readStoredFile(path);
@@ -247,14 +248,14 @@ private:
     void accountForCompanions() {
         std::vector<std::string> others;
         for (const Companion& companion : m_source.companions) {
-            if (m_builder.copies(companion.path))
+            if (m_builder.copies(companion.location))
                 continue;
-            const Purpose purpose = fs::is_directory(companion.path) ? purposeOfFolder(companion)
+            const Purpose purpose = companion.location.isFolder() ? purposeOfFolder(companion)
                                     : isModelCopy(m_source, companion) || randomStateRankOf(companion.name)
                                         ? Purpose::Bookkeeping
-                                        : purposeOfFile(companion.path);
+                                        : purposeOfFile(companion.location);
             if (purpose == Purpose::Weights || (purpose == Purpose::OptimizerState && m_keepsOptimizer))
-                m_losses.push_back(
+                m_dropped.push_back(
                     fmt::format("the {} in {}, which lies beside the checkpoint and can be converted by itself",
                                 purpose == Purpose::Weights ? "weights" : "optimizer state", companion.name));
             else
@@ -266,10 +267,10 @@ private:
 
     TargetBuilder& m_builder;
     const Layout& m_source;
-    std::vector<std::string>& m_losses;
+    std::vector<std::string>& m_dropped;
     bool m_keepsOptimizer;
     /// The paths and offsets of stored tensors that the output copies, or that are already named as dropped.
-    std::set<std::pair<std::string, Index>> m_settled;
+    std::set<std::pair<Location, Index>> m_settled;
 };
 
 } // namespace

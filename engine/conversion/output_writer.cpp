@@ -2,10 +2,6 @@
 
 #include "engine/containers/crc32.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
-#include <cmath>
 #include <cstring>
 
 namespace shardscope {
@@ -14,73 +10,47 @@ namespace {
 /// The disk is started after this many bytes, rather than at the end. Smaller requests cost more than they gain.
 constexpr Index flushBytes = 16 << 20;
 
-FileHandle openShared(const fs::path& path, Index size) {
-    if (FileHandle::openToRead(path).stamp().size != size)
-        fail("{} was not prepared with {} bytes", path.string(), size);
-    return FileHandle::openToWrite(path);
-}
-
-/// `written` holds that range of the fill's slice. An infinity in it must have been one in the source.
-void requireNoOverflow(const Fill& fill, Range range, TensorReader& reader, const std::byte* written) {
-    if (!canOverflow(fill.content->dtype, fill.dtype) || !holdsInfinity(fill.dtype, written, range.size()))
-        return;
-    std::vector<double> exact(range.size());
-    reader.read({*fill.tensor, *fill.content, fill.replica}, *fill.slice, range, DType::F64,
-                reinterpret_cast<std::byte*>(exact.data()));
-    for (Index i = 0; i < range.size(); ++i)
-        if (std::isfinite(exact[i]) && holdsInfinity(fill.dtype, written + bytesOf(fill.dtype, i), 1))
-            fail("{} ({}) holds {}, which would become infinite as {}. `merge --dtype {}` keeps it", fill.tensor->name,
-                 fill.content->role, exact[i], nameOf(fill.dtype),
-                 fill.content->dtype == DType::F64 ? "float64"
-                 : std::abs(exact[i]) < 3e38       ? "bf16"
-                                                   : "fp32");
+std::unique_ptr<OutputStream> openShared(const Location& file, Index size) {
+    if (file.open()->stamp().size != size)
+        fail("{} was not prepared with {} bytes", file.string(), size);
+    return file.store().reopen(file);
 }
 
 void produceFill(const Fill& fill, Range bytes, TensorReader& reader, std::byte* out) {
-    const Values values{*fill.tensor, *fill.content, fill.replica};
-    const int bits = bitsOf(fill.dtype);
+    const Values values{*fill.tensor, *fill.written, fill.replica};
+    const DType dtype = fill.written->dtype;
+    const int bits = bitsOf(dtype);
     if (bits % 8 == 0) {
         const Index first = fill.range.begin + bytes.begin * 8 / bits;
         const Range range{first, first + bytes.size() * 8 / bits};
-        reader.read(values, *fill.slice, range, fill.dtype, out);
-        return requireNoOverflow(fill, range, reader, out);
+        return reader.read(values, *fill.slice, range, dtype, out);
     }
     // Elements narrower than a byte go in groups of 8, which fill whole bytes.
     const Range groups{bytes.begin / bits, ceilDiv(bytes.end, bits)};
     std::vector<std::byte> packed(groups.size() * bits);
     const Range elements{fill.range.begin + groups.begin * 8, fill.range.begin + groups.end * 8};
-    reader.read(values, *fill.slice, intersect(elements, fill.range), fill.dtype, packed.data());
+    reader.read(values, *fill.slice, intersect(elements, fill.range), dtype, packed.data());
     std::memcpy(out, packed.data() + bytes.begin % bits, bytes.size());
 }
 
 } // namespace
 
-FileHandle createOutput(const fs::path& path, Index size) {
-    fs::create_directories(path.parent_path());
-    fs::remove(path);
-    FileHandle handle = FileHandle::openToWrite(path);
-    // Reserving the space finds a full disk early and makes the writes faster. Not every file system can.
-    if (size > 0 && ::fallocate(handle.descriptor(), 0, 0, size) != 0 &&
-        (errno == ENOSPC || errno == EDQUOT || ::ftruncate(handle.descriptor(), size) != 0))
-        fail("cannot write {}: {}", path.string(), std::strerror(errno));
-    return handle;
-}
-
-void writeChecksums(const Plan& plan, FileId file, const FileHandle& handle, const std::vector<PartialCrc>& parts) {
+void writeChecksums(const Plan& plan, FileId file, OutputStream& stream, const std::vector<PartialCrc>& parts) {
     const FileImage& image = plan.target().images[file];
     std::vector<std::uint32_t> crcs(plan.target().layout.files[file].records.size());
     for (const PartialCrc& part : parts)
         crcs.at(part.record) = combineCrc32(crcs.at(part.record), part.crc, part.bytes);
     for (const FileImage::Copy& copy : image.copies)
         if (copy.storage->crc && !image.crcFields.empty() && *copy.storage->crc != crcs[copy.record])
-            fail("{} is damaged: the bytes from {} do not match their CRC", *copy.storage->path, copy.storage->offset);
+            fail("{} is damaged: the bytes from {} do not match their CRC", copy.storage->file->string(),
+                 copy.storage->offset);
     for (const FileImage::CrcField& field : image.crcFields)
-        handle.writeAt(field.offset, std::as_bytes(std::span(&crcs[field.record], 1)));
+        stream.write(field.offset, std::as_bytes(std::span(&crcs[field.record], 1)));
 }
 
-OutputWriter::OutputWriter(const Plan& plan, FileSpan span, const fs::path& path, Index chunkBytes, bool sync)
+OutputWriter::OutputWriter(const Plan& plan, FileSpan span, const Location& path, Index chunkBytes, bool sync)
     : m_plan(plan), m_span(span), m_file(plan.target().layout.files[span.file]), m_chunkBytes(chunkBytes), m_sync(sync),
-      m_handle((writesEntireFile() ? createOutput : openShared)(path, m_file.stamp.size)),
+      m_stream(writesEntireFile() ? path.store().create(path, m_file.stamp.size) : openShared(path, m_file.stamp.size)),
       m_fills(plan.fillsOf(span.file)) {
     const FileImage& image = plan.target().images[span.file];
     const auto add = [this](Index offset, Index bytes, auto* source) {
@@ -88,7 +58,7 @@ OutputWriter::OutputWriter(const Plan& plan, FileSpan span, const fs::path& path
             m_segments.push_back({{offset, offset + bytes}, source});
     };
     for (const Fill& fill : m_fills)
-        add(m_file.records[fill.record].offset + fill.offset, bytesOf(fill.dtype, fill.range.size()), &fill);
+        add(m_file.records[fill.record].offset + fill.offset, fill.bytes(), &fill);
     for (const FileImage::Literal& literal : image.literals)
         add(literal.offset, std::ssize(*literal.bytes), &literal);
     for (const FileImage::Copy& copy : image.copies)
@@ -118,7 +88,7 @@ void OutputWriter::produce(const Segment& segment, Range wanted, TensorReader& r
         std::memcpy(out, (*literal)->bytes->data() + within.begin, within.size());
     } else {
         const py::Storage& storage = *std::get<const FileImage::Copy*>(segment.source)->storage;
-        FileHandle::openToRead(*storage.path).readAt(storage.offset + within.begin, std::span(out, within.size()));
+        storage.file->open()->read(storage.offset + within.begin, std::span(out, within.size()));
     }
 }
 
@@ -149,7 +119,7 @@ Index OutputWriter::writeChunk(Index chunk, TensorReader& reader, std::byte* buf
         crcs.push_back({*record, crc32Of(std::span(at(part.begin), part.size())), part.size()});
     }
 
-    m_handle.writeAt(bytes.begin, std::span(buffer, bytes.size()));
+    m_stream->write(bytes.begin, std::span(buffer, bytes.size()));
     finishChunk(chunk, std::move(crcs));
     return bytes.size();
 }
@@ -167,13 +137,11 @@ void OutputWriter::finishChunk(Index chunk, std::vector<PartialCrc> crcs) {
     }
     if (m_nextChunk == chunksOf(m_span, m_chunkBytes)) {
         if (writesEntireFile())
-            writeChecksums(m_plan, m_span.file, m_handle, m_crcs);
-        if (m_sync)
-            m_handle.sync();
-        m_handle.close();
+            writeChecksums(m_plan, m_span.file, *m_stream, m_crcs);
+        m_stream->close(m_sync);
     } else if (const Index dirty = (m_nextChunk - m_flushedChunks) * m_chunkBytes; m_sync && dirty >= flushBytes) {
         const Index begin = m_span.bytes.begin + std::exchange(m_flushedChunks, m_nextChunk) * m_chunkBytes;
-        ::sync_file_range(m_handle.descriptor(), begin, dirty, SYNC_FILE_RANGE_WRITE);
+        m_stream->startFlush(begin, dirty);
     }
 }
 

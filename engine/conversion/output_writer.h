@@ -2,6 +2,7 @@
 
 #include "engine/conversion/plan.h"
 #include "engine/layout/tensor_reader.h"
+#include "engine/storage/store.h"
 
 #include <map>
 #include <mutex>
@@ -22,16 +23,14 @@ struct PartialCrc {
     SHARDSCOPE_FIELDS(record, crc, bytes)
 };
 
-/// Replaces the file by one of its final size.
-FileHandle createOutput(const fs::path& path, Index size);
 /// Fills in a file's CRC fields. `parts` cover its checksummed records, in file order.
-void writeChecksums(const Plan& plan, FileId file, const FileHandle& handle, const std::vector<PartialCrc>& parts);
+void writeChecksums(const Plan& plan, FileId file, OutputStream& stream, const std::vector<PartialCrc>& parts);
 
 /// Writes a span as chunks, which any threads may take in any order.
 class OutputWriter {
 public:
     /// `chunkBytes` is a multiple of 64. A whole file is created; one that others write too must exist.
-    OutputWriter(const Plan& plan, FileSpan span, const fs::path& path, Index chunkBytes, bool sync);
+    OutputWriter(const Plan& plan, FileSpan span, const Location& path, Index chunkBytes, bool sync);
 
     static Index chunksOf(const FileSpan& span, Index chunkBytes);
     /// Returns the bytes written. The last chunk to finish closes the file, and completes a whole one.
@@ -55,7 +54,7 @@ private:
     const File& m_file;
     Index m_chunkBytes;
     bool m_sync;
-    FileHandle m_handle;
+    std::unique_ptr<OutputStream> m_stream;
     std::vector<Fill> m_fills;
     std::vector<Segment> m_segments;
     /// The records that need a CRC, in file order.

@@ -1,5 +1,7 @@
 #include "engine/conversion/plan.h"
 
+#include "engine/edits/cast.h"
+#include "engine/layout/expression.h"
 #include "engine/layout/overlap.h"
 
 #include <map>
@@ -11,11 +13,16 @@ namespace {
 const Content* originOf(const Tensor& source, const Content& wanted) {
     const Content* same = source.find(wanted.role);
     // The mean of rounded weights is not the rounded mean of their masters.
-    const bool isCombined =
-        same && same->role == role::weight && (same->combine == Combine::Mean || same->combine == Combine::Sum);
-    if (same && !isCombined)
+    if (same && (same->role != role::weight || same->combine != Combine::Computed))
         return same;
     return wanted.role == role::weight || wanted.role == role::master ? source.bestWeights() : nullptr;
+}
+
+/// The flows count each byte of the output once, so they follow only the first of several inputs.
+const Replica& firstStoredInput(const Values& values) {
+    const Expression* expression = expressionOf(values);
+    return expression ? firstStoredInput(expression->inputs(values).at(0))
+                      : values.content.replicas.at(values.replica.value_or(0));
 }
 
 } // namespace
@@ -32,7 +39,9 @@ Plan::Plan(std::shared_ptr<const Layout> source, Target target)
             if (!values || !canConvert(values->dtype, content.dtype))
                 refuse("the source has no {} for {} that can be stored as {}", content.role, tensor.name,
                        nameOf(content.dtype));
-            m_origins.emplace(&content, std::pair(origin, values));
+            Origin& from = m_origins.emplace(&content, Origin{origin, values}).first->second;
+            if (values->dtype != content.dtype)
+                from.cast = std::make_unique<const Content>(castTo(content.dtype, *origin, *values));
         }
     }
 }
@@ -47,11 +56,11 @@ Index Plan::outputBytes() const {
 std::vector<Fill> Plan::fillsOf(FileId targetFile) const {
     std::vector<Fill> fills;
     for (const LocatedPiece& located : m_pieces.in(targetFile)) {
-        const auto [tensor, content] = m_origins.at(located.content);
+        const auto& [tensor, content, cast] = m_origins.at(located.content);
         const Address& address = located.piece.address;
         const DType dtype = located.content->dtype;
         fills.push_back({address.record, bytesOf(dtype, address.element), tensor, content, located.part->origin,
-                         located.part->slice.get(), located.piece.range, dtype});
+                         located.part->slice.get(), located.piece.range, cast ? cast.get() : content});
     }
     const std::vector<Record>& records = m_target.layout.files[targetFile].records;
     std::ranges::stable_sort(fills, {}, [&](const Fill& fill) { return records[fill.record].offset; });
@@ -65,9 +74,9 @@ std::vector<Flow> Plan::flows() const {
         for (const Fill& fill : fillsOf(file)) {
             const auto add = [&](const Piece& piece, Index elements) {
                 totals[{m_target.layout.files[file].rank, m_source->files[piece.address.file].rank}] +=
-                    bytesOf(fill.dtype, elements);
+                    bytesOf(fill.written->dtype, elements);
             };
-            const Replica& replica = fill.content->replicas.at(fill.replica.value_or(0));
+            const Replica& replica = firstStoredInput({*fill.tensor, *fill.content, fill.replica});
             if (const Part* part = flatPart(replica, fill.tensor->shape);
                 part && isFull(*fill.slice, fill.tensor->shape)) {
                 part->placement.forEachPiece(
@@ -90,8 +99,11 @@ std::vector<std::pair<const Tensor*, const Content*>> Plan::inputs() const {
     std::unordered_set<const Content*> seen;
     for (const Tensor& tensor : m_target.layout.tensors)
         for (const Content& content : tensor.contents)
-            if (const auto origin = m_origins.at(&content); seen.insert(origin.second).second)
-                inputs.push_back(origin);
+            forEachStoredInput({*m_origins.at(&content).tensor, *m_origins.at(&content).content},
+                               [&](const Values& input) {
+                                   if (seen.insert(&input.content).second)
+                                       inputs.emplace_back(&input.tensor, &input.content);
+                               });
     return inputs;
 }
 

@@ -14,10 +14,13 @@ struct Fill {
     const Tensor* tensor = nullptr;
     const Content* content = nullptr;
     std::optional<std::size_t> replica;
-    /// Which of them, and as what.
+    /// These say which of them.
     const Slice* slice = nullptr;
     Range range;
-    DType dtype = DType::F32;
+    /// This is what is written: `content` itself, or its cast to the output's type.
+    const Content* written = nullptr;
+
+    Index bytes() const { return bytesOf(written->dtype, range.size()); }
 };
 
 /// The bytes that one rank of the target takes from one rank of the source.
@@ -51,7 +54,13 @@ private:
     std::shared_ptr<const Layout> m_source;
     Target m_target;
     PiecesByFile m_pieces;
-    std::unordered_map<const Content*, std::pair<const Tensor*, const Content*>> m_origins;
+    struct Origin {
+        const Tensor* tensor;
+        const Content* content;
+        std::unique_ptr<const Content> cast;
+    };
+    /// Each content of the target has one.
+    std::unordered_map<const Content*, Origin> m_origins;
 };
 
 } // namespace shardscope

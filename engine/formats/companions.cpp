@@ -14,9 +14,9 @@ namespace shardscope {
 namespace {
 
 /// Another sharded checkpoint would stay cut for the old ranks.
-bool isShardedCheckpoint(const fs::path& folder) {
+bool isShardedCheckpoint(const Location& folder) {
     const Format* format = formatOf(Listing::of(folder));
-    return format && !format->consolidated;
+    return format && !format->isConsolidated();
 }
 
 class Carrier {
@@ -32,22 +32,21 @@ public:
         for (const auto& [name, path] : modelFilesOf(m_source))
             copy((m_source.trainer ? "" : m_amongShards) + name, path);
         // A model's folder also holds its weights for other frameworks, its licence and so on.
-        if (!m_source.trainer && formatNamed(m_source.format).consolidated)
+        if (!m_source.trainer && formatNamed(m_source.format).isConsolidated())
             return;
-        std::map<int, fs::path> randomStates;
+        std::map<int, Location> randomStates;
         const bool keepsRanks = m_output.topology == m_source.topology;
         for (const Companion& companion : m_source.companions) {
             const bool isAround = m_source.trainer && !companion.liesInTag;
             const std::string name = (isAround ? "" : m_amongShards) + companion.name;
             if (const std::optional<int> rank = randomStateRankOf(companion.name); rank && isAround && !keepsRanks)
-                randomStates.emplace(*rank, companion.path);
-            else if (m_builder.copies(companion.path) || (!keepsRanks && namesOneRank(companion.name)))
+                randomStates.emplace(*rank, companion.location);
+            else if (m_builder.copies(companion.location) || (!keepsRanks && namesOneRank(companion.name)))
                 continue;
-            else if (!fs::is_directory(companion.path))
-                copy(name, companion.path);
-            else if (!isShardedCheckpoint(companion.path))
-                for (const fs::directory_entry& entry : fs::recursive_directory_iterator(companion.path))
-                    copy(name / entry.path().lexically_relative(companion.path), entry.path());
+            else if (!companion.location.isFolder())
+                copy(name, companion.location);
+            else if (!isShardedCheckpoint(companion.location))
+                copyFolder(name, companion.location);
         }
         if (!m_source.trainer)
             return;
@@ -56,16 +55,26 @@ public:
     }
 
 private:
-    void copy(const std::string& name, const fs::path& path) {
+    void copy(const std::string& name, const Location& path) {
         const bool isDamaged = std::ranges::any_of(m_source.findings, [&](const Finding& finding) {
-            return finding.code == finding::damagedModelCopy && finding.file == path.filename();
+            return finding.code == finding::damagedModelCopy && finding.file == path.name();
         });
-        if (fs::is_regular_file(path) && !isDamaged && m_taken.insert(name).second)
+        if (path.isFile() && !isDamaged && m_taken.insert(name).second)
             m_builder.addCopy(name, path);
     }
 
+    /// A link to a folder is not followed, as it may lead in a circle.
+    void copyFolder(const std::string& name, const Location& folder) {
+        for (const FolderEntry& entry : folder.list()) {
+            if (!entry.isFolder)
+                copy(name + '/' + entry.name, folder / entry.name);
+            else if (!entry.isLink)
+                copyFolder(name + '/' + entry.name, folder / entry.name);
+        }
+    }
+
     /// Trainers seed all ranks alike by default, so a new rank can go on from an old one's state.
-    void dealRandomStates(const std::map<int, fs::path>& saved) {
+    void dealRandomStates(const std::map<int, Location>& saved) {
         if (saved.empty())
             return;
         const int ranks = m_output.topology.ranks();
@@ -105,7 +114,7 @@ void listCompanions(Layout& layout, const Listing& listing) {
             read.insert(std::string_view(file.name).substr(0, file.name.find('/')));
     for (const TagMarker& marker : tagMarkers())
         read.insert(marker.file);
-    const auto add = [&](const std::string& name, const fs::path& path) {
+    const auto add = [&](const std::string& name, const Location& path) {
         // DCP leaves an empty data file for a rank that has nothing to save.
         if (!name.starts_with('.') && !read.contains(std::string_view(name).substr(0, name.find('/'))) &&
             !name.ends_with(".distcp"))

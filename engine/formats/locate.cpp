@@ -1,10 +1,11 @@
 #include "engine/formats/locate.h"
 
-#include "engine/conversion/staging.h"
 #include "engine/formats/companions.h"
+#include "engine/formats/open.h"
 #include "engine/formats/registry.h"
+#include "engine/formats/series.h"
 #include "engine/formats/trainers/trainer_folder.h"
-#include "engine/support/byte_order_mark.h"
+#include "engine/storage/store.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
 
@@ -16,23 +17,6 @@ constexpr int deepestSearch = 3;
 /// Accelerate gives DeepSpeed this tag for its first model, and numbers the others. `latest` names the last of them.
 constexpr std::string_view firstModelTag = "pytorch_model";
 
-/// The folder that a save folder's marker names, if it has a marker.
-std::optional<std::string> tagOf(const Listing& listing) {
-    for (const TagMarker& marker : tagMarkers()) {
-        if (!listing.has(marker.file) || !(listing.chosen.empty() || listing.chosen == marker.file))
-            continue;
-        const std::string text(withoutByteOrderMark(readFile(listing.folder / marker.file, 4096)));
-        std::string tag = marker.folderOf(trimmed(text));
-        while (tag.ends_with('/'))
-            tag.pop_back();
-        if (!isPlainName(tag))
-            refuse("{} must hold the name of a folder beside it, and holds '{}'",
-                   (listing.folder / marker.file).string(), trimmed(text));
-        return tag;
-    }
-    return std::nullopt;
-}
-
 std::vector<std::string> naturallySorted(std::vector<std::string> names) {
     std::ranges::sort(names, naturalLess);
     return names;
@@ -40,7 +24,7 @@ std::vector<std::string> naturallySorted(std::vector<std::string> names) {
 
 /// Lightning resumes DeepSpeed's checkpoint from the folder above the tag.
 bool isLightningFolder(const Listing& listing) {
-    return listing.folder.extension() == ".ckpt" && listing.folders.contains("checkpoint");
+    return listing.folder.key().ends_with(".ckpt") && listing.folders.contains("checkpoint");
 }
 
 std::vector<std::string> rankFilesIn(const Listing& listing) {
@@ -57,16 +41,19 @@ bool hasFileForEachRank(const Listing& listing) {
                                [&](const std::string& name) { return !stems.insert(withoutRank(name)).second; });
 }
 
-void collect(const Listing& listing, int depth, std::vector<fs::path>& found) {
+/// A folder that is empty or closed to us holds no checkpoint.
+bool isListable(const Location& folder) {
+    return !folder.listIfReadable().empty();
+}
+
+void collect(const Listing& listing, int depth, std::vector<Location>& found) {
     const Format* format = formatOf(listing);
-    if ((format && !format->consolidated) || trainerOf(listing) || isLightningFolder(listing) ||
+    if ((format && !format->isConsolidated()) || trainerOf(listing) || isLightningFolder(listing) ||
         (!format && hasFileForEachRank(listing)))
         return found.push_back(listing.folder);
     const std::size_t before = found.size();
     for (const std::string& name : naturallySorted({listing.folders.begin(), listing.folders.end()})) {
-        std::error_code error;
-        const bool isReadable = (fs::directory_iterator(listing.folder / name, error), !error);
-        if (depth < deepestSearch && isReadable && !name.starts_with('.'))
+        if (depth < deepestSearch && !name.starts_with('.') && isListable(listing.folder / name))
             collect(Listing::of(listing.folder / name), depth + 1, found);
     }
     if (found.size() > before)
@@ -88,13 +75,13 @@ std::string describeContents(const Listing& listing) {
     return !listing.chosen.empty() ? "a file of another kind" : names.empty() ? "an empty folder" : joinFirst(names);
 }
 
-[[noreturn]] void refuseUnknown(const fs::path& path, const Listing& listing) {
+[[noreturn]] void refuseUnknown(const Location& path, const Listing& listing) {
     std::string found = describeForeign(listing);
     if (found.empty() && listing.chosen.empty() && hasFileForEachRank(listing))
         found = fmt::format("a torch.save file for each rank ({})", joinFirst(rankFilesIn(listing), 3));
     std::vector<std::string> supported;
     for (const Format& format : formats())
-        supported.emplace_back(format.description);
+        supported.emplace_back(format.title);
     refuseInLines({fmt::format("{} is not a checkpoint that Shardscope reads.", path.string()),
                    fmt::format("Found: {}.", found.empty() ? describeContents(listing) : found),
                    fmt::format("Supported: {}.", join(supported, "; "))});
@@ -104,15 +91,14 @@ std::string describeContents(const Listing& listing) {
 Located withTrainer(Located located) {
     const Listing& own = located.listing;
     const bool isTag = located.format->name == "deepspeed" || located.format->name == "universal";
-    const bool isLoneFile = located.format->consolidated && !own.chosen.empty();
-    const std::string name = own.folder.filename();
+    const bool isLoneFile = located.format->isConsolidated() && !own.chosen.empty();
+    const std::string name = own.folder.name();
     if (isLoneFile || (isTag && !name.starts_with("global_step") && !name.starts_with(firstModelTag)) ||
         matchNumbers(name, std::string(firstModelTag) + "_{}"))
         return located;
-    std::error_code unreadable;
-    if (isTag && (fs::directory_iterator(own.folder.parent_path(), unreadable), unreadable))
+    if (isTag && !isListable(own.folder.parent()))
         return located;
-    Listing around = isTag ? Listing::of(own.folder.parent_path()) : own;
+    Listing around = isTag ? Listing::of(own.folder.parent()) : own;
     if ((located.trainer = trainerOf(around)))
         located.around = std::move(around);
     return located;
@@ -122,7 +108,7 @@ Located withTrainer(Located located) {
 std::optional<std::string> tagInTrainerFolder(const Listing& listing) {
     if (listing.folders.contains(firstModelTag))
         return std::string(firstModelTag);
-    if (const std::optional<std::string> tag = tagOf(listing); tag && listing.folders.contains(*tag))
+    if (const std::optional<std::string> tag = markedTagOf(listing); tag && listing.folders.contains(*tag))
         return tag;
     const auto tag =
         std::ranges::find_if(listing.folders, [](const std::string& name) { return name.starts_with("global_step"); });
@@ -146,9 +132,10 @@ Located locateInTrainerFolder(const Listing& listing) {
 
 /// Our trainer moves `latest` after it has published a checkpoint, so a run that dies in between leaves it stale.
 std::optional<std::string> newestWholeSaveOfOurs(const Listing& saves, const std::string& marked, Task& task) {
-    std::vector<std::string> tags = naturallySorted({saves.folders.begin(), saves.folders.end()});
-    std::erase_if(tags, [&](const std::string& tag) { return withoutDigits(tag) != withoutDigits(marked); });
+    const std::vector<std::string> tags = seriesOf(saves.folder / marked);
     for (auto tag = tags.rbegin(); tag != tags.rend() && *tag != marked; ++tag) {
+        if (!saves.folders.contains(*tag))
+            continue;
         if (!isSaveOfOurs(Listing::of(saves.folder / *tag)))
             return std::nullopt;
         if (openCheckpoint(saves.folder / *tag, {}, task).whole())
@@ -157,8 +144,8 @@ std::optional<std::string> newestWholeSaveOfOurs(const Listing& saves, const std
     return std::nullopt;
 }
 
-Located locateAmongSeveral(const fs::path& path, const Listing& listing, Task& task) {
-    std::vector<fs::path> found;
+Located locateAmongSeveral(const Location& path, const Listing& listing, Task& task) {
+    std::vector<Location> found;
     if (listing.chosen.empty() && describeForeign(listing).empty())
         collect(listing, 0, found);
     if (found == std::vector{listing.folder} && isLightningFolder(listing))
@@ -166,16 +153,14 @@ Located locateAmongSeveral(const fs::path& path, const Listing& listing, Task& t
     if (found.empty() || found.back() == listing.folder)
         refuseUnknown(path, listing);
     // A run folder leads to its save folder, whose marker says which tag counts.
-    const fs::path parent = found.back().parent_path();
-    const bool oneParent =
-        std::ranges::all_of(found, [&](const fs::path& each) { return each.parent_path() == parent; });
-    if (oneParent && parent != listing.folder && tagOf(Listing::of(parent)))
+    const Location parent = found.back().parent();
+    const bool oneParent = std::ranges::all_of(found, [&](const Location& each) { return each.parent() == parent; });
+    if (oneParent && parent != listing.folder && markedTagOf(Listing::of(parent)))
         return locate(parent, task);
     std::vector<std::string> names;
-    for (const fs::path& each : found)
-        names.push_back(each.lexically_relative(listing.folder));
-    if (std::ranges::any_of(
-            names, [&](const std::string& name) { return withoutDigits(name) != withoutDigits(names.back()); }))
+    for (const Location& each : found)
+        names.push_back(fs::path(each.key()).lexically_relative(listing.folder.key()));
+    if (std::ranges::any_of(names, [&](const std::string& name) { return !areOfOneSeries(name, names.back()); }))
         refuse("{} holds {}; name one of them: {}", path.string(), counted(std::ssize(names), "checkpoint"),
                joinFirst(names));
     Located located = locate(found.back(), task);
@@ -195,23 +180,19 @@ bool countsSteps(const std::string& name) {
 
 } // namespace
 
-fs::path existingPath(const fs::path& path) {
-    std::error_code error;
-    if (!fs::exists(path, error))
-        refuse("cannot open {}: {}", path.string(), error ? error.message() : "no such file or folder");
-    if (Staging::contains(path))
-        refuse("{} is the unfinished output of a conversion", path.string());
-    return fs::is_directory(path) ? fs::canonical(path) : resolvedDestination(path);
+Location resolvedSource(const Location& path) {
+    path.store().requireSource(path);
+    return path.resolved();
 }
 
-Located locate(const fs::path& path, Task& task) {
-    const bool isFolder = fs::is_directory(path);
-    Listing listing = Listing::of(isFolder ? path : path.parent_path());
-    listing.chosen = isFolder ? "" : path.filename().string();
+Located locate(const Location& path, Task& task) {
+    const bool isFolder = path.isFolder();
+    Listing listing = Listing::of(isFolder ? path : path.parent());
+    listing.chosen = isFolder ? "" : path.name();
     const bool meansFolder = isFolder || listing.chosen == "latest" || listing.chosen == trainerStateFile;
     if (meansFolder && trainerOf(listing))
         return locateInTrainerFolder(listing);
-    std::optional<std::string> tag = tagOf(listing);
+    std::optional<std::string> tag = markedTagOf(listing);
     if (tag) {
         tag = newestWholeSaveOfOurs(listing, *tag, task).value_or(*tag);
         if (!listing.folders.contains(*tag))
@@ -227,16 +208,14 @@ Located locate(const fs::path& path, Task& task) {
 
 std::optional<Finding> findNewerCheckpoint(const Located& located) {
     const Listing& own = located.around ? *located.around : located.listing;
-    const fs::path read = located.format->consolidated && !own.chosen.empty() ? own.folder / own.chosen : own.folder;
-    const std::string name = read.filename();
+    const Location read =
+        located.format->isConsolidated() && !own.chosen.empty() ? own.folder / own.chosen : own.folder;
+    const std::string name = read.name();
     if (!located.wasChosen && (!countsSteps(name) || withoutDigits(name) == name))
         return std::nullopt;
     std::string newest = name;
-    std::error_code unreadable;
-    for (const fs::directory_entry& entry : fs::directory_iterator(read.parent_path(), unreadable))
-        if (const std::string other = entry.path().filename(); withoutDigits(other) == withoutDigits(name) &&
-                                                               naturalLess(newest, other) &&
-                                                               withoutRank(other) != withoutRank(name))
+    for (const std::string& other : seriesOf(read))
+        if (naturalLess(newest, other) && withoutRank(other) != withoutRank(name))
             newest = other;
     if (newest == name)
         return std::nullopt;
@@ -248,10 +227,10 @@ std::optional<Finding> findNewerCheckpoint(const Located& located) {
                    .advice = "`shardscope latest` finds the newest one that is whole."};
 }
 
-std::vector<fs::path> listCheckpoints(const fs::path& folder) {
-    if (!fs::is_directory(existingPath(folder)))
+std::vector<Location> checkpointsIn(const Location& folder) {
+    if (!resolvedSource(folder).isFolder())
         return {folder};
-    std::vector<fs::path> found;
+    std::vector<Location> found;
     collect(Listing::of(folder), 0, found);
     return found;
 }

@@ -18,10 +18,13 @@ struct Located {
 };
 
 /// Absolute, and with links resolved. A path that is missing, or is a conversion's unfinished output, is refused.
-fs::path existingPath(const fs::path& path);
+Location resolvedSource(const Location& path);
 
 /// Goes by file names, except that our own runs are opened to find their newest whole checkpoint.
-Located locate(const fs::path& path, Task& task);
+Located locate(const Location& path, Task& task);
+
+/// Does what listCheckpoints() does, in any store.
+std::vector<Location> checkpointsIn(const Location& folder);
 
 /// Says so if a checkpoint with a later number lies beside the one that was read.
 std::optional<Finding> findNewerCheckpoint(const Located& located);

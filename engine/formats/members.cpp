@@ -2,13 +2,13 @@
 
 #include "engine/formats/deepspeed/names.h"
 #include "engine/formats/registry.h"
+#include "engine/formats/series.h"
+#include "engine/formats/universal/universal.h"
 
 #include <re2/re2.h>
 
 namespace shardscope {
 namespace {
-
-constexpr std::string_view trainerState = "trainer_state.json";
 
 bool isModelFile(const std::string& name) {
     static const RE2 pattern(R"((model|pytorch_model|adapter_model|diffusion_pytorch_model)(-\d+-of-\d+)?)"
@@ -26,7 +26,7 @@ bool isTrainerState(const std::string& name) {
 
 /// A Trainer's output folder has a trainer_state.json too, beside the final model and the steps.
 bool isTrainerCheckpoint(const Listing& listing) {
-    return listing.has(trainerState) &&
+    return listing.has(trainerStateFile) &&
            (std::ranges::any_of(listing.folders, isTrainerState) ||
             std::ranges::any_of(listing.files, [](const auto& file) { return isTrainerState(file.first); }));
 }
@@ -59,7 +59,7 @@ bool anyFile(const Listing& listing, bool (*fits)(const std::string&)) {
 void addShards(const Listing& old, const Listing& fresh, std::set<std::string>& members) {
     for (std::string& name : deepspeed::Inventory(old).names)
         members.insert(std::move(name));
-    if (old.folders.contains("zero") && fs::exists(old.folder / "zero/optimizer_state.pt"))
+    if (old.folders.contains("zero") && (old.folder / universal::optimizerFile).exists())
         members.insert("zero");
     const bool isMegatron = old.has("common.pt") && anyFile(old, isDcpFile);
     std::set<std::string> prefixes = ortPrefixesIn(fresh);
@@ -76,7 +76,7 @@ void addShards(const Listing& old, const Listing& fresh, std::set<std::string>& 
 void addModelAndState(const Listing& old, std::set<std::string>& members) {
     const bool isAdapter = old.has("adapter_model.safetensors") || old.has("adapter_model.bin");
     for (const auto& [name, path] : old.files)
-        if (isModelFile(name) || isTrainerState(name) || name == trainerState ||
+        if (isModelFile(name) || isTrainerState(name) || name == trainerStateFile ||
             (isAdapter && name == "adapter_config.json"))
             members.insert(name);
     for (const std::string& name : old.folders)
@@ -90,11 +90,11 @@ std::set<std::string> staleMembers(const Listing& old, const Listing& fresh, std
     std::set<std::string> members;
     addShards(old, fresh, members);
     // Otherwise a model beside shards is an export, which no loader mixes with them.
-    if (anyFile(fresh, isModelFile) || fresh.has(trainerState) || isTrainerCheckpoint(old))
+    if (anyFile(fresh, isModelFile) || fresh.has(trainerStateFile) || isTrainerCheckpoint(old))
         addModelAndState(old, members);
     // A Trainer's folder is one step, so its tag is no other step but the same one in its former layout.
-    if (step && fresh.has(trainerState) && isTrainerCheckpoint(old))
-        if (const std::string tag = fmt::format("global_step{}", *step); old.folders.contains(tag))
+    if (step && fresh.has(trainerStateFile) && isTrainerCheckpoint(old))
+        if (const std::string tag = tagOfStep(*step); old.folders.contains(tag))
             members.insert(tag);
     for (const TagMarker& marker : tagMarkers())
         if (old.has(marker.file))
@@ -107,12 +107,8 @@ bool isTensorFolder(const Listing& fresh, std::string_view name) {
     return name == "zero" && !deepspeed::Inventory(fresh).names.empty();
 }
 
-bool isTagMarker(std::string_view name) {
-    return std::ranges::find(tagMarkers(), name, &TagMarker::file) != tagMarkers().end();
-}
-
 int precedenceOf(std::string_view name, bool isFolder) {
-    if (name == trainerState)
+    if (name == trainerStateFile)
         return 5;
     if (isTagMarker(name))
         return 4;
@@ -122,14 +118,6 @@ int precedenceOf(std::string_view name, bool isFolder) {
     if (isModelFile(std::string(name)) || name.starts_with("pytorch_model_fsdp") || name.ends_with(".ort.pt"))
         return 2;
     return isFolder ? 1 : 0;
-}
-
-std::optional<Index> trainerStepIn(const fs::path& folder) {
-    const fs::path file = folder / trainerState;
-    if (!fs::is_regular_file(file))
-        return std::nullopt;
-    const Json state = parseJson(readFile(file), file.string());
-    return fromJson<std::optional<Index>>(state["global_step"]);
 }
 
 } // namespace shardscope

@@ -13,14 +13,8 @@ std::set<std::string> staleMembers(const Listing& old, const Listing& fresh, std
 /// Whether a folder of `fresh` holds nothing but what is named after the model's tensors.
 bool isTensorFolder(const Listing& fresh, std::string_view name);
 
-/// Whether it is a file such as `latest`, which only names a folder.
-bool isTagMarker(std::string_view name);
-
 /// A loader begins with the entries of the highest precedence. If they go first and come last, a checkpoint that is
 /// replaced entry by entry never looks whole in between.
 int precedenceOf(std::string_view name, bool isFolder);
-
-/// The step in a Trainer's folder; nothing for any other folder.
-std::optional<Index> trainerStepIn(const fs::path& folder);
 
 } // namespace shardscope

@@ -14,13 +14,13 @@ namespace shardscope {
 namespace {
 
 void includeOtherFolders(Located& located, const OpenOptions& options, Task& task) {
-    const fs::path name = located.listing.folder.filename();
-    for (const fs::path& other : options.otherFolders) {
-        const fs::path folder = existingPath(other);
-        const fs::path own = fs::is_directory(folder / name) ? folder / name : locate(folder, task).listing.folder;
+    const std::string name = located.listing.folder.name();
+    for (const Location other : options.otherFolders) {
+        const Location folder = resolvedSource(other);
+        const Location own = (folder / name).isFolder() ? folder / name : locate(folder, task).listing.folder;
         located.listing.include(own);
         if (located.around)
-            located.around->include(located.around->folder == located.listing.folder ? own : own.parent_path());
+            located.around->include(located.around->folder == located.listing.folder ? own : own.parent());
     }
 }
 
@@ -41,7 +41,8 @@ Layout read(const Located& located, const OpenOptions& options, Task& task) {
     }
     Layout layout = builder.finish();
     // A lone file shares its folder with anything, and so does a set of ONNX Runtime's files.
-    if (layout.trainer || (layout.format != "ort" && (!located.format->consolidated || located.listing.chosen.empty())))
+    if (layout.trainer ||
+        (layout.format != "ort" && (!located.format->isConsolidated() || located.listing.chosen.empty())))
         listCompanions(layout, located.listing);
     if (located.around && located.around->folder != layout.folder)
         listCompanions(layout, *located.around);
@@ -50,8 +51,8 @@ Layout read(const Located& located, const OpenOptions& options, Task& task) {
 
 } // namespace
 
-Layout openCheckpoint(const fs::path& path, const OpenOptions& options, Task& task) {
-    Located located = locate(enclosingCheckpoint(existingPath(path)), task);
+Layout openCheckpoint(const Location& path, const OpenOptions& options, Task& task) {
+    Located located = locate(enclosingCheckpoint(resolvedSource(path)), task);
     includeOtherFolders(located, options, task);
     try {
         return read(located, options, task);
@@ -62,9 +63,16 @@ Layout openCheckpoint(const fs::path& path, const OpenOptions& options, Task& ta
     }
 }
 
-Layout openCheckpoint(const fs::path& path) {
+Layout openCheckpoint(const Location& path) {
     Task task;
     return openCheckpoint(path, {}, task);
+}
+
+std::vector<fs::path> listCheckpoints(const fs::path& folder) {
+    std::vector<fs::path> paths;
+    for (const Location& checkpoint : checkpointsIn(folder))
+        paths.push_back(checkpoint.localPath());
+    return paths;
 }
 
 void requireWhole(const Layout& layout) {

@@ -11,19 +11,22 @@
 namespace shardscope {
 
 const std::vector<Format>& formats() {
+    const auto deepSpeedOptions = [] {
+        return std::vector<std::string_view>{
+            "dp", "tp", "pp", "ep", "zero_stage", "sub_group_size", "max_group_size", "partition"};
+    };
     static const std::vector<Format> all{
-        {"universal", "DeepSpeed universal", universal::recognises, universal::read, universal::write},
-        {"megatron", "Megatron torch_dist", dcp::recognisesMegatron, dcp::read, nullptr},
-        {"dcp", "PyTorch DCP", dcp::recognises, dcp::read, dcp::write},
-        {"ort", "ONNX Runtime .ort.pt", ort::recognises, ort::read, ort::write},
-        {"deepspeed", "DeepSpeed (ZeRO 0-3, pipeline, tensor and expert parallel)", deepspeed::recognises,
-         deepspeed::read, deepspeed::write},
+        {"universal", "DeepSpeed universal", universal::recognises, universal::read, universal::write,
+         deepSpeedOptions()},
+        {"megatron", "Megatron torch_dist", dcp::recognisesMegatron, dcp::read},
+        {"dcp", "PyTorch DCP", dcp::recognises, dcp::read, dcp::write, {"dp"}},
+        {"ort", "ONNX Runtime", ort::recognises, ort::read, ort::write, {"dp"}},
+        {"deepspeed", "DeepSpeed", deepspeed::recognises, deepspeed::read, deepspeed::write, deepSpeedOptions()},
         {"huggingface", "Hugging Face folders", consolidated::recognisesFolder, consolidated::read,
-         consolidated::writeFolder, true},
+         consolidated::writeFolder},
         {"safetensors", "safetensors", consolidated::recognisesSafetensors, consolidated::read,
-         consolidated::writeSafetensors, true},
-        {"torch", "torch.save files", consolidated::recognisesTorch, consolidated::read, consolidated::writeTorch,
-         true},
+         consolidated::writeSafetensors},
+        {"torch", "torch.save files", consolidated::recognisesTorch, consolidated::read, consolidated::writeTorch},
     };
     return all;
 }
@@ -41,27 +44,12 @@ const Format& formatNamed(std::string_view name) {
     return *found;
 }
 
-const std::vector<TagMarker>& tagMarkers() {
-    constexpr auto itself = [](std::string_view content) { return std::string(content); };
-    constexpr auto iteration = [](std::string_view content) {
-        const std::optional<Index> number = parseIndex(content);
-        return number ? fmt::format("iter_{:07}", *number) : std::string(content);
-    };
-    static const std::vector<TagMarker> all{
-        {"latest", itself}, {"latest_universal", itself}, {"latest_checkpointed_iteration.txt", iteration}};
-    return all;
-}
-
-fs::path enclosingCheckpoint(const fs::path& path) {
+Location enclosingCheckpoint(const Location& path) {
     return universal::enclosing(path);
 }
 
 bool isSaveOfOurs(const Listing& listing) {
     return listing.has(deepspeed::sideFileName(0));
-}
-
-bool isCheckpointFileName(std::string_view name) {
-    return consolidated::hasCheckpointExtension(name);
 }
 
 std::string describeForeign(const Listing& listing) {

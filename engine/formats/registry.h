@@ -1,26 +1,22 @@
 #pragma once
 
-// What finding a checkpoint on disk needs to know about the formats, beside formats().
+// The list of formats, and what finding a checkpoint needs to know about them.
 
 #include "engine/formats/common/format.h"
 
 namespace shardscope {
 
-/// A file in a save folder that says which of its folders is the latest.
-struct TagMarker {
-    std::string_view file;
-    std::string (*folderOf)(std::string_view content);
-};
-const std::vector<TagMarker>& tagMarkers();
+/// They are in the order in which they are tried.
+const std::vector<Format>& formats();
+/// Gives the first that recognises the listing, or null.
+const Format* formatOf(const Listing& listing);
+const Format& formatNamed(std::string_view name);
 
 /// For a path deep inside a checkpoint's folder, that folder; otherwise the path itself.
-fs::path enclosingCheckpoint(const fs::path& path);
+Location enclosingCheckpoint(const Location& path);
 
 /// Whether our own trainer saved this tag folder.
 bool isSaveOfOurs(const Listing& listing);
-
-/// Whether a lone file of this name is likely a checkpoint.
-bool isCheckpointFileName(std::string_view name);
 
 /// Names a format that is known but not read; empty for anything else.
 std::string describeForeign(const Listing& listing);

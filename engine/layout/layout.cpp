@@ -34,6 +34,11 @@ const Tensor* Layout::find(std::string_view name) const {
     return nullptr;
 }
 
+Location Layout::location() const {
+    const bool isLoneFile = files.size() == 1 && tag.empty() && !files.front().location.empty();
+    return trainer ? trainer->location : isLoneFile ? files.front().location : folder;
+}
+
 Index Layout::byteOffsetOf(const Address& address, DType dtype) const {
     const File& file = files[static_cast<std::size_t>(address.file)];
     return file.records[static_cast<std::size_t>(address.record)].offset + bytesOf(dtype, address.element);

@@ -3,8 +3,8 @@
 // Every checkpoint is the same thing: logical tensors, cut into pieces, stored at byte ranges.
 
 #include "engine/containers/python_value.h"
+#include "engine/containers/record.h"
 #include "engine/shapes/placement.h"
-#include "engine/support/file.h"
 #include "engine/support/finding.h"
 #include "engine/support/topology.h"
 
@@ -31,30 +31,18 @@ inline bool isMoment(std::string_view name) {
 }
 } // namespace role
 
-/// A run of bytes that holds tensor data: a torch storage or a safetensors entry.
-struct Record {
-    Index offset = 0;
-    Index bytes = 0;
-    std::optional<std::uint32_t> crc;
-    /// What the bytes that belong to no tensor are. Header records are checksummed parts of the container.
-    /// A duplicate repeats values that the layout takes from another record.
-    enum class Slack : std::uint8_t { Unused, Padding, Header, Duplicate } slack = Slack::Unused;
-};
-
 SHARDSCOPE_ENUM(FileStatus, Ok, Missing, Damaged, Stray);
 
 struct File {
     /// Relative to the checkpoint's folder.
     std::string name;
-    fs::path path;
+    Location location;
     FileStatus status = FileStatus::Ok;
     /// The rank that wrote it, as in Topology::rankOf.
     int rank = 0;
     /// As when it was opened. A target's stamp has only the size.
     FileStamp stamp;
     std::vector<Record> records;
-    /// Set instead of `path` for tensors in memory; records are offsets from here.
-    const std::byte* memory = nullptr;
     /// An export of the weights needs nothing in it, and so goes on if it is damaged.
     bool onlyForResuming = false;
 };
@@ -69,16 +57,19 @@ struct Part {
 /// Parts that together hold each element of the tensor once.
 using Replica = std::vector<Part>;
 
-/// How replicas give the tensor's value. Equal ones must agree; First ones may differ, like a norm's running
-/// statistics.
-SHARDSCOPE_ENUM(Combine, Equal, First, Mean, Sum);
+/// How replicas give the tensor's value. Equal ones must agree. Of First ones, such as a norm's running statistics, the
+/// first counts. A Computed value is that of the content's expression.
+SHARDSCOPE_ENUM(Combine, Equal, First, Computed);
 
-/// One role of one tensor.
+class Expression;
+
+/// One role of one tensor: stored pieces, or an expression over them or over other contents.
 struct Content {
     std::string role;
     DType dtype = DType::F32;
     std::vector<Replica> replicas;
     Combine combine = Combine::Equal;
+    std::shared_ptr<const Expression> expression;
 };
 
 /// Unknown is for formats that do not say, such as safetensors. Nameless is optimizer state whose parameter is not
@@ -186,7 +177,7 @@ SHARDSCOPE_ENUM(TrainerKind, Trainer, Accelerate);
 /// The folder that a trainer saved around the checkpoint, and resumes from.
 struct TrainerFolder {
     TrainerKind kind = TrainerKind::Trainer;
-    fs::path path;
+    Location location;
     /// What trainer_state.json holds, if there is one.
     Json progress;
 };
@@ -194,7 +185,7 @@ struct TrainerFolder {
 /// A file or folder that belongs to the checkpoint, and that its format does not read.
 struct Companion {
     std::string name;
-    fs::path path;
+    Location location;
     /// It lies among the shards of a tag folder, rather than in the folder around that.
     bool liesInTag = false;
 };
@@ -207,7 +198,7 @@ struct Layout {
     /// "DeepSpeed 0.19.6", if recorded.
     std::string producer;
     /// The folder that holds the files, and its name if the format has tags.
-    fs::path folder;
+    Location folder;
     std::string tag;
     Topology topology;
     std::vector<File> files;
@@ -218,11 +209,15 @@ struct Layout {
     std::vector<Companion> companions;
     std::vector<Finding> findings;
     std::shared_ptr<const FormatDetails> details;
+    /// It was opened with these split rules of the user's, as JSON text.
+    std::string rules;
 
     /// No finding is an error. Only a whole checkpoint can be converted.
     bool whole() const;
     /// By name or alias, in linear time; see TensorsByName for many look-ups.
     const Tensor* find(std::string_view name) const;
+    /// Gives what a user names to open it again: the trainer's folder, the lone file, or the folder of the shards.
+    Location location() const;
     /// Where the piece starts in its file; its record must be known.
     Index byteOffsetOf(const Address& address, DType dtype) const;
 };

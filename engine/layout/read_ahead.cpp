@@ -5,7 +5,7 @@ namespace shardscope {
 void ReadAhead::read(FileId file, std::int32_t record, Index offset, std::span<std::byte> into) {
     const Index size = std::ssize(into);
     const File& stored = m_files.layout().files[file];
-    if (size > windowBytes / 2 || record < 0 || offset < 0 || stored.memory)
+    if (size > windowBytes / 2 || record < 0 || offset < 0)
         return m_files.read(file, record, offset, into);
     auto found = m_windows.find({file, record});
     if (found == m_windows.end() || offset < found->second.begin ||

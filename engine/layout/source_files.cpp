@@ -15,23 +15,27 @@ std::size_t poolCapacity() {
     return std::clamp<std::size_t>(limit.rlim_cur / 4, 4, 16'384);
 }
 
-[[noreturn]] void failChanged(const File& file) {
-    fail("{} changed while it was being read", file.path.string());
+void requireThere(const File& file) {
+    if (!file.location.exists())
+        fail("{} vanished while it was being read", file.location.string());
+}
+
+void requireUnchanged(const File& file, const FileStamp& now) {
+    if (now != file.stamp)
+        fail("{} changed while it was being read", file.location.string());
 }
 
 } // namespace
 
 struct SourceFiles::Pool {
-    std::shared_ptr<const FileHandle> open(FileId id, const File& file) {
+    std::shared_ptr<const Input> open(FileId id, const File& file) {
         std::unique_lock lock(mutex);
         if (handles[id])
             return handles[id];
         lock.unlock();
-        if (!fs::exists(file.path))
-            fail("{} vanished while it was being read", file.path.string());
-        auto handle = std::make_shared<const FileHandle>(FileHandle::openToRead(file.path));
-        if (handle->stamp() != file.stamp)
-            failChanged(file);
+        requireThere(file);
+        const std::shared_ptr<const Input> handle = file.location.open();
+        requireUnchanged(file, handle->stamp());
         lock.lock();
         if (opened.size() >= capacity) {
             handles[opened.front()].reset();
@@ -41,7 +45,7 @@ struct SourceFiles::Pool {
         return handles[id] = handle;
     }
 
-    std::vector<std::shared_ptr<const FileHandle>> handles;
+    std::vector<std::shared_ptr<const Input>> handles;
     std::deque<FileId> opened;
     std::size_t capacity = poolCapacity();
     std::mutex mutex;
@@ -62,23 +66,17 @@ void SourceFiles::read(FileId id, std::int32_t recordId, Index offset, std::span
     if (offset < 0 || offset + std::ssize(into) > record.bytes)
         fail("{}: bytes {} to {} lie outside a record of {} bytes", file.name, offset, offset + std::ssize(into),
              record.bytes);
-    if (file.memory) {
-        std::copy_n(file.memory + record.offset + offset, into.size(), into.data());
-        return;
-    }
-    m_pool->open(id, file)->readAt(record.offset + offset, into);
+    m_pool->open(id, file)->read(record.offset + offset, into);
     if (m_audit && record.crc)
         m_audit->note(id, recordId, offset, into);
 }
 
 void SourceFiles::checkUnchanged() const {
     for (const File& file : m_layout.files) {
-        if (file.status != FileStatus::Ok || file.path.empty())
+        if (file.status != FileStatus::Ok || file.location.empty())
             continue;
-        if (!fs::exists(file.path))
-            fail("{} vanished while it was being read", file.path.string());
-        if (stampOf(file.path) != file.stamp)
-            failChanged(file);
+        requireThere(file);
+        requireUnchanged(file, file.location.stamp());
     }
 }
 

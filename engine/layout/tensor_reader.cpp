@@ -1,5 +1,6 @@
 #include "engine/layout/tensor_reader.h"
 
+#include "engine/layout/expression.h"
 #include "engine/layout/overlap.h"
 #include "engine/layout/read_ahead.h"
 
@@ -59,7 +60,7 @@ std::byte* room(std::vector<std::byte>& buffer, Index bytes) {
 
 class TensorReader::Gatherer {
 public:
-    explicit Gatherer(SourceFiles& files) : m_files(files) {}
+    Gatherer(TensorReader& owner, SourceFiles& files) : m_owner(owner), m_files(files) {}
 
     void read(const Values& values, const Slice& slice, Range range, DType as, std::byte* out) {
         if (range.begin < 0 || range.end > elementsOf(slice.shape))
@@ -67,12 +68,10 @@ public:
         if (range.empty())
             return;
         const Content& content = values.content;
-        if (values.replica.value_or(0) >= content.replicas.size())
+        if (const Expression* expression = expressionOf(values)) {
+            expression->evaluate(values, m_owner, slice, range, as, out);
+        } else if (values.replica.value_or(0) >= content.replicas.size()) {
             fail("{} ({}) has no data", values.tensor.name, content.role);
-        const bool combines = content.combine == Combine::Mean || content.combine == Combine::Sum;
-        if (!values.replica && combines && content.replicas.size() > 1) {
-            content.dtype == DType::F64 ? combine<double>(values, slice, range, as, out)
-                                        : combine<float>(values, slice, range, as, out);
         } else if (as == content.dtype) {
             gather(values, slice, range, out);
         } else {
@@ -88,34 +87,6 @@ public:
     }
 
 private:
-    /// Adds in order and in the stored precision, as DeepSpeed's converter does.
-    template <class Real>
-    void combine(const Values& values, const Slice& slice, Range range, DType as, std::byte* out) {
-        constexpr DType real = sizeof(Real) == 8 ? DType::F64 : DType::F32;
-        const std::size_t replicas = values.content.replicas.size();
-        const auto readReplica = [&](std::size_t replica, std::vector<Real>& into) {
-            into.resize(range.size());
-            read({values.tensor, values.content, replica}, slice, range, real,
-                 reinterpret_cast<std::byte*>(into.data()));
-        };
-        std::vector<Real> first;
-        std::vector<Real> next;
-        readReplica(0, first);
-        std::vector<Real> sum = first;
-        std::vector<bool> differs(sum.size());
-        for (std::size_t replica = 1; replica < replicas; ++replica) {
-            readReplica(replica, next);
-            for (std::size_t i = 0; i < sum.size(); ++i) {
-                sum[i] = next[i] == 0 ? sum[i] : sum[i] + next[i]; // keeps the sign of a zero
-                differs[i] = differs[i] || next[i] != first[i];
-            }
-        }
-        if (values.content.combine == Combine::Mean) // (a + a + a) / 3 need not be a
-            for (std::size_t i = 0; i < sum.size(); ++i)
-                sum[i] = differs[i] ? sum[i] / static_cast<Real>(replicas) : first[i];
-        convertElements(real, reinterpret_cast<const std::byte*>(sum.data()), as, out, range.size());
-    }
-
     void gather(const Values& values, const Slice& slice, Range range, std::byte* out) {
         const Replica& replica = values.content.replicas[values.replica.value_or(0)];
         const DType dtype = values.content.dtype;
@@ -187,13 +158,14 @@ private:
         axes.front() = outer;
     }
 
+    TensorReader& m_owner;
     ReadAhead m_files;
     OverlapFinder m_overlaps;
     std::vector<std::byte> m_stored;
     std::vector<std::byte> m_extent;
 };
 
-TensorReader::TensorReader(SourceFiles& files) : m_gatherer(std::make_unique<Gatherer>(files)) {}
+TensorReader::TensorReader(SourceFiles& files) : m_gatherer(std::make_unique<Gatherer>(*this, files)) {}
 
 TensorReader::~TensorReader() = default;
 

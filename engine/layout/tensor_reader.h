@@ -33,7 +33,7 @@ private:
 struct Values {
     const Tensor& tensor;
     const Content& content;
-    /// One replica; otherwise the first, or their mean or sum where the content says so.
+    /// It picks one stored replica. Without it, the values are the first replica's or the expression's.
     std::optional<std::size_t> replica = {};
 };
 

@@ -8,15 +8,43 @@
 
 namespace shardscope {
 
+/// A small JSON document that a request brings along: a file on the machine that serves it, or else the text itself.
+struct Attachment {
+    Attachment() = default;
+    /// On the command line and in `serve`'s frames it is one string, which is the text if it starts with a brace.
+    Attachment(const std::string& spelling);
+    Attachment(const char* spelling) : Attachment(std::string(spelling)) {}
+
+    std::string file;
+    std::string text;
+
+    const std::string& spelling() const { return text.empty() ? file : text; }
+    operator Json() const { return spelling(); }
+    bool empty() const { return spelling().empty(); }
+    /// Gives the text, and refuses a file that holds no JSON.
+    std::string read() const;
+    bool operator==(const Attachment&) const = default;
+};
+
+/// It stands for the checkpoint that a run of this config would save, in the requests that read no values.
+struct PlannedRun {
+    Json config;
+    int ranks = 1;
+    SHARDSCOPE_FIELDS(config, ranks)
+    bool operator==(const PlannedRun&) const = default;
+};
+
 /// Names a checkpoint on the machine that serves the request.
 struct CheckpointRef {
     std::string path;
     /// More folders of the same checkpoint, as on node-local disks.
     std::vector<std::string> otherFolders;
-    /// Split rules and parameter names: the path of a JSON file, or the JSON text itself if it starts with a brace.
-    std::string rules;
-    std::string names;
-    SHARDSCOPE_FIELDS(path, otherFolders, rules, names)
+    /// These are split rules, and the parameter names of each optimizer group.
+    Attachment rules;
+    Attachment names;
+    /// With this, `path` is only a title.
+    std::optional<PlannedRun> plannedRun;
+    SHARDSCOPE_FIELDS(path, otherFolders, rules, names, plannedRun)
     bool operator==(const CheckpointRef&) const = default;
 };
 
@@ -182,6 +210,50 @@ struct ReshapeRequest {
     WriteOptions write;
     SHARDSCOPE_FIELDS(source, destination, format, dp, tp, pp, ep, zeroStage, subGroupSize, maxGroupSize, partition,
                       set, write)
+};
+
+/// It holds exactly one of the two requests.
+struct Conversion {
+    std::optional<MergeRequest> merge;
+    std::optional<ReshapeRequest> reshape;
+    SHARDSCOPE_FIELDS(merge, reshape)
+
+    /// Calls `action` with whichever it is.
+    template <class Action>
+    auto visit(Action action) const {
+        if (merge.has_value() == reshape.has_value())
+            refuse("a conversion has either \"merge\" or \"reshape\"");
+        return merge ? action(*merge) : action(*reshape);
+    }
+    WriteOptions write() const {
+        return visit([](const auto& request) { return request.write; });
+    }
+    std::string destination() const {
+        return visit([](const auto& request) { return request.destination; });
+    }
+    CheckpointRef source() const {
+        return visit([](const auto& request) { return request.source; });
+    }
+};
+
+/// What a format that `reshape` writes can hold. The checks of a request and the window's form follow from it.
+struct WritableFormat {
+    std::string name;
+    std::string title;
+    /// These are the keys of a ReshapeRequest that have a meaning for it, such as "tp" and "zero_stage".
+    std::vector<std::string> options;
+    SHARDSCOPE_FIELDS(name, title, options)
+};
+
+struct FormatsReply {
+    std::vector<WritableFormat> formats;
+    SHARDSCOPE_FIELDS(formats)
+};
+
+struct FormatsRequest {
+    static constexpr std::string_view operation = "formats";
+    using Reply = FormatsReply;
+    SHARDSCOPE_FIELDS()
 };
 
 struct RuleTemplateReply {

@@ -25,8 +25,8 @@ public:
     std::string finish(const CheckpointRef& source, const WriteOptions& write) {
         for (const std::string& folder : source.otherFolders)
             add("--with", folder);
-        add("--rules", source.rules);
-        add("--names", source.names);
+        add("--rules", source.rules.spelling());
+        add("--names", source.names.spelling());
         add("--replicas", write.replicas == ReplicaChoice::Stop ? std::string() : nameOf(write.replicas));
         add("--memory", write.memory);
         add("--ranks", write.ranks);
@@ -66,10 +66,8 @@ std::string spell(const MergeRequest& merge) {
 std::string spell(const ReshapeRequest& reshape) {
     Words words("reshape", reshape.source.path, reshape.destination);
     words.add("--format", reshape.format);
-    words.add("--dp", reshape.dp);
-    words.add("--tp", reshape.tp);
-    words.add("--pp", reshape.pp);
-    words.add("--ep", reshape.ep);
+    forEachDegree(reshape,
+                  [&](const ParallelAxis& axis, std::optional<int> degree) { words.add(axis.flag(), degree); });
     words.add("--zero-stage", reshape.zeroStage);
     words.add("--sub-group-size", reshape.subGroupSize);
     words.add("--max-group-size", reshape.maxGroupSize);

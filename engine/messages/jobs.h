@@ -6,27 +6,6 @@
 
 namespace shardscope {
 
-/// Exactly one of the two.
-struct Conversion {
-    std::optional<MergeRequest> merge;
-    std::optional<ReshapeRequest> reshape;
-    SHARDSCOPE_FIELDS(merge, reshape)
-
-    /// Calls `action` with whichever it is.
-    template <class Action>
-    auto visit(Action action) const {
-        if (merge.has_value() == reshape.has_value())
-            refuse("a conversion has either \"merge\" or \"reshape\"");
-        return merge ? action(*merge) : action(*reshape);
-    }
-    std::string destination() const {
-        return visit([](const auto& request) { return request.destination; });
-    }
-    CheckpointRef source() const {
-        return visit([](const auto& request) { return request.source; });
-    }
-};
-
 /// The `shardscope` command that does the same, for a POSIX shell.
 std::string commandLineOf(const Conversion& conversion);
 

@@ -1,5 +1,7 @@
 #include "engine/models/tensor_slices.h"
 
+#include "engine/edits/replica_sum.h"
+
 #include <cmath>
 #include <numeric>
 
@@ -149,13 +151,13 @@ Likeness likenessOf(const std::vector<const Tensor*>& slices, TensorReader& read
     return Likeness::Unknown;
 }
 
-Combine combineOf(SplitKind kind, const Content& content) {
+void combineCopies(SplitKind kind, Content& content) {
     if (role::isCompressionState(content.role))
-        return Combine::First;
-    if (kind == SplitKind::Sum && !role::isMoment(content.role))
-        return Combine::Sum;
-    return kind == SplitKind::Replicated || kind == SplitKind::Unknown || !isFloating(content.dtype) ? Combine::Equal
-                                                                                                     : Combine::Mean;
+        content.combine = Combine::First;
+    else if (kind == SplitKind::Sum && !role::isMoment(content.role))
+        sumReplicas(content);
+    else if (kind != SplitKind::Replicated && kind != SplitKind::Unknown && isFloating(content.dtype))
+        averageReplicas(content);
 }
 
 Tensor joinSlices(const std::vector<const Tensor*>& slices, const SplitRule& rule,
@@ -173,7 +175,10 @@ Tensor joinSlices(const std::vector<const Tensor*>& slices, const SplitRule& rul
             Content& content = tensor.content(local.role, local.dtype);
             if (content.dtype != local.dtype)
                 refuse("{} ({}) has different types on its tensor-parallel ranks", tensor.name, local.role);
-            content.combine = isCut ? local.combine : combineOf(split.kind, local);
+            if (isCut)
+                std::tie(content.combine, content.expression) = std::tie(local.combine, local.expression);
+            else
+                combineCopies(split.kind, content);
             content.replicas.resize(isCut ? std::max(content.replicas.size(), local.replicas.size()) : slices.size());
             for (std::size_t copy = 0; copy < (isCut ? local.replicas.size() : 1); ++copy) {
                 Placement placement = local.replicas[copy].front().placement;

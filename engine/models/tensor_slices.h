@@ -17,8 +17,8 @@ enum class Likeness : std::uint8_t { Unknown, Distinct, Close, Equal };
 /// How much the first rank's values are like those of any other. It reads a few hundred of each.
 Likeness likenessOf(const std::vector<const Tensor*>& slices, TensorReader& reader);
 
-/// How the ranks' whole copies of that content give its value.
-Combine combineOf(SplitKind kind, const Content& content);
+/// Sets how the ranks' full copies of a content give its value.
+void combineCopies(SplitKind kind, Content& content);
 
 /// `slices` are the ranks' own tensors, in rank order. Without a rule they are stacked, so that nothing is lost.
 Tensor joinSlices(const std::vector<const Tensor*>& slices, const SplitRule& rule, std::optional<Index> vocabularySize);

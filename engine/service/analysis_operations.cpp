@@ -18,7 +18,7 @@ std::shared_ptr<const Layout> openIfGiven(const std::optional<CheckpointRef>& ch
 
 template <class Reply>
 Reply withOrigin(Reply reply, const Layout& layout) {
-    reply.path = pathOf(layout).string();
+    reply.path = layout.location().string();
     reply.findings = warningsOf(layout);
     return reply;
 }
@@ -47,7 +47,7 @@ VerifyReply handle(const VerifyRequest& request, Context& context) {
             Layout{.folder = request.checkpoint.path, .findings = {unreadableCheckpoint(error.what())}});
     }
     VerifyReply reply = verifyCheckpoint(*layout, request.deep, context.task);
-    reply.resume = judgeResumption(layout, reply.whole, request, jsonTextOf(request.checkpoint.rules));
+    reply.resume = judgeResumption(layout, reply.whole, request);
     // A job resumes from the shards, but whoever asks about this folder may be about to load the model in it.
     for (Finding& finding : reply.findings)
         if (finding.code == finding::damagedModelCopy)

@@ -12,20 +12,20 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-std::optional<FileStamp> stampIfAny(const fs::path& path) try { return stampOf(path); } catch (const Error&) {
+std::optional<FileStamp> stampIfAny(const Location& location) try { return location.stamp(); } catch (const Error&) {
     return std::nullopt;
 }
 
 /// These change when a file or a checkpoint comes or goes.
 std::vector<std::optional<FileStamp>> folderStamps(const CheckpointRef& checkpoint, const Layout& layout) {
     std::vector stamps{stampIfAny(checkpoint.path), stampIfAny(layout.folder),
-                       stampIfAny(layout.folder.parent_path() / "latest")};
+                       stampIfAny(layout.folder.parent() / "latest")};
     if (!layout.tag.empty())
-        stamps.push_back(stampIfAny(layout.folder.parent_path()));
+        stamps.push_back(stampIfAny(layout.folder.parent()));
     // A Trainer's newer steps appear beside its checkpoint-N.
-    for (const fs::path& step : {layout.folder, layout.folder.parent_path()})
-        if (step.filename().native().starts_with("checkpoint-"))
-            stamps.push_back(stampIfAny(step.parent_path()));
+    for (const Location& step : {layout.folder, layout.folder.parent()})
+        if (step.name().starts_with("checkpoint-"))
+            stamps.push_back(stampIfAny(step.parent()));
     for (const std::string& folder : checkpoint.otherFolders)
         stamps.push_back(stampIfAny(folder));
     return stamps;
@@ -46,14 +46,14 @@ struct CheckpointCache::Entries {
         bool isCurrent() {
             if (!layout || folders != folderStamps(checkpoint, *layout))
                 return false;
-            if (isPlannedRun(checkpoint.path))
+            if (checkpoint.plannedRun.has_value())
                 return true;
             // A view's burst of requests must not ask a parallel file system about thousands of files each.
             if (layout->files.size() > 256 && Clock::now() - checked < std::chrono::seconds(2))
                 return true;
             checked = Clock::now();
             return std::ranges::all_of(layout->files, [](const File& file) {
-                return stampIfAny(file.path) ==
+                return stampIfAny(file.location) ==
                        (file.status == FileStatus::Missing ? std::nullopt : std::optional(file.stamp));
             });
         }
@@ -75,7 +75,7 @@ struct CheckpointCache::Entries {
     /// The window opens a save folder, and from then on names the step that it found there.
     void shareWithItsFolder(const Entry& opened) {
         CheckpointRef step = opened.checkpoint;
-        step.path = opened.layout->folder;
+        step.path = opened.layout->folder.string();
         if (opened.layout->tag.empty() || !step.otherFolders.empty() || step == opened.checkpoint)
             return;
         const auto entry = obtain(step);
@@ -90,31 +90,25 @@ struct CheckpointCache::Entries {
     std::list<std::shared_ptr<Entry>> recent;
 };
 
-std::string jsonTextOf(const std::string& pathOrText) {
-    if (pathOrText.empty() || trimmed(pathOrText).starts_with('{'))
-        return pathOrText;
-    const std::string text = readFile(pathOrText);
-    parseJson(text, pathOrText);
-    return validUtf8(text);
-}
-
 CheckpointCache::CheckpointCache() : m_entries(std::make_unique<Entries>()) {}
 
 CheckpointCache::~CheckpointCache() = default;
 
 std::shared_ptr<const Layout> CheckpointCache::open(const CheckpointRef& checkpoint, Task& task) {
-    const auto entry = m_entries->obtain(
-        {checkpoint.path, checkpoint.otherFolders, jsonTextOf(checkpoint.rules), jsonTextOf(checkpoint.names)});
+    const OpenOptions options{{checkpoint.otherFolders.begin(), checkpoint.otherFolders.end()},
+                              checkpoint.rules.read(),
+                              checkpoint.names.read()};
+    CheckpointRef key = checkpoint;
+    key.rules.text = options.rules;
+    key.names.text = options.names;
+    const auto entry = m_entries->obtain(key);
     std::unique_lock lock(entry->opening, std::defer_lock);
     while (!lock.try_lock_for(std::chrono::milliseconds(50)))
         task.checkCancelled();
     if (!entry->isCurrent()) {
         entry->layout.reset();
-        const OpenOptions options{{checkpoint.otherFolders.begin(), checkpoint.otherFolders.end()},
-                                  entry->checkpoint.rules,
-                                  entry->checkpoint.names};
-        entry->layout = std::make_shared<const Layout>(isPlannedRun(checkpoint.path)
-                                                           ? plannedLayout(checkpoint.path)
+        entry->layout = std::make_shared<const Layout>(checkpoint.plannedRun.has_value()
+                                                           ? plannedLayout(*checkpoint.plannedRun, checkpoint.path)
                                                            : openCheckpoint(checkpoint.path, options, task));
         entry->folders = folderStamps(checkpoint, *entry->layout);
         entry->checked = Clock::now();

@@ -5,7 +5,6 @@
 
 namespace shardscope {
 
-class Plan;
 struct Tensor;
 
 TensorInfo infoOf(const Tensor& tensor);
@@ -13,10 +12,10 @@ TensorInfo infoOf(const Tensor& tensor);
 InspectReply handle(const InspectRequest& request, Context& context);
 ConversionReply handle(const MergeRequest& request, Context& context);
 ConversionReply handle(const ReshapeRequest& request, Context& context);
+FormatsReply handle(const FormatsRequest& request, Context& context);
 RuleTemplateReply handle(const RuleTemplateRequest& request, Context& context);
 
-/// The plan that handle() runs, for previews.
-std::shared_ptr<const Plan> planOf(const MergeRequest& request, Context& context);
-std::shared_ptr<const Plan> planOf(const ReshapeRequest& request, Context& context);
+/// Both `merge` and `reshape` are this.
+ConversionReply convert(const Conversion& conversion, Context& context);
 
 } // namespace shardscope

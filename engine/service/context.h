@@ -22,9 +22,6 @@ private:
     std::unique_ptr<Entries> m_entries;
 };
 
-/// A CheckpointRef's rules or names as text: the content of the file, unless it is JSON already.
-std::string jsonTextOf(const std::string& pathOrText);
-
 /// What an operation works with. Each operation is a function `Request::Reply handle(const Request&, Context&)`.
 struct Context {
     Task& task;

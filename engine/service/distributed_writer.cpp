@@ -1,9 +1,8 @@
 #include "engine/service/distributed_writer.h"
 
-#include "engine/analysis/verify/verify.h"
 #include "engine/conversion/distributed_write.h"
-#include "engine/conversion/staging.h"
 #include "engine/runs/launchers/slurm.h"
+#include "engine/storage/staging.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
 
@@ -49,22 +48,19 @@ void overwrite(const fs::path& path, std::string_view text) {
     file.close();
 }
 
-std::string fingerprintOf(const Plan& plan, const Recipe& recipe) {
-    const CheckpointRef source = recipe.conversion.source();
-    return fmt::format("{} {:08x}\n{}\n{}", programVersion(), fingerprintOf(plan), validUtf8(jsonTextOf(source.rules)),
-                       validUtf8(jsonTextOf(source.names)));
+std::string versionedFingerprintOf(const Plan& plan) {
+    return fmt::format("{} {:08x}", programVersion(), fingerprintOf(plan));
 }
 
 /// The ranks start later and elsewhere, when `latest` may have moved on and relative paths mean other files.
 Recipe pinned(Recipe recipe, const Layout& opened) {
     Conversion& conversion = recipe.conversion;
     CheckpointRef& source = conversion.merge ? conversion.merge->source : conversion.reshape->source;
-    source.path = fs::absolute(pathOf(opened));
+    source.path = fs::absolute(opened.location().localPath());
     for (std::string& folder : source.otherFolders)
         folder = fs::absolute(folder);
-    for (std::string* pathOrText : {&source.rules, &source.names})
-        if (jsonTextOf(*pathOrText) != *pathOrText)
-            *pathOrText = fs::absolute(*pathOrText);
+    source.rules.text = opened.rules;
+    source.names.text = source.names.read();
     return recipe;
 }
 
@@ -132,16 +128,16 @@ Receipt writeSpansOfRank(const Order& order, int rank, const fs::path& folder) {
     Task unreported;
     CheckpointCache checkpoints;
     Context context{unreported, checkpoints};
-    const std::shared_ptr<const Plan> plan = planOf(order.recipe, context);
-    if (fingerprintOf(*plan, order.recipe) != order.fingerprint)
-        fail("the source, its rules or the program are not what they were when the job was planned");
-    const WriteOptions write = order.recipe.conversion.visit([](const auto& request) { return request.write; });
-    return writeSpans(*plan, spansOfRank(*plan, rank, order.ranks), folder / "output", executeOptionsOf(write), task);
+    const std::shared_ptr<const Plan> plan = planOf(order.recipe, context.open(order.recipe.conversion.source()));
+    if (versionedFingerprintOf(*plan) != order.fingerprint)
+        fail("the source or the program is not what it was when the job was planned");
+    const WriteOptions write = order.recipe.conversion.write();
+    return writeSpans(*plan, spansOfRank(*plan, rank, order.ranks), folder / "output", write, task);
 }
 
 } // namespace
 
-DistributedWriter::DistributedWriter(const WriteOptions& write) : m_options(executeOptionsOf(write)) {
+DistributedWriter::DistributedWriter(const WriteOptions& write) : m_options(write) {
     if (write.slurm && !write.hostfile.empty())
         refuse("give --hostfile or --slurm, not both");
     if (!write.hostfile.empty())
@@ -173,7 +169,7 @@ void DistributedWriter::write(const Plan& plan, const Recipe& recipe, const fs::
     const fs::path folder = staging.scratch();
     fs::create_directories(folder);
     overwrite(folder / "order.json",
-              toText(toJson(Order{pinned(recipe, plan.source()), fingerprintOf(plan, recipe), m_ranks,
+              toText(toJson(Order{pinned(recipe, plan.source()), versionedFingerprintOf(plan), m_ranks,
                                   m_srun.empty() ? "OMPI_COMM_WORLD_RANK" : "SLURM_PROCID"})));
     for (int rank = 0; rank < m_ranks; ++rank)
         for (const fs::path& path : {reportFile(folder, rank), progressFile(folder, rank)})
@@ -195,14 +191,14 @@ void DistributedWriter::write(const Plan& plan, const Recipe& recipe, const fs::
     task.checkCancelled();
     joinReceipts(plan, collectReceipts(folder, m_ranks, launch, status), folder / "output", m_options.sync, task);
     fs::rename(folder / "output", staging.output());
-    staging.publish(m_options.force, m_options.sync);
+    commit(staging, plan, m_options);
 }
 
 void writeAsRank(const fs::path& folder) {
     const fs::path path = folder / "order.json";
     if (!fs::exists(path))
         refuse("{} cannot see {}", hostName(), folder.string());
-    const auto order = fromJson<Order>(parseJson(readFile(path), path.string()));
+    const auto order = fromJson<Order>(readJson(path));
     const char* variable = std::getenv(order.rankVariable.c_str());
     const Index given = parseIndex(variable != nullptr ? variable : "").value_or(order.ranks);
     if (given >= order.ranks)

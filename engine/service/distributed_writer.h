@@ -1,7 +1,7 @@
 #pragma once
 
 // A conversion that copies of this program write together, under mpirun or srun. They talk only through files beside
-// the destination. The process that starts them holds the destination's lock, and alone publishes.
+// the destination. The process that starts them alone publishes.
 
 #include "engine/conversion/execute.h"
 #include "engine/messages/jobs.h"
@@ -18,8 +18,7 @@ struct Recipe {
     SHARDSCOPE_FIELDS(conversion, means)
 };
 
-std::shared_ptr<const Plan> planOf(const Recipe& recipe, Context& context);
-ExecuteOptions executeOptionsOf(const WriteOptions& write);
+std::shared_ptr<const Plan> planOf(const Recipe& recipe, const std::shared_ptr<const Layout>& source);
 
 class DistributedWriter {
 public:
@@ -38,10 +37,10 @@ private:
     int m_ranks = 1;
     std::vector<HostSlots> m_hosts;
     std::vector<std::string> m_srun;
-    ExecuteOptions m_options;
+    WriteOptions m_options;
 };
 
-/// One rank: `shardscope share FOLDER`.
+/// One rank: `shardscope write-rank FOLDER`.
 void writeAsRank(const fs::path& folder);
 
 } // namespace shardscope

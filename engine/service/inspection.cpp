@@ -81,7 +81,7 @@ TensorInfo infoOf(const Tensor& tensor) {
 InspectReply handle(const InspectRequest& request, Context& context) {
     const std::shared_ptr<const Layout> layout = context.open(request.checkpoint);
     const TrainingState& state = layout->state;
-    InspectReply reply{.path = pathOf(*layout),
+    InspectReply reply{.path = layout->location().string(),
                        .format = layout->format,
                        .flavour = layout->flavour,
                        .producer = layout->producer,
@@ -118,7 +118,8 @@ InspectReply handle(const InspectRequest& request, Context& context) {
 }
 
 RuleTemplateReply handle(const RuleTemplateRequest& request, Context& context) {
-    const RuleTemplate rules = ruleTemplateOf(*context.open(request.checkpoint), jsonTextOf(request.checkpoint.rules));
+    const std::shared_ptr<const Layout> layout = context.open(request.checkpoint);
+    const RuleTemplate rules = ruleTemplateOf(*layout, layout->rules);
     return {rules.text, rules.unknown.empty()};
 }
 

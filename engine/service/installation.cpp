@@ -1,6 +1,6 @@
 #include "engine/service/installation.h"
 
-#include "engine/formats/common/format.h"
+#include "engine/formats/registry.h"
 #include "engine/support/portable_copy.h"
 #include "engine/support/process.h"
 #include "engine/support/text.h"

@@ -80,7 +80,7 @@ ConfigText handle(const ConfigFileRequest& request, Context&) {
         const fs::path from = request.folder.empty() ? fs::current_path() : fs::path(request.folder);
         replaceFile(fs::weakly_canonical(path), moveConfigText(*request.text, from, path.parent_path()));
     }
-    return {path.string(), readFile(path, 1 << 20)};
+    return {path.string(), readText(path, 1 << 20)};
 }
 
 } // namespace shardscope

@@ -7,16 +7,13 @@
 #include "engine/support/json.h"
 
 #include <optional>
-#include <tuple>
 
-/// Inside a struct: lists the members that are written and read.
+/// Inside a struct, this lists the members that are written and read.
 #define SHARDSCOPE_FIELDS(...)                                                                                         \
     static constexpr std::string_view fieldNames = #__VA_ARGS__;                                                       \
-    auto fields() {                                                                                                    \
-        return std::tie(__VA_ARGS__);                                                                                  \
-    }                                                                                                                  \
-    auto fields() const {                                                                                              \
-        return std::tie(__VA_ARGS__);                                                                                  \
+    template <class Visit>                                                                                             \
+    void visitFields(Visit visit) {                                                                                    \
+        visit(__VA_ARGS__);                                                                                            \
     }
 
 /// At namespace scope: defines an enum class whose values have names.
@@ -33,7 +30,23 @@ namespace detail {
 /// "bytesSent, NotFinite" gives {"bytes_sent", "not_finite"}.
 std::vector<std::string> snakeCaseList(std::string_view identifiers);
 std::size_t indexOfName(const std::vector<std::string>& names, std::string_view name);
-[[noreturn]] void rethrowUnderKey(const std::string& key, const Error& error);
+
+// A struct only lists its members, and the loops over them are compiled once.
+struct FieldWriter {
+    const void* member;
+    Json (*write)(const void* member);
+};
+struct FieldReader {
+    void* member;
+    void (*read)(const Json& json, void* member);
+};
+Json writeFields(const std::vector<std::string>& names, std::initializer_list<FieldWriter> fields);
+void readFields(const Json& json, const std::vector<std::string>& names, std::initializer_list<FieldReader> fields);
+
+template <class T>
+Json writeMember(const void* member);
+template <class T>
+void readMember(const Json& json, void* member);
 
 template <class T>
 const std::vector<std::string>& namesOf() {
@@ -71,12 +84,12 @@ Json toJson(const T& value) {
         return nameOf(value);
     } else if constexpr (detail::isOptional<T>) {
         return value ? toJson(*value) : Json();
-    } else if constexpr (requires { value.fields(); }) {
-        Json::Object members;
-        members.reserve(detail::namesOf<T>().size());
-        auto name = detail::namesOf<T>().begin();
-        std::apply([&](const auto&... field) { (members.emplace_back(*name++, toJson(field)), ...); }, value.fields());
-        return members;
+    } else if constexpr (requires { T::fieldNames; }) {
+        Json json;
+        const_cast<T&>(value).visitFields([&]<class... Fields>(const Fields&... members) {
+            json = detail::writeFields(detail::namesOf<T>(), {{&members, detail::writeMember<Fields>}...});
+        });
+        return json;
     } else if constexpr (std::is_convertible_v<T, Json>) {
         return value;
     } else {
@@ -103,24 +116,15 @@ T fromJson(const Json& json) {
         return static_cast<T>(json.integer());
     } else if constexpr (std::is_floating_point_v<T>) {
         return static_cast<T>(json.number());
-    } else if constexpr (std::is_same_v<T, std::string>) {
+    } else if constexpr (std::is_convertible_v<std::string, T> && !detail::isOptional<T>) {
         return json.string();
     } else if constexpr (detail::isOptional<T>) {
         return json.isNull() ? T() : T(fromJson<typename T::value_type>(json));
     } else if constexpr (requires { T::fieldNames; }) {
         T value{};
-        json.object();
-        auto name = detail::namesOf<T>().begin();
-        const auto read = [&]<class Field>(Field& field) {
-            if (const Json* member = json.find(*name))
-                field = fromJson<Field>(*member);
-            ++name;
-        };
-        try {
-            std::apply([&](auto&... field) { (read(field), ...); }, value.fields());
-        } catch (const Error& error) {
-            detail::rethrowUnderKey(*name, error);
-        }
+        value.visitFields([&]<class... Fields>(Fields&... members) {
+            detail::readFields(json, detail::namesOf<T>(), {{&members, detail::readMember<Fields>}...});
+        });
         return value;
     } else {
         T items;
@@ -129,6 +133,16 @@ T fromJson(const Json& json) {
             items.push_back(fromJson<typename T::value_type>(item));
         return items;
     }
+}
+
+template <class T>
+Json detail::writeMember(const void* member) {
+    return toJson(*static_cast<const T*>(member));
+}
+
+template <class T>
+void detail::readMember(const Json& json, void* member) {
+    *static_cast<T*>(member) = fromJson<T>(json);
 }
 
 } // namespace shardscope

@@ -115,12 +115,23 @@ FileStamp stampOf(const fs::path& path) {
     return stampFrom(status);
 }
 
+Index sizeWithin(Index limit, Index size, std::string_view name) {
+    if (size > limit)
+        refuse("{} has {}, over the limit of {}", name, formatBytes(size), formatBytes(limit));
+    return size;
+}
+
 std::string readFile(const fs::path& path, Index limit) {
     const FileHandle file = FileHandle::openToRead(path);
-    const Index size = file.stamp().size;
-    if (size > limit)
-        refuse("{} has {}, over the limit of {}", path.string(), formatBytes(size), formatBytes(limit));
-    return file.readAt(0, size);
+    return file.readAt(0, sizeWithin(limit, file.stamp().size, path.native()));
+}
+
+std::string readText(const fs::path& path, Index limit) {
+    return decodeText(readFile(path, limit));
+}
+
+Json readJson(const fs::path& path, Index limit) {
+    return parseJson(readText(path, limit), path.native());
 }
 
 void replaceFile(const fs::path& path, std::string_view content) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/support/arithmetic.h"
+#include "engine/support/json.h"
 
 #include <filesystem>
 #include <span>
@@ -53,8 +54,15 @@ private:
 
 /// Throws if the file is gone.
 FileStamp stampOf(const fs::path& path);
-/// Refuses a file larger than `limit`.
-std::string readFile(const fs::path& path, Index limit = Index{256} << 20);
+inline constexpr Index defaultFileLimit = Index{256} << 20;
+/// Returns the size of the named file, or refuses it if that is over the limit.
+Index sizeWithin(Index limit, Index size, std::string_view name);
+
+/// These refuse a file larger than `limit`. Text is decoded as by decodeText().
+std::string readFile(const fs::path& path, Index limit = defaultFileLimit);
+std::string readText(const fs::path& path, Index limit = defaultFileLimit);
+Json readJson(const fs::path& path, Index limit = defaultFileLimit);
+
 /// Readers see the old content or the new, never a part.
 void replaceFile(const fs::path& path, std::string_view content);
 /// Makes a file's content, or a folder's entries, durable.

@@ -26,7 +26,9 @@ struct Finding {
     /// The offending elements of the first tensor, flattened.
     std::optional<Index> elementBegin;
     std::optional<Index> elementEnd;
-    SHARDSCOPE_FIELDS(severity, code, message, advice, file, rank, tensors, role, elementBegin, elementEnd)
+    /// A finding about a run's config names its key here, as in "optimizer.params.lr".
+    std::string key;
+    SHARDSCOPE_FIELDS(severity, code, message, advice, file, rank, tensors, role, elementBegin, elementEnd, key)
 };
 
 } // namespace shardscope

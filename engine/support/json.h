@@ -71,7 +71,7 @@ private:
 
 inline constexpr int maxJsonDepth = 200;
 
-/// Accepts a byte-order mark, comments, trailing commas, NaN and Infinity. Errors start with `origin`, line and column.
+/// Accepts comments, trailing commas, NaN and Infinity. Errors start with `origin`, line and column.
 Json parseJson(std::string_view text, std::string_view origin);
 /// Standard JSON on one line, or indented. Bytes that are not UTF-8 become U+FFFD.
 std::string toText(const Json& json, bool indented = false);

@@ -27,7 +27,7 @@ public:
 
     std::size_t skipBlank(std::size_t at) const {
         for (;;) {
-            at = std::min(m_text.find_first_not_of(" \t\r\n\xEF\xBB\xBF", at), m_text.size());
+            at = std::min(m_text.find_first_not_of(" \t\r\n", at), m_text.size());
             if (m_text.substr(at, 2) == "//")
                 at = m_text.find('\n', at);
             else if (m_text.substr(at, 2) == "/*")

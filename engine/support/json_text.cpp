@@ -2,7 +2,6 @@
 #include "engine/support/json.h"
 #include "engine/support/text.h"
 
-#include <rapidjson/encodedstream.h>
 #include <rapidjson/error/en.h>
 #include <rapidjson/memorystream.h>
 #include <rapidjson/prettywriter.h>
@@ -113,12 +112,11 @@ void write(Writer& writer, const Json& json) {
 
 Json parseJson(std::string_view text, std::string_view origin) {
     constexpr unsigned flags = rapidjson::kParseCommentsFlag | rapidjson::kParseTrailingCommasFlag |
-                               rapidjson::kParseNanAndInfFlag | rapidjson::kParseNumbersAsStringsFlag;
-    rapidjson::MemoryStream bytes(text.data(), text.size());
-    rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> stream(bytes);
+                               rapidjson::kParseNanAndInfFlag | rapidjson::kParseNumbersAsStringsFlag |
+                               rapidjson::kParseValidateEncodingFlag;
+    rapidjson::MemoryStream stream(text.data(), text.size());
     TreeBuilder builder;
-    rapidjson::GenericReader<rapidjson::AutoUTF<unsigned>, rapidjson::UTF8<>> reader;
-    const rapidjson::ParseResult result = reader.Parse<flags>(stream, builder);
+    const rapidjson::ParseResult result = rapidjson::Reader().Parse<flags>(stream, builder);
     if (result)
         return builder.takeRoot();
     const std::string_view before = text.substr(0, result.Offset());

@@ -1,7 +1,8 @@
 #include "engine/support/text.h"
 
-#include <rapidjson/encodings.h>
+#include <rapidjson/encodedstream.h>
 #include <rapidjson/memorystream.h>
+#include <rapidjson/stringbuffer.h>
 
 #include <algorithm>
 #include <array>
@@ -99,6 +100,18 @@ Index parseBytes(std::string_view text) {
     if (!(value >= 0 && value < 0x1p62) || !(unit.empty() || unit == "b"))
         refuse("'{}' is not a size; write it like 512M, 5GB or 1.5GiB", text);
     return static_cast<Index>(value);
+}
+
+std::string decodeText(std::string_view bytes) {
+    rapidjson::MemoryStream raw(bytes.data(), bytes.size());
+    rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> stream(raw);
+    if (stream.GetType() == rapidjson::kUTF8)
+        return std::string(bytes.substr(stream.HasBOM() ? 3 : 0));
+    rapidjson::StringBuffer text;
+    while (stream.Peek() != 0)
+        if (!rapidjson::Transcoder<rapidjson::AutoUTF<unsigned>, rapidjson::UTF8<>>::Transcode(stream, text))
+            refuse("the text has an invalid character at byte {}", raw.Tell());
+    return {text.GetString(), text.GetSize()};
 }
 
 std::string validUtf8(std::string_view text) {

@@ -32,6 +32,8 @@ std::string counted(Index count, std::string_view noun);
 /// "512M", "1.5GiB", "5GB" or "1048576". KB, MB, GB and TB are powers of 1000; K and KiB and the like of 1024.
 Index parseBytes(std::string_view text);
 
+/// Gives the text of a file in UTF-8 and without a byte-order mark, however a Windows editor or shell has saved it.
+std::string decodeText(std::string_view bytes);
 /// Bytes that are not UTF-8 become U+FFFD.
 std::string validUtf8(std::string_view text);
 /// For a terminal: control characters, C1 included, become \xNN. Line breaks stay only if `multiline`.

@@ -2,6 +2,8 @@
 
 #include "engine/support/fields.h"
 
+#include <array>
+
 namespace shardscope {
 
 inline constexpr int maxRanks = 1 << 17;
@@ -37,5 +39,28 @@ struct Topology {
     /// Its place among the ranks that hold the same experts.
     int expertReplicaOf(int dpRank) const { return dataBeforeExperts ? dpRank % (dp / ep) : dpRank / ep; }
 };
+
+/// The command line, the window's form and the checks of a request all follow this table.
+struct ParallelAxis {
+    /// It is the JSON key, and with two dashes the flag.
+    std::string_view key;
+    std::string_view description;
+    int Topology::* degree;
+
+    std::string flag() const { return "--" + std::string(key); }
+};
+inline constexpr std::array<ParallelAxis, 4> parallelAxes{{{"dp", "Data-parallel size", &Topology::dp},
+                                                           {"tp", "Tensor-parallel size", &Topology::tp},
+                                                           {"pp", "Pipeline stages", &Topology::pp},
+                                                           {"ep", "Expert-parallel size", &Topology::ep}}};
+
+/// Calls `visit` with each axis and the request's degree for it.
+template <class Request, class Visit>
+void forEachDegree(Request& request, Visit visit) {
+    const std::array degrees{&request.dp, &request.tp, &request.pp, &request.ep};
+    static_assert(degrees.size() == parallelAxes.size());
+    for (std::size_t axis = 0; axis < degrees.size(); ++axis)
+        visit(parallelAxes[axis], *degrees[axis]);
+}
 
 } // namespace shardscope

@@ -16,10 +16,10 @@ std::string describeRanks(const Topology& topology) {
 }
 
 std::string describeTopology(const Topology& topology) {
-    std::string text = fmt::format("dp {}", topology.dp);
-    for (const auto& [axis, degree] : {std::pair("tp", topology.tp), {"pp", topology.pp}, {"ep", topology.ep}})
-        if (degree > 1)
-            text += fmt::format(", {} {}", axis, degree);
+    std::string text;
+    for (const ParallelAxis& axis : parallelAxes)
+        if (text.empty() || topology.*axis.degree > 1)
+            text += fmt::format("{}{} {}", text.empty() ? "" : ", ", axis.key, topology.*axis.degree);
     return topology.zeroStage ? text + fmt::format(", ZeRO stage {}", *topology.zeroStage) : text;
 }
 

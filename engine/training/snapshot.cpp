@@ -1,11 +1,16 @@
 #include "engine/training/snapshot.h"
 
+#include "engine/conversion/destination.h"
 #include "engine/conversion/execute.h"
-#include "engine/conversion/staging.h"
+#include "engine/conversion/planning.h"
 #include "engine/formats/common/model_files.h"
 #include "engine/formats/deepspeed/loss_scaler.h"
 #include "engine/formats/deepspeed/names.h"
 #include "engine/formats/open.h"
+#include "engine/formats/series.h"
+#include "engine/runs/config/planned_layout.h"
+#include "engine/storage/memory_store.h"
+#include "engine/storage/staging.h"
 #include "engine/support/text.h"
 #include "engine/training/state/divergence.h"
 #include "engine/training/state/side_file.h"
@@ -18,7 +23,6 @@
 namespace shardscope::training {
 namespace {
 
-constexpr std::string_view tagPrefix = "global_step";
 constexpr std::string_view hiddenSuffix = ".ranks.shardscope-partial";
 
 fs::path hiddenFolder(const fs::path& folder, const std::string& tag) {
@@ -189,7 +193,7 @@ void writeModelFiles(const ModelConfig& model, const fs::path& tagFolder) {
     for (const auto& [name, path] : modelFilesIn(model.pretrained)) {
         fs::create_directories((tagFolder / name).parent_path());
         if (!fs::exists(tagFolder / name))
-            replaceFile(tagFolder / name, readFile(path));
+            replaceFile(tagFolder / name, path.readBytes());
     }
 }
 
@@ -200,7 +204,7 @@ struct Snapshot::Content {
     int rank = 0;
     ModelConfig model;
     MoeConfig moe;
-    TargetOptions options{.format = "deepspeed"};
+    ReshapeRequest request;
     std::shared_ptr<Layout> layout;
     /// One for each of the layout's files. These and `local` are the live tensors, and then their copies.
     std::vector<at::Tensor> memory;
@@ -214,14 +218,11 @@ Snapshot::Snapshot(const ModelState& state, const Optimizer& optimizer, const Co
     : m_content(std::make_shared<Content>()) {
     const RunConfig& config = state.config;
     Content& content = *m_content;
-    content.tag = fmt::format("{}{}", tagPrefix, counters.steps);
+    content.tag = tagOfStep(counters.steps);
     content.rank = state.world.rank();
     content.model = config.model;
     content.moe = config.moe;
-    if (config.zero.stage == 3)
-        content.options.subGroupSize = config.zero.subGroupSize;
-    if (config.moe.experts > 0)
-        content.options.maxGroupSize = config.moe.maxGroupSize;
+    content.request = saveRequestOf(config);
 
     const ExtraState extra = optimizer.extraState();
     Describer described(state, extra);
@@ -242,7 +243,7 @@ Snapshot::Snapshot(const ModelState& state, const Optimizer& optimizer, const Co
 
 void Snapshot::copyValues() {
     Content& content = *m_content;
-    const Plan& plan = content.plan.emplace(content.layout, proposeTarget(*content.layout, content.options));
+    const Plan& plan = content.plan.emplace(content.layout, proposeReshape(*content.layout, content.request));
     // Only what goes into this rank's files is copied.
     std::set<FileId> sources;
     for (FileId file = 0; file < std::ssize(plan.target().layout.files); ++file) {
@@ -259,14 +260,20 @@ void Snapshot::copyValues() {
     for (NamedTensor& named : content.local)
         copied.push_back(&named.tensor);
     copyToHost(copied);
-    for (const FileId source : sources)
-        content.layout->files[source].memory = static_cast<const std::byte*>(content.memory[source].data_ptr());
+    const auto store = std::make_shared<MemoryStore>();
+    for (const FileId source : sources) {
+        const at::Tensor& values = content.memory[source];
+        File& file = content.layout->files[source];
+        file.location =
+            store->lend(std::to_string(source), {static_cast<const std::byte*>(values.data_ptr()), values.nbytes()});
+        file.stamp = file.location.stamp();
+    }
 }
 
 std::optional<std::string> Snapshot::firstNotFinite() const {
     const Content& content = *m_content;
     for (std::size_t at = 0; at < content.memory.size(); ++at)
-        if (const File& file = content.layout->files[at]; file.memory != nullptr && !allFinite(content.memory[at]))
+        if (const File& file = content.layout->files[at]; !file.location.empty() && !allFinite(content.memory[at]))
             return file.name;
     for (const auto& [name, tensor] : content.local)
         if (!allFinite(tensor))
@@ -293,7 +300,7 @@ void Snapshot::publish(const fs::path& folder, const std::string& tag) {
     const fs::path hidden = hiddenFolder(folder, tag);
     Staging staging(folder / tag);
     fs::rename(hidden / tag, staging.output());
-    staging.publish(true, true);
+    staging.commit(replacingCheckpoint({}), true);
     fs::remove_all(hidden);
     requireWhole(openCheckpoint(folder / tag));
     replaceFile(folder / "latest", tag);
@@ -314,11 +321,9 @@ void Snapshot::discardUnpublished(const fs::path& folder) {
 
 void Snapshot::prune(const fs::path& folder, const std::string& tag, Index keep) {
     std::vector<std::string> older;
-    for (const fs::directory_entry& entry : fs::directory_iterator(folder))
-        if (const std::string name = entry.path().filename().string();
-            name.starts_with(tagPrefix) && parseIndex(name.substr(tagPrefix.size())) && naturalLess(name, tag))
+    for (const auto& [step, name] : tagsByStep(folder))
+        if (naturalLess(name, tag))
             older.push_back(name);
-    std::ranges::sort(older, naturalLess);
     for (Index at = 0; at < std::ssize(older) - (keep - 1); ++at) {
         // Hidden first, so that no half of it is ever seen.
         const fs::path hidden = hiddenFolder(folder, older[at]);

@@ -1,6 +1,7 @@
 // bench_plan STAGE: plans a Llama of 405B parameters from 1,024 ranks to 768, from metadata alone.
 
 #include "engine/conversion/plan.h"
+#include "engine/conversion/planning.h"
 #include "engine/support/text.h"
 
 using namespace shardscope;
@@ -43,8 +44,8 @@ Layout llama405b() {
 int main(int argc, char** argv) {
     const int stage = argc > 1 ? std::stoi(argv[1]) : 3;
     const auto source = std::make_shared<const Layout>(
-        proposeTarget(llama405b(), {.format = "deepspeed", .dp = 1024, .zeroStage = stage}).layout);
-    const Plan plan(source, proposeTarget(*source, {.format = "deepspeed", .dp = 768}));
+        proposeReshape(llama405b(), {.format = "deepspeed", .dp = 1024, .zeroStage = stage}).layout);
+    const Plan plan(source, proposeReshape(*source, {.format = "deepspeed", .dp = 768}));
     Index fills = 0;
     for (FileId file = 0; file < std::ssize(plan.target().layout.files); ++file)
         fills += std::ssize(plan.fillsOf(file));

@@ -62,12 +62,10 @@ public:
     const Layout& model() const { return m_layout; }
     Index memory() { return among<Index>({32 << 10, 1 << 20}); }
 
-    TargetOptions nextTarget() {
-        TargetOptions options{.format = among<std::string>({"deepspeed", "deepspeed", "deepspeed", "deepspeed",
-                                                            "universal", "dcp", "ort", "safetensors", "torch"}),
-                              .dp = static_cast<int>(upTo(7)),
-                              .rules = rules,
-                              .optimizer = true};
+    ReshapeRequest nextTarget() {
+        ReshapeRequest options{.format = among<std::string>({"deepspeed", "deepspeed", "deepspeed", "deepspeed",
+                                                             "universal", "dcp", "ort", "safetensors", "torch"}),
+                               .dp = static_cast<int>(upTo(7))};
         if (options.format != "deepspeed" && options.format != "universal")
             return options;
         const bool isUniversal = options.format == "universal";
@@ -104,8 +102,9 @@ private:
         convertElements(DType::F32, reinterpret_cast<const std::byte*>(values.data()), dtype, bytes.data(),
                         std::ssize(values));
         const Address address{static_cast<FileId>(m_layout.files.size()), 0};
+        const Location file = m_store->lend(std::to_string(address.file), std::span(bytes).first(bytes.size() - 1));
         m_layout.files.push_back(
-            {.name = tensor.name, .records = {{0, std::ssize(bytes) - 1}}, .memory = bytes.data()});
+            {.name = tensor.name, .location = file, .stamp = file.stamp(), .records = {{0, file.stamp().size}}});
         tensor.content(role, dtype).replicas = {
             {{fullSlice(tensor.shape), Placement::single(std::ssize(values), address)}}};
     }
@@ -125,6 +124,7 @@ private:
     Family m_family;
     DType m_precision;
     Layout m_layout;
+    std::shared_ptr<MemoryStore> m_store = std::make_shared<MemoryStore>();
     std::deque<std::vector<std::byte>> m_buffers;
 };
 
@@ -157,7 +157,12 @@ std::map<std::string, std::string> factsOf(const Layout& layout) {
     return facts;
 }
 
-std::string describe(const TargetOptions& options) {
+std::shared_ptr<const Layout> withRules(Layout layout) {
+    layout.rules = rules;
+    return std::make_shared<const Layout>(std::move(layout));
+}
+
+std::string describe(const ReshapeRequest& options) {
     return fmt::format(" -> {} dp {} tp {} pp {} ep {} stage {}", options.format, *options.dp, options.tp.value_or(0),
                        options.pp.value_or(0), options.ep.value_or(0), options.zeroStage.value_or(-1));
 }
@@ -179,19 +184,25 @@ private slots:
         QFETCH(int, seed);
         Case chain(seed);
         const auto expected = factsOf(chain.model());
-        auto layout = std::make_shared<const Layout>(chain.model());
+        auto layout = withRules(chain.model());
+        // Odd seeds never touch the disk, which shows that no format needs a file system.
+        const Location root = seed % 2 == 0 ? Location(scratch.path()) : std::make_shared<MemoryStore>()->root();
         std::string path;
         for (int step = 0; step < 6; ++step) {
-            const TargetOptions options = chain.nextTarget();
+            const ReshapeRequest options = chain.nextTarget();
             path += describe(options);
             std::map<std::string, std::string> found;
             const std::string error = errorOf([&] {
                 Task task;
-                const Plan plan(layout, proposeTarget(*layout, options));
-                if (!plan.target().losses.empty())
-                    fail("{}", plan.target().losses.front());
-                execute(plan, scratch / std::to_string(step), {.memory = chain.memory(), .sync = false}, task);
-                layout = std::make_shared<const Layout>(openCheckpoint(scratch / std::to_string(step)));
+                const bool isMerge = options.format == "safetensors" || options.format == "torch";
+                const std::string name = options.format == "torch" ? "out.pt" : "out.safetensors";
+                const Plan plan(layout, isMerge ? proposeMerge(*layout, {.destination = name, .optimizer = true})
+                                                : proposeReshape(*layout, options));
+                if (!plan.target().dropped.empty())
+                    fail("{}", plan.target().dropped.front());
+                const Location destination = root / std::to_string(step);
+                execute(plan, destination, {.sync = false, .memory = chain.memory()}, task);
+                layout = withRules(openCheckpoint(destination));
                 requireWhole(*layout);
                 found = factsOf(*layout);
             });
@@ -204,12 +215,12 @@ private slots:
 
     void aPlanWritesEachElementOnceAndItsFlowsAddUp() {
         const auto source = std::make_shared<const Layout>(openCheckpoint(checkpointCase("zero1-fp32-dp12")));
-        const Plan plan(source, proposeTarget(*source, {.dp = 5, .zeroStage = 3}));
+        const Plan plan(source, proposeReshape(*source, {.dp = 5, .zeroStage = 3}));
         std::map<std::string, std::vector<int>> writes;
         Index bytes = 0;
         for (FileId file = 0; file < std::ssize(plan.target().layout.files); ++file) {
             for (const Fill& fill : plan.fillsOf(file)) {
-                bytes += bytesOf(fill.dtype, fill.range.size());
+                bytes += fill.bytes();
                 if (fill.content->role != role::expAvg)
                     continue;
                 std::vector<int>& counts =
@@ -230,4 +241,6 @@ private slots:
 };
 
 QTEST_APPLESS_MAIN(TestChains)
+#include "engine/conversion/planning.h"
+#include "engine/storage/memory_store.h"
 #include "test_chains.moc"

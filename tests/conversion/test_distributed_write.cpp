@@ -111,8 +111,10 @@ private slots:
         const Layout layout = openCheckpoint(m_outputs->copy(m_large));
         const File& file = layout.files.back();
         const Record& record = *std::ranges::max_element(file.records, {}, &Record::bytes);
-        flipBit(file.path, record.offset + static_cast<Index>(place * static_cast<double>(record.bytes)), 3);
-        const Outcome outcome = convert(layout.folder, at("new/out"), "reshape --dp 2 --zero-stage 3 --ranks 5");
+        flipBit(file.location.localPath(),
+                record.offset + static_cast<Index>(place * static_cast<double>(record.bytes)), 3);
+        const Outcome outcome =
+            convert(layout.folder.localPath(), at("new/out"), "reshape --dp 2 --zero-stage 3 --ranks 5");
         QCOMPARE(outcome.status, 1);
         VERIFY_CONTAINS(outcome.errors, "do not match their CRC");
         QVERIFY(fs::is_empty(at("new")));
@@ -151,9 +153,10 @@ private slots:
 
     void aSourceThatIsReplacedInTheQueueIsRefused() {
         const Layout layout = openCheckpoint(m_outputs->copy(m_large));
-        replaceMpirun(
-            fmt::format("touch -d tomorrow {}; exec $mpirun \"$@\"", shellQuoted(layout.files.back().path.string())));
-        VERIFY_CONTAINS(convert(layout.folder, at("out.pt"), "merge --ranks 2").errors, "when the job was planned");
+        replaceMpirun(fmt::format("touch -d tomorrow {}; exec $mpirun \"$@\"",
+                                  shellQuoted(layout.files.back().location.localPath().string())));
+        VERIFY_CONTAINS(convert(layout.folder.localPath(), at("out.pt"), "merge --ranks 2").errors,
+                        "when the job was planned");
         QVERIFY(!fs::exists(at("out.pt")));
     }
 

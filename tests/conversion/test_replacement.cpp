@@ -1,8 +1,8 @@
 // What --force replaces and spares, and what writers do who meet at one destination.
 
-#include "engine/conversion/staging.h"
 #include "engine/formats/open.h"
 #include "engine/service/checkpoint_operations.h"
+#include "engine/storage/staging.h"
 #include "engine/support/text.h"
 #include "tests/fixtures/conversions.h"
 #include "tests/fixtures/planting.h"
@@ -116,7 +116,7 @@ private slots:
         {
             Staging staging(m_out);
             put(staging.output(), written.toStdString(), "new");
-            staging.publish(true, false);
+            staging.commit(replacingCheckpoint(std::nullopt), false);
         }
         const auto listed = [](const fs::path& folder) {
             std::string text;
@@ -226,8 +226,9 @@ private slots:
             put(second->output(), files[1], "second");
             std::string error;
             {
-                const std::jthread other([&] { error = errorOf([&] { first->publish(true, false); }); });
-                second->publish(true, false);
+                const std::jthread other(
+                    [&] { error = errorOf([&] { first->commit(replacingCheckpoint(std::nullopt), false); }); });
+                second->commit(replacingCheckpoint(std::nullopt), false);
             }
             QCOMPARE(error, "");
             Contents found = contentsOf(m_out);
@@ -252,10 +253,12 @@ private slots:
 
         // It was alive after all, and goes on to write the rest.
         put(slow.output(), ".metadata", "slow");
-        VERIFY_CONTAINS(errorOf([&] { slow.publish(true, false); }), "took this one for dead");
+        VERIFY_CONTAINS(errorOf([&] { slow.commit(replacingCheckpoint(std::nullopt), false); }),
+                        "took this one for dead");
         QCOMPARE(openCheckpoint(m_out).topology.dp, 2);
     }
 };
 
 QTEST_GUILESS_MAIN(TestReplacement)
+#include "engine/conversion/destination.h"
 #include "test_replacement.moc"

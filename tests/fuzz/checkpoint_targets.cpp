@@ -2,6 +2,7 @@
 #include "engine/analysis/values/damage.h"
 #include "engine/containers/zip.h"
 #include "engine/conversion/plan.h"
+#include "engine/conversion/planning.h"
 #include "engine/formats/open.h"
 #include "tests/fuzz/targets.h"
 
@@ -64,7 +65,7 @@ void exercise(const Victim& victim, std::string_view content) {
     requireWhole(*layout);
     Task task;
     consultDoctor({{{}}}, [&](const CheckpointRef&) { return layout; }, task);
-    const Plan plan(layout, proposeTarget(*layout, {.dp = 2 * layout->topology.ep}));
+    const Plan plan(layout, proposeReshape(*layout, {.dp = 2 * layout->topology.ep}));
     plan.fillsOf(0);
 }
 

@@ -43,7 +43,7 @@ private slots:
         std::ranges::generate(m_content, [this] { return static_cast<char>(m_random()); });
         const fs::path path = m_scratch / "records";
         replaceFile(path, m_content);
-        m_layout.files.push_back({.name = "records", .path = path, .stamp = stampOf(path)});
+        m_layout.files.push_back({.name = "records", .location = path, .stamp = stampOf(path)});
         for (int record = 0; record < records; ++record)
             m_layout.files.front().records.push_back({record * recordBytes, recordBytes});
     }

@@ -25,11 +25,11 @@ namespace {
 
 struct Trajectory {
     explicit Trajectory(const fs::path& path) {
-        const FileHandle file = FileHandle::openToRead(path);
-        const SafetensorsFile header = readSafetensors(ByteSource(file, 0, file.stamp().size));
+        const std::unique_ptr<Input> file = Location(path).open();
+        const SafetensorsFile header = readSafetensors(ByteSource(*file));
         for (std::size_t at = 0; at < header.entries.size(); ++at) {
             const at::Tensor values = tensors[header.entries[at].name] = at::empty(header.entries[at].shape);
-            file.readAt(header.records[at].offset, {static_cast<std::byte*>(values.data_ptr()), values.nbytes()});
+            file->read(header.records[at].offset, {static_cast<std::byte*>(values.data_ptr()), values.nbytes()});
         }
         for (const auto& [key, text] : header.metadata)
             if (key == "settings")

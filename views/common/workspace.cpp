@@ -1,6 +1,6 @@
 #include "views/common/workspace.h"
 
-#include "engine/messages/planned_run.h"
+#include "engine/messages/checkpoint.h"
 #include "engine/messages/runs.h"
 #include "views/common/remote.h"
 #include "views/common/widgets.h"
@@ -67,7 +67,7 @@ void Workspace::open(const std::string& path, const QString& view) {
                 if (plan.config.isNull())
                     emit failed(qt(plan.findings.front().message));
                 else
-                    load({.path = pathOf(PlannedRun{path, plan.config, plan.ranks})}, view, path);
+                    load({.path = path, .plannedRun = PlannedRun{plan.config, plan.ranks}}, view, path);
             });
         } else if (found.kind == PathKind::Config) {
             emit configRequested(QString::fromStdString(found.path));
@@ -89,7 +89,8 @@ void Workspace::open(const std::string& path, const QString& view) {
 
 void Workspace::openCheckpoint(const CheckpointRef& checkpoint, const QString& view) {
     emit opening(QString::fromStdString(checkpoint.path));
-    load(checkpoint, view, checkpoint.path);
+    // A config that is only being edited has no place among the recent items.
+    load(checkpoint, view, checkpoint.plannedRun ? std::string() : checkpoint.path);
     findSeries(m_selection.run().empty() ? checkpoint.path : m_selection.run());
 }
 
@@ -105,7 +106,7 @@ void Workspace::load(const CheckpointRef& checkpoint, const QString& view, const
         m_backend.send(InspectRequest{.checkpoint = checkpoint, .tensorLimit = 0}, [=, this](InspectReply summary) {
             auto loading = std::make_shared<Loading>(Loading{checkpoint, view, title, std::move(summary)});
             // A save folder's newest step may change while it is on screen.
-            if (checkpoint.otherFolders.empty() && !isPlannedRun(checkpoint.path))
+            if (checkpoint.otherFolders.empty() && !checkpoint.plannedRun.has_value())
                 loading->checkpoint.path = loading->summary.path;
             loadCatalog(loading);
         });
@@ -127,7 +128,7 @@ void Workspace::loadCatalog(const std::shared_ptr<Loading>& loading) {
         }
         m_selection.setCheckpoint(loading->checkpoint, std::make_shared<InspectReply>(std::move(loading->summary)),
                                   std::make_shared<CatalogReply>(std::move(catalog)));
-        if (!isPlannedRun(loading->title))
+        if (!loading->title.empty())
             emit opened(QString::fromStdString(loading->title));
         emit viewRequested(loading->view);
     });

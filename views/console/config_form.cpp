@@ -245,9 +245,8 @@ void ConfigForm::setConfig(Json config) {
 
 void ConfigForm::setFindings(const std::vector<Finding>& findings) {
     for (const Field& field : m_fields) {
-        const std::string prefix = field.key() + ":";
         const auto found = std::ranges::find_if(findings, [&](const Finding& finding) {
-            return finding.severity != Severity::Note && finding.message.starts_with(prefix);
+            return finding.severity != Severity::Note && finding.key == field.key();
         });
         const bool fine = found == findings.end();
         field.input->setToolTip(toolTipText({qt(fine ? field.key() : found->message)}));

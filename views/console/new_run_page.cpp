@@ -1,5 +1,4 @@
-#include "engine/messages/planned_run.h"
-#include "engine/support/byte_order_mark.h"
+#include "engine/messages/checkpoint.h"
 #include "engine/support/json_edit.h"
 #include "engine/support/text.h"
 #include "views/common/place_fields.h"
@@ -153,7 +152,7 @@ public:
         });
     }
 
-    bool available() const override { return isPlannedRun(selection().checkpoint().path); }
+    bool available() const override { return selection().checkpoint().plannedRun.has_value(); }
     bool loaded() const override { return m_checked && backend().idle(); }
 
 protected:
@@ -258,7 +257,8 @@ private:
 
     void showPrediction(const RunPlan& plan) {
         const std::optional<Prediction>& chosen = plan.prediction;
-        m_planned = {m_path.isEmpty() ? plan.out : m_path.toStdString(), plan.config, plan.ranks};
+        m_planned = {.path = m_path.isEmpty() ? plan.out : m_path.toStdString(),
+                     .plannedRun = PlannedRun{plan.config, plan.ranks}};
         m_partitions->setEnabled(chosen.has_value());
         m_parameters->setValue(chosen ? shortCountText(chosen->parameters) : QString());
         m_memory->setValue(chosen ? bytesText(chosen->memory.peak) : QString());
@@ -280,7 +280,7 @@ private:
 
     void showPartitions() {
         selection().setRun({});
-        workspace().openCheckpoint({.path = pathOf(m_planned)}, "partitions");
+        workspace().openCheckpoint(m_planned, "partitions");
     }
 
     void start() {
@@ -317,7 +317,7 @@ private:
                                     m_path = verbatim(file.name);
                                     m_fileCard->setNote(printable(m_path));
                                     m_presetChoice->setCurrentIndex(-1);
-                                    setText(std::string(withoutByteOrderMark(file.text)));
+                                    setText(file.text);
                                     checkSoon();
                                 });
     }
@@ -330,7 +330,7 @@ private:
     std::vector<ConfigText> m_presets;
     /// Of the config that was opened or saved.
     QString m_path;
-    PlannedRun m_planned;
+    CheckpointRef m_planned;
     bool m_checked = false;
     /// Its folder is taken, so the next run needs another.
     bool m_launched = false;

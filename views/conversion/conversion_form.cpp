@@ -13,7 +13,6 @@ namespace shardscope {
 namespace {
 
 // In the order of the lists on screen.
-const QStringList formats{"", "deepspeed", "universal", "dcp", "ort"};
 const QStringList endings{".safetensors", ".pt", ""};
 const QStringList dtypes{"", "bf16", "fp16"};
 
@@ -40,15 +39,11 @@ std::vector<std::string> wordsIn(const QLineEdit& field) {
     return words;
 }
 
-std::optional<int> ifOtherThan(int source, const QSpinBox& degree) {
-    return degree.value() == source ? std::nullopt : std::optional(degree.value());
-}
-
 } // namespace
 
 ConversionForm::ConversionForm(Workspace& workspace, std::function<void()> onChanged)
-    : m_onChanged(std::move(onChanged)), m_rows(new QFormLayout), m_place(workspace, [this] { changed(); }),
-      m_ranks(makeDegree("writers")) {
+    : m_onChanged(std::move(onChanged)), m_workspace(workspace), m_rows(new QFormLayout),
+      m_place(workspace, [this] { changed(); }), m_ranks(makeDegree("writers")) {
     auto* modes = new QButtonGroup(this);
     const auto makeMode = [&](const char* name, const QString& text) {
         QPushButton* button = makeButton(text, [this] { changed(); });
@@ -64,13 +59,10 @@ ConversionForm::ConversionForm(Workspace& workspace, std::function<void()> onCha
 
     m_rows->setVerticalSpacing(8);
     m_rows->setHorizontalSpacing(12);
-    m_rows->addRow(tr("Data ranks"), m_dp = makeDegree("dp"));
-    m_rows->addRow(tr("Tensor ranks"), m_tp = makeDegree("tp"));
-    m_rows->addRow(tr("Pipeline stages"), m_pp = makeDegree("pp"));
-    m_rows->addRow(tr("Expert ranks"), m_ep = makeDegree("ep"));
+    m_rows->addRow(tr("Format"), m_format = makeList("format", {tr("As it is")}));
+    for (const ParallelAxis& axis : parallelAxes)
+        m_rows->addRow(qt(axis.description), m_degrees.emplace_back(makeDegree(std::string(axis.key).c_str())));
     m_rows->addRow(tr("ZeRO stage"), m_stage = makeList("zero_stage", {tr("As it is"), "0", "1", "2", "3"}));
-    m_rows->addRow(tr("Format"), m_format = makeList("format", {tr("As it is"), "DeepSpeed", tr("Universal"),
-                                                                "PyTorch DCP", "ONNX Runtime"}));
     m_rows->addRow(tr("Write"), m_container = makeList("container", {tr("One safetensors file"), tr("One PyTorch file"),
                                                                      tr("Hugging Face folder")}));
     m_rows->addRow(tr("Precision"), m_dtype = makeList("dtype", {"fp32", "bf16", "fp16"}));
@@ -155,6 +147,7 @@ QLineEdit* ConversionForm::makeField(const char* name, const QString& placeholde
 
 void ConversionForm::reset(const InspectReply& source) {
     m_source = source.topology;
+    m_sourceFormat = source.format;
     // Beside the save folder, not in it, where a loader would take the result for another step.
     m_stem = verbatim(source.path).replace("/global_step", "-step");
     for (const QString& ending : endings)
@@ -168,14 +161,37 @@ void ConversionForm::reset(const InspectReply& source) {
     for (QLineEdit* field : {m_partition, m_hyperparameters, m_names->edit()})
         field->clear();
     // A first proposal that differs from the source shows what the view is for.
-    const int dp =
-        m_source.dp > 8 && m_source.dp % (2 * m_source.ep) == 0 ? m_source.dp / 2 : m_source.dp + m_source.ep;
-    for (const auto& [degree, value] :
-         {std::pair{m_dp, dp}, {m_tp, m_source.tp}, {m_pp, m_source.pp}, {m_ep, m_source.ep}}) {
-        const QSignalBlocker quiet(degree);
-        degree->setValue(value);
+    Topology proposal = m_source;
+    proposal.dp = m_source.dp > 8 && m_source.dp % (2 * m_source.ep) == 0 ? m_source.dp / 2 : m_source.dp + m_source.ep;
+    for (std::size_t axis = 0; axis < parallelAxes.size(); ++axis) {
+        const QSignalBlocker quiet(m_degrees[axis]);
+        m_degrees[axis]->setValue(proposal.*parallelAxes[axis].degree);
+        m_degrees[axis]->setToolTip(tr("The source has %1").arg(m_source.*parallelAxes[axis].degree));
     }
+    // The host that serves the window decides, and it may have changed with the checkpoint.
+    m_loadingFormats = m_workspace.backend().send(
+        FormatsRequest{}, [this](FormatsReply reply) { showFormats(std::move(reply.formats)); });
     changed();
+}
+
+void ConversionForm::showFormats(std::vector<WritableFormat> formats) {
+    m_formats = std::move(formats);
+    const QSignalBlocker quiet(m_format);
+    while (m_format->count() > 1)
+        m_format->removeItem(1);
+    for (const WritableFormat& format : m_formats)
+        m_format->addItem(qt(format.title), verbatim(format.name));
+    showRows();
+}
+
+std::string ConversionForm::chosenFormat() const {
+    return m_format->currentData().toString().toStdString();
+}
+
+bool ConversionForm::takes(const QWidget* field) const {
+    const std::string chosen = chosenFormat();
+    const auto format = std::ranges::find(m_formats, chosen.empty() ? m_sourceFormat : chosen, &WritableFormat::name);
+    return format == m_formats.end() || std::ranges::count(format->options, field->objectName().toStdString()) > 0;
 }
 
 void ConversionForm::chooseReplicas(ReplicaChoice choice) {
@@ -204,18 +220,20 @@ void ConversionForm::showRows() {
         for (QWidget* field : fields)
             m_rows->setRowVisible(field, visible);
     };
-    show(!merging, {m_dp, m_tp, m_pp, m_ep, m_stage, m_format});
+    show(!merging, {m_format});
+    for (QWidget* field : m_degrees)
+        show(!merging && takes(field), {field});
+    show(!merging && takes(m_stage), {m_stage});
     show(merging, {m_container, m_dtype, m_optimizer, m_trainableOnly, m_dropTied});
     show(merging && endings[m_container->currentIndex()].isEmpty(), {m_maxShardSize});
-    show(more && !merging, {m_partition, m_subGroupSize, m_maxGroupSize, m_hyperparameters});
+    for (QWidget* field : {m_partition, m_subGroupSize, m_maxGroupSize})
+        show(more && !merging && takes(field), {field});
+    show(more && !merging, {m_hyperparameters});
     show(more, {m_names, m_replicas, m_memory, m_allowLoss, m_sync, m_place.choice});
     show(more && m_place.onHosts(), {m_place.hostfile});
     show(more && m_place.onSlurm(), {m_place.nodes, m_place.partition, m_place.time, m_place.account});
     show(more && (m_place.onHosts() || m_place.onSlurm()), {m_ranks});
     m_more->setText(more ? tr("Fewer options") : tr("More options"));
-    for (const auto& [degree, before] :
-         {std::pair{m_dp, m_source.dp}, {m_tp, m_source.tp}, {m_pp, m_source.pp}, {m_ep, m_source.ep}})
-        degree->setToolTip(tr("The source has %1").arg(before));
 }
 
 QString ConversionForm::suggestedDestination() const {
@@ -224,12 +242,12 @@ QString ConversionForm::suggestedDestination() const {
                endings[m_container->currentIndex()];
     QString name = m_stem;
     if (m_format->currentIndex() > 0)
-        name += '-' + formats[m_format->currentIndex()];
-    if (m_stage->currentIndex() > 0)
+        name += '-' + verbatim(chosenFormat());
+    if (m_stage->currentIndex() > 0 && takes(m_stage))
         name += "-zero" + m_stage->currentText();
-    for (const auto& [degree, before] :
-         {std::pair{m_dp, 0}, {m_tp, m_source.tp}, {m_pp, m_source.pp}, {m_ep, m_source.ep}})
-        if (degree->value() != before)
+    for (std::size_t axis = 0; axis < parallelAxes.size(); ++axis)
+        if (const QSpinBox* degree = m_degrees[axis];
+            takes(degree) && (axis == 0 || degree->value() != m_source.*parallelAxes[axis].degree))
             name += '-' + degree->objectName() + QString::number(degree->value());
     return name;
 }
@@ -247,7 +265,9 @@ Conversion ConversionForm::conversion(CheckpointRef source) const {
                        .allowLoss = m_allowLoss->isChecked(),
                        .replicas = static_cast<ReplicaChoice>(m_replicas->currentIndex()),
                        .memory = bytesIn(*m_memory),
-                       .ranks = m_place.onHosts() || m_place.onSlurm() ? ifOtherThan(0, *m_ranks) : std::nullopt,
+                       .ranks = (m_place.onHosts() || m_place.onSlurm()) && m_ranks->value() > 0
+                                    ? std::optional(m_ranks->value())
+                                    : std::nullopt,
                        .hostfile = m_place.chosenHostfile(),
                        .slurm = m_place.chosenSlurm()};
     if (m_merge->isChecked()) {
@@ -264,12 +284,25 @@ Conversion ConversionForm::conversion(CheckpointRef source) const {
                                       wanted.isEmpty() ? bytesIn(*m_maxShardSize) : std::nullopt,
                                       m_trainableOnly->isChecked(), m_dropTied->isChecked(), write}};
     }
-    return {.reshape = ReshapeRequest{
-                source, destination, formats[m_format->currentIndex()].toStdString(), ifOtherThan(m_source.dp, *m_dp),
-                ifOtherThan(m_source.tp, *m_tp), ifOtherThan(m_source.pp, *m_pp), ifOtherThan(m_source.ep, *m_ep),
-                m_stage->currentIndex() > 0 ? std::optional(m_stage->currentIndex() - 1) : std::nullopt,
-                elementsIn(*m_subGroupSize), elementsIn(*m_maxGroupSize), m_partition->text().trimmed().toStdString(),
-                wordsIn(*m_hyperparameters), write}};
+    ReshapeRequest reshape{.source = source,
+                           .destination = destination,
+                           .format = chosenFormat(),
+                           .set = wordsIn(*m_hyperparameters),
+                           .write = write};
+    forEachDegree(reshape,
+                  [&, field = m_degrees.begin()](const ParallelAxis& axis, std::optional<int>& degree) mutable {
+                      if (const QSpinBox* given = *field++; takes(given) && given->value() != m_source.*axis.degree)
+                          degree = given->value();
+                  });
+    if (takes(m_stage) && m_stage->currentIndex() > 0)
+        reshape.zeroStage = m_stage->currentIndex() - 1;
+    if (takes(m_subGroupSize))
+        reshape.subGroupSize = elementsIn(*m_subGroupSize);
+    if (takes(m_maxGroupSize))
+        reshape.maxGroupSize = elementsIn(*m_maxGroupSize);
+    if (takes(m_partition))
+        reshape.partition = m_partition->text().trimmed().toStdString();
+    return {.reshape = reshape};
 }
 
 } // namespace shardscope

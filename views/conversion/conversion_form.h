@@ -29,19 +29,28 @@ private:
     QComboBox* makeList(const char* name, const QStringList& items);
     QCheckBox* makeSwitch(const char* name, const QString& text);
     QLineEdit* makeField(const char* name, const QString& placeholder);
+    void showFormats(std::vector<WritableFormat> formats);
+    /// Tells whether the chosen format has a use for the option of that key.
+    bool takes(const QWidget* field) const;
+    std::string chosenFormat() const;
     void changed();
     void showRows();
     QString suggestedDestination() const;
 
     std::function<void()> m_onChanged;
+    Workspace& m_workspace;
     Topology m_source;
+    std::string m_sourceFormat;
+    std::vector<WritableFormat> m_formats;
+    Pending m_loadingFormats;
     /// The source's path, to which a suggestion adds its ending.
     QString m_stem;
     bool m_destinationChosen = false;
 
     QFormLayout* m_rows;
     QPushButton *m_reshape, *m_merge, *m_more;
-    QSpinBox *m_dp, *m_tp, *m_pp, *m_ep;
+    /// There is one for each of `parallelAxes`.
+    std::vector<QSpinBox*> m_degrees;
     QComboBox *m_format, *m_stage, *m_container, *m_dtype, *m_replicas;
     QLineEdit *m_subGroupSize, *m_maxGroupSize, *m_partition, *m_hyperparameters, *m_maxShardSize, *m_memory;
     QCheckBox *m_optimizer, *m_trainableOnly, *m_dropTied, *m_force, *m_allowLoss, *m_sync;

@@ -38,7 +38,7 @@ private:
     ConversionForm* m_form = new ConversionForm(workspace(), [this] { formChanged(); });
     FlowView* m_flow = new FlowView;
     Card* m_flowCard = new Card(tr("Flow between ranks"), {{m_flow, 1}});
-    RuleEditor* m_rules = new RuleEditor(workspace(), [this](std::string rules) {
+    RuleEditor* m_rules = new RuleEditor(workspace(), [this](Attachment rules) {
         m_source.rules = std::move(rules);
         formChanged();
     });

@@ -35,7 +35,7 @@ QString readable(const std::string& pattern) {
 
 } // namespace
 
-RuleEditor::RuleEditor(Workspace& workspace, std::function<void(std::string)> onRules)
+RuleEditor::RuleEditor(Workspace& workspace, std::function<void(Attachment)> onRules)
     : m_workspace(workspace), m_onRules(std::move(onRules)), m_questions(new QGridLayout) {
     setObjectName("rules");
     m_questions->setColumnStretch(0, 1);

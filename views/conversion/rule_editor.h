@@ -11,8 +11,7 @@ namespace shardscope {
 /// Asks how each kind of tensor without a split rule is cut, and makes a rule file of the answers.
 class RuleEditor : public QWidget {
 public:
-    /// `onRules` gets JSON text or a file's path, as CheckpointRef::rules takes them.
-    RuleEditor(Workspace& workspace, std::function<void(std::string)> onRules);
+    RuleEditor(Workspace& workspace, std::function<void(Attachment)> onRules);
     /// Shows the questions for this checkpoint, unless it already does.
     void edit(const CheckpointRef& checkpoint);
 
@@ -21,7 +20,7 @@ private:
     void answer(std::size_t rule, const Json& choice);
 
     Workspace& m_workspace;
-    std::function<void(std::string)> m_onRules;
+    std::function<void(Attachment)> m_onRules;
     QGridLayout* m_questions;
     std::string m_path;
     Json m_file;

@@ -1,5 +1,5 @@
 #include "engine/messages/analysis.h"
-#include "engine/messages/planned_run.h"
+#include "engine/messages/checkpoint.h"
 #include "views/common/theme.h"
 #include "views/inspector/inspector.h"
 #include "views/inspector/parts.h"
@@ -128,7 +128,7 @@ private:
 
     void sampleValues() {
         Selection& selection = m_workspace.selection();
-        if (isPlannedRun(selection.checkpoint().path))
+        if (selection.checkpoint().plannedRun.has_value())
             return;
         m_sampling = m_workspace.backend().send(
             VerifyRequest{.checkpoint = selection.checkpoint()},
@@ -152,7 +152,7 @@ private:
 
     void showVerdict() {
         const Selection& selection = m_workspace.selection();
-        if (isPlannedRun(selection.checkpoint().path))
+        if (selection.checkpoint().plannedRun.has_value())
             return m_verdict->showMessage(Tone::Note, tr("Planned: nothing is saved yet"));
         const std::vector<Finding>& findings = selection.findings();
         const Index errors = std::ranges::count(findings, Severity::Error, &Finding::severity);

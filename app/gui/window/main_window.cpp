@@ -3,7 +3,7 @@
 #include "app/gui/window/link_banner.h"
 #include "app/gui/window/pages.h"
 #include "app/gui/window/start_page.h"
-#include "engine/messages/planned_run.h"
+#include "engine/messages/checkpoint.h"
 #include "views/common/remote.h"
 #include "views/inspector/inspector.h"
 
@@ -170,7 +170,7 @@ void MainWindow::updateTabs() {
         const bool current = tab.page == currentPage();
         // A checkpoint that is only planned has a layout, but no values.
         const bool needsValues = dynamic_cast<CheckpointPage*>(tab.page) && tab.page->objectName() != "partitions";
-        const bool planned = isPlannedRun(m_workspace.selection().checkpoint().path);
+        const bool planned = m_workspace.selection().checkpoint().plannedRun.has_value();
         const bool visible = current || (tab.page->available() && !(planned && needsValues));
         tab.button->setVisible(visible);
         tab.button->setText(tab.page->windowTitle());

@@ -292,7 +292,7 @@ DiffReply compareCheckpoints(const Layout& first, const Layout& second, const Di
     const std::optional<Layout> renamedA = renamedB ? std::nullopt : consolidated::withNamesOf(second, first);
     const Layout& a = renamedA ? *renamedA : first;
     const Layout& b = renamedB ? *renamedB : second;
-    DiffReply reply{.a = pathOf(a).string(), .b = pathOf(b).string()};
+    DiffReply reply{.a = a.location().string(), .b = b.location().string()};
     if (renamedA || renamedB)
         reply.notes.push_back(fmt::format("{} has the names that transformers loads, and is compared under those of {}",
                                           renamedA ? "A" : "B", renamedA ? "B" : "A"));

@@ -25,16 +25,16 @@ Json shortly(const py::Value& value) {
 class ViewReader {
 public:
     explicit ViewReader(const py::TensorView& view) : m_view(view), m_width(bytesOf(view.dtype, 1)) {
-        if (view.storage->path && !view.storage->literal && view.contiguous())
-            m_file = FileHandle::openToRead(*view.storage->path);
+        if (view.storage->file && !view.storage->literal && view.contiguous())
+            m_file = view.storage->file->open();
         else
             m_storage = py::contentOf(*view.storage);
     }
 
     std::string read(Range range) const {
         if (m_file)
-            return m_file->readAt(m_view.storage->offset + (m_view.offset + range.begin) * m_width,
-                                  range.size() * m_width);
+            return m_file->readString(m_view.storage->offset + (m_view.offset + range.begin) * m_width,
+                                      range.size() * m_width);
         std::string bytes;
         for (Index at = range.begin; at < range.end; ++at)
             bytes.append(m_storage, (m_view.offset + dot(unflatten(at, m_view.shape), m_view.strides)) * m_width,
@@ -45,7 +45,7 @@ public:
 private:
     const py::TensorView& m_view;
     Index m_width;
-    std::optional<FileHandle> m_file;
+    std::unique_ptr<Input> m_file;
     std::string m_storage;
 };
 

@@ -2,9 +2,10 @@
 
 #include "engine/analysis/doctor/diagnosis.h"
 #include "engine/analysis/values/damage.h"
-#include "engine/analysis/verify/latest.h"
 #include "engine/analysis/verify/verify.h"
+#include "engine/formats/locate.h"
 #include "engine/formats/open.h"
+#include "engine/formats/series.h"
 #include "engine/support/text.h"
 
 #include <cmath>
@@ -22,19 +23,19 @@ struct Patient {
 std::vector<Patient> listPatients(const DoctorRequest& request, const OpenFunction& open) {
     std::vector<Patient> patients;
     for (const CheckpointRef& given : request.checkpoints) {
-        const std::vector<fs::path> paths = given.otherFolders.empty() && fs::is_directory(given.path)
-                                                ? listCheckpoints(given.path)
-                                                : std::vector<fs::path>();
+        const std::vector<Location> paths = given.otherFolders.empty() && Location(given.path).isFolder()
+                                                ? checkpointsIn(given.path)
+                                                : std::vector<Location>();
         if (paths.size() < 2) {
             patients.push_back({given, open(given)->state.step});
             continue;
         }
-        for (const fs::path& path : paths) {
+        for (const Location& path : paths) {
             Patient& patient = patients.emplace_back(Patient{given});
             patient.checkpoint.path = path.string();
             patient.error = damageIn(false, [&] { patient.step = open(patient.checkpoint)->state.step; });
             if (!patient.error.empty())
-                patient.step = numberInName(path.filename().string());
+                patient.step = numberInName(path.name());
         }
     }
     if (std::ranges::all_of(patients, [](const Patient& patient) { return patient.step.has_value(); }))
@@ -81,7 +82,7 @@ DoctorReply consultDoctor(const DoctorRequest& request, const OpenFunction& open
             const std::shared_ptr<const Layout> layout = open(patient.checkpoint);
             const Examination examination = examine(*layout, layout->whole() ? earlier.get() : nullptr, task);
             const std::vector<Layer> layers = layersOf(examination);
-            health.path = pathOf(*layout).string();
+            health.path = layout->location().string();
             for (const Layer& layer : layers)
                 health.layers.push_back(layer.statistics);
             std::vector<Finding> found = diagnoseValues(*layout, examination);

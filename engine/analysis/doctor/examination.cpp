@@ -291,7 +291,7 @@ Examination examine(const Layout& layout, const Layout* earlier, Task& task) {
         stretches.push_back({stretches.size(), {0, elementsOf(subject.evidence.tensor->shape)}});
         bytes = checkedAdd(bytes, subject.bytesIn(stretches.back().range.size()));
     }
-    task.begin("Examining " + (layout.tag.empty() ? layout.folder.filename().string() : layout.tag), bytes);
+    task.begin("Examining " + (layout.tag.empty() ? layout.folder.name() : layout.tag), bytes);
     SourceFiles files(layout);
     SourceFiles earlierFiles(earlier ? *earlier : layout);
     const bool whole = layout.whole() && earlierFiles.layout().whole();

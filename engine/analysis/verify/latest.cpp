@@ -2,8 +2,9 @@
 
 #include "engine/analysis/values/damage.h"
 #include "engine/analysis/verify/verify.h"
+#include "engine/formats/locate.h"
 #include "engine/formats/open.h"
-#include "engine/support/byte_order_mark.h"
+#include "engine/formats/series.h"
 #include "engine/support/text.h"
 
 #include <map>
@@ -11,13 +12,11 @@
 namespace shardscope {
 namespace {
 
-constexpr std::string_view digits = "0123456789";
-
 struct Candidate {
     /// From the save folder.
     std::string name;
     /// On each disk that has it.
-    std::vector<fs::path> places;
+    std::vector<Location> places;
     std::optional<CheckpointVerdict> verdict;
 
     Index step() const { return (verdict && verdict->step ? verdict->step : numberInName(name)).value_or(-1); }
@@ -26,16 +25,12 @@ struct Candidate {
 std::vector<Candidate> listCandidates(const LatestRequest& request) {
     std::vector<std::string> folders{request.folder};
     folders.insert(folders.end(), request.otherFolders.begin(), request.otherFolders.end());
-    std::map<std::string, std::vector<fs::path>> places;
-    for (const fs::path folder : folders) {
-        if (!fs::exists(folder))
+    std::map<std::string, std::vector<Location>> places;
+    for (const Location folder : folders) {
+        if (!folder.exists())
             refuse("{} does not exist", folder.string());
-        for (const fs::path& path : listCheckpoints(folder))
-            places[fs::absolute(path)
-                       .lexically_normal()
-                       .lexically_relative(fs::absolute(folder).lexically_normal())
-                       .string()]
-                .push_back(path);
+        for (const Location& found : checkpointsIn(folder))
+            places[fs::path(found.key()).lexically_relative(folder.key())].push_back(found);
     }
     std::vector<Candidate> candidates;
     for (auto& [name, paths] : places)
@@ -46,8 +41,10 @@ std::vector<Candidate> listCandidates(const LatestRequest& request) {
 CheckpointVerdict judge(const Candidate& candidate, bool deep, Task& task) {
     CheckpointVerdict verdict{.path = candidate.places.front().string()};
     try {
-        const Layout layout = openCheckpoint(
-            candidate.places.front(), {.otherFolders = {candidate.places.begin() + 1, candidate.places.end()}}, task);
+        OpenOptions options;
+        for (const Location& other : std::span(candidate.places).subspan(1))
+            options.otherFolders.push_back(other.localPath());
+        const Layout layout = openCheckpoint(candidate.places.front(), options, task);
         verdict.format = layout.format;
         verdict.step = layout.state.step;
         verdict.topology = layout.topology;
@@ -72,24 +69,26 @@ CheckpointVerdict judge(const Candidate& candidate, bool deep, Task& task) {
     return verdict;
 }
 
+/// A running trainer may prune a checkpoint at any time.
+Index timeOf(const Candidate& candidate) try {
+    return candidate.places.front().stamp().modifiedNs;
+} catch (const Error&) {
+    return 0;
+}
+
 void sortNewestFirst(std::vector<Candidate>& candidates) {
     std::ranges::sort(candidates, [](const Candidate& a, const Candidate& b) {
         if (a.step() != b.step())
             return a.step() > b.step();
-        std::error_code vanished;
-        const auto timeOfA = fs::last_write_time(a.places.front(), vanished);
-        const auto timeOfB = fs::last_write_time(b.places.front(), vanished);
+        const Index timeOfA = timeOf(a);
+        const Index timeOfB = timeOf(b);
         return timeOfA != timeOfB ? timeOfA > timeOfB : naturalLess(b.name, a.name);
     });
 }
 
 bool differOnlyInNumbers(const std::vector<Candidate>& candidates) {
-    const auto letters = [](std::string name) {
-        std::erase_if(name, [](char c) { return digits.find(c) != digits.npos; });
-        return name;
-    };
     return std::ranges::all_of(
-        candidates, [&](const Candidate& other) { return letters(other.name) == letters(candidates.front().name); });
+        candidates, [&](const Candidate& other) { return areOfOneSeries(other.name, candidates.front().name); });
 }
 
 /// Opens candidates in order until one is whole, and returns it or the end.
@@ -102,27 +101,19 @@ auto firstWhole(std::vector<Candidate>& candidates, Task& task) {
 }
 
 /// DeepSpeed resumes from the tag in this file unless it is given another.
-std::optional<std::string> noteOnLatestFile(const fs::path& chosen) {
-    const fs::path folder = chosen.has_filename() ? chosen : chosen.parent_path();
-    const fs::path file = folder.parent_path() / "latest";
-    std::error_code unreadable;
-    if (!fs::is_regular_file(file, unreadable) || fs::file_size(file, unreadable) > 4096)
+std::optional<std::string> noteOnLatestFile(const Location& chosen) {
+    const Location folder = chosen.name().empty() ? chosen.parent() : chosen;
+    const Location file = folder.parent() / "latest";
+    if (!file.isFile() || file.stamp().size > 4096)
         return std::nullopt;
-    const std::string content = readFile(file);
-    const std::string_view tag = trimmed(withoutByteOrderMark(content));
-    if (tag == folder.filename().string())
+    const std::string tag(trimmed(file.readText()));
+    if (tag == folder.name())
         return std::nullopt;
     return fmt::format("{} names '{}', so give DeepSpeed's load_checkpoint the tag {}", file.string(), tag,
-                       folder.filename().string());
+                       folder.name());
 }
 
 } // namespace
-
-std::optional<Index> numberInName(std::string_view name) {
-    const std::size_t end = name.find_last_of(digits) + 1;
-    const std::size_t begin = name.substr(0, end).find_last_not_of(digits) + 1;
-    return parseIndex(name.substr(begin, end - begin));
-}
 
 LatestReply findLatest(const LatestRequest& request, Task& task) {
     std::vector<Candidate> candidates = listCandidates(request);

@@ -8,7 +8,4 @@ namespace shardscope {
 /// Newest means the highest step: neither file times, which copying changes, nor the `latest` file are trusted.
 LatestReply findLatest(const LatestRequest& request, Task& task);
 
-/// The last number in a checkpoint's name, as in "global_step300".
-std::optional<Index> numberInName(std::string_view name);
-
 } // namespace shardscope

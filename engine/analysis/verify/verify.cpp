@@ -2,8 +2,9 @@
 
 #include "engine/analysis/values/damage.h"
 #include "engine/analysis/verify/checksums.h"
-#include "engine/conversion/plan.h"
+#include "engine/conversion/planning.h"
 #include "engine/formats/deepspeed/foreign_files.h"
+#include "engine/messages/jobs.h"
 #include "engine/support/text.h"
 #include "engine/support/topology_text.h"
 
@@ -49,44 +50,37 @@ std::string_view whyAnySizeLoads(const Layout& layout) {
     if (layout.format == "dcp" || layout.format == "megatron")
         return "PyTorch cuts the tensors anew as it loads them";
     if (layout.format == "universal")
-        return "DeepSpeed cuts the tensors anew if the job sets checkpoint.load_universal";
+        return "DeepSpeed cuts the tensors anew if the run sets checkpoint.load_universal";
     const auto isShard = [](const File& file) { return file.name.find("zero_pp_rank_") != std::string::npos; };
     if (layout.format == "deepspeed" && layout.topology.ep == 1 && std::ranges::none_of(layout.files, isShard))
         return "without ZeRO, every data-parallel rank loads the same files";
     return {};
 }
 
-std::string reshapeCommand(const VerifyRequest& request, bool lossy) {
-    std::string command = "shardscope reshape " + shellQuoted(request.checkpoint.path) + " DST";
-    const auto addText = [&](std::string_view flag, const std::string& value) {
-        if (!value.empty())
-            command += fmt::format(" {} {}", flag, shellQuoted(value));
-    };
-    addText("--format", request.format);
-    for (const auto& [flag, degree] : {std::pair("--dp", request.dp),
-                                       {"--tp", request.tp},
-                                       {"--pp", request.pp},
-                                       {"--ep", request.ep},
-                                       {"--zero-stage", request.zeroStage}})
-        addText(flag, degree ? std::to_string(*degree) : "");
-    for (const std::string& folder : request.checkpoint.otherFolders)
-        addText("--with", folder);
-    addText("--rules", request.checkpoint.rules);
-    addText("--names", request.checkpoint.names);
-    return lossy ? command + " --allow-loss" : command;
+/// Gives the `reshape` that would make the checkpoint fit the run that `verify` was asked about.
+ReshapeRequest reshapeFor(const VerifyRequest& request) {
+    ReshapeRequest reshape{
+        .source = request.checkpoint, .destination = "DST", .format = request.format, .zeroStage = request.zeroStage};
+    std::vector<std::optional<int>> degrees;
+    forEachDegree(request, [&](const ParallelAxis&, std::optional<int> degree) { degrees.push_back(degree); });
+    forEachDegree(reshape,
+                  [&, next = 0](const ParallelAxis&, std::optional<int>& degree) mutable { degree = degrees[next++]; });
+    return reshape;
 }
 
-Topology topologyOfJob(Topology topology, const VerifyRequest& request) {
-    topology.dp = request.dp.value_or(topology.dp);
-    topology.tp = request.tp.value_or(topology.tp);
-    topology.pp = request.pp.value_or(topology.pp);
-    topology.ep = request.ep.value_or(topology.ep);
-    if (std::min({topology.dp, topology.tp, topology.pp, topology.ep}) < 1)
-        refuse("a degree of parallelism is at least 1");
+/// Gives nothing if the request describes no run.
+std::optional<Topology> topologyOfRun(Topology topology, const VerifyRequest& request) {
+    bool isGiven = !request.format.empty() || request.zeroStage;
+    forEachDegree(request, [&](const ParallelAxis& axis, std::optional<int> degree) {
+        if (degree && *degree < 1)
+            refuse("a degree of parallelism is at least 1");
+        isGiven = isGiven || degree;
+        topology.*axis.degree = degree.value_or(topology.*axis.degree);
+    });
     if (request.zeroStage && (*request.zeroStage < 0 || *request.zeroStage > 3))
         refuse("the ZeRO stage is 0, 1, 2 or 3, not {}", *request.zeroStage);
     topology.zeroStage = request.zeroStage ? request.zeroStage : topology.zeroStage;
-    return topology;
+    return isGiven ? std::optional(topology) : std::nullopt;
 }
 
 } // namespace
@@ -97,13 +91,8 @@ bool holdsOptimizer(const Layout& layout) {
     });
 }
 
-fs::path pathOf(const Layout& layout) {
-    const bool loneFile = layout.files.size() == 1 && layout.tag.empty() && !layout.files.front().path.empty();
-    return layout.trainer ? layout.trainer->path : loneFile ? layout.files.front().path : layout.folder;
-}
-
 VerifyReply verifyCheckpoint(const Layout& layout, bool deep, Task& task) {
-    VerifyReply reply{.path = pathOf(layout).string(),
+    VerifyReply reply{.path = layout.location().string(),
                       .format = layout.format,
                       .step = layout.state.step,
                       .topology = layout.topology,
@@ -127,45 +116,42 @@ VerifyReply verifyCheckpoint(const Layout& layout, bool deep, Task& task) {
 }
 
 std::optional<ResumeVerdict> judgeResumption(const std::shared_ptr<const Layout>& layout, bool whole,
-                                             const VerifyRequest& request, const std::string& rules) {
-    if (request.format.empty() && !request.dp && !request.tp && !request.pp && !request.ep && !request.zeroStage)
-        return std::nullopt;
+                                             const VerifyRequest& request) {
     const Topology& saved = layout->topology;
-    const Topology job = topologyOfJob(saved, request);
+    const std::optional<Topology> asked = topologyOfRun(saved, request);
+    if (!asked)
+        return std::nullopt;
+    const Topology& run = *asked;
     if (!whole)
         return ResumeVerdict{Resumption::Impossible,
                              layout->whole() ? "its values are damaged or not finite" : "the checkpoint is not whole"};
     if (!holdsOptimizer(*layout))
         return ResumeVerdict{Resumption::Impossible,
-                             "it holds no optimizer state: a job can start from its weights, but not resume"};
+                             "it holds no optimizer state: a run can start from its weights, but not resume"};
     if (request.format.empty() || lowerCase(request.format) == layout->format) {
-        if (job == saved)
+        if (run == saved)
             return ResumeVerdict{Resumption::AsIs, "it was saved with " + describeTopology(saved)};
-        Topology resized = layout->format == "dcp" ? job : saved;
-        resized.dp = job.dp;
-        if (const std::string_view reason = whyAnySizeLoads(*layout); job == resized && !reason.empty())
+        Topology resized = layout->format == "dcp" ? run : saved;
+        resized.dp = run.dp;
+        if (const std::string_view reason = whyAnySizeLoads(*layout); run == resized && !reason.empty())
             return ResumeVerdict{Resumption::AsIs, std::string(reason)};
     }
     try {
-        const Plan plan(layout, proposeTarget(*layout, {.format = request.format,
-                                                        .dp = request.dp,
-                                                        .tp = request.tp,
-                                                        .pp = request.pp,
-                                                        .ep = request.ep,
-                                                        .zeroStage = request.zeroStage,
-                                                        .rules = rules}));
+        ReshapeRequest reshape = reshapeFor(request);
+        const Plan plan(layout, proposeReshape(*layout, reshape));
         const Target& target = plan.target();
         for (const Finding& obstacle : target.obstacles)
             refuse("{}. {}", obstacle.message, obstacle.advice);
+        reshape.write.allowLoss = !target.dropped.empty();
         ResumeVerdict verdict{Resumption::AfterReshape,
-                              fmt::format("it was saved as {} with {}, and the job loads {} with {}", layout->format,
+                              fmt::format("it was saved as {} with {}, and the run loads {} with {}", layout->format,
                                           describeTopology(saved), target.layout.format,
                                           describeTopology(target.layout.topology)),
-                              reshapeCommand(request, !target.losses.empty())};
+                              commandLineOf({.reshape = reshape})};
         for (const std::string& setting : target.settings)
-            verdict.notes.push_back("the job needs " + setting);
-        for (const std::string& loss : target.losses)
-            verdict.notes.push_back("lost: " + loss);
+            verdict.notes.push_back("the run needs " + setting);
+        for (const std::string& dropped : target.dropped)
+            verdict.notes.push_back("dropped: " + dropped);
         for (const std::string& warning : target.warnings)
             verdict.notes.push_back("warning: " + warning);
         return verdict;

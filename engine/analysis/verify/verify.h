@@ -11,11 +11,9 @@ VerifyReply verifyCheckpoint(const Layout& layout, bool deep, Task& task);
 
 /// Whether the job that the request describes can resume, if it describes one. `rules` is JSON text, or empty.
 std::optional<ResumeVerdict> judgeResumption(const std::shared_ptr<const Layout>& layout, bool whole,
-                                             const VerifyRequest& request, const std::string& rules);
+                                             const VerifyRequest& request);
 
 /// Whether there is more than weights to resume from.
 bool holdsOptimizer(const Layout& layout);
-/// The checkpoint's folder, or its only file.
-fs::path pathOf(const Layout& layout);
 
 } // namespace shardscope

@@ -1,9 +1,10 @@
 #pragma once
 
-// A format is a reader, a writer and one entry in registry.cpp. Nothing outside formats/ knows any of them.
+// A format is a reader, a writer and one entry in registry.cpp.
 
+#include "engine/formats/common/file_names.h"
 #include "engine/formats/common/target.h"
-#include "engine/formats/open.h"
+#include "engine/support/task.h"
 
 #include <map>
 #include <set>
@@ -13,45 +14,41 @@ namespace shardscope {
 class LayoutBuilder;
 class TargetBuilder;
 
+struct OpenOptions {
+    /// These hold more files of the same checkpoint, as on node-local disks.
+    std::vector<fs::path> otherFolders;
+    /// These are split rules, and the parameter names of each optimizer group in order, both as JSON text.
+    std::string rules;
+    std::string names;
+};
+
 /// The names in a checkpoint's folder, listed once. The files of FSDP's two folders count too, as "folder/name".
 struct Listing {
-    fs::path folder;
-    /// The file that the user named, if any.
+    Location folder;
+    /// The user named this file of the folder. It is empty if the folder was named.
     std::string chosen;
-    std::map<std::string, fs::path, std::less<>> files;
+    std::map<std::string, Location, std::less<>> files;
     std::set<std::string, std::less<>> folders;
 
-    static Listing of(const fs::path& folder);
+    static Listing of(const Location& folder);
     /// Adds the files of another folder. The first of a name is kept.
-    void include(const fs::path& other);
+    void include(const Location& other);
     bool has(std::string_view name) const { return files.contains(name); }
 };
 
 struct Format {
     std::string_view name;
-    std::string_view description;
-    /// By file names. With a chosen file, only if that file is part of the checkpoint.
+    std::string_view title;
+    /// It goes by file names. With a chosen file, that file must be part of the checkpoint.
     bool (*recognises)(const Listing&);
     void (*read)(LayoutBuilder&);
-    /// Null if it is only read.
-    void (*write)(TargetBuilder&);
-    /// A target of `merge` rather than `reshape`.
-    bool consolidated = false;
+    /// It is null for a format that is only read.
+    void (*write)(TargetBuilder&) = nullptr;
+    /// These keys of a ReshapeRequest have a meaning for it, and any other degree or size is refused.
+    std::vector<std::string_view> options;
+
+    /// `merge` writes the formats of full tensors, and `reshape` the others.
+    bool isConsolidated() const { return write && options.empty(); }
 };
-
-/// In the order in which they are tried.
-const std::vector<Format>& formats();
-/// The first that recognises the listing; null if none does.
-const Format* formatOf(const Listing& listing);
-const Format& formatNamed(std::string_view name);
-
-/// Whether a name from inside a checkpoint is one file or folder name, and so cannot lead elsewhere.
-bool isPlainName(std::string_view name);
-
-/// What the names of a series, such as layers or steps, have in common.
-std::string withoutDigits(std::string name);
-
-/// The numbers that stand for the braces in a pattern such as "layer_{}-model_{}.pt", if the name fits it.
-std::optional<std::vector<int>> matchNumbers(std::string_view name, std::string_view pattern);
 
 } // namespace shardscope

@@ -47,6 +47,7 @@ void addFull(Tensor& tensor, std::string_view role, DType dtype, Placement place
 LayoutBuilder::LayoutBuilder(Listing listing, const OpenOptions& options, Task& task)
     : listing(std::move(listing)), options(options), task(task) {
     layout.folder = this->listing.folder;
+    layout.rules = options.rules;
 }
 
 FileId LayoutBuilder::expect(const std::string& name, int rank) {
@@ -55,17 +56,16 @@ FileId LayoutBuilder::expect(const std::string& name, int rank) {
         return id->second;
     const auto listed = listing.files.find(name);
     const bool isListed = listed != listing.files.end();
-    layout.files.push_back({.name = name, .path = isListed ? listed->second : listing.folder / name, .rank = rank});
-    if (!isListed && (name.find('/') == std::string::npos || !fs::exists(listing.folder / name)))
+    layout.files.push_back({.name = name, .location = isListed ? listed->second : listing.folder / name, .rank = rank});
+    if (!isListed && (name.find('/') == std::string::npos || !(listing.folder / name).exists()))
         reject(id->second, FileStatus::Missing, "missing_shard", "is missing");
     return id->second;
 }
 
 void LayoutBuilder::addStray(const std::string& name, const std::string& reason) {
     const FileId file = expect(name);
-    std::error_code ignored;
-    if (fs::is_regular_file(layout.files[file].path, ignored))
-        layout.files[file].stamp = stampOf(layout.files[file].path);
+    if (File& stray = layout.files[file]; stray.location.isFile())
+        stray.stamp = stray.location.stamp();
     reject(file, FileStatus::Stray, "stray_shard", "does not belong to this save: " + reason);
 }
 
@@ -98,9 +98,9 @@ void LayoutBuilder::parse(FileId id, const std::function<void(const ByteSource&)
     if (!isIntact(id))
         return;
     File& file = layout.files[id];
-    std::optional<FileHandle> handle;
+    std::unique_ptr<Input> handle;
     try {
-        handle = FileHandle::openToRead(file.path);
+        handle = file.location.open();
         file.stamp = handle->stamp();
         parse(ByteSource(*handle, 0, file.stamp.size));
     } catch (const Error& error) {

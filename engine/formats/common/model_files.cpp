@@ -1,6 +1,6 @@
 #include "engine/formats/common/model_files.h"
 
-#include "engine/formats/registry.h"
+#include "engine/formats/common/format.h"
 #include "engine/support/text.h"
 
 #include <re2/re2.h>
@@ -34,7 +34,7 @@ std::vector<std::string> allMatches(const std::string& text, const RE2& pattern)
 }
 
 /// The files that a config or a module needs: modules as in "modeling_x.XModel", relative imports and vocabularies.
-std::vector<std::string> filesNeededBy(const std::string& name, const fs::path& path) {
+std::vector<std::string> filesNeededBy(const std::string& name, const Location& path) {
     static const RE2 autoMap(R"re("auto_map"\s*:\s*(\{[^}]*\}|\[[^\]]*\]))re");
     static const RE2 classReference(R"re("(\w+)\.\w+")re");
     static const RE2 relativeImport(R"re((?m)^\s*from\s+\.(?:\s+import\s+)?(\w+))re");
@@ -42,7 +42,7 @@ std::vector<std::string> filesNeededBy(const std::string& name, const fs::path& 
     const bool isModule = name.ends_with(".py");
     if (!isModule && std::ranges::find(configNames, name) == std::end(configNames))
         return {};
-    const std::string text = readFile(path);
+    const std::string text = path.readText();
     std::vector<std::string> needed =
         isModule ? allMatches(text, relativeImport) : allMatches(join(allMatches(text, autoMap), ""), classReference);
     for (std::string& module : needed)
@@ -55,7 +55,7 @@ std::vector<std::string> filesNeededBy(const std::string& name, const fs::path& 
 
 } // namespace
 
-ModelFiles modelFilesIn(const fs::path& folder) {
+ModelFiles modelFilesIn(const Location& folder) {
     const Listing listing = Listing::of(folder);
     std::vector<std::string> pending;
     for (const auto& [name, path] : listing.files)
@@ -69,7 +69,7 @@ ModelFiles modelFilesIn(const fs::path& folder) {
     while (!pending.empty()) {
         const std::string name = std::move(pending.back());
         pending.pop_back();
-        if (fs::is_regular_file(folder / name) && files.emplace(name, folder / name).second)
+        if ((folder / name).isFile() && files.emplace(name, folder / name).second)
             std::ranges::move(filesNeededBy(name, folder / name), std::back_inserter(pending));
     }
     return files;
@@ -80,7 +80,7 @@ ModelFiles modelFilesOf(const Layout& layout) {
         return {};
     ModelFiles files = modelFilesIn(layout.folder);
     if (!layout.tag.empty())
-        files.merge(modelFilesIn(layout.folder.parent_path()));
+        files.merge(modelFilesIn(layout.folder.parent()));
     return files;
 }
 

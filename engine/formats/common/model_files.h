@@ -9,11 +9,11 @@
 namespace shardscope {
 
 /// Paths by their names in a model's folder.
-using ModelFiles = std::map<std::string, fs::path>;
+using ModelFiles = std::map<std::string, Location>;
 
 /// Merged folders get published, so this takes only the names that transformers saves, and the code that a config
 /// refers to.
-ModelFiles modelFilesIn(const fs::path& folder);
+ModelFiles modelFilesIn(const Location& folder);
 
 /// The model files in the checkpoint's own folder, and then those in the save folder above a tag.
 ModelFiles modelFilesOf(const Layout& layout);

@@ -68,7 +68,7 @@ py::Value hyperparametersOf(const TargetBuilder& builder, const py::Value& saved
     for (const auto& [key, value] : configuredHyperparameters(builder.source))
         known = saved.find(key.string()) ? known : known.with(key.string(), value);
     for (const bool isForOneGroup : {false, true})
-        for (const std::string& text : builder.options.set)
+        for (const std::string& text : builder.reshape.set)
             if (const Setting setting = parseSetting(text);
                 isForOneGroup ? setting.group == static_cast<Index>(group) : !setting.group)
                 known = known.with(setting.key, setting.value);
@@ -76,7 +76,7 @@ py::Value hyperparametersOf(const TargetBuilder& builder, const py::Value& saved
     return known.find("lr") && !known.find("bias_correction") ? known.with("bias_correction", true) : known;
 }
 
-void checkGivenHyperparameters(const Layout& source, const TargetOptions& options) {
+void checkGivenHyperparameters(const Layout& source, const ReshapeRequest& options) {
     const std::vector<ParameterGroup>& groups = source.state.groups;
     for (const std::string& text : options.set) {
         const Setting setting = parseSetting(text);

@@ -14,7 +14,7 @@ std::string optimizerTypeOf(const Layout& source);
 py::Value hyperparametersOf(const TargetBuilder& builder, const py::Value& saved, std::size_t group);
 
 /// Refuses a `--set` that is malformed, or that the output would not use.
-void checkGivenHyperparameters(const Layout& source, const TargetOptions& options);
+void checkGivenHyperparameters(const Layout& source, const ReshapeRequest& options);
 
 /// For loaders that replace the job's hyperparameters with the saved ones: says which of them are not known.
 std::optional<Finding> unknownHyperparameters(const py::Value& saved, const py::Value& completed);

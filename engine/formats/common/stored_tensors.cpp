@@ -65,9 +65,9 @@ std::vector<StoredTensor> storedTensorsIn(const py::Value& value, const std::str
     return std::move(walker.tensors);
 }
 
-std::optional<StoredFile> readStoredFile(const fs::path& path) try {
-    const FileHandle handle = FileHandle::openToRead(path);
-    const ByteSource source(handle, 0, handle.stamp().size);
+std::optional<StoredFile> readStoredFile(const Location& path) try {
+    const std::unique_ptr<Input> input = path.open();
+    const ByteSource source(*input);
     const std::string start = source.readUpTo(0, 32);
     if (startsTorchFile(start)) {
         const py::Value root = readTorchFile(source).root;

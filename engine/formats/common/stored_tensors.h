@@ -26,6 +26,6 @@ struct StoredFile {
 };
 
 /// Empty unless the file is one whole safetensors or torch.save file.
-std::optional<StoredFile> readStoredFile(const fs::path& path);
+std::optional<StoredFile> readStoredFile(const Location& path);
 
 } // namespace shardscope

@@ -83,15 +83,15 @@ Range TargetBuilder::appendArchive(FileId id, const py::Value& root) {
     for (std::size_t key = 0; key < storages.size(); ++key) {
         const py::Storage& storage = *storages[key];
         const std::string name = fmt::format("data/{}", key);
-        if (storage.path)
-            m_copiedStorages.emplace(*storage.path, storage.offset);
+        if (storage.file)
+            m_copiedStorages.emplace(*storage.file, storage.offset);
         if (storage.literal || storage.bytes == 0) {
             addKnown(name, storage.literal.value_or(""));
             continue;
         }
         const std::int32_t record =
-            storage.path ? addSlot(id, DType::U8, storage.bytes).address.record : storage.record;
-        if (storage.path)
+            storage.file ? addSlot(id, DType::U8, storage.bytes).address.record : storage.record;
+        if (storage.file)
             image.copies.push_back({record, storages[key]});
         addHeader(name, storage.bytes, 0);
         append(id, std::exchange(pending, {}));
@@ -118,23 +118,26 @@ void TargetBuilder::appendSafetensors(FileId id, const std::vector<SafetensorsEn
     }
 }
 
-void TargetBuilder::addCopy(std::string name, const fs::path& path) {
+void TargetBuilder::addCopy(std::string name, const Location& path) {
     const FileId file = addFile(std::move(name));
-    const Slot slot = addSlot(file, DType::U8, stampOf(path).size, Record::Slack::Header);
-    slot.storage->path = std::make_shared<const std::string>(path.string());
+    const Slot slot = addSlot(file, DType::U8, path.stamp().size, Record::Slack::Header);
+    slot.storage->file = std::make_shared<const Location>(path);
     target.layout.files[file].stamp.size = slot.storage->bytes;
     target.images[file].copies.push_back({slot.address.record, slot.storage});
     m_copied.insert(path);
 }
 
-void TargetBuilder::addRewritten(std::string name, const fs::path& path, std::string content) {
+void TargetBuilder::addRewritten(std::string name, const Location& path, std::string content) {
     appendBytes(addFile(std::move(name)), std::move(content));
     m_copied.insert(path);
 }
 
-bool TargetBuilder::copies(const fs::path& path) const {
-    const auto first = m_copied.lower_bound(path);
-    return first != m_copied.end() && std::ranges::mismatch(path, *first).in1 == path.end();
+bool TargetBuilder::copies(const Location& path) const {
+    // Names such as "a.json" sort between "a" and "a/b".
+    for (auto at = m_copied.lower_bound(path); at != m_copied.end() && at->key().starts_with(path.key()); ++at)
+        if (at->isWithin(path))
+            return true;
+    return false;
 }
 
 void TargetBuilder::warn(std::string message) {
@@ -142,24 +145,11 @@ void TargetBuilder::warn(std::string message) {
         target.warnings.push_back(std::move(message));
 }
 
-void TargetBuilder::refuseModelAxes(std::string_view format) const {
-    const std::pair<const char*, bool> given[] = {{"--tp", options.tp > 1},
-                                                  {"--pp", options.pp > 1},
-                                                  {"--ep", options.ep > 1},
-                                                  {"--zero-stage", options.zeroStage.has_value()},
-                                                  {"--sub-group-size", options.subGroupSize.has_value()},
-                                                  {"--max-group-size", options.maxGroupSize.has_value()},
-                                                  {"--partition", !options.partition.empty()}};
-    for (const auto& [option, isGiven] : given)
-        if (isGiven)
-            refuse("{} has no meaning for {}; give --format deepspeed, or leave it out", option, format);
-}
-
-void TargetBuilder::requireWholeTensors() const {
+void TargetBuilder::requireFullTensors() const {
     if (std::ranges::any_of(source.tensors, [](const Tensor& tensor) {
             return tensor.split && tensor.split->kind == SplitKind::Unknown;
         }))
-        refuseMissingRules(source, options.rules);
+        refuseMissingRules(source, source.rules);
 }
 
 } // namespace shardscope

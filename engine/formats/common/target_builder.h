@@ -2,6 +2,7 @@
 
 #include "engine/containers/safetensors_file.h"
 #include "engine/formats/common/format.h"
+#include "engine/messages/checkpoint.h"
 
 #include <unordered_map>
 
@@ -10,10 +11,13 @@ namespace shardscope {
 /// What a writer fills: files, the records in them, and which parts of the source's tensors go there.
 class TargetBuilder {
 public:
-    TargetBuilder(const Layout& source, const TargetOptions& options) : source(source), options(options) {}
+    TargetBuilder(const Layout& source, const ReshapeRequest& reshape, const MergeRequest& merge)
+        : source(source), reshape(reshape), merge(merge) {}
 
     const Layout& source;
-    const TargetOptions& options;
+    /// One of these is the request, and the other asks for nothing.
+    const ReshapeRequest& reshape;
+    const MergeRequest& merge;
     Target target;
 
     /// A storage that the executor fills.
@@ -38,29 +42,27 @@ public:
     /// Record i of the file holds entry i.
     void appendSafetensors(FileId file, const std::vector<SafetensorsEntry>& entries, const Metadata& metadata);
     /// A file that is copied as it is.
-    void addCopy(std::string name, const fs::path& path);
+    void addCopy(std::string name, const Location& path);
     /// A file that stands for the one at `path`, with other content.
-    void addRewritten(std::string name, const fs::path& path, std::string content);
+    void addRewritten(std::string name, const Location& path, std::string content);
     /// Whether the output has that file, or one in that folder, by either of the two above.
-    bool copies(const fs::path& path) const;
+    bool copies(const Location& path) const;
     /// The paths and offsets of the source's storages that archives have taken along as they are.
-    const std::set<std::pair<std::string, Index>>& copiedStorages() const { return m_copiedStorages; }
+    const std::set<std::pair<Location, Index>>& copiedStorages() const { return m_copiedStorages; }
 
     /// Each message is kept once.
     void warn(std::string message);
     void require(std::string setting) { target.settings.push_back(std::move(setting)); }
-    /// Refuses any of these options that was given, as the format has no such thing.
-    void refuseModelAxes(std::string_view format) const;
     /// Refuses a source with tensor-parallel slices that no rule joins.
-    void requireWholeTensors() const;
+    void requireFullTensors() const;
 
 private:
     /// Returns where the bytes start.
     Index append(FileId file, std::string bytes);
 
     std::unordered_map<const Tensor*, std::size_t> m_indices;
-    std::set<fs::path> m_copied;
-    std::set<std::pair<std::string, Index>> m_copiedStorages;
+    std::set<Location> m_copied;
+    std::set<std::pair<Location, Index>> m_copiedStorages;
 };
 
 } // namespace shardscope

@@ -12,8 +12,6 @@ inline constexpr std::string_view momentPrefix = "optimizer.";
 bool recognisesFolder(const Listing& listing);
 bool recognisesSafetensors(const Listing& listing);
 bool recognisesTorch(const Listing& listing);
-/// Whether a file has one of the usual extensions.
-bool hasCheckpointExtension(std::string_view name);
 void read(LayoutBuilder& builder);
 
 void writeSafetensors(TargetBuilder& builder);

@@ -84,7 +84,7 @@ PretrainedNames::PretrainedNames(const Layout& source, const std::vector<const T
     while (!names.empty() && allStartWith(m_prefix + "module."))
         m_prefix += "module.";
     const auto path = files.find("config.json");
-    const Json config = path == files.end() ? Json() : parseJson(readFile(path->second), path->second.string());
+    const Json config = path == files.end() ? Json() : path->second.readJson();
     const bool hasConfig = config["model_type"].isString();
     if (source.state.other.find("pytorch-lightning_version"))
         m_prefix += attributeOfModel(names, m_prefix, hasConfig);

@@ -40,7 +40,7 @@ std::string mainFileOf(const Listing& listing) {
     if (!listing.chosen.empty()) {
         const std::optional<ShardName> shard = shardNameOf(listing.chosen);
         const std::string index = shard ? shard->stem + shard->extension + std::string(indexSuffix) : "";
-        const bool isSideFile = listing.chosen == "config.json" || listing.chosen == "trainer_state.json";
+        const bool isSideFile = listing.chosen == "config.json" || listing.chosen == trainerStateFile;
         if (!isSideFile)
             return listing.has(index) ? index : shard || listing.chosen.ends_with(indexSuffix) ? listing.chosen : "";
     }
@@ -52,7 +52,7 @@ std::string mainFileOf(const Listing& listing) {
         if (name.ends_with(".safetensors" + std::string(indexSuffix)))
             return name;
     for (const auto& [name, path] : listing.files)
-        if (shardNameOf(name) && hasCheckpointExtension(name))
+        if (shardNameOf(name) && isCheckpointFileName(name))
             return name;
     return {};
 }
@@ -61,8 +61,7 @@ std::string firstBytesOf(const Listing& listing) {
     const auto file = listing.files.find(listing.chosen);
     if (file == listing.files.end())
         return {};
-    const FileHandle handle = FileHandle::openToRead(file->second);
-    return ByteSource(handle, 0, handle.stamp().size).readUpTo(0, 32);
+    return ByteSource(*file->second.open()).readUpTo(0, 32);
 }
 
 class Reader {
@@ -149,8 +148,8 @@ private:
     void readOne(FileId file) {
         m_builder.parse(file, [&](const ByteSource& source) {
             const std::string start = source.readUpTo(0, 32);
-            const bool isSafetensors =
-                startsSafetensors(start) || (!startsTorchFile(start) && source.path().ends_with(".safetensors"));
+            const bool isSafetensors = startsSafetensors(start) ||
+                                       (!startsTorchFile(start) && source.location().key().ends_with(".safetensors"));
             m_builder.layout.flavour = isSafetensors ? "safetensors" : "torch.save";
             m_sources.push_back(
                 {file, isSafetensors ? entriesOfSafetensors(file, source) : entriesOfTorch(file, source)});
@@ -269,10 +268,10 @@ private:
             return;
         if (listing.has("scheduler.pt"))
             m_state.scheduler = load("scheduler.pt");
-        if (listing.has("trainer_state.json"))
+        if (listing.has(trainerStateFile))
             m_builder.parse(m_builder.expect("trainer_state.json"), [&](const ByteSource& source) {
                 m_state.step =
-                    fromJson<std::optional<Index>>(parseJson(readFile(source.path()), "the state")["global_step"]);
+                    fromJson<std::optional<Index>>(parseJson(source.location().readText(), "the state")["global_step"]);
             });
     }
 
@@ -379,12 +378,6 @@ private:
 
 } // namespace
 
-bool hasCheckpointExtension(std::string_view name) {
-    const std::string extension = lowerCase(fs::path(name).extension().string());
-    return extension == ".safetensors" || extension == ".pt" || extension == ".pth" || extension == ".ckpt" ||
-           (extension == ".bin" && name.find("model") != std::string_view::npos);
-}
-
 bool recognisesFolder(const Listing& listing) {
     return !mainFileOf(listing).empty();
 }
@@ -395,7 +388,7 @@ bool recognisesSafetensors(const Listing& listing) {
 }
 
 bool recognisesTorch(const Listing& listing) {
-    return hasCheckpointExtension(listing.chosen) || startsTorchFile(firstBytesOf(listing));
+    return isCheckpointFileName(listing.chosen) || startsTorchFile(firstBytesOf(listing));
 }
 
 void read(LayoutBuilder& builder) {

@@ -71,8 +71,8 @@ void reportUngathered(LayoutBuilder& builder) {
 }
 
 void checkModelCopies(LayoutBuilder& builder, const Listing& trainerFolder) {
-    for (const char* name : {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
-                             "pytorch_model.bin.index.json", "adapter_model.safetensors", "adapter_model.bin"}) {
+    for (const std::string_view exported : exportedModelFiles) {
+        const std::string name(exported);
         if (!trainerFolder.has(name))
             continue;
         if (builder.isExpected(name))

@@ -1,6 +1,6 @@
-#include "engine/conversion/quantization.h"
 #include "engine/formats/common/model_files.h"
 #include "engine/formats/common/own_metadata.h"
+#include "engine/formats/common/quantization.h"
 #include "engine/formats/common/target_builder.h"
 #include "engine/formats/consolidated/consolidated.h"
 #include "engine/formats/consolidated/pretrained_names.h"
@@ -25,12 +25,12 @@ struct Output {
 };
 
 std::vector<const Tensor*> tensorsToWrite(const TargetBuilder& builder) {
-    builder.requireWholeTensors();
+    builder.requireFullTensors();
     std::vector<const Tensor*> tensors;
     for (const Tensor& tensor : builder.source.tensors)
-        if (builder.options.trainableOnly ? tensor.kind == TensorKind::Trainable : tensor.kind != TensorKind::Nameless)
+        if (builder.merge.trainableOnly ? tensor.kind == TensorKind::Trainable : tensor.kind != TensorKind::Nameless)
             tensors.push_back(&tensor);
-    if (builder.options.trainableOnly && tensors.empty())
+    if (builder.merge.trainableOnly && tensors.empty())
         refuse("--trainable-only: this checkpoint does not say which tensors are trained");
     return tensors;
 }
@@ -38,16 +38,20 @@ std::vector<const Tensor*> tensorsToWrite(const TargetBuilder& builder) {
 /// The type of floating weights. A quantized model has none, as its codes and scales must stay as they are.
 std::optional<DType> weightTypeOf(const TargetBuilder& builder, const std::vector<const Tensor*>& tensors) {
     const Tensor* quantized = findQuantized(builder.source, tensors);
-    if (quantized && builder.options.dtype)
+    const std::string& asked = builder.merge.dtype;
+    const std::optional<DType> type = asked.empty() ? DType::F32 : dtypeNamed(asked);
+    if (!type || !canConvert(DType::Bool, *type) || !isFloating(*type))
+        refuse("--dtype takes fp32, bf16, fp16 or float64, not '{}'", asked);
+    if (quantized && !asked.empty())
         refuse("{} is quantized, and --dtype would change its codes or scales without applying them. Leave out "
                "--dtype, and every tensor keeps its type",
                quantized->name);
-    return quantized ? std::nullopt : std::optional(builder.options.dtype.value_or(DType::F32));
+    return quantized ? std::nullopt : type;
 }
 
 std::vector<Output> outputsOf(TargetBuilder& builder, const std::vector<const Tensor*>& tensors,
                               const PretrainedNames& names = {}) {
-    const TargetOptions& options = builder.options;
+    const MergeRequest& options = builder.merge;
     const std::optional<DType> type = weightTypeOf(builder, tensors);
     std::vector<Output> outputs;
     std::vector<Output> moments;
@@ -66,7 +70,7 @@ std::vector<Output> outputsOf(TargetBuilder& builder, const std::vector<const Te
                                    expert.box});
             if (experts.empty() && names.keeps(own))
                 outputs.push_back({{names.of(own), dtype, tensor->shape}, tensor, weights->role, copy});
-            if (weights->dtype == DType::F64 && dtype == DType::F32 && !options.dtype)
+            if (weights->dtype == DType::F64 && dtype == DType::F32 && options.dtype.empty())
                 builder.warn("float64 tensors are rounded to float32; --dtype float64 keeps them");
         }
         // In 16 bits most variances would round to zero, and the next update would be far too large.
@@ -96,7 +100,7 @@ std::vector<Output> outputsOf(TargetBuilder& builder, const std::vector<const Te
 }
 
 std::string noteTextOf(const TargetBuilder& builder, const PretrainedNames& names = {}) {
-    OwnMetadata note = ownMetadataOf(builder.source, builder.options.optimizer);
+    OwnMetadata note = ownMetadataOf(builder.source, builder.merge.optimizer);
     std::vector lists{&note.frozen, &note.buffers};
     for (std::vector<std::string>& tie : note.ties)
         lists.push_back(&tie);
@@ -143,7 +147,7 @@ void addShards(TargetBuilder& builder, const std::vector<Output>& outputs, const
     Index total = 0;
     Index inShard = 0;
     for (const Output& output : outputs) {
-        if (inShard > 0 && inShard + output.bytes() > builder.options.maxShardSize.value_or(defaultShardBytes)) {
+        if (inShard > 0 && inShard + output.bytes() > builder.merge.maxShardSize.value_or(defaultShardBytes)) {
             shards.emplace_back();
             inShard = 0;
         }
@@ -165,7 +169,7 @@ void addShards(TargetBuilder& builder, const std::vector<Output>& outputs, const
 }
 
 void refuseShardSize(const TargetBuilder& builder) {
-    if (builder.options.maxShardSize)
+    if (builder.merge.maxShardSize)
         refuse("--max-shard-size is for a folder of shards, and the destination is one file");
 }
 
@@ -208,7 +212,7 @@ void writeFolder(TargetBuilder& builder) {
     // transformers loads the weights in the type that the config names.
     const std::optional<DType> type = weightTypeOf(builder, tensors);
     for (const auto& [name, path] : files)
-        name == "config.json" && type ? builder.addRewritten(name, path, configWithType(readFile(path), *type))
+        name == "config.json" && type ? builder.addRewritten(name, path, configWithType(path.readText(), *type))
                                       : builder.addCopy(name, path);
     if (!files.contains("config.json") && !names.areOfAdapter())
         builder.warn("no config.json lies beside the source; transformers needs one in the folder");

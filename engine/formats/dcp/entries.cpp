@@ -209,7 +209,7 @@ std::vector<Entry> readEntries(LayoutBuilder& builder, const std::string& folder
     const bool knowsFiles = !entries.empty();
     for (const auto& [name, path] : builder.listing.files)
         if (knowsFiles && name.starts_with(folder) && name.ends_with(".distcp") && !builder.isExpected(name) &&
-            stampOf(path).size > 0)
+            path.stamp().size > 0)
             builder.addStray(name, "the metadata does not refer to it");
 
     std::vector<ChunksOfFile> byFile(builder.layout.files.size());

@@ -74,7 +74,7 @@ private:
                 common = entry.value().elements().front();
         if (m_builder.listing.has("metadata.json"))
             m_builder.parse(m_builder.expect("metadata.json"),
-                            [](const ByteSource& source) { parseJson(readFile(source.path()), "it"); });
+                            [](const ByteSource& source) { parseJson(source.location().readText(), "it"); });
         if (common.isMapping())
             m_state.other = common.without({"optimizer", "opt_param_scheduler"});
         m_optimizer = common["optimizer"];

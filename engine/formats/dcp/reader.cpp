@@ -4,7 +4,6 @@
 #include "engine/formats/common/parameter_order.h"
 #include "engine/formats/consolidated/ungathered.h"
 #include "engine/formats/dcp/entries.h"
-#include "engine/formats/trainers/trainer_folder.h"
 #include "engine/support/text.h"
 
 #include <unordered_set>
@@ -286,7 +285,7 @@ bool recognisesMegatron(const Listing& listing) {
     return recognises(listing) &&
            (listing.has("common.pt") ||
             (listing.has("metadata.json") &&
-             readFile(listing.files.at("metadata.json")).find("torch_dist") != std::string::npos));
+             listing.files.at("metadata.json").readText().find("torch_dist") != std::string::npos));
 }
 
 void read(LayoutBuilder& builder) {

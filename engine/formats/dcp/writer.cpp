@@ -5,7 +5,6 @@
 #include "engine/formats/common/own_metadata.h"
 #include "engine/formats/common/state_dict.h"
 #include "engine/formats/dcp/dcp.h"
-#include "engine/formats/trainers/trainer_folder.h"
 
 namespace shardscope::dcp {
 namespace {
@@ -35,9 +34,8 @@ public:
     }
 
     void run() {
-        m_builder.refuseModelAxes("DCP, which loads under any parallelism");
-        m_builder.requireWholeTensors();
-        m_builder.target.layout.topology.dp = m_builder.options.dp.value_or(m_source.topology.dp);
+        m_builder.requireFullTensors();
+        m_builder.target.layout.topology.dp = m_builder.reshape.dp.value_or(m_source.topology.dp);
         beginFolder(m_details.isInTwoFolders ? fsdpModelFolder : "");
         addModel();
         if (m_details.isInTwoFolders) {

@@ -58,11 +58,11 @@ bool isEven(const Widths& widths) {
 } // namespace
 
 std::optional<Index> keyValueHeadsOf(const Layout& source) {
-    for (const fs::path& folder : {source.folder, source.tag.empty() ? source.folder : source.folder.parent_path()}) {
-        const fs::path path = folder / "config.json";
-        if (folder.empty() || !fs::is_regular_file(path))
+    for (const Location& folder : {source.folder, source.tag.empty() ? source.folder : source.folder.parent()}) {
+        const Location path = folder / "config.json";
+        if (folder.empty() || !path.isFile())
             continue;
-        const Json whole = parseJson(readFile(path), path.string());
+        const Json whole = path.readJson();
         const Json& config = whole["text_config"].isObject() ? whole["text_config"] : whole;
         for (const std::string_view key : {"multi_query_group_num", "num_kv_heads", "num_key_value_heads",
                                            "num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"})

@@ -1,5 +1,7 @@
 #include "engine/formats/deepspeed/foreign_files.h"
 
+#include "engine/formats/common/layout_builder.h"
+#include "engine/formats/consolidated/consolidated.h"
 #include "engine/formats/deepspeed/deepspeed.h"
 #include "engine/formats/deepspeed/master_sample.h"
 #include "engine/support/printable.h"
@@ -17,7 +19,7 @@ constexpr Index proofOfRounding = 64;
 /// torch.save names the folder in its archive after the file, so a file keeps the name that its rank gave it.
 std::string savedNameOf(const File& file) try {
     constexpr std::size_t nameOffset = 30;
-    const std::string head = FileHandle::openToRead(file.path).readAt(0, std::min<Index>(file.stamp.size, 128));
+    const std::string head = file.location.open()->readString(0, std::min<Index>(file.stamp.size, 128));
     const std::size_t end = head.find('/', nameOffset);
     return head.starts_with("PK\3\4") && end != std::string::npos ? head.substr(nameOffset, end - nameOffset) + ".pt"
                                                                   : "";
@@ -115,21 +117,25 @@ std::vector<Finding> againstModelFiles(const Layout& layout, Task& task) {
 }
 
 /// The Trainer gathers its model at the step of the shards. Elsewhere, a model beside them may be of any step.
-bool isOfSameStep(const Layout& layout, const fs::path& model) try {
-    const fs::path state = model.parent_path() / "trainer_state.json";
-    return parseJson(readFile(state), state.string())["global_step"].integer() == layout.state.step;
+bool isOfSameStep(const Layout& layout, const Location& model) try {
+    return (model.parent() / trainerStateFile).readJson()["global_step"].integer() == layout.state.step;
 } catch (const Error&) {
     return false;
 }
 
 /// Empty if no model that is known to be of this step lies beside the shards.
 std::optional<std::vector<Finding>> againstGatheredModel(const Layout& layout, Task& task) {
-    const std::optional<fs::path> path = gatheredModelOf(layout);
+    const std::optional<Location> path = gatheredModelOf(layout);
     if (!path)
         return std::nullopt;
     Layout model;
     try {
-        model = openCheckpoint(*path);
+        Listing listing = Listing::of(path->parent());
+        listing.chosen = path->name();
+        const OpenOptions options;
+        LayoutBuilder builder(std::move(listing), options, task);
+        consolidated::read(builder);
+        model = builder.finish();
     } catch (const Error&) {
         return std::nullopt;
     }
@@ -143,19 +149,17 @@ std::optional<std::vector<Finding>> againstGatheredModel(const Layout& layout, T
         return std::nullopt;
     std::vector<Finding> findings;
     for (const Agreement& found : disagreeing(agreements))
-        findings.push_back(findingOf(layout, found, path->filename().string(), found.masterFile,
+        findings.push_back(findingOf(layout, found, path->name(), found.masterFile,
                                      "If the gathered model is the stray, move it away."));
     return findings;
 }
 
 } // namespace
 
-std::optional<fs::path> gatheredModelOf(const Layout& layout) {
-    std::error_code ignored;
-    for (const fs::path& folder : {layout.folder, layout.folder.parent_path()})
-        for (const char* name : {"adapter_model.safetensors", "adapter_model.bin", "model.safetensors",
-                                 "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"})
-            if (layout.topology.zeroStage == 3 && fs::is_regular_file(folder / name, ignored))
+std::optional<Location> gatheredModelOf(const Layout& layout) {
+    for (const Location& folder : {layout.folder, layout.folder.parent()})
+        for (const std::string_view name : exportedModelFiles)
+            if (layout.topology.zeroStage == 3 && (folder / name).isFile())
                 return folder / name;
     return std::nullopt;
 }

@@ -23,6 +23,6 @@ void requireOneSave(const Layout& layout, const std::vector<Finding>& foreign);
 void requireOneSave(const Layout& layout);
 
 /// The 16-bit model that a job gathered beside its ZeRO-3 shards, if there is one.
-std::optional<fs::path> gatheredModelOf(const Layout& layout);
+std::optional<Location> gatheredModelOf(const Layout& layout);
 
 } // namespace shardscope::deepspeed

@@ -32,7 +32,7 @@ using Pairings = std::map<Key, std::vector<Pairing>>;
 /// Copies may drift between ranks, so a master goes with the weights of its own rank.
 std::optional<std::size_t> partnerOf(const Layout& layout, const Content& master, std::size_t replica,
                                      const Content& weights) {
-    const bool isCombined = weights.combine == Combine::Mean || weights.combine == Combine::Sum;
+    const bool isCombined = weights.combine == Combine::Computed;
     if (isCombined && master.replicas.size() != weights.replicas.size())
         return std::nullopt;
     if (master.replicas.size() == 1 && weights.replicas.size() == 1)

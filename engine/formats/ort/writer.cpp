@@ -81,13 +81,12 @@ std::map<std::string, std::vector<Share>> partition(const std::map<std::string, 
 }
 
 void write(TargetBuilder& builder) {
-    builder.refuseModelAxes("ONNX Runtime's ZeRO files");
-    builder.requireWholeTensors();
+    builder.requireFullTensors();
     const Layout& source = builder.source;
     const auto* saved = dynamic_cast<const Details*>(source.details.get());
     Details details = saved ? *saved : Details();
     details.isLamb |= optimizerTypeOf(source).find("lamb") != std::string::npos;
-    const int ranks = builder.options.dp.value_or(source.topology.dp);
+    const int ranks = builder.reshape.dp.value_or(source.topology.dp);
     builder.target.layout.topology = {.dp = ranks, .zeroStage = ranks > 1 ? 1 : 0};
     for (int rank = 0; rank < ranks; ++rank)
         builder.addFile(fileName(details.prefix, rank, ranks), rank);

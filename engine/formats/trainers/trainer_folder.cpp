@@ -21,14 +21,13 @@ bool isStepFolder(const std::string& name) {
 }
 
 /// A save that died early holds only the weights, and just its neighbours show that more was to come.
-std::optional<TrainerKind> trainerOfNeighbours(const fs::path& folder) {
+std::optional<TrainerKind> trainerOfNeighbours(const Location& folder) {
     int triesLeft = 8;
-    std::error_code unreadable;
-    for (const fs::directory_entry& entry : fs::directory_iterator(folder.parent_path(), unreadable)) {
-        if (!isStepFolder(entry.path().filename()))
+    for (const FolderEntry& entry : folder.parent().listIfReadable()) {
+        if (!isStepFolder(entry.name))
             continue;
         for (const TrainerKind trainer : {TrainerKind::Trainer, TrainerKind::Accelerate})
-            if (fs::exists(entry.path() / lastFileOf(trainer), unreadable))
+            if ((folder.parent() / entry.name / lastFileOf(trainer)).exists())
                 return trainer;
         if (--triesLeft == 0)
             break;
@@ -84,15 +83,14 @@ private:
     py::Value load(const std::string& name) try {
         if (!m_listing.has(name))
             return {};
-        const FileHandle file = FileHandle::openToRead(m_listing.files.at(name));
-        return readTorchFile(ByteSource(file, 0, file.stamp().size)).root;
+        return readTorchFile(ByteSource(*m_listing.files.at(name).open())).root;
     } catch (const Error& error) {
         reportUnresumable(name, fmt::format("{} is damaged: {}", name, error.what()));
         return {};
     }
 
     void readProgress() try {
-        m_trainer.progress = parseJson(readFile(m_listing.files.find(trainerStateFile)->second), "the text");
+        m_trainer.progress = parseJson(m_listing.files.find(trainerStateFile)->second.readText(), "the text");
         const auto step = fromJson<std::optional<Index>>(m_trainer.progress["global_step"]);
         std::optional<Index>& saved = m_layout.state.step;
         if (step && saved && step != saved)
@@ -149,10 +147,10 @@ std::optional<TrainerKind> trainerOf(const Listing& listing) {
             return name.ends_with(".pth") ? TrainerKind::Trainer : TrainerKind::Accelerate;
     if (listing.has(schedulerFileName(TrainerKind::Accelerate)))
         return TrainerKind::Accelerate;
-    if (!isStepFolder(fs::weakly_canonical(listing.folder).filename()))
+    const Location folder = listing.folder.resolved();
+    if (!isStepFolder(folder.name()))
         return std::nullopt;
-    return listing.has("training_args.bin") ? TrainerKind::Trainer
-                                            : trainerOfNeighbours(fs::weakly_canonical(listing.folder));
+    return listing.has("training_args.bin") ? TrainerKind::Trainer : trainerOfNeighbours(folder);
 }
 
 void readTrainerFolder(LayoutBuilder& builder, const Listing& listing) {

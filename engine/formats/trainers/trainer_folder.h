@@ -7,12 +7,6 @@
 
 namespace shardscope {
 
-inline constexpr std::string_view trainerStateFile = "trainer_state.json";
-
-/// FSDP's sharded state is two DCP checkpoints side by side.
-inline constexpr std::string_view fsdpModelFolder = "pytorch_model_fsdp_0/";
-inline constexpr std::string_view fsdpOptimizerFolder = "optimizer_0/";
-
 /// Tells by file names which trainer saved the folder, even if the save did not finish.
 std::optional<TrainerKind> trainerOf(const Listing& listing);
 

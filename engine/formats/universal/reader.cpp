@@ -112,7 +112,7 @@ bool attachJoinedRanks(LayoutBuilder& builder, Tensor& tensor, const std::string
     Address address = builder.addressOf(file, view);
     for (Index copy = 0; copy < elementsOf(joined) / count; ++copy, address.element += count)
         addFull(tensor, role, view.dtype, Placement::single(count, address));
-    tensor.content(role, view.dtype).combine = combineOf(split->kind, *tensor.find(role));
+    combineCopies(split->kind, tensor.content(role, view.dtype));
     return true;
 }
 
@@ -172,13 +172,13 @@ bool recognises(const Listing& listing) {
         return false;
     const deepspeed::Inventory inventory(listing);
     return inventory.shards.empty() && inventory.bf16Shards.empty() &&
-           (deepspeed::recognises(listing) || (listing.chosen.empty() && fs::exists(listing.folder / optimizerFile)));
+           (deepspeed::recognises(listing) || (listing.chosen.empty() && (listing.folder / optimizerFile).exists()));
 }
 
-fs::path enclosing(const fs::path& path) {
-    for (const fs::path& zero : {path, path.parent_path(), path.parent_path().parent_path()})
-        if (zero.filename() == "zero" && fs::exists(zero.parent_path() / optimizerFile))
-            return zero.parent_path();
+Location enclosing(const Location& path) {
+    for (const Location& zero : {path, path.parent(), path.parent().parent()})
+        if (zero.name() == "zero" && (zero.parent() / optimizerFile).exists())
+            return zero.parent();
     return path;
 }
 

@@ -10,7 +10,7 @@ inline constexpr std::string_view optimizerFile = "zero/optimizer_state.pt";
 
 bool recognises(const Listing& listing);
 /// The tag folder, for a path inside its `zero` folder; otherwise the path itself.
-fs::path enclosing(const fs::path& path);
+Location enclosing(const Location& path);
 void read(LayoutBuilder& builder);
 void write(TargetBuilder& builder);
 

@@ -120,8 +120,8 @@ py::Value writeParameters(const TargetRun& run) {
 
 void write(TargetBuilder& builder) {
     const TargetRun run(builder, true);
-    if (!run.expertLayers.empty() && builder.source.topology.ep > 1 && !builder.options.ep)
-        builder.target.losses.push_back(
+    if (!run.expertLayers.empty() && builder.source.topology.ep > 1 && !builder.reshape.ep)
+        builder.target.dropped.push_back(
             fmt::format("expert parallelism: DeepSpeed loads a universal checkpoint's experts rightly only at ep_size "
                         "1, and the source has {}. Give --ep 1 for such a run, or else --format deepspeed",
                         builder.source.topology.ep));

@@ -96,7 +96,7 @@ Json parseConfig(std::string_view text, std::string_view origin, const fs::path&
 }
 
 Json readConfigFile(const fs::path& file, std::vector<Finding>& findings) {
-    return parseConfig(readFile(file, maxConfigBytes), file.string(), fs::absolute(file).parent_path(), findings);
+    return parseConfig(readText(file, maxConfigBytes), file.string(), fs::absolute(file).parent_path(), findings);
 }
 
 void mergeConfig(Json& base, const Json& overrides) {

@@ -180,7 +180,11 @@ void ConfigSection::rejectUnless(std::string_view key, const Json& neutral, std:
 
 void ConfigSection::report(Severity severity, std::string code, std::string_view key, std::string_view message,
                            std::string advice) {
-    m_findings->push_back({severity, std::move(code), fmt::format("{}: {}", pathOf(key), message), std::move(advice)});
+    m_findings->push_back({.severity = severity,
+                           .code = std::move(code),
+                           .message = fmt::format("{}: {}", pathOf(key), message),
+                           .advice = std::move(advice),
+                           .key = pathOf(key)});
 }
 
 void ConfigSection::error(std::string_view key, std::string_view message, std::string advice) {

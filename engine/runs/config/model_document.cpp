@@ -57,7 +57,7 @@ Json readModelDocument(const fs::path& folder, const Json& overrides) {
     const fs::path file = folder / "config.json";
     if (!fs::is_regular_file(file))
         refuse("{} is no folder with a config.json; models are not downloaded", folder.string());
-    Json document = parseJson(readFile(file, 16 << 20), file.string());
+    Json document = readJson(file, 16 << 20);
     if (!document.isObject())
         refuse("{} must hold one JSON object", file.string());
     if (document["model_type"] == Json("gpt2"))

@@ -1,6 +1,6 @@
 #include "engine/runs/config/planned_layout.h"
 
-#include "engine/formats/common/target.h"
+#include "engine/conversion/planning.h"
 #include "engine/runs/config/config_reader.h"
 #include "engine/runs/config/model_shapes.h"
 
@@ -16,7 +16,7 @@ RunConfig shapingConfigOf(const PlannedRun& run) {
         return finding.code == "freeze_in_warmup" ||
                std::ranges::none_of(
                    std::initializer_list<const char*>{"model", "moe", "zero_", "optimizer", "bf16", "fp16"},
-                   [&](const char* key) { return finding.message.starts_with(key); });
+                   [&](const char* key) { return finding.key.starts_with(key); });
     });
     refuseErrors(checked.findings);
     return std::move(checked.config);
@@ -31,8 +31,16 @@ std::size_t groupOf(const OptimizerConfig& optimizer, const std::string& name) {
 
 } // namespace
 
-Layout plannedLayout(std::string_view plannedRunPath) {
-    const auto run = fromJson<PlannedRun>(parseJson(plannedRunPath, "path")["planned_run"]);
+ReshapeRequest saveRequestOf(const RunConfig& config) {
+    ReshapeRequest request{.format = "deepspeed"};
+    if (config.zero.stage == 3)
+        request.subGroupSize = config.zero.subGroupSize;
+    if (config.moe.experts > 0)
+        request.maxGroupSize = config.moe.maxGroupSize;
+    return request;
+}
+
+Layout plannedLayout(const PlannedRun& run, const std::string& title) {
     const RunConfig config = shapingConfigOf(run);
     const DType weights = std::array{DType::F32, DType::BF16, DType::F16}[static_cast<std::size_t>(config.precision)];
     Layout state{.topology = {.dp = config.ranks, .ep = config.moe.epSize, .zeroStage = config.zero.stage}};
@@ -53,13 +61,8 @@ Layout plannedLayout(std::string_view plannedRunPath) {
             state.tensors[member].group = static_cast<int>(state.state.groups.size());
         state.state.groups.push_back({py::makeDict({{"lr", config.optimizer.learningRate}}), std::move(members), 0});
     }
-    TargetOptions options{.format = "deepspeed"};
-    if (config.zero.stage == 3)
-        options.subGroupSize = config.zero.subGroupSize;
-    if (config.moe.experts > 0)
-        options.maxGroupSize = config.moe.maxGroupSize;
-    Layout layout = proposeTarget(state, options).layout;
-    layout.folder = run.title;
+    Layout layout = proposeReshape(state, saveRequestOf(config)).layout;
+    layout.folder = title;
     layout.findings = {{Severity::Note, "planned", "Nothing is saved here: this is how the config divides the model."}};
     return layout;
 }

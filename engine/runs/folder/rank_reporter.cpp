@@ -14,7 +14,7 @@ std::optional<Heartbeat> readHeartbeat(const fs::path& file) {
     // A read that meets a write may see parts of both.
     for (int tries = 0; tries < 3 && fs::exists(file); ++tries) {
         try {
-            return fromJson<Heartbeat>(parseJson(readFile(file, 4096), file.string()));
+            return fromJson<Heartbeat>(readJson(file, 4096));
         } catch (const Error&) {
             std::this_thread::yield();
         }

@@ -37,7 +37,7 @@ int RunFolder::attemptCount() const {
 
 Attempt RunFolder::attempt(int number) const {
     const fs::path file = attemptFolder(number) / "attempt.json";
-    const Json json = parseJson(readFile(file), file.string());
+    const Json json = readJson(file);
     try {
         if (const Index version = json["version"].integer(); version != runFolderVersion)
             refuse("it has version {}, and this program reads version {}", version, runFolderVersion);
@@ -54,7 +54,7 @@ std::optional<ProcessId> RunFolder::supervisor(int attempt) const {
     const fs::path file = supervisorFile(attempt);
     if (!fs::exists(file))
         return std::nullopt;
-    return fromJson<ProcessId>(parseJson(readFile(file), file.string()));
+    return fromJson<ProcessId>(readJson(file));
 }
 
 Attempt RunFolder::lastAttempt() const {

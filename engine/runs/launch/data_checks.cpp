@@ -78,7 +78,7 @@ bool renumbersLetters(const fs::path& folder) {
     for (const char* name : {"tokenizer.json", "vocab.json"}) {
         if (!fs::is_regular_file(folder / name))
             continue;
-        const Json document = parseJson(readFile(folder / name), (folder / name).string());
+        const Json document = readJson(folder / name);
         const Json& vocabulary = document["model"].isObject() ? document["model"]["vocab"] : document;
         for (char letter = 'a'; letter <= 'z'; ++letter)
             if (const Json& id = vocabulary[std::string(1, letter)]; id.isInteger() && id.integer() != letter)
@@ -149,13 +149,17 @@ std::optional<Fault> faultOf(const RunConfig& config, const fs::path& path, Inde
 
 void checkDataFile(const RunConfig& config, std::string_view key, const fs::path& path, Index shares,
                    std::vector<Finding>& findings) {
+    const auto report = [&](std::string_view message, std::string advice) {
+        findings.push_back({.code = "bad_data",
+                            .message = fmt::format("data.{}: {}", key, message),
+                            .advice = std::move(advice),
+                            .key = fmt::format("data.{}", key)});
+    };
     try {
         if (const std::optional<Fault> fault = faultOf(config, path, shares))
-            findings.push_back({Severity::Error, "bad_data",
-                                fmt::format("data.{}: {} {}", key, path.filename().string(), fault->message),
-                                fault->advice});
+            report(fmt::format("{} {}", path.filename().string(), fault->message), fault->advice);
     } catch (const Error& error) {
-        findings.push_back({Severity::Error, "bad_data", fmt::format("data.{}: {}", key, error.what())});
+        report(error.what(), {});
     }
 }
 
@@ -175,11 +179,13 @@ void checkResumedData(const RunConfig& config, const fs::path& checkpoint, const
         return;
     const bool hadIds = !trainedOn.empty() && !isText(trainedOn) && config.model.vocabulary > 256;
     if (hadIds || renumbersLetters(checkpoint) || renumbersLetters(checkpoint.parent_path()))
-        findings.push_back({Severity::Error, "bad_data",
-                            fmt::format("data.train: {} would be read as bytes, which are not the tokens that the "
-                                        "checkpoint was trained on",
-                                        config.data.train.filename().string()),
-                            tokenizeAdvice});
+        findings.push_back(
+            {.code = "bad_data",
+             .message = fmt::format("data.train: {} would be read as bytes, which are not the tokens that the "
+                                    "checkpoint was trained on",
+                                    config.data.train.filename().string()),
+             .advice = tokenizeAdvice,
+             .key = "data.train"});
 }
 
 } // namespace shardscope

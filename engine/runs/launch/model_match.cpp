@@ -114,10 +114,10 @@ private:
 
 /// Our checkpoints have it among their files, and the Trainer's beside their tag folder.
 std::optional<fs::path> folderWithModelConfig(const Layout& layout) {
-    const fs::path folder = fs::weakly_canonical(layout.folder);
+    const fs::path folder = fs::weakly_canonical(layout.folder.localPath());
     for (const fs::path& place : {folder, folder.parent_path()})
         if (const fs::path file = place / "config.json";
-            fs::is_regular_file(file) && parseJson(readFile(file), file.string())["model_type"].isString())
+            fs::is_regular_file(file) && readJson(file)["model_type"].isString())
             return place;
     return std::nullopt;
 }

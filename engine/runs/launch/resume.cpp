@@ -4,6 +4,7 @@
 #include "engine/analysis/verify/non_finite.h"
 #include "engine/formats/deepspeed/foreign_files.h"
 #include "engine/formats/open.h"
+#include "engine/formats/series.h"
 #include "engine/runs/config/config_document.h"
 #include "engine/runs/launch/model_match.h"
 #include "engine/support/text.h"
@@ -14,25 +15,12 @@
 namespace shardscope {
 namespace {
 
-constexpr std::string_view tagPrefix = "global_step";
-
-/// The run's own, by step.
-std::map<Index, fs::path> savedCheckpoints(const RunFolder& run) {
-    std::map<Index, fs::path> found;
-    std::error_code ignored;
-    for (const fs::directory_entry& entry : fs::directory_iterator(run.checkpoints(), ignored))
-        if (const std::string name = entry.path().filename().string(); name.starts_with(tagPrefix))
-            if (const std::optional<Index> step = parseIndex(name.substr(tagPrefix.size())))
-                found.emplace(*step, entry.path());
-    return found;
-}
-
 std::vector<fs::path> laterCheckpoints(const RunFolder& run, const fs::path& resumed, Index step) {
     std::vector<fs::path> later;
     std::error_code ignored;
-    for (const auto& [saved, path] : savedCheckpoints(run))
-        if (saved >= step && !fs::equivalent(path, resumed, ignored))
-            later.push_back(path);
+    for (const auto& [saved, tag] : tagsByStep(run.checkpoints()))
+        if (saved >= step && !fs::equivalent(run.checkpoints() / tag, resumed, ignored))
+            later.push_back(run.checkpoints() / tag);
     return later;
 }
 
@@ -53,7 +41,9 @@ struct Candidate {
 
 /// Newest first. Until a run has saved beyond the checkpoint that it last started from, that one is its newest.
 std::vector<Candidate> candidatesOf(const RunFolder& run) {
-    std::map<Index, fs::path> saved = savedCheckpoints(run);
+    std::map<Index, fs::path> saved;
+    for (const auto& [step, tag] : tagsByStep(run.checkpoints()))
+        saved.emplace(step, run.checkpoints() / tag);
     if (run.attemptCount() > 0)
         if (const Attempt last = run.lastAttempt();
             !last.resume.empty() && (saved.empty() || saved.rbegin()->first < last.resumeStep))
@@ -120,7 +110,8 @@ ResumePoint findResumePoint(const RunFolder& run, const fs::path& asked, const R
                layout->folder.string());
     requireSameModel(*layout, config, findings);
     const bool isFile = fs::is_regular_file(asked) && layout->tag.empty();
-    ResumePoint point{fs::weakly_canonical(fs::absolute(isFile ? asked : layout->folder)), *layout->state.step};
+    ResumePoint point{fs::weakly_canonical(fs::absolute(isFile ? asked : layout->folder.localPath())),
+                      *layout->state.step};
     if (const int saved = layout->topology.dp; saved != config.ranks && layout->topology.zeroStage)
         findings.push_back({Severity::Note, "resharding",
                             fmt::format("resume: saved by {}, and resharded for {} as it loads", counted(saved, "rank"),
@@ -152,10 +143,10 @@ void setAsideLaterCheckpoints(const RunFolder& run, const Attempt& attempt) {
         fs::create_directories(folder);
         fs::rename(checkpoint, folder / checkpoint.filename());
     }
-    if (const std::map<Index, fs::path> left = savedCheckpoints(run); left.empty())
+    if (const std::map<Index, std::string> left = tagsByStep(run.checkpoints()); left.empty())
         fs::remove(run.checkpoints() / "latest");
     else
-        replaceFile(run.checkpoints() / "latest", left.rbegin()->second.filename().string());
+        replaceFile(run.checkpoints() / "latest", left.rbegin()->second);
 }
 
 } // namespace shardscope

@@ -1,7 +1,6 @@
 #include "engine/runs/launchers/mpirun.h"
 
 #include "engine/runs/launchers/slurm.h"
-#include "engine/support/byte_order_mark.h"
 #include "engine/support/text.h"
 
 #include <unistd.h>
@@ -48,7 +47,7 @@ std::optional<fs::path> findMpirun() {
 std::vector<HostSlots> readHostfile(const fs::path& file) {
     // A name starts with a letter or digit, so that ssh cannot take it for an option.
     static const RE2 pattern(R"((?i)(\w[\w.@-]*)(?:\s+slots\s*=\s*(\d{1,5}))?(?:\s+max[_-]slots\s*=\s*\d+)?)");
-    std::string text(withoutByteOrderMark(readFile(file, 16 << 20)));
+    std::string text = readText(file, 16 << 20);
     RE2::GlobalReplace(&text, "\r\n?", "\n");
     std::vector<HostSlots> hosts;
     std::map<std::string, std::size_t> positions;

@@ -160,7 +160,7 @@ void ForeignRun::readTrainerState(const fs::path& path) {
         return;
     m_lastWritten = std::max(m_lastWritten, secondsOf(stamp));
     try {
-        const Json state = parseJson(readFile(path), path.string());
+        const Json state = readJson(path);
         m_steps = state["max_steps"].isNull() ? 0 : state["max_steps"].integer();
         // The Trainer's TensorBoard files say the same, and sooner.
         if (m_series.contains("train/loss"))

@@ -27,7 +27,7 @@ std::optional<RunOutcome> readOutcome(const RunFolder& run, int attempt) {
     const fs::path file = run.outcomeFile(attempt);
     if (!fs::exists(file))
         return std::nullopt;
-    return fromJson<RunOutcome>(parseJson(readFile(file), file.string()));
+    return fromJson<RunOutcome>(readJson(file));
 }
 
 /// A process on another host shows that it lives by writing to its file.

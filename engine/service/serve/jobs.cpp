@@ -56,7 +56,7 @@ fs::path folderOf(const std::string& id) {
 
 Conversion conversionOf(const fs::path& folder) {
     const fs::path path = folder / "job.json";
-    const auto job = fromJson<JobFile>(parseJson(readFile(path), path.string()));
+    const auto job = fromJson<JobFile>(readJson(path));
     if (job.version != jobVersion)
         refuse("{} has version {}, and this Shardscope reads version {}", path.string(), job.version, jobVersion);
     job.conversion.destination(); // Refuses one that is neither a merge nor a reshape.
@@ -85,7 +85,7 @@ bool processIsGone(const fs::path& folder) {
     const fs::path path = folder / "process.json";
     if (!fs::exists(path))
         return fs::file_time_type::clock::now() - fs::last_write_time(folder / "job.json") > 1min;
-    return livenessOf(fromJson<ProcessId>(parseJson(readFile(path), path.string()))) == Liveness::Gone;
+    return livenessOf(fromJson<ProcessId>(readJson(path))) == Liveness::Gone;
 }
 
 JobStatus statusOf(const fs::path& folder) {
@@ -178,14 +178,15 @@ std::jthread cancelOnRequest(const fs::path& folder, Task& task) {
 } // namespace
 
 ConversionReply handle(const DryRunRequest& request, Context& context) {
-    return request.conversion.visit([&](auto conversion) {
-        conversion.write.dryRun = true;
-        return handle(conversion, context);
-    });
+    Conversion conversion = request.conversion;
+    WriteOptions write = conversion.write();
+    write.dryRun = true;
+    (conversion.merge ? conversion.merge->write : conversion.reshape->write) = write;
+    return convert(conversion, context);
 }
 
 JobStatus handle(const StartJobRequest& request, Context&) {
-    if (request.conversion.visit([](const auto& conversion) { return conversion.write.dryRun; }))
+    if (request.conversion.write().dryRun)
         refuse("a job writes; for a dry run there is the operation 'dry_run'");
     const fs::path folder = makeJobFolder();
     try {
@@ -235,7 +236,7 @@ int runJob(const fs::path& folder) {
     try {
         CheckpointCache checkpoints;
         Context context{task, checkpoints};
-        const ConversionReply reply = conversion.visit([&](const auto& request) { return handle(request, context); });
+        const ConversionReply reply = convert(conversion, context);
         log.finish(JobState::Finished, reply.diskBytes, {});
         return 0;
     } catch (const Error& error) {

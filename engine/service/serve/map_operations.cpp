@@ -2,8 +2,9 @@
 
 #include "engine/analysis/doctor/layers.h"
 #include "engine/analysis/values/quantity.h"
-#include "engine/conversion/plan.h"
+#include "engine/conversion/planning.h"
 #include "engine/formats/open.h"
+#include "engine/formats/series.h"
 #include "engine/runs/folder/run_folder.h"
 #include "engine/runs/watch/foreign_run.h"
 #include "engine/service/analysis_operations.h"
@@ -37,25 +38,14 @@ fs::path absolutePathOf(std::string path) {
     return hasDots ? fs::canonical(path) : fs::absolute(path);
 }
 
-/// What comes before the number that ends the name; nothing if none does.
-std::optional<std::string> stemBeforeNumber(const fs::path& path) {
-    const std::string name = path.filename();
-    const std::size_t length = name.find_last_not_of("0123456789") + 1;
-    return length < name.size() ? std::optional(name.substr(0, length)) : std::nullopt;
-}
-
 /// The nearest folder above a numbered checkpoint that holds more like it. A Trainer's steps lie two folders deep.
 std::string seriesAround(fs::path checkpoint) {
     for (int level = 0; level < 2; ++level) {
-        const std::optional<std::string> stem = stemBeforeNumber(checkpoint);
-        if (!stem)
+        if (!numberInName(checkpoint.filename().string()))
             break;
+        const bool hasSiblings = seriesOf(checkpoint).size() > 1;
         checkpoint = checkpoint.parent_path();
-        std::error_code unreadable;
-        Index siblings = 0;
-        for (const fs::directory_entry& entry : fs::directory_iterator(checkpoint, unreadable))
-            siblings += stemBeforeNumber(entry.path()) == stem ? 1 : 0;
-        if (siblings > 1 && listCheckpoints(checkpoint).size() > 1)
+        if (hasSiblings && listCheckpoints(checkpoint).size() > 1)
             return checkpoint;
     }
     return {};
@@ -326,7 +316,7 @@ PlanFlowReply handle(const PlanFlowRequest& request, Context& context) {
         refuse("a flow has 1 to {} bands", maxStrips);
     const auto numbering = ShardMapIndex::of(context.open(request.conversion.source()));
     const std::shared_ptr<const Plan> plan =
-        request.conversion.visit([&](const auto& conversion) { return planOf(conversion, context); });
+        planConversion(request.conversion, context.open(request.conversion.source()));
     context.task.checkCancelled();
     Bands sources = bandsOf(ShardMapIndex({plan, &plan->source()}, numbering.get()), request.bands);
     Bands targets = bandsOf(ShardMapIndex({plan, &plan->target().layout}, numbering.get()), request.bands);

@@ -10,6 +10,7 @@ namespace shardscope {
 Operations servedOperations() {
     Operations operations;
     addOperation<InspectRequest>(operations);
+    addOperation<FormatsRequest>(operations);
     addOperation<RuleTemplateRequest>(operations);
 
     addOperation<VerifyRequest>(operations);

@@ -92,7 +92,7 @@ at::Tensor Router::mix(std::size_t layer, const at::Tensor& tokens, const at::Te
     const at::Tensor balance =
         probabilities.mean(0).dot(load.to(at::kFloat)).mul(m_config.experts / static_cast<double>(count * k));
     if (!link.recomputing) {
-        m_losses.push_back(balance.detach());
+        m_dropped.push_back(balance.detach());
         for (int expert = 0; expert < m_config.experts; ++expert)
             m_load[layer][expert] += hostLoad.data_ptr<Index>()[expert];
     }
@@ -105,7 +105,7 @@ at::Tensor Router::mix(std::size_t layer, const at::Tensor& tokens, const at::Te
 std::optional<ExpertEvent> Router::takeLoad(bool wanted) {
     std::optional<ExpertEvent> event;
     if (wanted) {
-        std::vector<double> totals{at::stack(m_losses).mean().item<double>() / m_world.size()};
+        std::vector<double> totals{at::stack(m_dropped).mean().item<double>() / m_world.size()};
         for (const std::vector<Index>& layer : m_load)
             totals.insert(totals.end(), layer.begin(), layer.end());
         totals = m_world.sum(std::move(totals));
@@ -113,7 +113,7 @@ std::optional<ExpertEvent> Router::takeLoad(bool wanted) {
         for (auto layer = totals.begin() + 1; layer != totals.end(); layer += m_config.experts)
             event->tokens.emplace_back(layer, layer + m_config.experts);
     }
-    m_losses.clear();
+    m_dropped.clear();
     m_load.assign(m_load.size(), std::vector<Index>(m_config.experts));
     return event;
 }

@@ -36,7 +36,7 @@ private:
     /// The ranks that together hold each expert once.
     Communicator m_peers;
     std::vector<std::vector<Index>> m_load;
-    std::vector<at::Tensor> m_losses;
+    std::vector<at::Tensor> m_dropped;
 };
 
 } // namespace shardscope::training

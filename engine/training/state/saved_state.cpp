@@ -105,12 +105,12 @@ SavedState::~SavedState() = default;
 
 void SavedState::openSideFiles() {
     const Layout& layout = m_source->layout;
-    if (!fs::exists(SideFile::pathIn(layout.folder, 0)))
+    if (!fs::exists(SideFile::pathIn(layout.folder.localPath(), 0)))
         return;
-    m_values = SideFile(SideFile::pathIn(layout.folder, 0)).values();
+    m_values = SideFile(SideFile::pathIn(layout.folder.localPath(), 0)).values();
     const int saved = ranks();
     for (int rank = m_state.world.rank(); rank < saved; rank += m_state.world.size()) {
-        const fs::path path = SideFile::pathIn(layout.folder, rank);
+        const fs::path path = SideFile::pathIn(layout.folder.localPath(), rank);
         const Json& values = m_share.emplace_back(path).values();
         if (values["ranks"].integer() != layout.topology.dp || values["step"].integer() != layout.state.step)
             refuse("{} is of step {} on {} ranks, unlike the checkpoint around it", path.string(),

@@ -48,9 +48,9 @@ void SideFile::write(const fs::path& path, const std::vector<NamedTensor>& tenso
     file.close();
 }
 
-SideFile::SideFile(const fs::path& path) : m_file(FileHandle::openToRead(path)) {
+SideFile::SideFile(const fs::path& path) : m_file(Location(path).open()) {
     try {
-        const SafetensorsFile header = readSafetensors(ByteSource(m_file, 0, m_file.stamp().size));
+        const SafetensorsFile header = readSafetensors(ByteSource(*m_file));
         std::unordered_map<std::string, std::string> metadata(header.metadata.begin(), header.metadata.end());
         if (metadata["shardscope_version"] != version)
             refuse("it has version '{}', and this program reads version {}", metadata["shardscope_version"], version);
@@ -72,9 +72,9 @@ at::Tensor SideFile::read(const std::string& name) const {
     if (entry == m_entries.end())
         return {};
     at::Tensor values = at::empty({entry->second.elements});
-    m_file.readAt(entry->second.offset, bytesIn(values));
+    m_file->read(entry->second.offset, bytesIn(values));
     if (crc32Of(bytesIn(values)) != entry->second.crc)
-        fail("{} is damaged: the checksum of {} differs", m_file.path().string(), name);
+        fail("{} is damaged: the checksum of {} differs", m_file->location().string(), name);
     return values;
 }
 

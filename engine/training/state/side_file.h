@@ -4,6 +4,7 @@
 // folder, with its other values as JSON in the metadata.
 
 #include "engine/shapes/dtype.h"
+#include "engine/storage/location.h"
 #include "engine/support/file.h"
 #include "engine/support/json.h"
 #include "engine/training/state/model_parts.h"
@@ -31,7 +32,7 @@ private:
         Index elements = 0;
         Index crc = 0;
     };
-    FileHandle m_file;
+    std::unique_ptr<Input> m_file;
     Json m_values;
     std::unordered_map<std::string, Entry> m_entries;
 };

@@ -46,7 +46,7 @@ bool hasRankModels(const Reading& reading) {
         const auto name = std::ranges::find_if(inventory.names, [&](const std::string& each) {
             return each.starts_with(prefix) && each.ends_with("model_states.pt");
         });
-        return stampOf(reading.builder.listing.files.at(*name)).modifiedNs;
+        return reading.builder.listing.files.at(*name).stamp().modifiedNs;
     };
     return timeOf("zero_pp_rank_") > timeOf("mp_rank_");
 }
@@ -54,8 +54,8 @@ bool hasRankModels(const Reading& reading) {
 EarlyFile firstReadable(const Listing& listing, const std::vector<std::string>& names) {
     for (const std::string& name : names) {
         try {
-            const FileHandle file = FileHandle::openToRead(listing.has(name) ? listing.files.at(name) : fs::path());
-            EarlyFile early{name, file.stamp(), readTorchFile(ByteSource(file, 0, file.stamp().size))};
+            const std::unique_ptr<Input> file = (listing.has(name) ? listing.files.at(name) : Location()).open();
+            EarlyFile early{name, file->stamp(), readTorchFile(ByteSource(*file))};
             if (early.content.root.isMapping())
                 return early;
         } catch (const Error&) {
@@ -299,7 +299,7 @@ void describe(Reading& reading) {
         layout.flavour += applies ? fmt::format(", {}", text) : "";
     if (const py::Value& version = reading.head["ds_version"]; version.isString())
         layout.producer = version.string().ends_with("+shardscope") ? "Shardscope" : "DeepSpeed " + version.string();
-    layout.tag = layout.folder.filename();
+    layout.tag = layout.folder.name();
     layout.details = reading.details;
 }
 
@@ -403,7 +403,7 @@ bool recognises(const Listing& listing) {
     const bool isOtherFile =
         !listing.chosen.empty() && std::ranges::find(inventory.names, listing.chosen) == inventory.names.end();
     const bool isOwnCheckpoint = listing.chosen.starts_with("shardscope_rank_") ||
-                                 (isOtherFile && consolidated::hasCheckpointExtension(listing.chosen));
+                                 (isOtherFile && consolidated::isCheckpointFileName(listing.chosen));
     return inventory.names.size() > inventory.sideFiles.size() && !isOwnCheckpoint;
 }
 

@@ -55,7 +55,7 @@ void TargetRun::findExperts() {
             ExpertLayer& layer = expertLayers[expert->layer];
             const auto own = saved.expertDegrees.find(expert->layer);
             layer = {std::max(layer.experts, expert->number + 1),
-                     own == saved.expertDegrees.end() || builder.options.ep || universal ? topology.ep : own->second};
+                     own == saved.expertDegrees.end() || builder.reshape.ep || universal ? topology.ep : own->second};
         }
     }
     if (expertLayers.empty() && topology.ep > 1)
@@ -100,7 +100,7 @@ std::vector<std::pair<int, int>> TargetRun::groupOrder() const {
     // The source's own order stays where it still applies: users can make expert groups by hand.
     std::vector<std::pair<int, int>> own = saved.groupOrder;
     for (auto& [group, degree] : own)
-        degree = degree > 0 && (builder.options.ep || universal) ? topology.ep : degree;
+        degree = degree > 0 && (builder.reshape.ep || universal) ? topology.ep : degree;
     if (!expertLayers.empty() && !own.empty())
         std::ranges::stable_sort(order, {}, [&](const auto& entry) { return std::ranges::find(own, entry); });
     return order;
@@ -136,12 +136,12 @@ std::vector<std::vector<Local>> TargetRun::membersOf(std::size_t group, int ep, 
 void TargetRun::chooseGroupLimits() {
     const std::optional<Index> configured =
         stepOf(source.state.other["ds_config"]["zero_optimization"]["sub_group_size"]);
-    m_subGroupSize = builder.options.subGroupSize.value_or(configured.value_or(defaultSubGroupSize));
-    if (isStage3() && !builder.options.subGroupSize && !configured && !holds(saved.subGroupSizes, m_subGroupSize))
+    m_subGroupSize = builder.reshape.subGroupSize.value_or(configured.value_or(defaultSubGroupSize));
+    if (isStage3() && !builder.reshape.subGroupSize && !configured && !holds(saved.subGroupSizes, m_subGroupSize))
         refuse("the source has sub-groups and does not record their size; give the loading job's --sub-group-size");
 
-    m_maxGroupSize = builder.options.maxGroupSize.value_or(defaultMaxGroupSize);
-    if (builder.options.maxGroupSize || holds(saved.maxGroupSizes, m_maxGroupSize))
+    m_maxGroupSize = builder.reshape.maxGroupSize.value_or(defaultMaxGroupSize);
+    if (builder.reshape.maxGroupSize || holds(saved.maxGroupSizes, m_maxGroupSize))
         return;
     // DeepSpeed does not record it, but the source's pieces bound it. That is enough if the bounds cut alike.
     const Range bounds = *saved.maxGroupSizes;

@@ -41,7 +41,7 @@ TargetRun::TargetRun(TargetBuilder& builder, bool universal)
 }
 
 void TargetRun::chooseTopology() {
-    const TargetOptions& options = builder.options;
+    const ReshapeRequest& options = builder.reshape;
     topology = source.topology;
     topology.dp = options.dp.value_or(topology.dp);
     topology.tp = options.tp.value_or(topology.tp);
@@ -202,9 +202,9 @@ void TargetRun::stateRequirements() const {
     if (topology.tp * topology.pp > 100)
         builder.warn(
             "DeepSpeed sorts model files as text, so past 100 model-parallel ranks it gives some ranks another's file");
-    if (builder.options.subGroupSize && !isStage3())
+    if (builder.reshape.subGroupSize && !isStage3())
         builder.warn("--sub-group-size has no effect: only ZeRO stage 3 has sub-groups");
-    if (builder.options.maxGroupSize && expertLayers.empty())
+    if (builder.reshape.maxGroupSize && expertLayers.empty())
         builder.warn("--max-group-size has no effect: the model has no experts");
 }
 
@@ -313,8 +313,8 @@ py::Value TargetRun::clientStateOf(Coordinates at) const {
     // The model file's order of parameters would pass for the job's.
     if (source.state.groupEvidence != GroupEvidence::Order && universal)
         state = state.with(ownMetadataKey, toText(toJson(OwnMetadata{.groupEvidence = source.state.groupEvidence})));
-    if (!builder.options.rules.empty())
-        state = state.with(storedRulesKey, builder.options.rules);
+    if (!source.rules.empty())
+        state = state.with(storedRulesKey, source.rules);
     return state;
 }
 

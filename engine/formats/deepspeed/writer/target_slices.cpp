@@ -21,8 +21,8 @@ void TargetRun::cutTensors() {
     m_splits.resize(source.tensors.size());
     const bool isSame = topology.tp == source.topology.tp;
     if (universal || !isSame)
-        builder.requireWholeTensors();
-    const SplitRules rules(source.state.other, builder.options.rules, namedTensorsOf(source));
+        builder.requireFullTensors();
+    const SplitRules rules(source.state.other, source.rules, namedTensorsOf(source));
     rules.checkUserRules();
     if (!isSame)
         rules.checkHeads(topology.tp);
@@ -34,7 +34,7 @@ void TargetRun::cutTensors() {
         Split split = tensor.split ? *tensor.split : rules.ruleFor(tensor).split;
         if (split.kind == SplitKind::Unknown && !tensor.split) {
             if (topology.tp > 1)
-                refuseMissingRules(source, builder.options.rules);
+                refuseMissingRules(source, source.rules);
             continue;
         }
         const bool isCutAnew = !isSame || split.slices.empty();

@@ -184,7 +184,7 @@ LayerList layerListOf(TargetRun& run) {
 
 Boundaries boundariesOf(TargetRun& run, const LayerList& list) {
     const int stages = run.topology.pp;
-    const std::string method = lowerCase(run.builder.options.partition);
+    const std::string method = lowerCase(run.builder.reshape.partition);
     if (stages > list.count)
         refuse("--pp {} is more than the model's {}", stages, counted(list.count, "layer"));
     if (method == "uniform") {
@@ -213,7 +213,7 @@ void TargetRun::chooseStages() {
     const bool hasTiedLayers = std::ranges::any_of(
         source.tensors, [](const Tensor& t) { return layerNameOf(t.name) && !layerNameOf(t.name)->number; });
     const bool wasPipeline = source.details ? saved.pipeline : hasTiedLayers;
-    pipeline = wasPipeline || topology.pp > 1 || !builder.options.partition.empty();
+    pipeline = wasPipeline || topology.pp > 1 || !builder.reshape.partition.empty();
     if (!pipeline)
         return;
     stageOfLayer = saved.stageOfLayer;
@@ -222,7 +222,7 @@ void TargetRun::chooseStages() {
     if (topology.zeroStage > 1 && !universal)
         refuse("DeepSpeed runs pipelines at ZeRO stage 0 or 1 only; give --zero-stage 0 or 1");
     builder.require(fmt::format("pipeline stages: {}", topology.pp));
-    if (wasPipeline && topology.pp == source.topology.pp && builder.options.partition.empty()) {
+    if (wasPipeline && topology.pp == source.topology.pp && builder.reshape.partition.empty()) {
         for (auto& [tie, tied] : tiedLayers) {
             for (const int layer : tied.files)
                 stageOfLayer.emplace(layer, 0);

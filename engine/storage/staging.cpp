@@ -4,9 +4,9 @@
 // A writer's folder is renamed before anyone else touches it. Should the writer be alive after all, its next rename
 // fails, so a wrong guess about another host costs a run and never mixes two outputs.
 
-#include "engine/conversion/staging.h"
+#include "engine/storage/staging.h"
 
-#include "engine/conversion/replacement.h"
+#include "engine/storage/renaming.h"
 #include "engine/support/process.h"
 #include "engine/support/text.h"
 
@@ -75,7 +75,7 @@ void beat(const std::stop_token& stop, const fs::path& heartbeat) {
 } // namespace
 
 Staging::Staging(const fs::path& destination)
-    : m_destination(resolvedDestination(destination)), m_own(folderOf(m_destination) / newWriterName()),
+    : m_destination(Location(destination).resolved().key()), m_own(folderOf(m_destination) / newWriterName()),
       m_turn(m_own.parent_path() / turnName / m_own.filename()) {
     for (const fs::path& writer : entriesOf(m_own.parent_path()))
         if (livenessOfWriter(writer) == Liveness::Alive)
@@ -106,7 +106,7 @@ Staging::~Staging() {
     removeOwn();
 }
 
-void Staging::publish(bool replace, bool sync) {
+void Staging::commit(const ReplacementRule& replace, bool sync) {
     if (sync && fs::is_directory(output())) {
         for (const fs::directory_entry& entry : fs::recursive_directory_iterator(output()))
             if (entry.is_directory())
@@ -116,7 +116,7 @@ void Staging::publish(bool replace, bool sync) {
     takeTurn();
     if (!replace && isOccupied(m_destination))
         refuse("{} appeared while the output was being written", m_destination.string());
-    replaceWithOutput(m_turn, m_destination, sync);
+    replaceWithOutput(m_turn, m_destination, replace, sync);
     endTurn();
 }
 

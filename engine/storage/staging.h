@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/layout/layout.h"
+#include "engine/storage/store.h"
 
 #include <thread>
 
@@ -8,12 +8,12 @@ namespace shardscope {
 
 /// A hidden folder beside a destination, where the output is built so that a half-written one never looks whole.
 /// Each writer has its own, and they take turns to publish by renaming, so no lock has to hold across machines.
-class Staging {
+class Staging : public Output {
 public:
     /// Clears up after writers that were killed.
     explicit Staging(const fs::path& destination);
     /// Removes whatever was not published.
-    ~Staging();
+    ~Staging() override;
     Staging(const Staging&) = delete;
     Staging& operator=(const Staging&) = delete;
 
@@ -21,8 +21,8 @@ public:
     fs::path output() const { return m_own / "output"; }
     /// For the writer's other files. It does not exist yet either, and is never published.
     fs::path scratch() const { return m_own / "scratch"; }
-    /// Renames the output into place. With `replace`, it replaces the checkpoint there, and nothing else.
-    void publish(bool replace, bool sync);
+    Location location() const override { return output(); }
+    void commit(const ReplacementRule& replace, bool sync) override;
 
     /// What holds the folders of all who write to a resolved destination.
     static fs::path folderOf(const fs::path& destination);
@@ -43,14 +43,5 @@ private:
     /// Shows writers on other hosts that this one is alive.
     std::jthread m_heartbeat;
 };
-
-/// Absolute, without a trailing slash, and with links resolved, unless the last name is a link to no folder.
-fs::path resolvedDestination(const fs::path& destination);
-
-/// What stands in the way of writing `bytes` there: an existing destination, the source itself, a full disk.
-std::vector<Finding> destinationObstacles(const Layout& source, const fs::path& destination, Index bytes, bool force);
-
-/// What replacing the checkpoint in a destination folder would delete, and the output has no successor for.
-std::vector<std::string> entriesLostBy(const Layout& output, const fs::path& destination);
 
 } // namespace shardscope

@@ -1,4 +1,4 @@
-#include "engine/conversion/quantization.h"
+#include "engine/formats/common/quantization.h"
 
 #include "engine/layout/layout_index.h"
 

@@ -1,0 +1,143 @@
+#include "engine/conversion/planning.h"
+
+#include "engine/conversion/ledger.h"
+#include "engine/formats/common/optimizer_defaults.h"
+#include "engine/formats/common/quantization.h"
+#include "engine/formats/companions.h"
+#include "engine/formats/deepspeed/foreign_files.h"
+#include "engine/formats/deepspeed/intact_weights.h"
+#include "engine/formats/open.h"
+#include "engine/formats/registry.h"
+#include "engine/support/printable.h"
+#include "engine/support/text.h"
+
+namespace shardscope {
+namespace {
+
+const Format& shardedWriterOf(const std::string& name) {
+    const auto found = std::ranges::find(formats(), name, &Format::name);
+    if (found != formats().end() && !found->options.empty())
+        return *found;
+    std::vector<std::string> choices;
+    for (const WritableFormat& format : writableFormats())
+        choices.push_back(format.name);
+    if (found != formats().end() && found->isConsolidated())
+        refuse("`reshape` writes sharded formats, so give --format with one of: {}; `merge` writes {}",
+               join(choices, ", "), found->title);
+    refuse("the format '{}' cannot be written; give --format with one of: {}", name, join(choices, ", "));
+}
+
+const Format& consolidatedWriterOf(const std::string& destination) {
+    const std::string extension = lowerCase(fs::path(destination).extension().string());
+    for (const std::string_view foreign : {".gguf", ".onnx", ".h5", ".npz", ".ckpt", ".safetensor"})
+        if (extension == foreign)
+            refuse("`merge` writes x.safetensors, x.pt or a folder, and no {} file", foreign);
+    const bool isTorch = extension == ".pt" || extension == ".pth" || extension == ".bin";
+    return formatNamed(extension == ".safetensors" ? "safetensors" : isTorch ? "torch" : "huggingface");
+}
+
+void requirePositive(std::string_view flag, std::optional<Index> count) {
+    if (count && *count < 1)
+        refuse("{} must be at least 1, not {}", flag, *count);
+}
+
+void checkOptions(const ReshapeRequest& request, const Format& format) {
+    const auto requireMeaning = [&](std::string key, bool isGiven) {
+        if (!isGiven || std::ranges::count(format.options, key) > 0)
+            return;
+        std::ranges::replace(key, '_', '-');
+        refuse("--{} has no meaning for {}; give --format deepspeed, or leave it out", key, format.title);
+    };
+    forEachDegree(request, [&](const ParallelAxis& axis, std::optional<int> degree) {
+        requirePositive(axis.flag(), degree);
+        if (degree > maxRanks)
+            refuse("the limit is {} ranks", formatCount(maxRanks));
+        requireMeaning(std::string(axis.key), degree > 1);
+    });
+    requirePositive("--sub-group-size", request.subGroupSize);
+    requirePositive("--max-group-size", request.maxGroupSize);
+    if (request.zeroStage && (*request.zeroStage < 0 || *request.zeroStage > 3))
+        refuse("--zero-stage must be 0, 1, 2 or 3, not {}", *request.zeroStage);
+    requireMeaning("zero_stage", request.zeroStage.has_value());
+    requireMeaning("sub_group_size", request.subGroupSize.has_value());
+    requireMeaning("max_group_size", request.maxGroupSize.has_value());
+    requireMeaning("partition", !request.partition.empty());
+}
+
+Target propose(const Format& format, const Layout& source, const ReshapeRequest& reshape, const MergeRequest& merge) {
+    TargetBuilder builder(source, reshape, merge);
+    builder.target.layout.format = format.name;
+    builder.target.layout.state.step = source.state.step;
+    format.write(builder);
+    requireQuantizedTypesKept(source, builder.target.layout);
+    if (!format.isConsolidated())
+        carryCompanions(builder);
+    listWhatIsDropped(builder, !format.isConsolidated() || merge.optimizer);
+    return std::move(builder.target);
+}
+
+/// Tells whether the damage is all in what only resuming needs.
+bool sparesWeights(const Layout& source, const Finding& finding) {
+    const auto file = std::ranges::find(source.files, finding.file, &File::name);
+    return finding.code == finding::missingResumeState || (file != source.files.end() && file->onlyForResuming);
+}
+
+/// Names the damage, and the weights that outlive it if there are any.
+void refuseDamaged(const Layout& source) {
+    try {
+        requireWhole(source);
+    } catch (const MultilineError& error) {
+        std::vector<std::string> lines = error.lines();
+        if (deepspeed::intactWeightsOf(source))
+            lines.emplace_back(
+                "The model's weights are intact: `merge --allow-loss` writes them without the optimizer's files.");
+        else if (const std::optional<Location> model = deepspeed::gatheredModelOf(source))
+            lines.push_back(fmt::format("{} lies beside the shards, and can be merged by itself.", model->string()));
+        failInLines(std::move(lines));
+    }
+}
+
+} // namespace
+
+Target proposeReshape(const Layout& source, const ReshapeRequest& request) {
+    const Format& format = shardedWriterOf(request.format.empty() ? source.format : lowerCase(request.format));
+    checkOptions(request, format);
+    checkGivenHyperparameters(source, request);
+    return propose(format, source, request, {});
+}
+
+Target proposeMerge(const Layout& source, const MergeRequest& request) {
+    requirePositive("--max-shard-size", request.maxShardSize);
+    return propose(consolidatedWriterOf(request.destination), source, {}, request);
+}
+
+std::shared_ptr<const Plan> planConversion(const Conversion& conversion, std::shared_ptr<const Layout> source) {
+    const bool allowsDropping = conversion.write().allowLoss;
+    if (conversion.merge && allowsDropping && !source->whole())
+        if (std::shared_ptr<const Layout> weights = deepspeed::intactWeightsOf(*source))
+            source = std::move(weights);
+    const auto isHarmless = [&](const Finding& finding) {
+        if (finding.severity != Severity::Error ||
+            (conversion.merge && !conversion.merge->optimizer && sparesWeights(*source, finding)))
+            return true;
+        return allowsDropping &&
+               (finding.code == finding::missingOptimizer || finding.code == finding::unfinishedSave ||
+                finding.code == finding::missingResumeState);
+    };
+    if (!std::ranges::all_of(source->findings, isHarmless))
+        refuseDamaged(*source);
+    return std::make_shared<const Plan>(source, conversion.merge ? proposeMerge(*source, *conversion.merge)
+                                                                 : proposeReshape(*source, *conversion.reshape));
+}
+
+std::vector<WritableFormat> writableFormats() {
+    std::vector<WritableFormat> writable;
+    for (const Format& format : formats())
+        if (!format.options.empty())
+            writable.push_back(
+                {std::string(format.name), std::string(format.title), {format.options.begin(), format.options.end()}});
+    std::ranges::sort(writable, {}, &WritableFormat::title);
+    return writable;
+}
+
+} // namespace shardscope

@@ -1,0 +1,20 @@
+#pragma once
+
+// From a request to a plan. Nothing here reads a tensor's values or writes a file.
+
+#include "engine/conversion/plan.h"
+#include "engine/messages/checkpoint.h"
+
+namespace shardscope {
+
+/// These ask the format's writer for a target, and account for all of the source. A layout that cannot hold the source
+/// is refused with the reason.
+Target proposeReshape(const Layout& source, const ReshapeRequest& request);
+Target proposeMerge(const Layout& source, const MergeRequest& request);
+
+/// Refuses a damaged source, unless the conversion needs nothing of what is damaged.
+std::shared_ptr<const Plan> planConversion(const Conversion& conversion, std::shared_ptr<const Layout> source);
+
+std::vector<WritableFormat> writableFormats();
+
+} // namespace shardscope
