@@ -1,5 +1,6 @@
 #include "engine/containers/safetensors_file.h"
 
+#include "engine/support/fields.h"
 #include "engine/support/text.h"
 
 #include <unordered_set>

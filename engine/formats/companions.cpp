@@ -139,14 +139,4 @@ bool isModelCopy(const Layout& layout, const Companion& companion) {
            (companion.name.starts_with("adapter_model.") && std::ranges::any_of(layout.tensors, isOfPeft));
 }
 
-bool namesOneRank(const std::string& name) {
-    return withoutRank(name) != name;
-}
-
-std::string withoutRank(std::string name) {
-    static const RE2 number(R"((?i)((?:^|[^a-z])rank[-_.]?|^consolidated\.)\d+)");
-    RE2::GlobalReplace(&name, number, R"(\1)");
-    return name;
-}
-
 } // namespace shardscope

@@ -16,9 +16,4 @@ void carryCompanions(TargetBuilder& builder);
 /// Whether a file of this name in a trainer's or model's folder holds the checkpoint's weights once more.
 bool isModelCopy(const Layout& layout, const Companion& companion);
 
-/// Whether the name says that it is one rank's file among several, as in "model_rank_3.pt".
-bool namesOneRank(const std::string& name);
-/// What such a name has in common with those of the other ranks' files.
-std::string withoutRank(std::string name);
-
 } // namespace shardscope

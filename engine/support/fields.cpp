@@ -44,7 +44,7 @@ void readFields(const Json& json, const std::vector<std::string>& names, std::in
             if (const Json* member = json.find(*name))
                 field.read(*member, field.member);
         } catch (const Error& error) {
-            refuse("{}: {}", *name, error.what());
+            throw Error(error.kind(), fmt::format("{}: {}", *name, error.what()));
         }
         ++name;
     }

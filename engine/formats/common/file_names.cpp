@@ -2,6 +2,8 @@
 
 #include "engine/support/text.h"
 
+#include <re2/re2.h>
+
 #include <algorithm>
 
 namespace shardscope {
@@ -51,6 +53,16 @@ std::optional<std::vector<int>> matchNumbers(std::string_view name, std::string_
         name.remove_prefix(digits);
     }
     return name == pattern ? std::optional(std::move(numbers)) : std::nullopt;
+}
+
+bool namesOneRank(const std::string& name) {
+    return withoutRank(name) != name;
+}
+
+std::string withoutRank(std::string name) {
+    static const RE2 number(R"((?i)((?:^|[^a-z])rank[-_.]?|^consolidated\.)\d+)");
+    RE2::GlobalReplace(&name, number, R"(\1)");
+    return name;
 }
 
 } // namespace shardscope

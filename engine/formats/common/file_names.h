@@ -39,6 +39,11 @@ bool isPlainName(std::string_view name);
 /// Gives what the names of a series, such as layers or steps, have in common.
 std::string withoutDigits(std::string name);
 
+/// Tells whether the name is that of one rank's file among several, as in "model_rank_3.pt".
+bool namesOneRank(const std::string& name);
+/// Gives what such a name has in common with those of the other ranks' files.
+std::string withoutRank(std::string name);
+
 /// Gives the numbers that stand for the braces in a pattern such as "layer_{}-model_{}.pt", if the name fits it.
 std::optional<std::vector<int>> matchNumbers(std::string_view name, std::string_view pattern);
 

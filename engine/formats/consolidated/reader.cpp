@@ -1,7 +1,6 @@
 #include "engine/containers/safetensors_file.h"
 #include "engine/formats/common/own_metadata.h"
 #include "engine/formats/common/state_dict.h"
-#include "engine/formats/companions.h"
 #include "engine/formats/consolidated/consolidated.h"
 #include "engine/formats/consolidated/ungathered.h"
 #include "engine/support/text.h"

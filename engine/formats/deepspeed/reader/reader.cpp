@@ -1,4 +1,3 @@
-#include "engine/formats/consolidated/consolidated.h"
 #include "engine/formats/deepspeed/loss_scaler.h"
 #include "engine/formats/deepspeed/reader/reading.h"
 #include "engine/support/text.h"
@@ -402,8 +401,8 @@ bool recognises(const Listing& listing) {
     const Inventory inventory(listing);
     const bool isOtherFile =
         !listing.chosen.empty() && std::ranges::find(inventory.names, listing.chosen) == inventory.names.end();
-    const bool isOwnCheckpoint = listing.chosen.starts_with("shardscope_rank_") ||
-                                 (isOtherFile && consolidated::isCheckpointFileName(listing.chosen));
+    const bool isOwnCheckpoint =
+        listing.chosen.starts_with("shardscope_rank_") || (isOtherFile && isCheckpointFileName(listing.chosen));
     return inventory.names.size() > inventory.sideFiles.size() && !isOwnCheckpoint;
 }
 
