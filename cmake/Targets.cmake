@@ -15,6 +15,8 @@ function(shardscope_configure_target target)
   # g++ 12 reports impossible overlaps inside std::string's operator+ (GCC bug 105329), and takes the anonymous
   # namespace of a source in a unity build for that of a header.
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict -Wno-subobject-linkage>)
+  # Collecting its own garbage costs g++ a fifth of its time, so it may take 1 GiB before it starts.
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:--param=ggc-min-heapsize=1048576>)
 endfunction()
 
 # Adds all sources in and below the folders. Those of one folder are compiled together, because most of a compiler's

@@ -32,7 +32,7 @@ public:
         for (const auto& [name, path] : modelFilesOf(m_source))
             copy((m_source.trainer ? "" : m_amongShards) + name, path);
         // A model's folder also holds its weights for other frameworks, its licence and so on.
-        if (!m_source.trainer && formatNamed(m_source.format).isConsolidated())
+        if (!m_source.trainer && (m_source.companions.empty() || formatNamed(m_source.format).isConsolidated()))
             return;
         std::map<int, Location> randomStates;
         const bool keepsRanks = m_output.topology == m_source.topology;
