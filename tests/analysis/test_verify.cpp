@@ -214,7 +214,7 @@ private slots:
 
     void theDocumentedRestartScriptWorks() {
         const Scratch scratch;
-        const std::string page = readFile(fs::path(SHARDSCOPE_SOURCE_DIR) / "docs/recipes.md");
+        const std::string page = readFile(fs::path(SHARDSCOPE_SOURCE_DIR) / "docs/guides/check.md");
         const std::size_t start = page.find("#!/usr/bin/env bash");
         replaceFile(scratch / "restart.sh", page.substr(start, page.find("```", start) - start));
         const std::string path = programPath().parent_path().string() + ":" + std::getenv("PATH");
