@@ -1,10 +1,13 @@
 #include "app/cli/packaging_commands.h"
 #include "engine/support/text.h"
 
+#include <algorithm>
+#include <memory>
+
 namespace shardscope::cli {
 namespace {
 
-constexpr auto opening = R"(.TH SHARDSCOPE 1 "" "Shardscope {}" "User Commands"
+constexpr auto manPageOpening = R"(.TH SHARDSCOPE 1 "" "Shardscope {}" "User Commands"
 .SH NAME
 shardscope \- inspect, reshape and train sharded checkpoints
 .SH SYNOPSIS
@@ -24,7 +27,7 @@ Results go to standard output, and errors and progress to standard error.
 .SH COMMANDS
 )";
 
-constexpr auto closing = R"(.SH EXIT STATUS
+constexpr auto manPageClosing = R"(.SH EXIT STATUS
 .TP
 .B 0
 All is well.
@@ -60,6 +63,36 @@ The manual is installed with the program, as
 .IR share/doc/shardscope/README.md .
 )";
 
+constexpr auto markdownOpening = R"(# Commands
+
+This page lists every command with its arguments and options, as `shardscope COMMAND --help` does. The
+[guides](../README.md#manual) show how to use them, and the [glossary](glossary.md) explains the terms.
+The page is the output of `shardscope manual --markdown`, so do not edit it by hand.
+
+Without a command, `shardscope` opens the window. Results go to standard output, and errors and progress go to standard
+error. The exit status is 0 when all is well, 1 for a finding such as damage, a difference or a failed run, 2 for wrong
+usage or unreadable input, and 130 after an interruption.
+
+| Command | Purpose |
+|---|---|
+)";
+
+/// The command's name and its positional arguments.
+std::string usageOf(const Command& command) {
+    std::string usage = command.name;
+    for (const Option& option : command.options)
+        if (option.isPositional())
+            usage += " " + option.name + (option.repeats() ? "..." : "");
+    return usage;
+}
+
+/// What stands for the option's value. It is empty if there is nothing to show.
+std::string placeholderOf(const Option& option) {
+    if (!option.placeholder.empty() || option.isPositional() || option.isFlag())
+        return option.placeholder;
+    return option.repeats() || std::holds_alternative<std::string*>(option.value) ? "TEXT" : "N";
+}
+
 std::string roff(std::string_view text) {
     std::string escaped = "\\&";
     for (const char c : text)
@@ -67,30 +100,61 @@ std::string roff(std::string_view text) {
     return escaped;
 }
 
-std::string sectionOf(const Command& command) {
-    std::string usage = command.name;
-    std::string entries;
-    for (const Option& option : command.options) {
-        std::string value = option.placeholder;
-        if (option.isPositional())
-            usage += " " + option.name + (option.repeats() ? "..." : "");
-        else if (value.empty() && !option.isFlag())
-            value = option.repeats() || std::holds_alternative<std::string*>(option.value) ? "TEXT" : "N";
-        entries += fmt::format(".TP\n\\fB{}\\fR{}\n{}.\n", roff(option.bareName()),
-                               value.empty() ? "" : " \\fI" + roff(value) + "\\fR", roff(option.help));
+void printManPage(const std::vector<Command>& commands) {
+    fmt::print(manPageOpening, programVersion());
+    for (const Command& command : commands) {
+        fmt::print(".SS {}\n{}.\n", roff(usageOf(command)), roff(command.summary));
+        for (const Option& option : command.options) {
+            const std::string value = placeholderOf(option);
+            fmt::print(".TP\n\\fB{}\\fR{}\n{}.\n", roff(option.bareName()),
+                       value.empty() ? "" : " \\fI" + roff(value) + "\\fR", roff(option.help));
+        }
     }
-    return fmt::format(".SS {}\n{}.\n{}", roff(usage), roff(command.summary), entries);
+    fmt::print(manPageClosing);
+}
+
+std::string withBackslashes(std::string_view text, std::string_view special) {
+    std::string escaped;
+    for (const char c : text) {
+        if (special.find(c) != special.npos)
+            escaped += '\\';
+        escaped += c;
+    }
+    return escaped;
+}
+
+std::string markdown(std::string_view text) {
+    return withBackslashes(text, "\\|*<[`");
+}
+
+void printMarkdown(const std::vector<Command>& commands) {
+    fmt::print(markdownOpening);
+    for (const Command& command : commands)
+        fmt::print("| [`{0}`](#{0}) | {1} |\n", command.name, markdown(command.summary));
+    for (const Command& command : commands) {
+        fmt::print("\n## {}\n\n{}.\n\n```\nshardscope {}{}\n```\n", command.name, markdown(command.summary),
+                   usageOf(command), std::ranges::all_of(command.options, &Option::isPositional) ? "" : " [OPTIONS]");
+        if (!command.options.empty())
+            fmt::print("\n| Argument | Meaning |\n|---|---|\n");
+        for (const Option& option : command.options) {
+            // A bar ends a table's cell even inside a code span, where nothing else is special.
+            const std::string value = withBackslashes(placeholderOf(option), "|");
+            fmt::print("| `{}{}` | {} |\n", option.bareName(), value.empty() ? "" : " " + value, markdown(option.help));
+        }
+    }
 }
 
 } // namespace
 
 Command manualCommand(const std::vector<Command>& commands) {
-    return {"manual", "", {}, [&commands] {
-                fmt::print(opening, programVersion());
-                for (const Command& command : commands)
-                    if (!command.summary.empty())
-                        fmt::print("{}", sectionOf(command));
-                fmt::print(closing);
+    const auto asMarkdown = std::make_shared<bool>();
+    return {"manual",
+            "",
+            {{"--markdown", asMarkdown.get(), "Print docs/commands.md instead of the man page"}},
+            [asMarkdown, &commands] {
+                std::vector<Command> listed = commands;
+                std::erase_if(listed, [](const Command& command) { return command.summary.empty(); });
+                *asMarkdown ? printMarkdown(listed) : printManPage(listed);
                 return 0;
             }};
 }
