@@ -1,7 +1,7 @@
 # Qt's per-folder QT_TESTCASE_* definitions would keep the tests from sharing one precompiled header.
 set_target_properties(Qt6::Test PROPERTIES INTERFACE_COMPILE_DEFINITIONS QT_TESTLIB_LIB)
 
-shardscope_library(shardscope_testing FOLDERS fixtures PUBLIC shardscope_service Qt6::Test)
+shardscope_library(shardscope_testing FOLDERS fixtures PUBLIC shardscope_fuzz_targets shardscope_service Qt6::Test)
 target_compile_definitions(shardscope_testing
   PUBLIC SHARDSCOPE_SOURCE_DIR="${PROJECT_SOURCE_DIR}" SHARDSCOPE_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 shardscope_precompile(shardscope_testing PRIVATE <QTest> <deque> <filesystem> <functional> <map> <random> <set>
@@ -60,7 +60,7 @@ shardscope_tests(containers/test_containers.cpp layout/test_read_ahead.cpp conve
 shardscope_tests(analysis/test_bad_input.cpp analysis/test_doctor.cpp analysis/test_non_finite.cpp
   analysis/test_statistics.cpp analysis/test_verify.cpp conversion/test_distributed_write.cpp conversion/test_faults.cpp
   conversion/test_replacement.cpp formats/test_folders.cpp formats/test_formats.cpp service/test_serve.cpp
-  LIBRARIES shardscope_fuzz_targets PkgConfig::Highway PROGRAMS shardscope LABELS checkpoint)
+  LIBRARIES PkgConfig::Highway PROGRAMS shardscope LABELS checkpoint)
 shardscope_tests(runs/test_run_config.cpp runs/test_run_inputs.cpp runs/test_run_watch.cpp PROGRAMS shardscope)
 shardscope_interop_tests(autotp diff doctor foreign_files frozen_parameters ledger muon parallel_experts
   parameter_order pretrained reshape split_rules tied_layers torch_formats trainer)

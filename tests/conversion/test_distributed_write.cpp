@@ -25,7 +25,7 @@ Outcome convert(const fs::path& source, const fs::path& destination, std::string
 
 } // namespace
 
-class TestShares : public QObject {
+class TestDistributedWrite : public QObject {
     Q_OBJECT
 
     Scratch m_inputs;
@@ -188,5 +188,5 @@ private slots:
     }
 };
 
-QTEST_GUILESS_MAIN(TestShares)
-#include "test_shares.moc"
+QTEST_GUILESS_MAIN(TestDistributedWrite)
+#include "test_distributed_write.moc"
