@@ -103,16 +103,18 @@ def peer_universal(options, source, ours):
 def conversions(options):
     table = new_table("Converting, with --no-sync and a warm cache", "`cp` of the output")
     merged, reshaped = options.work / "merged.safetensors", options.work / "reshaped"
+    peers = {}
     for name, other_stage in (("zero2", "3"), ("zero3", "2")):
         source = checkpoint(options, name)
         samples = time_conversion(options, source, ["merge"], merged)
         peer = None if options.no_peers else peer_merge(options, source, merged)
         report(table, f"{name}: `merge`", *samples, peer, 1.25, True)
-        peer = None
+        peers[name, "merge"], peer = peer, None
         for flags in (["--format", "universal", "--allow-loss"], ["--dp", "6"], ["--zero-stage", other_stage]):
             samples = time_conversion(options, source, ["reshape", *flags], reshaped)
             peer = peer or (None if options.no_peers else peer_universal(options, source, reshaped))
             report(table, f"{name}: `reshape {' '.join(flags[:2])}`", *samples, peer, 1.25, True)
+        peers[name, "reshape"] = peer
     source, joined = checkpoint(options, "3d"), options.work / "joined"
     peer = None
     for title, before, flags, after in (
@@ -130,7 +132,8 @@ def conversions(options):
     for command, output in ((["merge"], merged), (["reshape", "--dp", "6"], reshaped)):
         for synced, label in ((True, "synced"), (False, "cold, `--no-sync`")):
             samples = time_conversion(options, source, command, output, synced, cold=not synced)
-            report(table, f"zero2: `{' '.join(command)}`, {label}", *samples, None, None)
+            peer = peers["zero2", command[0]] if synced else None
+            report(table, f"zero2: `{' '.join(command)}`, {label}", *samples, peer, None)
         measure.remove(output)
 
 
