@@ -2,6 +2,7 @@
 
 #include "engine/messages/jobs.h"
 #include "views/common/place_fields.h"
+#include "views/common/workspace.h"
 
 class QCheckBox;
 class QComboBox;
