@@ -106,7 +106,8 @@ std::vector<Option> ValueOptions::after(std::vector<Option> options) {
     options.insert(
         options.end(),
         {{"--tensor", &tensors,
-          "Print this tensor's values; with --stats, a name or a pattern such as '*.h.0.*', and may be repeated", "NAME"},
+          "Print this tensor's values; with --stats, a name or a pattern such as '*.h.0.*', and may be repeated",
+          "NAME"},
          {"--slice", &slice, "Which of its values, as in Python: '3, 0:8' or ':'; without it, a corner", "SLICE"},
          {"--role", &roles,
           "weight, master, exp_avg, exp_avg_sq or another stored role, or the derived update or master_minus_weight",

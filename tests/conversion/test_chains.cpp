@@ -1,8 +1,10 @@
 // Random models through random chains of layouts. SHARDSCOPE_SEEDS=N tries more of them.
 
 #include "engine/conversion/execute.h"
+#include "engine/conversion/planning.h"
 #include "engine/formats/open.h"
 #include "engine/layout/tensor_reader.h"
+#include "engine/storage/memory_store.h"
 #include "tests/fixtures/testing.h"
 
 #include <deque>
@@ -241,6 +243,4 @@ private slots:
 };
 
 QTEST_APPLESS_MAIN(TestChains)
-#include "engine/conversion/planning.h"
-#include "engine/storage/memory_store.h"
 #include "test_chains.moc"

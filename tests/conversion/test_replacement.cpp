@@ -1,5 +1,6 @@
 // What --force replaces and spares, and what writers do who meet at one destination.
 
+#include "engine/conversion/destination.h"
 #include "engine/formats/open.h"
 #include "engine/service/checkpoint_operations.h"
 #include "engine/storage/staging.h"
@@ -260,5 +261,4 @@ private slots:
 };
 
 QTEST_GUILESS_MAIN(TestReplacement)
-#include "engine/conversion/destination.h"
 #include "test_replacement.moc"

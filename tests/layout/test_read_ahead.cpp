@@ -87,7 +87,7 @@ private slots:
             archive += zip::localHeader(entries.back(), 0) + fmt::format("{:<{}}", index, bytes);
         }
         replaceFile(m_scratch / "archive", archive);
-        const FileHandle file = FileHandle::openToRead(m_scratch / "archive");
+        const std::unique_ptr<Input> file = Location(m_scratch / "archive").open();
         const auto areFound = [&] {
             const auto holdsItsNumber = [&](const zip::Entry& entry, const zip::EntryStart& start) {
                 const std::string number = fmt::format("{:<4}", entry.name.substr(entry.name.rfind('/') + 1));

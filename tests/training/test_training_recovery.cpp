@@ -19,7 +19,7 @@ void plantNan(const fs::path& checkpoint, std::string_view name, std::string_vie
     const Content& content = *layout.find(name)->find(role);
     content.replicas.front().front().placement.forEachPiece([&](const Piece& piece) {
         const float value = NAN;
-        FileHandle::openToWrite(layout.files[piece.address.file].path)
+        FileHandle::openToWrite(layout.files[piece.address.file].location.localPath())
             .writeAt(layout.byteOffsetOf(piece.address, content.dtype), std::as_bytes(std::span(&value, 1)));
     });
 }
