@@ -16,7 +16,7 @@ public:
     explicit ByteSource(const Input& file) : ByteSource(file, 0, file.stamp().size) {}
     ByteSource(const Input& file, Index base, Index size) : m_file(&file), m_base(base), m_size(size) {}
 
-    /// Where the range starts in its file.
+    /// Returns where the range starts in its file.
     Index base() const { return m_base; }
     Index size() const { return m_size; }
     Location location() const { return m_file ? m_file->location() : Location(); }
@@ -29,7 +29,7 @@ public:
         check(offset, bytes);
         return m_file ? ByteSource(*m_file, m_base + offset, bytes) : ByteSource(m_memory.substr(offset, bytes));
     }
-    /// As many of the bytes as there are.
+    /// Returns fewer bytes if the range ends first.
     std::string readUpTo(Index offset, Index bytes) const { return read(offset, std::min(bytes, m_size - offset)); }
 
 private:

@@ -25,7 +25,7 @@ struct PickleHooks {
 /// limited depth whose repeated references, all expanded, are at most a fixed multiple of the pickle's size.
 Value parsePickle(std::string_view& bytes, const PickleHooks& hooks = {});
 
-/// Protocol 2. `keyOf` names each storage, once.
+/// Writes protocol 2. `keyOf` is called once for each storage, to name it.
 std::string writePickle(const Value& root,
                         const std::function<std::string(const std::shared_ptr<Storage>&)>& keyOf = {});
 

@@ -2,7 +2,7 @@
 
 namespace shardscope::py {
 
-/// As Python's pickletools names them.
+/// The opcodes have the names of Python's pickletools.
 // clang-format off
 enum class Op : unsigned char {
     Mark = '(', Stop = '.', Pop = '0', PopMark = '1', Dup = '2', Proto = 0x80, Frame = 0x95,

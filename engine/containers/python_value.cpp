@@ -10,7 +10,7 @@ namespace {
 
 const Value none;
 
-/// Where an object keeps its attributes. Classes with __slots__ give a pair of dicts.
+/// Finds an object's attributes. Classes with __slots__ give a pair of dicts.
 const Value& attributesOf(const Node& node) {
     if (node.kind != Kind::Object || !node.call->state)
         return none;
@@ -166,15 +166,15 @@ bool Value::truth() const {
 }
 
 Index Value::integer() const {
-    if (const auto* whole = std::get_if<Index>(&m_value))
-        return *whole;
+    if (const auto* stored = std::get_if<Index>(&m_value))
+        return *stored;
     if (kind() == Kind::Object && node()->call->arguments.isSequence()) {
         const List& arguments = node()->call->arguments.elements();
         if (arguments.size() == 1 && arguments.front().kind() == Kind::Int)
             return arguments.front().integer();
     }
     if (node() || isNone() || std::trunc(number()) != number() || std::abs(number()) >= 0x1p63)
-        mismatch("a whole number");
+        mismatch("an integer");
     return static_cast<Index>(number());
 }
 

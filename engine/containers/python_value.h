@@ -1,6 +1,6 @@
 #pragma once
 
-// What a pickle holds, as inert data. Nothing here is ever called or imported.
+// A pickle's content is inert data. Nothing here is ever called or imported.
 
 #include "engine/shapes/dtype.h"
 #include "engine/shapes/region.h"
@@ -23,13 +23,13 @@ using Items = std::vector<std::pair<Value, Value>>;
 enum class Kind : std::uint8_t {
     None, Bool, Int, Float,
     BigInt,        ///< `text` holds the little-endian bytes.
-    String, Bytes, ///< `text`.
-    Tuple, List,   ///< `elements`.
-    Dict,          ///< `items`.
+    String, Bytes, ///< `text` holds the content.
+    Tuple, List,   ///< `elements` holds the content.
+    Dict,          ///< `items` holds the content.
     Global,        ///< `text` is "module\nname".
-    Object,        ///< `callable` applied to `arguments`, then `elements` appended, `items` set and `state` built.
-    Storage,       ///< `tensor->storage`.
-    Tensor,        ///< `tensor`, and the Object that rebuilds it.
+    Object,        ///< `callable` is applied to `arguments`, and then gets `elements`, `items` and `state`.
+    Storage,       ///< `tensor->storage` holds the content.
+    Tensor,        ///< `tensor` is the view, and the node is also the Object that rebuilds it.
     BackReference, ///< Closes a cycle. It is opaque to readers, and `target` does not keep its node alive.
 };
 // clang-format on
@@ -51,36 +51,36 @@ public:
     bool isNumber() const { return kind() == Kind::Int || kind() == Kind::Float; }
     bool isString() const { return kind() == Kind::String; }
     bool isTensor() const { return kind() == Kind::Tensor; }
-    /// A dict, OrderedDict or defaultdict.
+    /// A mapping is a dict, an OrderedDict or a defaultdict.
     bool isMapping() const;
     bool isSequence() const { return kind() == Kind::List || kind() == Kind::Tuple; }
 
-    /// Python's truth value, for None, numbers, strings and containers.
+    /// Returns Python's truth value for None, numbers, strings and containers.
     bool truth() const;
-    /// Also takes a bool, a whole float and an int enum.
+    /// Also accepts a bool, a float without a fraction and an int enum.
     Index integer() const;
     double number() const;
     const std::string& string() const;
-    /// Of a list, a tuple or a torch.Size.
+    /// Accepts a list, a tuple or a torch.Size.
     const List& elements() const;
     const Items& items() const;
     const TensorView& tensor() const;
     Shape shape() const;
-    /// "module.name" of a Global, or of an Object's class; otherwise empty.
+    /// Returns "module.name" of a Global or of an Object's class, and nothing for other kinds.
     std::string className() const;
 
-    /// A mapping's entry or an object's attribute; nullptr if there is none.
+    /// Returns a mapping's entry or an object's attribute, or null if there is none.
     const Value* find(std::string_view key) const;
-    /// As find(), but None if there is none.
+    /// Returns None for an absent key.
     const Value& operator[](std::string_view key) const;
-    /// As find(), but an absent key is an error.
+    /// Throws for an absent key.
     const Value& at(std::string_view key) const;
-    /// A shallow copy of this mapping or object with one entry or attribute replaced or appended.
+    /// Returns a shallow copy of this mapping or object, with one entry or attribute replaced or appended.
     Value with(std::string_view key, Value value) const;
-    /// A shallow copy of this mapping without the keys.
+    /// Returns a shallow copy of this mapping without the keys.
     Value without(const std::vector<std::string_view>& keys) const;
 
-    /// Null for None, bools and numbers.
+    /// None, bools and numbers have no node.
     Node* node() const;
 
 private:
@@ -92,12 +92,12 @@ private:
 /// The bytes behind tensors: a record of a torch.save file, or a small literal.
 struct Storage {
     std::string key;
-    /// U8 for an untyped storage.
+    /// An untyped storage counts as U8.
     DType dtype = DType::U8;
     Index bytes = 0;
-    /// Index into File::records; -1 until the storage has a place in a file.
+    /// This indexes File::records, and is -1 until the storage has a place in a file.
     std::int32_t record = -1;
-    /// Where the bytes can be read: a file and an offset, or else `literal`.
+    /// The bytes are in this file at `offset`, or else in `literal`.
     std::shared_ptr<const Location> file;
     Index offset = 0;
     std::optional<std::uint32_t> crc;
@@ -107,7 +107,7 @@ struct Storage {
 struct TensorView {
     std::shared_ptr<Storage> storage;
     DType dtype = DType::F32;
-    /// In elements, as are the strides.
+    /// The offset and the strides count elements.
     Index offset = 0;
     Shape shape;
     Shape strides;
@@ -115,13 +115,13 @@ struct TensorView {
 };
 
 struct Node {
-    /// What only objects, tensors and back references need.
+    /// The fields that only objects, tensors and back references need.
     struct Call {
         Value callable;
         Value arguments;
-        /// Of NEWOBJ_EX.
+        /// Only NEWOBJ_EX has keywords.
         Value keywords;
-        /// Made by `cls.__new__` rather than by calling `callable`.
+        /// A new object is made by `cls.__new__` rather than by calling `callable`.
         bool isNew = false;
         std::optional<Value> state;
         std::optional<TensorView> tensor;
@@ -129,7 +129,7 @@ struct Node {
     };
 
     Kind kind = Kind::None;
-    /// The parser's measures of the tree below, with repeated references counted each time; 0 until measured.
+    /// The parser measures the tree below, and counts repeated references each time. Both are 0 until then.
     std::int16_t depth = 0;
     Index weight = 0;
     std::string text;
@@ -145,23 +145,23 @@ Value makeDict(Items items = {});
 Value makeOrderedDict(Items items);
 Value makeSet(List elements);
 Value makeGlobal(std::string_view module, std::string_view name);
-/// `callable(*arguments)`.
+/// Makes the object that `callable(*arguments)` would give.
 Value makeCall(Value callable, List arguments);
-/// An instance of a plain class; `state` is usually the dict of its attributes, and None gives it none.
+/// Makes an instance of a plain class. `state` is usually the dict of its attributes, and None gives it none.
 Value makeInstance(std::string_view module, std::string_view name, Value state);
 Value makeSize(const Shape& shape);
-/// A contiguous view of `storage`.
+/// Makes a contiguous view of `storage`.
 Value makeTensor(std::shared_ptr<Storage> storage, DType dtype, const Shape& shape, Index offset = 0);
-/// A tensor that carries its bytes with it.
+/// Makes a tensor that carries its bytes with it.
 Value makeLiteralTensor(DType dtype, const Shape& shape, std::string bytes);
 /// Objects become dicts and arrays lists.
 Value fromJson(const Json& json);
 
-/// A number, or the value of a tensor with one element, which is read from its file.
+/// Returns a number, or reads the value of a tensor with one element from its file.
 std::optional<double> scalarOf(const Value& value);
-/// The bytes of a small storage.
+/// Reads all bytes of a small storage.
 std::string contentOf(const Storage& storage);
-/// For people and scripts: objects show their class, tensors their type and shape. Cut after `budget` values.
+/// Objects show their class, and tensors their type and shape. The description is cut after `budget` values.
 Json describe(const Value& value, Index budget = 20'000);
 
 } // namespace shardscope::py

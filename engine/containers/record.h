@@ -11,8 +11,8 @@ struct Record {
     Index offset = 0;
     Index bytes = 0;
     std::optional<std::uint32_t> crc;
-    /// What the bytes that belong to no tensor are. Header records are checksummed parts of the container.
-    /// A duplicate repeats values that the layout takes from another record.
+    /// This explains bytes that belong to no tensor. Header records are checksummed parts of the container. A duplicate
+    /// repeats values that the layout takes from another record.
     enum class Slack : std::uint8_t { Unused, Padding, Header, Duplicate } slack = Slack::Unused;
 };
 

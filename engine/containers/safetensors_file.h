@@ -17,7 +17,7 @@ struct SafetensorsEntry {
 using Metadata = std::vector<std::pair<std::string, std::string>>;
 
 struct SafetensorsFile {
-    /// In the order of their data. Entry i is record i.
+    /// The entries are in the order of their data, and entry i is record i.
     std::vector<SafetensorsEntry> entries;
     std::vector<Record> records;
     Metadata metadata;
@@ -26,7 +26,7 @@ struct SafetensorsFile {
 bool startsSafetensors(std::string_view firstBytes);
 /// Reads the header, and checks that its entries tile the data. Errors leave naming the file to the caller.
 SafetensorsFile readSafetensors(const ByteSource& source);
-/// The length and header of a file whose data holds the entries in this order, padded to a multiple of 64 bytes.
+/// Returns the length and the header for data in this order, padded to a multiple of 64 bytes.
 std::string safetensorsHeader(const std::vector<SafetensorsEntry>& entries, const Metadata& metadata);
 
 } // namespace shardscope

@@ -70,7 +70,7 @@ private:
                    bytesOf(view.dtype, end), view.storage->bytes);
     }
 
-    /// Nothing for tensors that are not plain views, such as sparse, quantized and lazily negated ones.
+    /// Returns nothing for tensors that are not plain views, such as sparse, quantized and lazily negated ones.
     static std::optional<py::TensorView> viewOf(const py::Value& function, const py::List& arguments) {
         if (function.kind() != py::Kind::Global || !function.node()->text.starts_with("torch") || arguments.empty())
             return std::nullopt;
@@ -157,7 +157,7 @@ private:
         std::optional<std::string> content;
     };
 
-    /// Without the archive's folder.
+    /// Strips the archive's folder.
     static std::string nameOf(const zip::Entry& entry) { return entry.name.substr(entry.name.find('/') + 1); }
 
     void add(const zip::Entry& entry, zip::EntryStart start) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Reading what torch.save wrote, in the zip form or the older one.
+// This reads what torch.save wrote, in the zip form or the older one.
 
 #include "engine/containers/byte_source.h"
 #include "engine/containers/python_value.h"
@@ -12,7 +12,7 @@ namespace shardscope {
 
 struct TorchFile {
     py::Value root;
-    /// With offsets in the file. Storages index these; empty ones have no record.
+    /// Storages index these records, whose offsets are in the file. An empty storage has none.
     std::vector<Record> records;
 };
 
@@ -21,7 +21,7 @@ struct TorchFile {
 struct PickleCache {
     struct Entry {
         std::string pickle;
-        /// The archive's entries and sizes.
+        /// This lists the archive's entries and their sizes.
         std::string contents;
         py::Value root;
     };

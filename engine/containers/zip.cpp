@@ -62,7 +62,7 @@ void readZip64(std::string_view extra, std::initializer_list<Index*> fields) {
     }
 }
 
-/// Far enough for the local header, and for a tiny entry's bytes unless the header is unusually long.
+/// Reaches past the local header, and past a tiny entry's bytes unless the header is unusually long.
 Index headerEndOf(const Entry& entry) {
     constexpr Index usualExtraBytes = 128;
     return entry.headerOffset + localBytes + std::ssize(entry.name) + usualExtraBytes + tinyEntryBytes;
@@ -101,7 +101,7 @@ U32 narrow(Index value) {
     return static_cast<U32>(std::min(value, overflowed));
 }
 
-/// The fields from "version needed" to "extra length", which both kinds of header have.
+/// Appends the fields from "version needed" to "extra length", which both kinds of header have.
 void appendCommonFields(std::string& header, const Entry& entry, std::size_t extraBytes) {
     constexpr U16 firstOfJanuary1980 = 0x21;
     for (const U16 field : {U16{45}, utf8Names, U16{0}, U16{0}, firstOfJanuary1980})

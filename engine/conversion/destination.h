@@ -1,7 +1,5 @@
 #pragma once
 
-// Where an output may go, and what it replaces there.
-
 #include "engine/layout/layout.h"
 #include "engine/storage/store.h"
 

@@ -7,7 +7,7 @@
 namespace shardscope {
 namespace {
 
-/// A network file system loses writes of two machines to one page, and no page is larger than this.
+/// A network file system corrupts a page that two machines write, and no page is larger than this.
 constexpr Index pageBytes = 64 << 10;
 
 /// Even an empty file takes a page, which gives it an owner.
@@ -31,7 +31,7 @@ Index firstPageOf(int index, int count, Index pages) {
 std::uint32_t fingerprintOf(const Plan& plan) {
     std::uint32_t crc = 0;
     const auto add = [&crc](std::string_view text) { crc = crc32Of(std::as_bytes(std::span(text)), crc); };
-    // Not the inode, which differs between the clients of some file systems.
+    // The inode is left out, because it differs between the clients of some file systems.
     for (const Layout* layout : {&plan.source(), &plan.target().layout}) {
         for (const File& file : layout->files) {
             add(fmt::format("{} {} {};", file.name, file.stamp.size, file.stamp.modifiedNs / 1'000'000'000));
@@ -71,16 +71,16 @@ void createSharedFiles(const Plan& plan, int count, const Location& output) {
     }
 }
 
-void joinReceipts(const Plan& plan, const std::vector<Receipt>& receipts, const Location& output, bool sync,
-                  Task& task) {
+void joinResults(const Plan& plan, const std::vector<WriteResult>& results, const Location& output, bool sync,
+                 Task& task) {
     ChecksumAudit audit;
     std::map<FileId, std::vector<PartialCrc>> crcsByFile;
     Index bytes = 0;
-    for (const Receipt& receipt : receipts) {
-        bytes += receipt.bytes;
-        for (const ChecksumAudit::Reading& reading : receipt.readings)
+    for (const WriteResult& result : results) {
+        bytes += result.bytes;
+        for (const ChecksumAudit::Reading& reading : result.readings)
             audit.adopt(reading);
-        for (const Receipt::CutFile& cut : receipt.cutFiles)
+        for (const WriteResult::CutFile& cut : result.cutFiles)
             std::ranges::copy(cut.crcs, std::back_inserter(crcsByFile[cut.file]));
     }
     if (bytes != plan.outputBytes())

@@ -1,23 +1,23 @@
 #pragma once
 
-// One plan, written by several processes on any machines that share its folders. Each writes an equal run of the
-// output's bytes. What only all of them know together, the CRCs of files and records that were cut, is joined last.
+// Several processes, on any machines that share the folders, write one plan. Each writes an equal run of the output's
+// bytes. The CRCs of files and records that were cut between them are joined last.
 
 #include "engine/conversion/execute.h"
 
 namespace shardscope {
 
-/// Equal for plans of the same source files and the same target, also on different machines.
+/// Plans with the same source files and the same target have the same fingerprint, also on different machines.
 std::uint32_t fingerprintOf(const Plan& plan);
 
-/// What process `index` of `count` writes. It may be nothing.
+/// Returns what process `index` of `count` writes, which may be nothing.
 std::vector<FileSpan> spansOfRank(const Plan& plan, int index, int count);
 
-/// Before any process starts: creates the files that several of them write.
+/// Creates the files that several processes write. Call it before any of them starts.
 void createSharedFiles(const Plan& plan, int count, const Location& output);
 
-/// Once all have succeeded, with their receipts in order: checks the source, and completes the files that were cut.
-void joinReceipts(const Plan& plan, const std::vector<Receipt>& receipts, const Location& output, bool sync,
-                  Task& task);
+/// Checks the source, and completes the files that were cut. It needs the results of all processes, in order.
+void joinResults(const Plan& plan, const std::vector<WriteResult>& results, const Location& output, bool sync,
+                 Task& task);
 
 } // namespace shardscope

@@ -40,7 +40,7 @@ public:
 
     ChunkQueue(const std::vector<FileSpan>& spans, Index chunkBytes) : m_spans(spans), m_chunkBytes(chunkBytes) {}
 
-    /// Null when all chunks have been handed out.
+    /// Returns null when all chunks have been handed out.
     std::shared_ptr<Work> take() {
         const std::scoped_lock lock(m_mutex);
         std::erase_if(m_running, [](const auto& work) { return work->next >= work->chunks; });
@@ -63,14 +63,14 @@ private:
     std::vector<std::shared_ptr<Work>> m_running;
 };
 
-/// The receipt lacks its readings, which are in `audit`.
-Receipt write(const Plan& plan, const std::vector<FileSpan>& spans, const Location& output, ChecksumAudit& audit,
-              const WriteOptions& options, Task& task) {
+/// The result lacks its readings, which are in `audit`.
+WriteResult write(const Plan& plan, const std::vector<FileSpan>& spans, const Location& output, ChecksumAudit& audit,
+                  const WriteOptions& options, Task& task) {
     const Budget budget = budgetOf(options);
-    Receipt receipt;
+    WriteResult result;
     for (const FileSpan& span : spans)
-        receipt.bytes += span.bytes.size();
-    task.begin("Writing", receipt.bytes);
+        result.bytes += span.bytes.size();
+    task.begin("Writing", result.bytes);
 
     SourceFiles sources(plan.source(), &audit);
     ChunkQueue queue(spans, budget.chunkBytes);
@@ -108,8 +108,8 @@ Receipt write(const Plan& plan, const std::vector<FileSpan>& spans, const Locati
         budget.workers);
     sources.checkUnchanged();
     for (const auto& work : cut)
-        receipt.cutFiles.push_back({work->span.file, work->writer->crcs()});
-    return receipt;
+        result.cutFiles.push_back({work->span.file, work->writer->crcs()});
+    return result;
 }
 
 } // namespace
@@ -134,17 +134,17 @@ void writeFiles(const Plan& plan, const std::vector<FileId>& files, const Locati
     audit.finish(plan.source(), task);
 }
 
-Receipt writeSpans(const Plan& plan, const std::vector<FileSpan>& spans, const Location& output,
-                   const WriteOptions& options, Task& task) {
-    // Small cells mean less to read beyond the spans' own inputs, and few cells a short receipt.
+WriteResult writeSpans(const Plan& plan, const std::vector<FileSpan>& spans, const Location& output,
+                       const WriteOptions& options, Task& task) {
+    // Small cells mean less to read beyond the spans' own inputs, and few cells keep the result short.
     constexpr Index mostCells = 1 << 18;
     Index sourceBytes = 0;
     for (const File& file : plan.source().files)
         sourceBytes += file.stamp.size;
     ChecksumAudit audit(std::max<Index>(1 << 20, sourceBytes / mostCells));
-    Receipt receipt = write(plan, spans, output, audit, options, task);
-    receipt.readings = audit.readings(plan.source(), task);
-    return receipt;
+    WriteResult result = write(plan, spans, output, audit, options, task);
+    result.readings = audit.readings(plan.source(), task);
+    return result;
 }
 
 void execute(const Plan& plan, const Location& destination, const WriteOptions& options, Task& task) {

@@ -7,13 +7,12 @@
 
 namespace shardscope {
 
-/// The buffer memory that a plan will use under these options.
+/// Returns the buffer memory that a plan will use under these options.
 Index bufferBytes(const WriteOptions& options);
 
 /// Writes beside `destination`, checks the source's CRCs and that it did not change, syncs, and renames last.
 void execute(const Plan& plan, const Location& destination, const WriteOptions& options, Task& task);
 
-/// This is the last step of execute().
 void commit(Output& output, const Plan& plan, const WriteOptions& options);
 
 /// Writes some of the target's files and publishes nothing: for ranks that each write their own.
@@ -21,7 +20,7 @@ void writeFiles(const Plan& plan, const std::vector<FileId>& files, const Locati
                 Task& task);
 
 /// What is left to check and to complete after some spans were written.
-struct Receipt {
+struct WriteResult {
     struct CutFile {
         FileId file = 0;
         std::vector<PartialCrc> crcs;
@@ -34,8 +33,8 @@ struct Receipt {
 };
 
 /// Each process of a distributed write calls this.
-Receipt writeSpans(const Plan& plan, const std::vector<FileSpan>& spans, const Location& output,
-                   const WriteOptions& options, Task& task);
+WriteResult writeSpans(const Plan& plan, const std::vector<FileSpan>& spans, const Location& output,
+                       const WriteOptions& options, Task& task);
 
 /// `output` is the target's folder, or its single file.
 Location locationIn(const Location& output, const Plan& plan, const File& file);

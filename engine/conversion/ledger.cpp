@@ -48,7 +48,7 @@ private:
             drop(purpose, fmt::format("{} {}: {}", counted(std::ssize(names), "tensor"), where, joinFirst(names, 3)));
     }
 
-    /// Those that the reader has made part of the layout.
+    /// Accounts for the tensors that the reader has made part of the layout.
     void accountForTensors() {
         std::unordered_map<std::string_view, const Tensor*> placed;
         for (const Tensor& tensor : m_builder.target.layout.tensors)
@@ -114,13 +114,13 @@ private:
                             joinFirst(dropped)));
     }
 
-    /// What the reader has seen, and could not place.
+    /// Accounts for what the reader has seen, but could not place.
     void accountForFindings() {
         for (const Finding& finding : m_source.findings) {
             // These are frozen or tied parameters, which are not asked for.
             if (finding.code == finding::unreadWeights && m_builder.merge.trainableOnly && finding.file.empty())
                 continue;
-            // The output records the same gap, so nothing more is lost.
+            // The output records the same gap, so nothing more is dropped.
             if (std::ranges::count(m_builder.target.layout.findings, finding.message, &Finding::message) > 0)
                 continue;
             if (finding.code == finding::unreadState)
@@ -133,7 +133,7 @@ private:
         }
     }
 
-    /// Tensors among the user's own keys, such as an average of the weights.
+    /// Accounts for tensors among the user's own keys, such as an average of the weights.
     void accountForOtherState() {
         std::vector<StoredTensor> dropped;
         for (const py::Value& state : {m_source.state.other, py::makeDict(m_source.state.moduleExtras)})
@@ -147,7 +147,7 @@ private:
 
     bool isSettled(const Location& path, Index offset) const { return m_settled.contains({path, offset}); }
 
-    /// For each file, which of its records hold part of a tensor of the layout.
+    /// Marks, for each file, the records that hold part of a tensor of the layout.
     std::vector<std::vector<bool>> recordsInLayout() const {
         std::vector<std::vector<bool>> used;
         for (const File& file : m_source.files)
@@ -168,7 +168,7 @@ private:
         return used;
     }
 
-    /// Whatever else the files store, which no reader has looked at.
+    /// Accounts for whatever else the files store, which no reader has looked at.
     void accountForRecords() {
         using Checksum = std::pair<Index, std::optional<std::uint32_t>>;
         const std::vector<std::vector<bool>> used = recordsInLayout();
@@ -269,7 +269,7 @@ private:
     const Layout& m_source;
     std::vector<std::string>& m_dropped;
     bool m_keepsOptimizer;
-    /// The paths and offsets of stored tensors that the output copies, or that are already named as dropped.
+    /// The output copies the stored tensors at these paths and offsets, or they are already named as dropped.
     std::set<std::pair<Location, Index>> m_settled;
 };
 

@@ -7,7 +7,7 @@
 namespace shardscope {
 namespace {
 
-/// The disk is started after this many bytes, rather than at the end. Smaller requests cost more than they gain.
+/// Writeback starts after this many bytes, rather than at the end. Smaller requests cost more than they gain.
 constexpr Index flushBytes = 16 << 20;
 
 std::unique_ptr<OutputStream> openShared(const Location& file, Index size) {
@@ -25,7 +25,7 @@ void produceFill(const Fill& fill, Range bytes, TensorReader& reader, std::byte*
         const Range range{first, first + bytes.size() * 8 / bits};
         return reader.read(values, *fill.slice, range, dtype, out);
     }
-    // Elements narrower than a byte go in groups of 8, which fill whole bytes.
+    // Elements narrower than a byte go in groups of 8, which end on a byte boundary.
     const Range groups{bytes.begin / bits, ceilDiv(bytes.end, bits)};
     std::vector<std::byte> packed(groups.size() * bits);
     const Range elements{fill.range.begin + groups.begin * 8, fill.range.begin + groups.end * 8};

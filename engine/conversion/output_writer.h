@@ -15,7 +15,7 @@ struct FileSpan {
     Range bytes;
 };
 
-/// Of consecutive bytes of an output record.
+/// The CRC of consecutive bytes of an output record.
 struct PartialCrc {
     std::int32_t record = 0;
     std::uint32_t crc = 0;
@@ -29,14 +29,14 @@ void writeChecksums(const Plan& plan, FileId file, OutputStream& stream, const s
 /// Writes a span as chunks, which any threads may take in any order.
 class OutputWriter {
 public:
-    /// `chunkBytes` is a multiple of 64. A whole file is created; one that others write too must exist.
+    /// `chunkBytes` is a multiple of 64. A file that this span covers is created; one that others write too must exist.
     OutputWriter(const Plan& plan, FileSpan span, const Location& path, Index chunkBytes, bool sync);
 
     static Index chunksOf(const FileSpan& span, Index chunkBytes);
-    /// Returns the bytes written. The last chunk to finish closes the file, and completes a whole one.
+    /// Returns the bytes written. The last chunk to finish closes the file, and completes it if the span covers it.
     Index writeChunk(Index chunk, TensorReader& reader, std::byte* buffer);
     bool writesEntireFile() const { return m_span.bytes.size() == m_file.stamp.size; }
-    /// Once all chunks are written.
+    /// The CRCs are valid once all chunks are written.
     const std::vector<PartialCrc>& crcs() const { return m_crcs; }
 
 private:
@@ -57,7 +57,7 @@ private:
     std::unique_ptr<OutputStream> m_stream;
     std::vector<Fill> m_fills;
     std::vector<Segment> m_segments;
-    /// The records that need a CRC, in file order.
+    /// These records need a CRC. They are in file order.
     std::vector<std::int32_t> m_checksummed;
 
     std::mutex m_mutex;

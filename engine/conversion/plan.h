@@ -8,13 +8,13 @@ namespace shardscope {
 /// Fills a run of one output record.
 struct Fill {
     std::int32_t record = 0;
-    /// In bytes, from the start of the record.
+    /// The offset counts bytes from the start of the record.
     Index offset = 0;
-    /// The source's values.
+    /// The values come from this tensor of the source.
     const Tensor* tensor = nullptr;
     const Content* content = nullptr;
     std::optional<std::size_t> replica;
-    /// These say which of them.
+    /// The slice and the range select the elements.
     const Slice* slice = nullptr;
     Range range;
     /// This is what is written: `content` itself, or its cast to the output's type.
@@ -31,7 +31,7 @@ struct Flow {
     SHARDSCOPE_FIELDS(sourceRank, targetRank, bytes)
 };
 
-/// How to make a target from a source. Pure: it touches no file, and lists its entries on demand.
+/// Says how to make a target from a source. It touches no file, and lists its entries on demand.
 class Plan {
 public:
     /// Refuses a target that wants values which the source does not have.
@@ -43,11 +43,11 @@ public:
     const Target& target() const { return m_target; }
     Index outputBytes() const;
 
-    /// In file order, without overlap. Bytes of a record that no fill covers are zero.
+    /// Returns the fills in file order, without overlap. Bytes of a record that no fill covers are zero.
     std::vector<Fill> fillsOf(FileId targetFile) const;
-    /// Ordered by target rank, then source rank.
+    /// The flows are ordered by target rank, then by source rank.
     std::vector<Flow> flows() const;
-    /// The source contents that are read, each once.
+    /// Lists each source content that is read, once.
     std::vector<std::pair<const Tensor*, const Content*>> inputs() const;
 
 private:
@@ -59,7 +59,6 @@ private:
         const Content* content;
         std::unique_ptr<const Content> cast;
     };
-    /// Each content of the target has one.
     std::unordered_map<const Content*, Origin> m_origins;
 };
 

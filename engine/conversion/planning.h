@@ -1,6 +1,6 @@
 #pragma once
 
-// From a request to a plan. Nothing here reads a tensor's values or writes a file.
+// Planning turns a request into a plan. Nothing here reads a tensor's values or writes a file.
 
 #include "engine/conversion/plan.h"
 #include "engine/messages/checkpoint.h"

@@ -14,7 +14,7 @@ public:
     void evaluate(const Values& values, TensorReader& reader, const Slice& slice, Range range, DType as,
                   std::byte* out) const override {
         const DType dtype = values.content.dtype;
-        // Whoever asks for yet another type must still see the rounding.
+        // A read in yet another type must still see the rounding.
         std::vector<std::byte> rounded(as == dtype ? 0 : bytesOf(dtype, range.size()));
         std::byte* const cast = as == dtype ? out : rounded.data();
         reader.read(inputOf(values), slice, range, dtype, cast);

@@ -88,7 +88,7 @@ private:
                                        counted(std::ssize(saved), "rank")));
     }
 
-    /// DeepSpeed keeps a scheduler of its own in the model file, and other jobs look for it in the trainer's folder.
+    /// DeepSpeed keeps its scheduler in the model file, and other runs look for it in the trainer's folder.
     void addScheduler() {
         const std::string name(schedulerFileName(m_source.trainer->kind));
         if (m_output.tag.empty() && !m_source.state.scheduler.isNone() && !m_taken.contains(name))

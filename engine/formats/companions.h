@@ -1,6 +1,6 @@
 #pragma once
 
-// The files and folders that belong to a checkpoint although its format does not read them.
+// Companions are the files and folders that belong to a checkpoint although its format does not read them.
 
 #include "engine/formats/common/format.h"
 
@@ -13,7 +13,7 @@ void listCompanions(Layout& layout, const Listing& listing);
 /// gets a random state.
 void carryCompanions(TargetBuilder& builder);
 
-/// Whether a file of this name in a trainer's or model's folder holds the checkpoint's weights once more.
+/// Tells whether this file of a trainer's or model's folder holds the checkpoint's weights once more.
 bool isModelCopy(const Layout& layout, const Companion& companion);
 
 } // namespace shardscope

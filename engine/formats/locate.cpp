@@ -12,7 +12,7 @@
 namespace shardscope {
 namespace {
 
-/// A run folder, its checkpoints, a Trainer's step, and the tag.
+/// The deepest search passes a run folder, its checkpoints, a Trainer's step, and the tag.
 constexpr int deepestSearch = 3;
 /// Accelerate gives DeepSpeed this tag for its first model, and numbers the others. `latest` names the last of them.
 constexpr std::string_view firstModelTag = "pytorch_model";
@@ -104,7 +104,7 @@ Located withTrainer(Located located) {
     return located;
 }
 
-/// The tag of the shards in a trainer's folder. A save that died may not have written `latest`.
+/// Finds the tag of the shards in a trainer's folder. A save that died may not have written `latest`.
 std::optional<std::string> tagInTrainerFolder(const Listing& listing) {
     if (listing.folders.contains(firstModelTag))
         return std::string(firstModelTag);

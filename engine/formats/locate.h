@@ -1,6 +1,6 @@
 #pragma once
 
-// Deciding which checkpoint a path means.
+// This decides which checkpoint a path means.
 
 #include "engine/formats/common/format.h"
 
@@ -9,7 +9,7 @@ namespace shardscope {
 struct Located {
     Listing listing;
     const Format* format = nullptr;
-    /// The folder that a trainer saved around it, which may be the same one.
+    /// A trainer saved this folder around the checkpoint. It may be the checkpoint's own.
     std::optional<Listing> around;
     std::optional<TrainerKind> trainer;
     /// The path did not name it: a `latest` file or the order of names chose it.
@@ -17,7 +17,7 @@ struct Located {
     std::vector<Finding> notes;
 };
 
-/// Absolute, and with links resolved. A path that is missing, or is a conversion's unfinished output, is refused.
+/// Makes the path absolute and resolves links. Refuses a missing path, or a conversion's unfinished output.
 Location resolvedSource(const Location& path);
 
 /// Goes by file names, except that our own runs are opened to find their newest whole checkpoint.

@@ -16,7 +16,7 @@ bool isModelFile(const std::string& name) {
     return RE2::FullMatch(name, pattern);
 }
 
-/// What the Trainer and Accelerate resume from, beside the model.
+/// Matches the files that the Trainer and Accelerate resume from, beside the model.
 bool isTrainerState(const std::string& name) {
     static const RE2 pattern(R"(rng_state(_\d+)?\.pth|random_states_\d+\.pkl|custom_checkpoint_\d+\.pkl|scaler\.pt|)"
                              R"((optimizer|scheduler|sampler)(_\d+)?\.(pt|bin)|optimizer_\d+(_rank\d+\.bin)?|)"

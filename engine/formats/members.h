@@ -1,16 +1,16 @@
 #pragma once
 
-// Which entries of a folder make up the checkpoint in it, by their names. All others are the user's, or other steps.
+// Names decide which entries of a folder make up the checkpoint in it. All others are the user's, or other steps.
 
 #include "engine/formats/common/format.h"
 
 namespace shardscope {
 
-/// The entries of `old` that a loader would mix with the checkpoint in `fresh`, or take instead of it, and that `fresh`
-/// has no entry for. `fresh` need not be on disk; `step` is its step, if known.
+/// Lists the entries of `old` that a loader would mix with the checkpoint in `fresh`, or take instead of it, and that
+/// `fresh` has no entry for. `fresh` need not be on disk; `step` is its step, if known.
 std::set<std::string> staleMembers(const Listing& old, const Listing& fresh, std::optional<Index> step);
 
-/// Whether a folder of `fresh` holds nothing but what is named after the model's tensors.
+/// Tells whether a folder of `fresh` holds nothing but what is named after the model's tensors.
 bool isTensorFolder(const Listing& fresh, std::string_view name);
 
 /// A loader begins with the entries of the highest precedence. If they go first and come last, a checkpoint that is

@@ -82,10 +82,10 @@ void requireWhole(const Layout& layout) {
     for (const Finding& finding : layout.findings) {
         if (finding.severity != Severity::Error)
             continue;
-        const bool namesLost = !finding.tensors.empty() && finding.rank;
+        const bool namesTensors = !finding.tensors.empty() && finding.rank;
         lines.push_back(
             finding.message +
-            (namesLost ? fmt::format(" (rank {}; it holds {})", *finding.rank, joinFirst(finding.tensors, 3)) : ""));
+            (namesTensors ? fmt::format(" (rank {}; it holds {})", *finding.rank, joinFirst(finding.tensors, 3)) : ""));
         advice = advice.empty() ? finding.advice : advice;
     }
     if (lines.empty())

@@ -1,6 +1,6 @@
 #pragma once
 
-// The list of formats, and what finding a checkpoint needs to know about them.
+// The registry lists the formats, and what finding a checkpoint needs to know about them.
 
 #include "engine/formats/common/format.h"
 
@@ -12,13 +12,12 @@ const std::vector<Format>& formats();
 const Format* formatOf(const Listing& listing);
 const Format& formatNamed(std::string_view name);
 
-/// For a path deep inside a checkpoint's folder, that folder; otherwise the path itself.
+/// Returns the checkpoint's folder for a path deep inside it, and otherwise the path itself.
 Location enclosingCheckpoint(const Location& path);
 
-/// Whether our own trainer saved this tag folder.
 bool isSaveOfOurs(const Listing& listing);
 
-/// Names a format that is known but not read; empty for anything else.
+/// Names a format that is known but not read, and returns nothing for anything else.
 std::string describeForeign(const Listing& listing);
 
 } // namespace shardscope

@@ -1,7 +1,7 @@
 #pragma once
 
-// Which checkpoints of a folder form a series, and which of them is the latest. Names decide that here; `findLatest`
-// opens the checkpoints too.
+// Names decide here which checkpoints of a folder form a series, and which of them is the latest. `findLatest` opens
+// the checkpoints too.
 
 #include "engine/formats/common/format.h"
 

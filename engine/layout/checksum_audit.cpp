@@ -8,7 +8,7 @@
 namespace shardscope {
 namespace {
 
-/// For the audit of `files` alone.
+/// Reads the ranges only so that the audit of `files` sees them.
 void readThrough(SourceFiles& files, FileId file, std::int32_t record, const std::vector<Range>& ranges, Task& task) {
     constexpr Index step = 1 << 20;
     std::vector<std::byte> buffer;

@@ -26,7 +26,7 @@ public:
     /// Records are cut into cells of this size. Processes that read the same cell then have the same reading of it.
     explicit ChecksumAudit(Index cellBytes = std::numeric_limits<Index>::max()) : m_cellBytes(cellBytes) {}
 
-    /// From any thread, in any order, with any overlap.
+    /// Any thread may call this, in any order and with any overlap.
     void note(FileId file, std::int32_t record, Index offset, std::span<const std::byte> data);
     /// Reads what is left of the cells that were touched, and gives them for another process's audit to adopt.
     std::vector<Reading> readings(const Layout& layout, Task& task);
@@ -39,7 +39,7 @@ private:
         Index end = 0;
         std::uint32_t crc = 0;
     };
-    /// By first byte. Neighbours are joined, so memory does not grow with the bytes read.
+    /// The key is a run's first byte. Neighbours are joined, so memory does not grow with the bytes read.
     using Runs = std::map<Index, Run>;
 
     static std::vector<Range> gapsIn(const Runs& runs, Range range);

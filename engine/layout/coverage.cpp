@@ -109,7 +109,7 @@ void checkExpansion(const Layout& layout) {
                formatBytes(stored), formatBytes(expanded), factor, formatBytes(allowance));
 }
 
-void nameLostTensors(Layout& layout) {
+void nameUnreadableTensors(Layout& layout) {
     std::unordered_map<std::string_view, FileId> faulty;
     for (FileId file = 0; file < std::ssize(layout.files); ++file)
         if (layout.files[file].status != FileStatus::Ok)
@@ -117,7 +117,7 @@ void nameLostTensors(Layout& layout) {
     if (faulty.empty())
         return;
     const PiecesByFile pieces(layout);
-    // Under ZeRO-3 every lost rank loses a part of every tensor; thousands of equal lists help nobody.
+    // Under ZeRO-3 every missing rank takes a part of every tensor, and thousands of equal lists help nobody.
     Index namesLeft = 1'000'000;
     for (Finding& finding : layout.findings) {
         const auto file = faulty.find(finding.file);

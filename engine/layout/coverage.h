@@ -1,6 +1,6 @@
 #pragma once
 
-// The checks that every reader's result goes through.
+// Every reader's result goes through these checks.
 
 #include "engine/layout/layout.h"
 
@@ -13,6 +13,6 @@ void checkCoverage(Layout& layout);
 void checkExpansion(const Layout& layout);
 
 /// Gives each finding about a file its rank, and the tensors that the file should hold.
-void nameLostTensors(Layout& layout);
+void nameUnreadableTensors(Layout& layout);
 
 } // namespace shardscope

@@ -1,6 +1,6 @@
 #pragma once
 
-// Computed content: values that no file stores, and that are worked out region by region while they are read.
+// Computed content is stored in no file. It is worked out region by region while it is read.
 
 #include "engine/layout/tensor_reader.h"
 

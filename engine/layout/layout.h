@@ -12,12 +12,12 @@ namespace shardscope {
 
 /// What a tensor's values are for. Other optimizer state keeps the optimizer's own key, such as "momentum_buffer".
 namespace role {
-/// The model's own parameter or buffer, in training precision.
+/// A weight is the model's own parameter or buffer, in training precision.
 inline constexpr std::string_view weight = "weight";
 inline constexpr std::string_view master = "master";
 inline constexpr std::string_view expAvg = "exp_avg";
 inline constexpr std::string_view expAvgSq = "exp_avg_sq";
-/// A 1-bit optimizer's state. Worker errors have one replica per rank, and these differ.
+/// These belong to 1-bit optimizers. Worker errors have one replica per rank, and the replicas differ.
 inline constexpr std::string_view workerError = "worker_error";
 inline constexpr std::string_view serverError = "server_error";
 inline constexpr std::string_view mask = "exp_avg_mask";
@@ -25,7 +25,7 @@ inline constexpr std::string_view mask = "exp_avg_mask";
 inline bool isCompressionState(std::string_view name) {
     return name == workerError || name == serverError || name == mask;
 }
-/// Optimizer state that training cannot resume without.
+/// A moment is optimizer state that training cannot resume without.
 inline bool isMoment(std::string_view name) {
     return name != weight && name != master && !isCompressionState(name);
 }
@@ -34,13 +34,13 @@ inline bool isMoment(std::string_view name) {
 SHARDSCOPE_ENUM(FileStatus, Ok, Missing, Damaged, Stray);
 
 struct File {
-    /// Relative to the checkpoint's folder.
+    /// The name is relative to the checkpoint's folder.
     std::string name;
     Location location;
     FileStatus status = FileStatus::Ok;
-    /// The rank that wrote it, as in Topology::rankOf.
+    /// This rank wrote the file. Ranks are numbered as by Topology::rankOf.
     int rank = 0;
-    /// As when it was opened. A target's stamp has only the size.
+    /// The stamp is taken when the file is opened. A target's stamp has only the size.
     FileStamp stamp;
     std::vector<Record> records;
     /// An export of the weights needs nothing in it, and so goes on if it is damaged.
@@ -50,7 +50,7 @@ struct File {
 struct Part {
     SlicePtr slice;
     Placement placement;
-    /// In a target: the replica of the source that this part keeps, instead of their combined value.
+    /// A target's part can keep this one replica of the source, instead of their combined value.
     std::optional<std::size_t> origin = {};
 };
 
@@ -76,57 +76,57 @@ struct Content {
 /// known; its name gives the group and index.
 SHARDSCOPE_ENUM(TensorKind, Unknown, Trainable, Frozen, Buffer, Nameless);
 
-/// Axis cuts the tensor. The next three give every rank a whole copy. Unknown ones are kept as the ranks' slices,
-/// stacked.
+/// Axis cuts the tensor. The next three give every rank a full copy. Unknown ones are kept as the ranks' stacked
+/// slices.
 SHARDSCOPE_ENUM(SplitKind, Axis, Replicated, Average, Sum, Unknown);
 
 /// How tensor parallelism divides a tensor.
 struct Split {
     SplitKind kind = SplitKind::Unknown;
     int axis = 0;
-    /// The relative sizes of fused parts along the axis, each of which is cut by itself; empty for one part.
+    /// Fused parts along the axis have these relative sizes, and each is cut by itself. A single part is not listed.
     std::vector<Index> parts;
-    /// Rows are padded before they are cut.
+    /// A vocabulary's rows are padded before they are cut.
     bool vocabulary = false;
-    /// What each of the source's ranks holds, and its shape there, so that the same degree keeps them.
+    /// These record what each of the source's ranks holds, and its shape there, so that the same degree keeps them.
     std::vector<SlicePtr> slices;
     std::vector<Shape> shapes;
 };
 
 struct Tensor {
-    /// The model's own name, with global layer and expert numbers.
+    /// The name is the model's own, with global layer and expert numbers.
     std::string name;
     TensorKind kind = TensorKind::Unknown;
-    /// Without padding.
+    /// The shape excludes padding.
     Shape shape;
-    /// The other names of a tied weight.
+    /// Only a tied weight has aliases.
     std::vector<std::string> aliases;
-    /// Index into TrainingState::groups.
+    /// This indexes TrainingState::groups.
     std::optional<int> group;
     std::vector<Content> contents;
-    /// The optimizer's state for this parameter that is not shaped like it, such as `step`: a dict, or None.
+    /// This dict holds the optimizer's state that is not shaped like the parameter, such as `step`. It may be None.
     py::Value scalars;
-    /// Null unless the source is tensor-parallel, or says how it would be.
+    /// The split is null unless the source is tensor-parallel, or says how it would be.
     std::shared_ptr<const Split> split;
-    /// The precision of training, where no weight is stored in it.
+    /// This records the precision of training, where no weight is stored in it.
     std::optional<DType> precision;
 
     const Content* find(std::string_view role) const;
-    /// The most exact weights: the master if there is one. Null for moments without a weight.
+    /// Returns the master if there is one, and else the weight. Moments without a weight give null.
     const Content* bestWeights() const;
-    /// The type that the model holds it in.
+    /// Returns the type that the model holds the tensor in.
     DType weightType() const;
-    /// Finds or appends.
+    /// Finds the content, or appends it.
     Content& content(std::string_view role, DType dtype);
 };
 
 /// One of the user's parameter groups, before ZeRO-3 or expert parallelism divides it.
 struct ParameterGroup {
-    /// A dict: lr, betas and the rest, without `params`.
+    /// This dict holds lr, betas and the rest, without `params`.
     py::Value hyperparameters = py::makeDict();
-    /// Indices into Layout::tensors, in the optimizer's order.
+    /// The members index Layout::tensors, in the optimizer's order.
     std::vector<std::size_t> members;
-    /// Adam's step as stored, which some producers count from 1.
+    /// Adam's step is kept as stored, although some producers count it from 1.
     std::optional<Index> step;
 };
 
@@ -139,25 +139,25 @@ struct TrainingState {
     std::vector<ParameterGroup> groups;
     GroupEvidence groupEvidence = GroupEvidence::Order;
     std::optional<double> lossScale;
-    /// DeepSpeed's scaler object, or None.
+    /// This is DeepSpeed's scaler object, or None.
     py::Value lossScaler;
-    /// The scheduler's state dict, or None.
+    /// This is the scheduler's state dict, or None.
     py::Value scheduler;
-    /// A dict of everything else at the top level: the user's own keys, counters, `ds_config`, `args`.
+    /// This dict holds everything else at the top level: the user's own keys, counters, `ds_config` and `args`.
     py::Value other = py::makeDict();
-    /// Entries of the model's state dict that are no tensors, such as `_extra_state`.
+    /// These entries of the model's state dict are no tensors, such as `_extra_state`.
     py::Items moduleExtras;
 };
 
-/// Findings that do not keep a checkpoint from being whole, but that a conversion must not pass over.
+/// These findings do not keep a checkpoint from being whole, but a conversion must not pass over them.
 namespace finding {
-/// Weights, or optimizer state, that the files hold or name and the layout does not.
+/// The files hold or name weights, or optimizer state, that the layout does not.
 inline constexpr std::string_view unreadWeights = "unread_weights";
 inline constexpr std::string_view unreadState = "unread_state";
 inline constexpr std::string_view missingRule = "missing_rule";
-/// An error that leaves the weights in training precision intact.
+/// This error leaves the weights in training precision intact.
 inline constexpr std::string_view missingOptimizer = "missing_optimizer";
-/// Errors of a trainer's folder that leave the shards intact.
+/// These errors of a trainer's folder leave the shards intact.
 inline constexpr std::string_view unfinishedSave = "unfinished_save";
 inline constexpr std::string_view missingResumeState = "missing_resume_state";
 /// The weights that a trainer exported beside its shards are unusable, although the shards are not.
@@ -178,7 +178,7 @@ SHARDSCOPE_ENUM(TrainerKind, Trainer, Accelerate);
 struct TrainerFolder {
     TrainerKind kind = TrainerKind::Trainer;
     Location location;
-    /// What trainer_state.json holds, if there is one.
+    /// This holds trainer_state.json, if there is one.
     Json progress;
 };
 
@@ -191,18 +191,18 @@ struct Companion {
 };
 
 struct Layout {
-    /// A name from the registry of formats: "deepspeed", "universal", "dcp", "ort", "safetensors", "torch".
+    /// The format has its name from the registry, such as "deepspeed", "dcp" or "safetensors".
     std::string format;
-    /// For people: "ZeRO-2, bf16".
+    /// The flavour is for people to read, as in "ZeRO-2, bf16".
     std::string flavour;
-    /// "DeepSpeed 0.19.6", if recorded.
+    /// The producer reads like "DeepSpeed 0.19.6", if the files record it.
     std::string producer;
-    /// The folder that holds the files, and its name if the format has tags.
+    /// The folder holds the files. The tag is its name, if the format has tags.
     Location folder;
     std::string tag;
     Topology topology;
     std::vector<File> files;
-    /// In the model's order, where the format keeps it.
+    /// The tensors are in the model's order, where the format keeps it.
     std::vector<Tensor> tensors;
     TrainingState state;
     std::optional<TrainerFolder> trainer;
@@ -212,13 +212,13 @@ struct Layout {
     /// It was opened with these split rules of the user's, as JSON text.
     std::string rules;
 
-    /// No finding is an error. Only a whole checkpoint can be converted.
+    /// A checkpoint is whole if no finding is an error. Only a whole one can be converted.
     bool whole() const;
-    /// By name or alias, in linear time; see TensorsByName for many look-ups.
+    /// Finds a tensor by name or alias, in linear time. TensorsByName is faster for many look-ups.
     const Tensor* find(std::string_view name) const;
     /// Gives what a user names to open it again: the trainer's folder, the lone file, or the folder of the shards.
     Location location() const;
-    /// Where the piece starts in its file; its record must be known.
+    /// Returns where the piece starts in its file. Its record must be known.
     Index byteOffsetOf(const Address& address, DType dtype) const;
 };
 

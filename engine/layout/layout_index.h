@@ -1,6 +1,6 @@
 #pragma once
 
-// Look-ups into a Layout, which must outlive them and stay unchanged.
+// These indices point into a Layout, which must outlive them and stay unchanged.
 
 #include "engine/layout/layout.h"
 
@@ -11,7 +11,7 @@ namespace shardscope {
 class TensorsByName {
 public:
     explicit TensorsByName(const Layout& layout);
-    /// By name or alias; nullptr if there is none.
+    /// Finds a tensor by name or alias, or returns null.
     const Tensor* find(std::string_view name) const;
 
 private:
@@ -31,13 +31,13 @@ struct LocatedPiece {
 class PiecesByFile {
 public:
     explicit PiecesByFile(const Layout& layout);
-    /// In order of record and offset. Pieces of a missing file have record -1.
+    /// Returns the pieces in order of record and offset. Those of a missing file have record -1.
     std::vector<LocatedPiece> in(FileId file) const;
 
 private:
     struct User {
         LocatedPiece located;
-        /// Kept here so that listing a file does not chase the pointers of every other file's tensors.
+        /// The range is kept here so that listing a file does not chase the pointers of every other file's tensors.
         Range shards;
     };
     struct ShardUse {
@@ -49,7 +49,7 @@ private:
     std::unordered_map<const Shards*, std::vector<User>> m_users;
 };
 
-/// The piece of one replica that holds a flat element of the logical tensor.
+/// Finds the piece of one replica that holds a flat element of the logical tensor.
 std::optional<LocatedPiece> pieceHolding(const Tensor& tensor, const Content& content, Index element,
                                          std::size_t replica = 0);
 

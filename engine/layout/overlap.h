@@ -1,6 +1,6 @@
 #pragma once
 
-// The geometry of resharding: which pieces hold a box of a logical tensor.
+// Resharding comes down to finding the pieces that hold a box of a logical tensor.
 
 #include "engine/layout/layout.h"
 
@@ -13,12 +13,12 @@ struct Overlap {
     const Part& part;
     const Piece& piece;
     const Box& box;
-    /// Of the box's first element in its record, and from there along each axis. Both in elements.
+    /// The box starts at this element of its record. The strides count elements too.
     Index element;
     const Shape& strides;
 };
 
-/// Keeps the blocks of replicas with many parts sorted, so that a look-up does not visit them all. One per thread.
+/// Sorts the blocks of replicas with many parts, so that a look-up does not visit them all. Each thread needs its own.
 class OverlapFinder {
 public:
     void forEach(const Replica& replica, const Box& box, const std::function<void(const Overlap&)>& visit);
@@ -27,7 +27,7 @@ private:
     struct Entry {
         const Part* part;
         const Block* block;
-        /// The furthest end, along axis 0, of this block and all before it.
+        /// No block up to this one ends further along axis 0.
         Index reach;
     };
     const std::vector<Entry>& sortedBlocks(const Replica& replica);
@@ -35,7 +35,7 @@ private:
     std::unordered_map<const Replica*, std::vector<Entry>> m_sorted;
 };
 
-/// The replica's only part, if its flat positions are those of the logical tensor; otherwise nullptr.
+/// Returns the replica's only part if its flat positions are those of the logical tensor, and otherwise null.
 const Part* flatPart(const Replica& replica, const Shape& logical);
 
 Index dot(const Shape& position, const Shape& strides);

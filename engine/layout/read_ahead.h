@@ -15,7 +15,7 @@ public:
     static constexpr std::size_t mostWindows = 1024;
 
     explicit ReadAhead(SourceFiles& files) : m_files(files) {}
-    /// As SourceFiles::read().
+    /// Works like SourceFiles::read().
     void read(FileId file, std::int32_t record, Index offset, std::span<std::byte> into);
 
 private:

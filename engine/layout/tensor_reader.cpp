@@ -75,7 +75,7 @@ public:
         } else if (as == content.dtype) {
             gather(values, slice, range, out);
         } else {
-            // In steps, so that the values are converted while they are still in the cache.
+            // Reading in steps converts the values while they are still in the cache.
             const Index step = scratchBytes / bytesOf(content.dtype, 1);
             for (Index at = range.begin; at < range.end; at += step) {
                 const Range part{at, std::min(at + step, range.end)};
@@ -96,7 +96,8 @@ private:
             missing = range.size() - gatherFlat(*part, dtype, range, out);
         } else {
             if (bitsOf(dtype) % 8 != 0)
-                refuse("{} has {}-bit elements, which can only be copied whole", values.tensor.name, bitsOf(dtype));
+                refuse("{} has {}-bit elements, which can only be copied as a full tensor", values.tensor.name,
+                       bitsOf(dtype));
             const std::vector<Block> blocks = blocksIn(slice, range);
             for (const Block& block : blocks)
                 missing += elementsOf(block.box.size);
@@ -133,7 +134,7 @@ private:
         return found;
     }
 
-    /// Reads the pattern's whole extent at once where it is dense enough, and otherwise halves it.
+    /// Reads the pattern's entire extent at once where it is dense enough, and otherwise halves it.
     void copy(const Address& address, Index offset, std::span<Axis> axes, Index run, std::byte* to) {
         while (!axes.empty() && axes.front().count == 1)
             axes = axes.subspan(1);

@@ -8,8 +8,7 @@ namespace shardscope {
 
 class ChecksumAudit;
 
-/// The files of a layout, opened on demand and never more at once than a quarter of what the process may. Threads share
-/// one.
+/// Opens a layout's files on demand, and uses at most a quarter of the process's limit at once. Threads share one.
 class SourceFiles {
 public:
     /// With an audit, every read also counts towards its record's CRC.
@@ -29,7 +28,6 @@ private:
     std::unique_ptr<Pool> m_pool;
 };
 
-/// Which values to read.
 struct Values {
     const Tensor& tensor;
     const Content& content;
@@ -37,21 +35,21 @@ struct Values {
     std::optional<std::size_t> replica = {};
 };
 
-/// Reads elements of logical tensors, however they are cut. One per thread: it keeps scratch buffers.
+/// Reads elements of logical tensors, however they are cut. Each thread needs its own, for its scratch buffers.
 /// Elements that no readable piece holds are an error, never zeros. `out` is aligned for the type that is asked for.
 class TensorReader {
 public:
     explicit TensorReader(SourceFiles& files);
     ~TensorReader();
 
-    /// A range of the flattened tensor.
+    /// Reads a range of the flattened tensor.
     void read(const Values& values, Range range, DType as, std::byte* out);
     void read(const Values& values, Range range, float* out) {
         read(values, range, DType::F32, reinterpret_cast<std::byte*>(out));
     }
-    /// A box, in row-major order.
+    /// Reads a box, in row-major order.
     void read(const Values& values, const Box& box, DType as, std::byte* out);
-    /// A range of a flattened slice of the tensor, which need not be how it is stored. Padding becomes zero.
+    /// Reads a range of a flattened slice of the tensor, which need not be how it is stored. Padding becomes zero.
     void read(const Values& values, const Slice& slice, Range range, DType as, std::byte* out);
 
 private:

@@ -1,15 +1,15 @@
 #pragma once
 
-// Requests and replies for judging checkpoints: verify, latest, diff, statistics, values and doctor.
-// Those for drawing one tensor are in tensor.h.
+// These requests and replies judge checkpoints: verify, latest, diff, statistics, values and doctor. Those for drawing
+// one tensor are in tensor.h.
 
 #include "engine/messages/checkpoint.h"
 
 namespace shardscope {
 
-/// Signals are what can be read as numbers: any role of a tensor, and these two, which are derived from its roles.
+/// A quantity is any role of a tensor, or one of these two, which are derived from its roles. JSON calls it a `signal`.
 namespace quantity_name {
-/// exp_avg / (sqrt(exp_avg_sq) + eps), without bias correction or learning rate.
+/// The update is exp_avg / (sqrt(exp_avg_sq) + eps), without bias correction or learning rate.
 inline constexpr std::string_view update = "update";
 inline constexpr std::string_view masterMinusWeight = "master_minus_weight";
 } // namespace quantity_name
@@ -19,9 +19,9 @@ SHARDSCOPE_ENUM(Resumption, AsIs, AfterReshape, Impossible);
 struct ResumeVerdict {
     Resumption verdict = Resumption::Impossible;
     std::string reason;
-    /// The `shardscope reshape` command line that would make it possible.
+    /// This `shardscope reshape` command line would let the run resume.
     std::string command;
-    /// What the job must be configured with, and what it would lose.
+    /// The notes say what the run must be configured with, and what would be dropped.
     std::vector<std::string> notes;
     SHARDSCOPE_FIELDS(verdict, reason, command, notes)
 };
@@ -31,19 +31,18 @@ struct VerifyReply {
     std::string format;
     std::optional<Index> step;
     Topology topology;
-    /// No finding is an error.
+    /// A checkpoint is whole if no finding is an error.
     bool whole = false;
     bool deep = false;
     Index fileCount = 0;
     Index tensorCount = 0;
-    /// By a deep check.
+    /// These count the work of a deep check.
     Index bytesRead = 0;
     Index checksumsChecked = 0;
     Index replicasCompared = 0;
     std::vector<Finding> findings;
-    /// What was not examined, in words.
     std::vector<std::string> unexamined;
-    /// If the request described a job.
+    /// The verdict is present if the request described a run.
     std::optional<ResumeVerdict> resume;
     SHARDSCOPE_FIELDS(path, format, step, topology, whole, deep, fileCount, tensorCount, bytesRead, checksumsChecked,
                       replicasCompared, findings, unexamined, resume)
@@ -53,9 +52,9 @@ struct VerifyRequest {
     static constexpr std::string_view operation = "verify";
     using Reply = VerifyReply;
     CheckpointRef checkpoint;
-    /// Also read every byte: check the CRCs, compare replicas, and look for NaN and Inf.
+    /// A deep check reads every byte: it checks the CRCs, compares replicas, and looks for NaN and Inf.
     bool deep = false;
-    /// A job that wants to resume, if any of these is given. The rest stays as in the checkpoint.
+    /// Any of these describes a run that wants to resume. The rest stays as in the checkpoint.
     std::string format;
     std::optional<int> dp;
     std::optional<int> tp;
@@ -72,22 +71,22 @@ struct CheckpointVerdict {
     Topology topology;
     Index storedBytes = 0;
     bool whole = false;
-    /// Every byte was read. Otherwise `whole` goes by the headers and a sample of the weights.
+    /// A deep verdict has read every byte. Otherwise `whole` goes by the headers and a sample of the weights.
     bool deep = false;
     bool hasOptimizer = false;
-    /// Why it is not whole or was passed over, in one line.
+    /// One line says why the checkpoint is not whole, or was passed over.
     std::string reason;
     std::vector<Finding> findings;
     SHARDSCOPE_FIELDS(path, format, step, topology, storedBytes, whole, deep, hasOptimizer, reason, findings)
 };
 
 struct LatestReply {
-    /// The newest whole checkpoint, with optimizer state if any whole one has it. Empty if there is none.
+    /// This names the newest whole checkpoint, with optimizer state if any whole one has it. It may be empty.
     std::string path;
     std::optional<Index> step;
-    /// Newest first: those that were passed over, then the chosen one, then with `all` the older ones.
+    /// The newest come first: those that were passed over, then the chosen one, then with `all` the older ones.
     std::vector<CheckpointVerdict> checkpoints;
-    /// Such as a `latest` file that names another checkpoint.
+    /// A note may say, for example, that the `latest` file names another checkpoint.
     std::vector<std::string> notes;
     SHARDSCOPE_FIELDS(path, step, checkpoints, notes)
 };
@@ -96,10 +95,9 @@ struct LatestRequest {
     static constexpr std::string_view operation = "latest";
     using Reply = LatestReply;
     std::string folder;
-    /// The same save folder on other disks.
+    /// These hold the same save folder on other disks.
     std::vector<std::string> otherFolders;
     bool deep = false;
-    /// Give a verdict on every checkpoint.
     bool all = false;
     SHARDSCOPE_FIELDS(folder, otherFolders, deep, all)
 };
@@ -109,18 +107,18 @@ struct TensorDifference {
     std::string name;
     /// "weight" stands for the most exact weights of each side.
     std::string role;
-    /// Why the values were not compared, such as different shapes; otherwise empty.
+    /// This says why the values were not compared, such as different shapes. It is empty if they were.
     std::string mismatch;
     std::vector<Index> shape;
-    /// Elements that are not equal, and those of them that exceed the tolerance.
+    /// These count the elements that are not equal, and those of them that exceed the tolerance.
     Index differing = 0;
     Index beyondTolerance = 0;
-    /// |a - b|, where it lies, and both values there. Infinite where only one side is finite.
+    /// These give the largest |a - b|, where it lies, and both values there. It is infinite if only one side is finite.
     double maxAbsolute = 0;
     std::vector<Index> maxAbsoluteAt;
     double a = 0;
     double b = 0;
-    /// |a - b| / max(|a|, |b|).
+    /// The relative difference is |a - b| / max(|a|, |b|).
     double maxRelative = 0;
     std::vector<Index> maxRelativeAt;
     SHARDSCOPE_FIELDS(name, role, mismatch, shape, differing, beyondTolerance, maxAbsolute, maxAbsoluteAt, a, b,
@@ -128,11 +126,11 @@ struct TensorDifference {
 };
 
 struct SettingDifference {
-    /// "step", a hyperparameter such as "lr", or a path into other state such as "sampler.seeds[2]".
+    /// The name is "step", a hyperparameter such as "lr", or a path into other state such as "sampler.seeds[2]".
     std::string name;
-    /// The tensors whose group it belongs to, in words; empty for other state.
+    /// The scope names the tensors of a hyperparameter's group, in words. It is empty for other state.
     std::string scope;
-    /// "<absent>" where a side lacks the key.
+    /// A side that lacks the key has "<absent>".
     Json a;
     Json b;
     SHARDSCOPE_FIELDS(name, scope, a, b)
@@ -141,21 +139,21 @@ struct SettingDifference {
 struct DiffReply {
     std::string a;
     std::string b;
-    /// Within the tolerances, which gives exit status 0.
+    /// The checkpoints are equal within the tolerances, which gives exit status 0.
     bool equal = false;
-    /// Equal without any tolerance.
+    /// They are equal without any tolerance.
     bool identical = false;
     Index tensorsCompared = 0;
     Index elementsCompared = 0;
-    /// The largest absolute difference first.
+    /// The largest absolute difference comes first.
     std::vector<TensorDifference> differences;
-    /// Named as in a merged file: "optimizer.exp_avg.NAME".
+    /// The names are those of a merged file, as in "optimizer.exp_avg.NAME".
     std::vector<std::string> onlyInA;
     std::vector<std::string> onlyInB;
     std::vector<SettingDifference> settings;
-    /// Differences that do not count: layout, precision, state that one format cannot hold.
+    /// These differences do not count: layout, precision, and state that one format cannot hold.
     std::vector<std::string> notes;
-    /// Replicas that disagree within one side, which then has no one value to compare; and the readers' warnings.
+    /// These report the readers' warnings, and replicas that disagree within one side and so have no one value.
     std::vector<Finding> findings;
     SHARDSCOPE_FIELDS(a, b, equal, identical, tensorsCompared, elementsCompared, differences, onlyInA, onlyInB,
                       settings, notes, findings)
@@ -169,7 +167,7 @@ struct DiffRequest {
     /// Elements agree if |a - b| <= absolute + relative x |b|, as in torch.allclose.
     double absoluteTolerance = 0;
     double relativeTolerance = 0;
-    /// Leave out all but the model's own state dict.
+    /// This leaves out all but the model's own state dict.
     bool weightsOnly = false;
     SHARDSCOPE_FIELDS(a, b, absoluteTolerance, relativeTolerance, weightsOnly)
 };
@@ -188,7 +186,7 @@ struct Summary {
     SHARDSCOPE_FIELDS(count, zeros, nans, infinities, min, max, mean, norm, rms)
 };
 
-/// Of the finite values. Bin i counts edges[i] <= x < edges[i + 1]; the last bin includes its upper edge.
+/// Only finite values count. Bin i has edges[i] <= x < edges[i + 1], and the last bin includes its upper edge.
 struct Histogram {
     std::vector<double> edges;
     std::vector<Index> counts;
@@ -202,31 +200,31 @@ struct RankSummary {
 };
 
 struct QuantityStatistics {
-    /// Empty in a total over all tensors.
+    /// A total over all tensors has no name.
     std::string tensor;
     std::string signal;
     Summary summary;
-    /// Flat positions in the tensor.
+    /// These are flat positions in the tensor.
     std::optional<Index> minAt;
     std::optional<Index> maxAt;
     std::optional<Index> firstNonFiniteAt;
-    /// Bins of equal width over the values.
+    /// Its bins have equal width.
     Histogram histogram;
-    /// Over the magnitudes of the values that are not zero, with edges that are evenly spaced on a log axis.
+    /// This counts the magnitudes of the values that are not zero, with edges that are evenly spaced on a log axis.
     Histogram logHistogram;
-    /// By the rank whose file holds the elements of the first replica.
+    /// An element counts for the rank whose file holds it in the first replica.
     std::vector<RankSummary> ranks;
-    /// Why there are no figures, such as a missing shard; otherwise empty.
+    /// The error says why there are no figures, such as a missing shard.
     std::string error;
     SHARDSCOPE_FIELDS(tensor, signal, summary, minAt, maxAt, firstNonFiniteAt, histogram, logHistogram, ranks, error)
 };
 
 struct StatisticsReply {
-    /// In the checkpoint's order of tensors.
+    /// The tensors keep the checkpoint's order.
     std::vector<QuantityStatistics> tensors;
-    /// One for each signal, over all those tensors.
+    /// Each quantity has one total over all those tensors.
     std::vector<QuantityStatistics> totals;
-    /// The checkpoint that was read, and its reader's warnings.
+    /// These give the checkpoint that was read, and its reader's warnings.
     std::string path;
     std::vector<Finding> findings;
     SHARDSCOPE_FIELDS(tensors, totals, path, findings)
@@ -236,14 +234,14 @@ struct StatisticsRequest {
     static constexpr std::string_view operation = "statistics";
     using Reply = StatisticsReply;
     CheckpointRef checkpoint;
-    /// Names, or else patterns with * and ?. Empty for all.
+    /// Each is a name, or else a pattern with * and ?. An empty list selects all tensors.
     std::vector<std::string> tensors;
-    /// Empty for each tensor's roles and its update. Tensors that lack a signal are left out of it.
+    /// An empty list selects each tensor's roles and its update. Tensors that lack a quantity are left out of it.
     std::vector<std::string> signalNames;
-    /// The most bins that a histogram may have; 0 for no histograms.
+    /// A histogram has at most this many bins, and 0 asks for none.
     int bins = 0;
     bool perRank = false;
-    /// Measure each signal minus the same signal of this checkpoint. Tensors that it lacks get an error.
+    /// Each quantity of this checkpoint is subtracted before measuring. Tensors that it lacks get an error.
     std::optional<CheckpointRef> baseline;
     SHARDSCOPE_FIELDS(checkpoint, tensors, signalNames, bins, perRank, baseline)
 };
@@ -253,12 +251,12 @@ struct ValuesReply {
     std::string signal;
     std::string dtype;
     std::vector<Index> shape;
-    /// The box that was read.
+    /// The offset and the size give the box that was read.
     std::vector<Index> offset;
     std::vector<Index> size;
-    /// Row-major. Integers are exact.
+    /// The values are in row-major order. Integers are exact.
     std::vector<Json> values;
-    /// The checkpoint that was read, and its reader's warnings.
+    /// These give the checkpoint that was read, and its reader's warnings.
     std::string path;
     std::vector<Finding> findings;
     SHARDSCOPE_FIELDS(tensor, signal, dtype, shape, offset, size, values, path, findings)
@@ -269,9 +267,9 @@ struct ValuesRequest {
     using Reply = ValuesReply;
     CheckpointRef checkpoint;
     std::string tensor;
-    /// Empty for the most exact weights.
+    /// An empty name selects the most exact weights.
     std::string signal;
-    /// As in Python, without steps: "3, 0:8" or "-1". Empty for a corner of the tensor.
+    /// The slice is written as in Python, without steps: "3, 0:8" or "-1". An empty one selects a corner.
     std::string slice;
     std::optional<Index> replica;
     SHARDSCOPE_FIELDS(checkpoint, tensor, signal, slice, replica)
@@ -280,19 +278,19 @@ struct ValuesRequest {
 /// A layer is the tensors whose names agree up to their first number ("h.3"), or else up to their last dot.
 struct LayerStatistics {
     std::string layer;
-    /// Its largest tensor, for a click to land on.
+    /// A click on the layer leads to this tensor, its largest.
     std::string tensor;
     Index tensors = 0;
     Index elements = 0;
     Index nonFinite = 0;
-    /// Absent where the layer lacks the signal.
+    /// A figure is absent where the layer lacks the quantity.
     std::optional<double> weightRms;
     std::optional<double> weightMax;
     std::optional<double> expAvgRms;
     std::optional<double> expAvgSqMean;
     std::optional<double> updateRms;
     std::optional<double> updateMax;
-    /// The share of elements whose variance is zero: those that never got a gradient.
+    /// This share of the elements has zero variance, and so never got a gradient.
     std::optional<double> untouched;
     SHARDSCOPE_FIELDS(layer, tensor, tensors, elements, nonFinite, weightRms, weightMax, expAvgRms, expAvgSqMean,
                       updateRms, updateMax, untouched)
@@ -301,11 +299,11 @@ struct LayerStatistics {
 struct CheckpointHealth {
     std::string path;
     std::optional<Index> step;
-    /// No finding is an error.
+    /// A checkpoint is healthy if no finding is an error.
     bool healthy = false;
-    /// The most severe first.
+    /// The most severe come first.
     std::vector<Finding> findings;
-    /// In the model's order.
+    /// The layers are in the model's order.
     std::vector<LayerStatistics> layers;
     SHARDSCOPE_FIELDS(path, step, healthy, findings, layers)
 };
@@ -313,34 +311,33 @@ struct CheckpointHealth {
 struct LayerChange {
     std::string layer;
     std::string tensor;
-    /// norm(after - before) / norm(before).
+    /// The change is norm(after - before) / norm(before).
     std::optional<double> weights;
     std::optional<double> expAvg;
     std::optional<double> expAvgSq;
-    /// The update's RMS after, divided by that before.
+    /// The ratio is the update's RMS after, divided by that before.
     std::optional<double> updateRatio;
-    /// How many times the median layer's change the most unusual of these is.
+    /// The score is the most unusual of these changes, as a multiple of the median layer's.
     double score = 0;
     SHARDSCOPE_FIELDS(layer, tensor, weights, expAvg, expAvgSq, updateRatio, score)
 };
 
 struct SeriesInterval {
-    /// Indices into DoctorReply::checkpoints.
+    /// Both index DoctorReply::checkpoints.
     Index from = 0;
     Index to = 0;
-    /// The highest score first.
+    /// The highest score comes first.
     std::vector<LayerChange> layers;
     SHARDSCOPE_FIELDS(from, to, layers)
 };
 
 struct DoctorReply {
-    /// All of them are.
     bool healthy = false;
-    /// Oldest first.
+    /// The oldest comes first.
     std::vector<CheckpointHealth> checkpoints;
-    /// Between neighbours that can be read.
+    /// Each interval lies between neighbours that can be read.
     std::vector<SeriesInterval> intervals;
-    /// The checkpoint before the first unhealthy one, or the last if all are healthy. Empty if the first is unhealthy.
+    /// This is the checkpoint before the first unhealthy one, if there is such a one, or the last if all are healthy.
     std::string lastHealthyPath;
     std::optional<Index> lastHealthyStep;
     SHARDSCOPE_FIELDS(healthy, checkpoints, intervals, lastHealthyPath, lastHealthyStep)

@@ -1,6 +1,6 @@
 #pragma once
 
-// Requests and replies for looking at and converting one checkpoint.
+// These requests and replies look at and convert one checkpoint.
 
 #include "engine/messages/slurm_options.h"
 #include "engine/support/finding.h"
@@ -37,7 +37,7 @@ struct PlannedRun {
 /// Names a checkpoint on the machine that serves the request.
 struct CheckpointRef {
     std::string path;
-    /// More folders of the same checkpoint, as on node-local disks.
+    /// These hold more files of the same checkpoint, as on node-local disks.
     std::vector<std::string> otherFolders;
     /// These are split rules, and the parameter names of each optimizer group.
     Attachment rules;
@@ -51,7 +51,7 @@ struct CheckpointRef {
 struct RoleInfo {
     std::string role;
     std::string dtype;
-    /// Of one replica, without padding.
+    /// The bytes are those of one replica, without padding.
     Index bytes = 0;
     Index replicas = 1;
     SHARDSCOPE_FIELDS(role, dtype, bytes, replicas)
@@ -59,13 +59,13 @@ struct RoleInfo {
 
 struct TensorInfo {
     std::string name;
-    /// "trainable", "frozen", "buffer", "nameless" or "unknown".
+    /// The kind is "trainable", "frozen", "buffer", "nameless" or "unknown".
     std::string kind;
     std::vector<Index> shape;
     std::vector<std::string> aliases;
     std::optional<int> group;
     std::vector<RoleInfo> roles;
-    /// The role that `merge` takes the weights from.
+    /// `merge` takes the weights from this role.
     std::string source;
     SHARDSCOPE_FIELDS(name, kind, shape, aliases, group, roles, source)
 };
@@ -95,19 +95,18 @@ struct InspectReply {
     Index fileCount = 0;
     Index tensorCount = 0;
     Index parameters = 0;
-    /// The size of all files.
     Index storedBytes = 0;
-    /// What the tensors take in them, with every replica.
+    /// These count every replica.
     std::vector<RoleBytes> bytesByRole;
     Index paddingBytes = 0;
-    /// Saved because a small view keeps its whole storage, or state that is no part of the model.
+    /// These bytes were saved because a small view keeps its entire storage, or are state that is no part of the model.
     Index unusedBytes = 0;
     std::optional<double> lossScale;
     std::vector<GroupInfo> groups;
-    /// The scheduler, the loss scaler and the user's own keys.
+    /// The state holds the scheduler, the loss scaler and the user's own keys.
     Json state;
     std::vector<Finding> findings;
-    /// The page that was asked for.
+    /// Only the page that was asked for is listed.
     std::vector<TensorInfo> tensors;
     SHARDSCOPE_FIELDS(path, format, flavour, producer, step, topology, whole, fileCount, tensorCount, parameters,
                       storedBytes, bytesByRole, paddingBytes, unusedBytes, lossScale, groups, state, findings, tensors)
@@ -118,7 +117,6 @@ struct InspectRequest {
     using Reply = InspectReply;
     CheckpointRef checkpoint;
     Index firstTensor = 0;
-    /// All, if not given.
     std::optional<Index> tensorLimit;
     SHARDSCOPE_FIELDS(checkpoint, firstTensor, tensorLimit)
 };
@@ -133,9 +131,9 @@ struct WriteOptions {
     bool sync = true;
     bool allowLoss = false;
     ReplicaChoice replicas = ReplicaChoice::Stop;
-    /// For buffers, in bytes.
+    /// The buffers may take this many bytes.
     std::optional<Index> memory;
-    /// With any of these, copies of the program share the writing. By default one for each host or node.
+    /// With any of these, copies of the program share the writing. By default each host or node runs one.
     std::optional<int> ranks;
     std::string hostfile;
     std::optional<SlurmOptions> slurm;
@@ -149,25 +147,23 @@ struct OutputFile {
 };
 
 struct ConversionReply {
-    /// The checkpoint that was read.
     std::string source;
     std::string destination;
     std::string format;
     Topology topology;
-    /// False after a dry run.
     bool written = false;
     std::vector<OutputFile> files;
     Index diskBytes = 0;
     Index memoryBytes = 0;
-    /// What the loading job must be configured with.
+    /// The run that loads the output must have these settings.
     std::vector<std::string> settings;
-    /// Weights, masters or moments that are dropped; writing then needs `allow_loss`.
+    /// These weights, masters or moments are dropped, so writing needs `allow_loss`.
     std::vector<std::string> losses;
     std::vector<std::string> warnings;
-    /// What would stop the real run, such as an unproven order or an existing destination. Only a dry run returns any.
+    /// Only a dry run returns obstacles, such as an unproven order or an existing destination. They stop a real one.
     std::vector<Finding> obstacles;
     double seconds = 0;
-    /// The processes that write, each with `memory_bytes`.
+    /// This many processes write, each with `memory_bytes`.
     int ranks = 1;
     SHARDSCOPE_FIELDS(source, destination, format, topology, written, files, diskBytes, memoryBytes, settings, losses,
                       warnings, obstacles, seconds, ranks)
@@ -177,10 +173,10 @@ struct MergeRequest {
     static constexpr std::string_view operation = "merge";
     using Reply = ConversionReply;
     CheckpointRef source;
-    /// x.safetensors, x.pt, or a folder for Hugging Face shards.
+    /// The destination is x.safetensors, x.pt, or a folder for Hugging Face shards.
     std::string destination;
     bool optimizer = false;
-    /// Of floating tensors; fp32 if empty.
+    /// Floating tensors get this type, which is fp32 by default.
     std::string dtype;
     std::optional<Index> maxShardSize;
     bool trainableOnly = false;
@@ -195,7 +191,7 @@ struct ReshapeRequest {
     using Reply = ConversionReply;
     CheckpointRef source;
     std::string destination;
-    /// "deepspeed", "universal", "dcp" or "ort".
+    /// The format is "deepspeed", "universal", "dcp" or "ort".
     std::string format;
     std::optional<int> dp;
     std::optional<int> tp;
@@ -205,7 +201,7 @@ struct ReshapeRequest {
     std::optional<Index> subGroupSize;
     std::optional<Index> maxGroupSize;
     std::string partition;
-    /// Hyperparameters for a source that records none, as in "lr=1e-5".
+    /// These give hyperparameters to a source that records none, as in "lr=1e-5".
     std::vector<std::string> set;
     WriteOptions write;
     SHARDSCOPE_FIELDS(source, destination, format, dp, tp, pp, ep, zeroStage, subGroupSize, maxGroupSize, partition,
@@ -257,7 +253,7 @@ struct FormatsRequest {
 };
 
 struct RuleTemplateReply {
-    /// A rule file with an entry for every kind of tensor; `split` is "?" where no rule is known.
+    /// This rule file has an entry for every kind of tensor. Its `split` is "?" where no rule is known.
     std::string rules;
     bool complete = false;
     SHARDSCOPE_FIELDS(rules, complete)

@@ -14,7 +14,7 @@ struct GpuInfo {
 /// What `shardscope-worker --devices` prints, as one line of JSON, without starting MPI.
 struct DeviceReport {
     std::vector<GpuInfo> gpus;
-    /// Why there are none: built without CUDA, a CPU-only libtorch, no driver.
+    /// This says why there is no GPU: a build without CUDA, a CPU-only libtorch, or no driver.
     std::string problem;
     SHARDSCOPE_FIELDS(gpus, problem)
 };

@@ -35,7 +35,7 @@ std::optional<Event> parseEvent(std::string_view line) {
     return Event{fromJson<int>(record["attempt"]), record["time"].number(), std::move(*body)};
 }
 
-/// Six digits, for the long per-tensor lists and for times: a double's seventeen would double the file.
+/// Rounds the long per-tensor lists and the times to six digits. A double's seventeen would double the file.
 void shorten(Json& value) {
     if (value.isArray()) {
         for (Json& item : value.array())

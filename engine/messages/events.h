@@ -1,6 +1,6 @@
 #pragma once
 
-// What a rank reports, as one line of JSON a record. Step n is the nth optimizer step, counted from 1.
+// A rank reports each event as one line of JSON. Step n is the nth optimizer step, counted from 1.
 
 #include "engine/support/arithmetic.h"
 #include "engine/support/finding.h"
@@ -11,46 +11,46 @@ namespace shardscope {
 
 inline constexpr int eventVersion = 1;
 
-/// Every rank, once its state is initialised or loaded.
+/// Every rank writes this once its state is initialised or loaded.
 struct StartEvent {
     static constexpr std::string_view type = "start";
-    /// Steps already done: 0, or those of the checkpoint that it resumed.
+    /// This many steps are already done: 0, or those of the checkpoint that it resumed.
     Index step = 0;
-    /// "cpu", "cuda:1 (NVIDIA H100)".
+    /// The device reads like "cpu" or "cuda:1 (NVIDIA H100)".
     std::string device;
-    /// What the per-tensor lists of this rank's later records refer to.
+    /// The per-tensor lists of this rank's later records follow this order.
     std::vector<std::string> tensors;
     std::vector<Index> elements;
     SHARDSCOPE_FIELDS(step, device, tensors, elements)
 };
 
-/// Every rank, after every step.
+/// Every rank writes this after every step.
 struct StepEvent {
     static constexpr std::string_view type = "step";
     Index step = 0;
-    /// Mean cross-entropy of the whole batch, over all ranks, without the balancing loss. Only rank 0's is read.
+    /// The loss is the mean cross-entropy over all ranks' batches, without the balancing loss. Only rank 0's is read.
     double loss = 0;
     double lr = 0;
-    /// Before clipping.
+    /// The norm is taken before clipping.
     std::optional<double> gradNorm;
     std::optional<double> lossScale;
     /// fp16 overflowed and the update was skipped.
     bool skipped = false;
     /// The step exchanged compressed values, or nothing.
     bool compressed = false;
-    /// The whole step, which the next three divide. Waiting is for a slower rank.
+    /// The next three divide the step's total time. Waiting is time spent on a slower rank.
     double seconds = 0;
     double compute = 0;
     double communication = 0;
     double waiting = 0;
-    /// This rank's totals since step 0, across resumes.
+    /// These are this rank's totals since step 0, across resumes.
     Index bytesSent = 0;
     Index diagnosticBytes = 0;
     SHARDSCOPE_FIELDS(step, loss, lr, gradNorm, lossScale, skipped, compressed, seconds, compute, communication,
                       waiting, bytesSent, diagnosticBytes)
 };
 
-/// Rank 0.
+/// Rank 0 writes this.
 struct ValidationEvent {
     static constexpr std::string_view type = "validation";
     Index step = 0;
@@ -59,88 +59,86 @@ struct ValidationEvent {
 };
 
 struct PhaseMemory {
-    /// "forward", "backward", "step" or "save".
+    /// The phase is "forward", "backward", "step" or "save".
     std::string phase;
-    /// The peak of live tensor bytes, activations included.
+    /// This is the peak of live tensor bytes, activations included.
     Index bytes = 0;
     SHARDSCOPE_FIELDS(phase, bytes)
 };
 
-/// Every rank, on the first step and on diagnostic steps. Bytes.
+/// Every rank writes this on the first step and on diagnostic steps. All sizes are in bytes.
 struct MemoryEvent {
     static constexpr std::string_view type = "memory";
     Index step = 0;
-    // What the engine's own tensors take at their peak.
+    // The next four are what the engine's own tensors take at their peak.
     Index weights = 0;
     Index gradients = 0;
-    /// Masters and moments.
+    /// This counts masters and moments.
     Index optimizer = 0;
-    /// Buckets, gathered layers and compression errors.
+    /// This counts buckets, gathered layers and compression errors.
     Index buffers = 0;
     std::vector<PhaseMemory> phases;
-    /// Of the process.
     Index resident = 0;
-    /// The peak that the GPU's allocator handed out.
+    /// The GPU's allocator handed out this much at its peak.
     std::optional<Index> device;
     SHARDSCOPE_FIELDS(step, weights, gradients, optimizer, buffers, phases, resident, device)
 };
 
-/// Every rank, on diagnostic steps that compress. Lists have one entry for each of StartEvent::tensors.
+/// Every rank writes this on diagnostic steps that compress. Lists have one entry for each of StartEvent::tensors.
 struct CompressionEvent {
     static constexpr std::string_view type = "compression";
     Index step = 0;
-    /// Euclidean norms of the error that this rank keeps after the step, as a worker and as the server of its chunk.
+    /// These are Euclidean norms of the error that this rank keeps after the step, as a worker and as a server.
     std::vector<float> workerError;
     std::vector<float> serverError;
-    /// The norm of what it compressed as a worker, old error included: relative error is workerError / norm.
+    /// The relative error is workerError over this norm of what the worker compressed, old error included.
     std::vector<float> norm;
-    /// Between the true and the compressed average, on a fixed subsample. Only rank 0's is read.
+    /// This compares the true and the compressed average, on a fixed subsample. Only rank 0's is read.
     std::optional<double> cosine;
     SHARDSCOPE_FIELDS(step, workerError, serverError, norm, cosine)
 };
 
-/// Rank 0, on diagnostic steps while a 1-bit optimizer still updates the variance.
+/// Rank 0 writes this on diagnostic steps while a 1-bit optimizer still updates the variance.
 struct VarianceEvent {
     static constexpr std::string_view type = "variance";
     Index step = 0;
-    /// The sum of all of exp_avg_sq, whose settling is the 1-bit Adam paper's test for freezing.
+    /// The norm sums all of exp_avg_sq. The 1-bit Adam paper freezes the variance once it settles.
     double norm = 0;
     SHARDSCOPE_FIELDS(step, norm)
 };
 
-/// Rank 0, when the variance freezes, and again after resuming a frozen run.
+/// Rank 0 writes this when the variance freezes, and again after resuming a frozen run.
 struct FreezeEvent {
     static constexpr std::string_view type = "freeze";
-    /// The last step that updated the variance.
+    /// This step was the last to update the variance.
     Index step = 0;
-    /// Masked elements, for each of StartEvent::tensors.
+    /// Each of StartEvent::tensors has this many masked elements.
     std::vector<Index> masked;
     SHARDSCOPE_FIELDS(step, masked)
 };
 
-/// Rank 0, on diagnostic steps.
+/// Rank 0 writes this on diagnostic steps.
 struct ExpertEvent {
     static constexpr std::string_view type = "experts";
     Index step = 0;
-    /// For each mixture layer, the tokens that all ranks routed to each expert.
+    /// Each mixture layer lists the tokens that all ranks routed to each expert.
     std::vector<std::vector<Index>> tokens;
     double balancingLoss = 0;
     SHARDSCOPE_FIELDS(step, tokens, balancingLoss)
 };
 
-/// Rank 0, once a checkpoint is whole and has its final name.
+/// Rank 0 writes this once a checkpoint is whole and has its final name.
 struct CheckpointEvent {
     static constexpr std::string_view type = "checkpoint";
     Index step = 0;
-    /// Its folder in RUN/checkpoints.
+    /// The tag names its folder in RUN/checkpoints.
     std::string tag;
     double seconds = 0;
-    /// The part of them in which training stood still.
+    /// Training stood still for this part of `seconds`.
     double pauseSeconds = 0;
     SHARDSCOPE_FIELDS(step, tag, seconds, pauseSeconds)
 };
 
-/// Any rank.
 struct LogEvent {
     static constexpr std::string_view type = "log";
     Index step = 0;
@@ -152,12 +150,11 @@ struct LogEvent {
 /// Stopped is for a request, a signal or `until`.
 SHARDSCOPE_ENUM(RunState, Running, Finished, Stopped, Failed);
 
-/// Every rank, last. A rank that fails writes it before it aborts the others.
+/// Every rank writes this last. A rank that fails writes it before it aborts the others.
 struct EndEvent {
     static constexpr std::string_view type = "end";
     Index step = 0;
     RunState state = RunState::Finished;
-    /// Why it failed or stopped.
     std::string message;
     SHARDSCOPE_FIELDS(step, state, message)
 };
@@ -167,21 +164,21 @@ using EventBody = std::variant<StartEvent, StepEvent, ValidationEvent, MemoryEve
 
 struct Event {
     int attempt = 1;
-    /// Seconds since 1970.
+    /// The time counts seconds since 1970.
     double time = 0;
     EventBody body;
 };
 
 double secondsSinceEpoch();
 
-/// One line, with its line break.
+/// Returns one line, with its line break.
 std::string formatEvent(const Event& event);
 
 struct ParsedEvents {
     std::vector<Event> events;
-    /// Up to the last line break. The rest is a record that is torn, or still being written.
+    /// This reaches to the last line break. The rest is a record that is torn, or still being written.
     Index consumedBytes = 0;
-    /// Whole lines that are no valid record, and what is wrong with the first. Unknown types are just skipped.
+    /// These count the complete lines that are no valid record, and describe the first. Unknown types are just skipped.
     Index damagedLines = 0;
     std::string firstDamage;
 };

@@ -1,6 +1,6 @@
 #pragma once
 
-// What `shardscope serve` and its client say to each other: one JSON object a line. See docs/serve.md.
+// `shardscope serve` and its client exchange frames, each a JSON object on one line. See docs/serve.md.
 
 #include "engine/support/fields.h"
 
@@ -16,7 +16,7 @@ SHARDSCOPE_ENUM(FrameType, Hello, Request, Cancel, Progress, Reply, Error);
 
 struct Frame {
     FrameType type = FrameType::Request;
-    /// Chosen by the client, from 1. An error about a line that is no frame has 0.
+    /// The client chooses the id, from 1 up. An error about a line that is no frame has 0.
     std::int64_t id = 0;
     std::string operation;
     Json body;
@@ -36,13 +36,13 @@ struct ProgressBody {
 };
 
 struct ErrorBody {
-    /// What the command line would exit with: 1 a finding, 2 wrong input, 130 cancelled.
+    /// The command line would exit with this: 1 for a finding, 2 for wrong input, 130 if cancelled.
     int status = 2;
     std::string message;
     SHARDSCOPE_FIELDS(status, message)
 };
 
-/// With its line break. Refuses a frame over the size limit.
+/// Includes the line break. Refuses a frame over the size limit.
 std::string encodeFrame(Frame frame);
 /// Refuses a line that is no frame of this version.
 Frame parseFrame(std::string_view line);

@@ -6,7 +6,7 @@
 
 namespace shardscope {
 
-/// The `shardscope` command that does the same, for a POSIX shell.
+/// Returns the `shardscope` command that does the same, quoted for a POSIX shell.
 std::string commandLineOf(const Conversion& conversion);
 
 /// Writes nothing, whatever the conversion's `dry_run` says.
@@ -24,18 +24,17 @@ struct JobStatus {
     Conversion conversion;
     JobState state = JobState::Running;
     std::string phase;
-    /// Bytes of this phase; after the end, those that were written.
+    /// This counts the bytes of the current phase, and after the end those that were written.
     Index done = 0;
     Index total = 0;
     double bytesPerSecond = 0;
     double seconds = 0;
-    /// Why it failed.
     std::string message;
     SHARDSCOPE_FIELDS(id, conversion, state, phase, done, total, bytesPerSecond, seconds, message)
 };
 
 struct JobsReply {
-    /// The newest first.
+    /// The newest comes first.
     std::vector<JobStatus> jobs;
     SHARDSCOPE_FIELDS(jobs)
 };
@@ -43,9 +42,9 @@ struct JobsReply {
 struct JobsRequest {
     static constexpr std::string_view operation = "jobs";
     using Reply = JobsReply;
-    /// A job to stop first. It removes what it has written, and is listed as running until then.
+    /// This job is stopped first. It removes what it has written, and is listed as running until then.
     std::string cancel;
-    /// A job that has ended, to take off the list first. Its output stays.
+    /// This job, which must have ended, is taken off the list first. Its output stays.
     std::string forget;
     SHARDSCOPE_FIELDS(cancel, forget)
 };

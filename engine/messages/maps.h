@@ -1,7 +1,6 @@
 #pragma once
 
-// Requests and replies for pictures of where things are: in folders, in files, on ranks, and on their way between
-// ranks.
+// These requests and replies picture where things are: in folders, in files, on ranks, and between ranks.
 
 #include "engine/messages/jobs.h"
 
@@ -11,10 +10,10 @@ namespace shardscope {
 SHARDSCOPE_ENUM(PathKind, Checkpoint, Series, Run, Config);
 
 struct IdentifyReply {
-    /// Absolute.
+    /// The path is absolute.
     std::string path;
     PathKind kind = PathKind::Checkpoint;
-    /// The folder that holds this checkpoint's other steps, or this run's checkpoints; empty if there are none.
+    /// This folder holds the checkpoint's other steps, or the run's checkpoints. It is empty if there are none.
     std::string series;
     SHARDSCOPE_FIELDS(path, kind, series)
 };
@@ -29,10 +28,10 @@ struct IdentifyRequest {
 
 struct ListFolderReply {
     std::string path;
-    /// In natural order, without hidden ones.
+    /// The folders are in natural order, without hidden ones.
     std::vector<std::string> folders;
     std::vector<std::string> files;
-    /// False if the folder has too many entries to list.
+    /// This is false if the folder has too many entries to list.
     bool complete = true;
     SHARDSCOPE_FIELDS(path, folders, files, complete)
 };
@@ -44,7 +43,7 @@ struct ListFolderRequest {
     SHARDSCOPE_FIELDS(path)
 };
 
-/// One entry of each list for each tensor, in natural order of names. A tensor's place in that order is its number in
+/// Each list has one entry for each tensor, in natural order of names. A tensor's place in that order is its number in
 /// the replies below.
 struct CatalogReply {
     Index total = 0;
@@ -52,9 +51,9 @@ struct CatalogReply {
     std::vector<std::vector<Index>> shapes;
     /// Tensors whose names agree up to their first number, or else their last dot, share a layer.
     std::vector<int> layers;
-    /// The optimizer's parameter group, or -1.
+    /// Each entry is the optimizer's parameter group, or -1.
     std::vector<int> groups;
-    /// 1 if a missing or damaged file holds a part of it.
+    /// An entry is 1 if a missing or damaged file holds a part of the tensor.
     std::vector<int> lost;
     SHARDSCOPE_FIELDS(total, names, shapes, layers, groups, lost)
 };
@@ -68,17 +67,17 @@ struct CatalogRequest {
     SHARDSCOPE_FIELDS(checkpoint, first, limit)
 };
 
-/// What bytes of a file are. Lost ones are those of a missing or damaged file of which nothing more is known.
+/// What bytes of a file are. `Lost` marks those of a missing or damaged file of which nothing more is known.
 SHARDSCOPE_ENUM(ByteUse, Tensor, Header, Padding, Unused, Lost);
 
 /// A row of the shard map is one rank's files, end to end. Where one rank has nearly all files, each is a row.
 struct MapRow {
     int rank = 0;
-    /// Empty unless the row is one file.
+    /// The file is named only if the row is one file.
     std::string file;
     /// A missing file counts with the size that it should have.
     Index bytes = 0;
-    /// "ok", or the worst of "missing", "damaged" and "stray" among its files.
+    /// The status is "ok", or the worst of "missing", "damaged" and "stray" among its files.
     std::string status = "ok";
     SHARDSCOPE_FIELDS(rank, file, bytes, status)
 };
@@ -105,10 +104,10 @@ struct ShardRowsRequest {
 
 struct MapFile {
     std::string name;
-    /// Along its row.
+    /// The file begins at this byte of its row.
     Index begin = 0;
     Index end = 0;
-    /// On disk.
+    /// This is its size on disk.
     Index bytes = 0;
     std::string status;
     SHARDSCOPE_FIELDS(name, begin, end, bytes, status)
@@ -119,11 +118,11 @@ struct MapFile {
 struct MapStrip {
     int row = 0;
     std::vector<Index> edges;
-    /// A tensor's number, or minus the ByteUse.
+    /// Each entry is a tensor's number, or minus the ByteUse.
     std::vector<int> tensors;
-    /// Indices into ShardRowsReply::kinds.
+    /// These index ShardRowsReply::kinds.
     std::vector<int> kinds;
-    /// Those that are a column wide, and all that are not "ok".
+    /// Only files that are a column wide, or that are not "ok", are listed.
     std::vector<MapFile> files;
     SHARDSCOPE_FIELDS(row, edges, tensors, kinds, files)
 };
@@ -144,10 +143,10 @@ struct ShardMapRequest {
     CheckpointRef checkpoint;
     int rowBegin = 0;
     std::optional<int> rowEnd;
-    /// Bytes along the rows.
+    /// The range counts bytes along the rows.
     Index begin = 0;
     std::optional<Index> end;
-    /// The resolution: at most 1,024 strips of 4,096 columns.
+    /// The resolution is at most 1,024 strips of 4,096 columns.
     int strips = 128;
     int columns = 512;
     SHARDSCOPE_FIELDS(checkpoint, rowBegin, rowEnd, begin, end, strips, columns)
@@ -162,24 +161,24 @@ struct PieceInfo {
     int rank = 0;
     std::string file;
     std::string status;
-    /// On the shard map.
+    /// These place the piece on the shard map.
     int row = 0;
     Index begin = 0;
     Index end = 0;
-    /// In the file; absent where the file is too damaged to tell.
+    /// The offset in the file is absent where the file is too damaged to tell.
     std::optional<Index> byteOffset;
-    /// The first and one past the last of its elements in the flattened tensor, and how many of those it has.
+    /// These give the half-open range that the piece spans in the flattened tensor, and how many elements it has.
     Index elementBegin = 0;
     Index elementEnd = 0;
     Index elements = 0;
-    /// Row, column, height and width of each rectangle. The last axis gives the columns, and all others the rows.
+    /// Each rectangle is a row, column, height and width. The last axis gives the columns, and all others the rows.
     std::vector<Index> rectangles;
     SHARDSCOPE_FIELDS(use, tensor, role, dtype, replica, rank, file, status, row, begin, end, byteOffset, elementBegin,
                       elementEnd, elements, rectangles)
 };
 
 struct PieceAtReply {
-    /// Absent past the end of the row.
+    /// There is no piece past the end of the row.
     std::optional<PieceInfo> piece;
     SHARDSCOPE_FIELDS(piece)
 };
@@ -195,11 +194,11 @@ struct PieceAtRequest {
 
 struct TensorPiecesReply {
     TensorInfo tensor;
-    /// What `statistics` and `tile` can show of it.
+    /// `statistics` and `tile` can show these quantities of the tensor.
     std::vector<std::string> signalNames;
-    /// By role, then replica.
+    /// The pieces are ordered by role, then by replica.
     std::vector<PieceInfo> pieces;
-    /// False if there are too many pieces or rectangles to send.
+    /// This is false if there are too many pieces or rectangles to send.
     bool complete = true;
     SHARDSCOPE_FIELDS(tensor, signalNames, pieces, complete)
 };
@@ -214,11 +213,11 @@ struct TensorPiecesRequest {
 };
 
 struct RankLoad {
-    /// Of its files on disk.
+    /// This sums the sizes of its files on disk.
     Index bytes = 0;
     Index files = 0;
     std::string status = "ok";
-    /// One for each of RanksReply::roles.
+    /// The entries follow RanksReply::roles.
     std::vector<Index> bytesByRole;
     SHARDSCOPE_FIELDS(bytes, files, status, bytesByRole)
 };
@@ -240,14 +239,14 @@ struct Holding {
     int tensor = 0;
     std::vector<std::string> roles;
     Index bytes = 0;
-    /// The largest part of the tensor that it holds of any role, from 0 to 1.
+    /// This is the largest share, from 0 to 1, that the rank holds of any role of the tensor.
     double share = 0;
     SHARDSCOPE_FIELDS(tensor, roles, bytes, share)
 };
 
 struct RankContentsReply {
     Index tensorCount = 0;
-    /// The largest first, up to the limit.
+    /// The largest come first, up to the limit.
     std::vector<Holding> holdings;
     SHARDSCOPE_FIELDS(tensorCount, holdings)
 };
@@ -261,7 +260,7 @@ struct RankContentsRequest {
     SHARDSCOPE_FIELDS(checkpoint, rank, limit)
 };
 
-/// One number for each tensor; NaN where it lacks the role or cannot be read.
+/// Each list has a number for each tensor, which is NaN where it lacks the role or cannot be read.
 struct RoleMeasures {
     std::string role;
     std::vector<double> rms;
@@ -272,12 +271,12 @@ struct RoleMeasures {
 struct MeasuresReply {
     std::vector<RoleMeasures> roles;
     Index nonFiniteValues = 0;
-    /// The first 10,000 pieces on ranks that hold a NaN or an infinity of their tensor and role.
+    /// These are the first 10,000 pieces on ranks that hold a NaN or an infinity of their tensor and role.
     std::vector<PieceInfo> nonFinite;
     SHARDSCOPE_FIELDS(roles, nonFiniteValues, nonFinite)
 };
 
-/// Statistics for colouring the shard map. It reads the first replica of everything.
+/// Asks for statistics to colour the shard map with. It reads the first replica of everything.
 struct MeasuresRequest {
     static constexpr std::string_view operation = "measures";
     using Reply = MeasuresReply;
@@ -290,7 +289,7 @@ struct FlowBand {
     int rankBegin = 0;
     int rankEnd = 0;
     Index bytes = 0;
-    /// The longest row among them. Tensors have their numbers in the source.
+    /// The strip shows the longest row among them. Tensors have their numbers in the source.
     MapStrip strip;
     SHARDSCOPE_FIELDS(rankBegin, rankEnd, bytes, strip)
 };
@@ -305,17 +304,17 @@ struct BandFlow {
 struct PlanFlowReply {
     std::vector<FlowBand> sources;
     std::vector<FlowBand> targets;
-    /// By source, then target.
+    /// The flows are ordered by source, then by target.
     std::vector<BandFlow> flows;
     SHARDSCOPE_FIELDS(sources, targets, flows)
 };
 
-/// Totals of the plan that the conversion would run.
+/// Asks for the totals of the plan that the conversion would run.
 struct PlanFlowRequest {
     static constexpr std::string_view operation = "plan_flow";
     using Reply = PlanFlowReply;
     Conversion conversion;
-    /// The most bands on each side, up to 1,024.
+    /// Each side has at most this many bands, up to 1,024.
     int bands = 16;
     SHARDSCOPE_FIELDS(conversion, bands)
 };

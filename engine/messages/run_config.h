@@ -1,6 +1,6 @@
 #pragma once
 
-// A run's config with every default and "auto" filled in. docs/runs.md gives the keys; config_reader.h reads them.
+// A RunConfig has every default and "auto" filled in. docs/runs.md gives the keys; config_reader.h reads them.
 
 #include "engine/support/file.h"
 #include "engine/support/finding.h"
@@ -24,7 +24,7 @@ struct RopeScaling {
 
 struct ModelConfig {
     ModelFamily family = ModelFamily::Gpt2;
-    /// A Hugging Face folder whose weights are the starting point. Empty when training from scratch.
+    /// Training starts from the weights in this Hugging Face folder, or from scratch if it is empty.
     fs::path pretrained;
     Index layers = 0;
     Index width = 0;
@@ -36,7 +36,7 @@ struct ModelConfig {
     Index vocabulary = 0;
     Activation activation = Activation::GeluTanh;
     bool tiedEmbeddings = true;
-    /// Llama only; GPT-2 always has them.
+    /// These apply to Llama only, as GPT-2 always has biases.
     bool attentionBias = false;
     bool mlpBias = false;
     double normEpsilon = 1e-5;
@@ -46,23 +46,23 @@ struct ModelConfig {
     double embeddingDropout = 0;
     double attentionDropout = 0;
     double residualDropout = 0;
-    /// The whole config.json that a checkpoint carries.
+    /// A checkpoint carries this as its config.json.
     Json huggingFace;
-    /// Llama only: this row of the embedding starts at zero, and looking it up gives it no gradient.
+    /// In Llama, this row of the embedding starts at zero, and looking it up gives it no gradient.
     std::optional<Index> paddingToken;
 };
 
 /// With experts, the MLP of every `layerInterval`th block (the last of each interval) is a mixture.
 struct MoeConfig {
-    /// 0 for a dense model.
+    /// A dense model has 0.
     int experts = 0;
     int topK = 1;
-    /// Divides both the ranks and the experts.
+    /// This divides both the ranks and the experts.
     int epSize = 1;
     int layerInterval = 1;
     double lossCoefficient = 0.01;
     Index maxGroupSize = 178'956'971;
-    /// Upcast, step and free one group at a time.
+    /// With this, the optimizer upcasts, steps and frees one group at a time.
     bool stepByGroup = true;
 
     bool inLayer(Index layer) const { return experts > 0 && (layer + 1) % layerInterval == 0; }
@@ -74,14 +74,14 @@ struct DataConfig {
     /// If empty, the last twentieth of `train` is held out.
     fs::path validation;
     Index sequenceLength = 0;
-    /// The width of the little-endian ids in a `.bin` file. 1 also says that a text file's bytes are meant as ids.
+    /// The little-endian ids in a `.bin` file have this width. 1 also says that a text file's bytes are meant as ids.
     int tokenBytes = 2;
-    /// Steps between validations; 0 for the last step only.
+    /// The interval counts steps. With 0, only the last step is validated.
     Index validationInterval = 0;
     Index validationSequences = 64;
 };
 
-/// total = micro x accumulation x ranks, in sequences.
+/// Sizes count sequences: total = micro x accumulation x ranks.
 struct BatchConfig {
     Index total = 1;
     Index micro = 1;
@@ -120,19 +120,19 @@ struct OptimizerConfig {
     double beta2 = 0.999;
     double epsilon = 1e-8;
     double weightDecay = 0;
-    /// Never set for the 1-bit optimizers.
+    /// The 1-bit optimizers never correct the bias.
     bool biasCorrection = true;
-    // Both LAMBs.
+    // Both kinds of LAMB use these.
     double maxCoeff = 10;
     double minCoeff = 0.01;
-    // 1-bit Adam and 1-bit LAMB.
+    // 1-bit Adam and 1-bit LAMB use this.
     Index freezeStep = 100'000;
-    // 1-bit LAMB.
+    // Only 1-bit LAMB uses these.
     double coeffBeta = 0.9;
     double factorMax = 4;
     double factorMin = 0.5;
     double factorThreshold = 0.1;
-    // 0/1 Adam.
+    // Only 0/1 Adam uses these.
     Index varFreezeStep = 100'000;
     Index varUpdateScaler = 16;
     Index localStepScaler = 32'678;
@@ -140,11 +140,11 @@ struct OptimizerConfig {
 
     std::vector<GroupConfig> groups;
     std::vector<MaskConfig> masks;
-    /// Mask the elements with sqrt(v) <= eps when the variance freezes.
+    /// This masks the elements with sqrt(v) <= eps when the variance freezes.
     bool autoMask = true;
 
     bool compresses() const { return kind >= OptimizerKind::OneBitAdam; }
-    /// Of a 1-bit optimizer: when its variance freezes, and the key that says so.
+    /// These tell when a 1-bit optimizer's variance freezes, and the key that says so.
     Index frozenFrom() const { return kind == OptimizerKind::ZeroOneAdam ? varFreezeStep : freezeStep; }
     const char* freezeKey() const { return kind == OptimizerKind::ZeroOneAdam ? "var_freeze_step" : "freeze_step"; }
 };
@@ -156,23 +156,23 @@ struct SchedulerConfig {
     SchedulerKind kind = SchedulerKind::Constant;
     Index warmupNumSteps = 1000;
     Index totalNumSteps = 0;
-    /// Else logarithmic.
+    /// Without this, the warm-up is logarithmic.
     bool linearWarmup = false;
-    // WarmupLR and WarmupDecayLR. Without a maximum, each group rises to its own learning rate.
+    // WarmupLR and WarmupDecayLR use these. Without a maximum, each group rises to its own learning rate.
     double warmupMinLr = 0;
     std::optional<double> warmupMaxLr;
-    // WarmupCosineLR.
+    // WarmupCosineLR uses these.
     double warmupMinRatio = 0;
     double cosMinRatio = 1e-4;
 
-    /// The steps in which the learning rate rises.
+    /// Returns the number of steps in which the learning rate rises.
     Index risingSteps() const {
         const bool flat = kind == SchedulerKind::WarmupCosineLr ? warmupMinRatio == 1 : warmupMaxLr == warmupMinLr;
         return kind == SchedulerKind::Constant || flat ? 0 : warmupNumSteps;
     }
 };
 
-/// A fifth of the run, and never within the learning rate's warm-up.
+/// Returns a fifth of the run, but never a step within the learning rate's warm-up.
 constexpr Index usualFreezeStep(Index steps, Index warmupSteps) {
     return std::max<Index>({2, steps / 5, warmupSteps});
 }
@@ -183,9 +183,9 @@ constexpr int bytesOf(Precision precision) {
     return precision == Precision::Fp32 ? 4 : 2;
 }
 
-/// For fp16.
+/// Only fp16 scales the loss.
 struct LossScaleConfig {
-    /// 0 for dynamic scaling.
+    /// A scale of 0 selects dynamic scaling.
     double fixed = 0;
     int initialPower = 16;
     Index window = 1000;
@@ -200,7 +200,7 @@ struct ZeroConfig {
     Index reduceBucketSize = 500'000'000;
     Index allgatherBucketSize = 500'000'000;
     bool overlapComm = true;
-    // Stage 3.
+    // Only stage 3 uses these.
     Index subGroupSize = 1'000'000'000;
     Index prefetchBucketSize = 50'000'000;
     Index paramPersistenceThreshold = 100'000;
@@ -221,31 +221,31 @@ struct RunConfig {
     BatchConfig batch;
     OptimizerConfig optimizer;
     SchedulerConfig scheduler;
-    /// Of the weights that the model computes with.
+    /// The model computes with weights of this precision.
     Precision precision = Precision::Fp32;
-    /// Of accumulated gradients: `data_types.grad_accum_dtype`, by default as the weights.
+    /// Gradients accumulate in `data_types.grad_accum_dtype`, by default in the weights' precision.
     Precision gradientPrecision = Precision::Fp32;
     LossScaleConfig lossScale;
     ZeroConfig zero;
-    /// 0 for none.
+    /// With 0, gradients are not clipped.
     double gradientClipping = 0;
     bool activationCheckpointing = false;
 
     Index steps = 0;
     Index seed = 0;
-    /// 0 for the last step only.
+    /// With 0, only the last step is saved.
     Index saveInterval = 0;
-    /// How many checkpoints stay; 0 for all.
+    /// With 0, all checkpoints are kept.
     Index keepCheckpoints = 0;
-    /// Steps between MemoryEvents, CompressionEvents and VarianceEvents; at least 1.
+    /// MemoryEvents, CompressionEvents and VarianceEvents come this many steps apart, and at least 1.
     Index diagnosticsInterval = 1;
     Index stepsPerPrint = 10;
     /// A run in which no rank makes progress for this long has stalled.
     double timeoutSeconds = 600;
-    /// Where TensorBoard files go, from the run's folder; empty for none.
+    /// TensorBoard files go here, relative to the run's folder. With an empty path none are written.
     fs::path tensorboard;
 
-    /// The DeepSpeed part of the config with "auto" filled in, for a checkpoint's `ds_config`.
+    /// A checkpoint's `ds_config` gets this DeepSpeed part of the config, with "auto" filled in.
     Json deepspeed;
     /// In bf16, a step whose gradients are not finite is skipped. Otherwise it ends the run.
     bool checkGradOverflow = true;

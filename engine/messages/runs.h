@@ -1,6 +1,6 @@
 #pragma once
 
-// Requests and replies for launching, steering and watching training runs.
+// These requests and replies launch, steer and watch training runs.
 
 #include "engine/messages/checkpoint.h"
 #include "engine/messages/events.h"
@@ -11,32 +11,32 @@ namespace shardscope {
 /// What to launch: the arguments of `shardscope train`.
 struct RunSpec {
     std::string out;
-    /// Files, then `text`, then `set`: later ones override earlier ones. A resumed run without any keeps its config.
+    /// The files apply first, then `text`, then `set`. A resumed run without any of them keeps its config.
     std::vector<std::string> configs;
     std::string text;
-    /// "KEY.PATH=VALUE".
+    /// Each has the form "KEY.PATH=VALUE".
     std::vector<std::string> set;
-    /// What paths in `text` and `set` are relative to; by default the working folder.
+    /// Paths in `text` and `set` are relative to this, which is the working folder by default.
     std::string folder;
     std::optional<int> ranks;
     DeviceChoice device = DeviceChoice::Auto;
     std::optional<Index> until;
-    /// A checkpoint, or empty for the newest whole one of the run.
+    /// This names a checkpoint. An empty name means the newest whole one of the run.
     std::optional<std::string> resume;
     std::string hostfile;
     std::optional<SlurmOptions> slurm;
     SHARDSCOPE_FIELDS(out, configs, text, set, folder, ranks, device, until, resume, hostfile, slurm)
 };
 
-/// Bytes on the rank that holds most. The first four are as in a MemoryEvent.
+/// The bytes on the rank that holds most. The first four are as in a MemoryEvent.
 struct MemoryPrediction {
     Index weights = 0;
     Index gradients = 0;
     Index optimizer = 0;
     Index buffers = 0;
-    /// An estimate, for one micro-batch; it depends on the kernels that libtorch picks.
+    /// This estimate is for one micro-batch, and depends on the kernels that libtorch picks.
     Index activations = 0;
-    /// The peaks of "forward", "backward" and "step".
+    /// These are the peaks of "forward", "backward" and "step".
     std::vector<PhaseMemory> phases;
     Index peak = 0;
     SHARDSCOPE_FIELDS(weights, gradients, optimizer, buffers, activations, phases, peak)
@@ -47,7 +47,7 @@ struct Prediction {
     Index parameters = 0;
     Index tokensPerStep = 0;
     MemoryPrediction memory;
-    /// What one rank sends for gradients, momenta and weights; and the same once a 1-bit optimizer compresses.
+    /// One rank sends this for gradients, momenta and weights, and the next once a 1-bit optimizer compresses.
     Index bytesPerStep = 0;
     std::optional<Index> compressedBytesPerStep;
     Index checkpointBytes = 0;
@@ -56,25 +56,25 @@ struct Prediction {
 };
 
 struct RunPlan {
-    /// No finding is an error.
+    /// A plan is ready if no finding is an error.
     bool ready = false;
-    /// The most severe first.
+    /// The most severe come first.
     std::vector<Finding> findings;
     std::string out;
     int ranks = 1;
     DeviceChoice device = DeviceChoice::Cpu;
-    /// In one line: "GPT-2, AdamW, ZeRO-2, bf16".
+    /// The description is one line, such as "GPT-2, AdamW, ZeRO-2, bf16".
     std::string description;
     Index firstStep = 0;
     Index lastStep = 0;
     std::string resume;
-    /// Absent if the config has errors.
+    /// A config with errors has no prediction.
     std::optional<Prediction> prediction;
-    /// The same config at each ZeRO stage that it could run at.
+    /// These predict the same config at each ZeRO stage that it could run at.
     std::vector<Prediction> stages;
-    /// Merged, with absolute paths.
+    /// The config is merged, and has absolute paths.
     Json config;
-    /// The batch script, for a Slurm job.
+    /// Only a Slurm job has a batch script.
     std::string script;
     SHARDSCOPE_FIELDS(ready, findings, out, ranks, device, description, firstStep, lastStep, resume, prediction, stages,
                       config, script)
@@ -94,13 +94,13 @@ struct RankStatus {
     std::string host;
     int pid = 0;
     Index step = 0;
-    /// As in a Heartbeat; empty if it has not started.
+    /// The phase is that of its Heartbeat, or empty if the rank has not started.
     std::string phase;
-    /// The last that it entered, of how many, and whether it is still in it.
+    /// These give the last collective that it entered, how many it has entered, and whether it is still in it.
     std::string collective;
     Index collectives = 0;
     bool inCollective = false;
-    /// It failed, died or held up the others.
+    /// A blamed rank failed, died or held up the others.
     bool blamed = false;
     SHARDSCOPE_FIELDS(rank, host, pid, step, phase, collective, collectives, inCollective, blamed)
 };
@@ -108,9 +108,9 @@ struct RankStatus {
 struct RunStatus {
     std::string path;
     RunState state = RunState::Running;
-    /// Of a running run: "queued", "starting", "training" or "stopping".
+    /// A run that has not ended is "queued", "starting", "training" or "stopping".
     std::string activity;
-    /// Why it stopped, failed or waits.
+    /// The message says why the run stopped, failed or waits.
     std::string message;
     /// Another trainer writes this folder: it can be watched, not steered, and `state` is judged by its files' age.
     bool foreign = false;
@@ -118,13 +118,13 @@ struct RunStatus {
     bool countsSamples = false;
     std::string description;
     Index step = 0;
-    /// 0 if it is not known.
+    /// The total is 0 if it is not known.
     Index steps = 0;
     std::optional<double> loss;
     std::optional<double> valLoss;
     Index bytesSent = 0;
     std::optional<double> secondsPerStep;
-    /// The newest that the run saved.
+    /// This is the newest checkpoint that the run saved.
     std::string checkpoint;
     int attempt = 0;
     int ranks = 0;
@@ -158,21 +158,21 @@ struct SteerRunRequest {
     using Reply = RunStatus;
     std::string run;
     RunRequest action = RunRequest::Save;
-    /// Reply when it is done, not when it is asked for.
+    /// With this, the reply comes when the action is done, not when it is asked for.
     bool wait = false;
     SHARDSCOPE_FIELDS(run, action, wait)
 };
 
-/// A series over the steps, cut into buckets. Each keeps its extremes, so that no spike is lost.
+/// A series over the steps, cut into buckets. Each keeps its extremes, so that no spike is hidden.
 struct Curve {
     std::string name;
-    /// Of each bucket that has a finite value: its middle step, and the mean, least and greatest of those values.
+    /// Each bucket with a finite value gives its middle step, and the mean, least and greatest of those values.
     std::vector<double> steps;
     std::vector<double> mean;
-    /// Empty if no bucket holds more than one value.
+    /// The extremes are empty if no bucket holds more than one value.
     std::vector<double> low;
     std::vector<double> high;
-    /// Of each bucket that has a NaN or an infinity: the step of its first.
+    /// Each bucket with a NaN or an infinity gives the step of its first.
     std::vector<Index> nonFinite;
     SHARDSCOPE_FIELDS(name, steps, mean, low, high, nonFinite)
 };
@@ -188,7 +188,7 @@ struct StepWindow {
 struct RunCheckpoint {
     Index step = 0;
     std::string path;
-    /// Why it is not whole; otherwise empty.
+    /// This says why the checkpoint is not whole. It is empty for a whole one.
     std::string damage;
     SHARDSCOPE_FIELDS(step, path, damage)
 };
@@ -196,7 +196,7 @@ struct RunCheckpoint {
 struct RankUsage {
     int rank = 0;
     std::string device;
-    /// Seconds, averaged over its last steps.
+    /// The times are in seconds, averaged over the rank's last steps.
     double compute = 0;
     double communication = 0;
     double waiting = 0;
@@ -217,19 +217,18 @@ struct RunReport {
     RunStatus status;
     std::vector<Curve> curves;
     std::vector<RunCheckpoint> checkpoints;
-    /// The steps at which it was resumed.
     std::vector<Index> resumes;
     std::optional<Index> freezeStep;
     bool compresses = false;
     std::vector<RankUsage> ranks;
     std::optional<Prediction> prediction;
     std::optional<ExpertEvent> experts;
-    /// The last 500 lines, oldest first, and the end of what mpirun and the ranks printed.
+    /// These hold the last 500 lines, oldest first, and the end of what mpirun and the ranks printed.
     std::vector<LogLine> log;
     std::string output;
-    /// One object, with keys such as "optimizer.params.lr".
+    /// The settings are one flat object, with keys such as "optimizer.params.lr".
     Json settings;
-    /// Starts it again where it last ran.
+    /// This starts the run again where it last ran.
     RunSpec resume;
     SHARDSCOPE_FIELDS(status, curves, checkpoints, resumes, freezeStep, compresses, ranks, prediction, experts, log,
                       output, settings, resume)
@@ -245,11 +244,11 @@ struct RunReportRequest {
 
 /// The compression error that is kept, relative to what was compressed; for a checkpoint, relative to the momentum.
 struct ErrorMap {
-    /// Tensors or layers, in the model's order.
+    /// The rows are tensors or layers, in the model's order.
     std::vector<std::string> rows;
-    /// Steps, or a checkpoint's ranks. A column that stands for several steps has the greatest error of them.
+    /// The columns are steps, or a checkpoint's ranks. One that stands for several steps has their greatest error.
     std::vector<Index> columns;
-    /// Row by row.
+    /// The values are in row-major order.
     std::vector<float> values;
     bool byTensor = false;
     SHARDSCOPE_FIELDS(rows, columns, values, byTensor)
@@ -257,7 +256,7 @@ struct ErrorMap {
 
 struct RankError {
     int rank = 0;
-    /// Euclidean norms over all tensors. Absent if the checkpoint did not keep this rank's.
+    /// These are Euclidean norms over all tensors, and absent if the checkpoint did not keep this rank's errors.
     std::optional<double> worker;
     std::optional<double> server;
     SHARDSCOPE_FIELDS(rank, worker, server)
@@ -267,40 +266,40 @@ struct MaskedTensor {
     std::string name;
     Index elements = 0;
     Index masked = 0;
-    /// In a checkpoint: elements that are not masked although sqrt(v) <= eps.
+    /// This counts a checkpoint's elements that are not masked although sqrt(v) <= eps.
     Index exposed = 0;
     SHARDSCOPE_FIELDS(name, elements, masked, exposed)
 };
 
 struct CompressionTraffic {
-    /// One rank's bytes for a step without compression, and the mean of those with it.
+    /// These give one rank's bytes for a step without compression, and the mean of the steps with it.
     Index plainPerStep = 0;
     Index compressedPerStep = 0;
     Index saved = 0;
-    /// How much longer the median compressed step computes than the median plain one.
+    /// The median compressed step computes this much longer than the median plain one.
     std::optional<double> extraSeconds;
-    /// Bytes a second below which compression pays. Absent if it costs no time, or saves no bytes.
+    /// Compression pays below this many bytes a second. It is absent if compression costs no time, or saves no bytes.
     std::optional<double> breakEvenSpeed;
     SHARDSCOPE_FIELDS(plainPerStep, compressedPerStep, saved, extraSeconds, breakEvenSpeed)
 };
 
 struct CompressionReport {
-    /// Why there is nothing to show; otherwise empty.
+    /// If there is nothing to show, this says why.
     std::string absence;
-    /// Absent for a checkpoint.
+    /// A checkpoint has no status.
     std::optional<RunStatus> status;
-    /// Where the variance froze, or is set to.
+    /// The variance froze at this step, or is set to.
     std::optional<Index> freezeStep;
     bool frozen = false;
     ErrorMap map;
-    /// Of a run: "cosine", "variance_change", "bytes_sent", "bytes_uncompressed", "loss", and "worker_error/R" and
+    /// A run has "cosine", "variance_change", "bytes_sent", "bytes_uncompressed", "loss", and "worker_error/R" and
     /// "server_error/R" for the first ranks.
     std::vector<Curve> curves;
     std::vector<RankError> ranks;
     /// From here on the variance changed by under 4% in its own time constant.
     std::optional<Index> settledStep;
     std::optional<Finding> advice;
-    /// Those with masked or exposed elements, the most first.
+    /// Only tensors with masked or exposed elements are listed, those with the most first.
     std::vector<MaskedTensor> masked;
     Index elements = 0;
     std::optional<CompressionTraffic> traffic;
@@ -311,19 +310,19 @@ struct CompressionReport {
 struct CompressionRequest {
     static constexpr std::string_view operation = "compression";
     using Reply = CompressionReport;
-    /// A run, or if that is empty a checkpoint.
+    /// If no run is named, the request is about the checkpoint.
     std::string run;
     CheckpointRef checkpoint;
     StepWindow window;
-    /// Whose errors the map of a run shows.
+    /// The map of a run shows this rank's errors.
     int rank = 0;
-    /// A row for each tensor, not for each layer; by default if there are few.
+    /// This asks for a row for each tensor rather than each layer, which is the default if there are few.
     std::optional<bool> byTensor;
     SHARDSCOPE_FIELDS(run, checkpoint, window, rank, byTensor)
 };
 
 struct ConfigText {
-    /// A preset's title, or the file's absolute path.
+    /// The name is a preset's title, or the file's absolute path.
     std::string name;
     std::string text;
     SHARDSCOPE_FIELDS(name, text)
@@ -331,7 +330,7 @@ struct ConfigText {
 
 struct RunPresetsReply {
     std::vector<ConfigText> presets;
-    /// A folder for the next run that does not exist yet.
+    /// This proposes a folder for the next run, which does not exist yet.
     std::string out;
     SHARDSCOPE_FIELDS(presets, out)
 };
@@ -340,7 +339,7 @@ struct RunPresetsReply {
 struct RunPresetsRequest {
     static constexpr std::string_view operation = "run_presets";
     using Reply = RunPresetsReply;
-    /// The present choice of `out`, which the next one goes beside.
+    /// The proposed folder goes beside this one, the present choice of `out`.
     std::string beside;
     SHARDSCOPE_FIELDS(beside)
 };
@@ -349,9 +348,9 @@ struct ConfigFileRequest {
     static constexpr std::string_view operation = "config_file";
     using Reply = ConfigText;
     std::string path;
-    /// Writes this, if it is given, before reading.
+    /// If a text is given, it is written before the file is read.
     std::optional<std::string> text;
-    /// What relative paths in `text` start from. They are changed so that they name the same files from `path`.
+    /// Relative paths in `text` start from here. They are changed so that they name the same files from `path`.
     std::string folder;
     SHARDSCOPE_FIELDS(path, text, folder)
 };

@@ -8,9 +8,9 @@ namespace shardscope {
 struct SlurmOptions {
     std::string partition;
     int nodes = 1;
-    /// On each node; 0 trains on CPUs.
+    /// Each node has this many GPUs, and 0 trains on CPUs.
     int gpus = 0;
-    /// As sbatch takes it: minutes, "4:00:00" or "2-12".
+    /// The time is written as sbatch takes it: minutes, "4:00:00" or "2-12".
     std::string time;
     std::string account;
     SHARDSCOPE_FIELDS(partition, nodes, gpus, time, account)

@@ -1,6 +1,6 @@
 #pragma once
 
-// Requests and replies for drawing one tensor, down to one element: tiles, picks and searches.
+// These requests and replies draw one tensor, down to one element: tiles, picks and searches.
 
 #include "engine/messages/analysis.h"
 
@@ -10,17 +10,17 @@ namespace shardscope {
 struct QuantityRef {
     CheckpointRef checkpoint;
     std::string tensor;
-    /// A role or one of `quantity_name`; empty for the most exact weights.
+    /// This names the quantity: a role or one of `quantity_name`. An empty name selects the most exact weights.
     std::string signal;
-    /// One replica of a role, such as one rank's worker error.
+    /// This selects one replica of a role, such as one rank's worker error.
     std::optional<Index> replica;
-    /// Subtract the same signal of this checkpoint.
+    /// The same quantity of this checkpoint is subtracted.
     std::optional<CheckpointRef> baseline;
     SHARDSCOPE_FIELDS(checkpoint, tensor, signal, replica, baseline)
     bool operator==(const QuantityRef&) const = default;
 };
 
-/// Bits of TileReply::flags: what else a cell's elements hold.
+/// These bits of TileReply::flags say what else a cell's elements hold.
 namespace cell_flag {
 inline constexpr std::uint8_t nan = 1;
 inline constexpr std::uint8_t infinity = 2;
@@ -33,7 +33,7 @@ inline constexpr Index maxTileCells = Index{1} << 21;
 struct TileReply {
     std::string signal;
     std::vector<Index> shape;
-    /// The whole matrix, and the part of it that the cells cover.
+    /// These give the size of the entire matrix, and the part of it that the cells cover.
     Index matrixRows = 0;
     Index matrixColumns = 0;
     Index rowBegin = 0;
@@ -45,14 +45,14 @@ struct TileReply {
     Index columnsPerCell = 1;
     Index height = 0;
     Index width = 0;
-    /// False if only some rows were read, so that an outlier may be absent.
+    /// This is false if only some rows were read, so that an outlier may be absent.
     bool exact = true;
-    /// Of the finite values in all cells; 0 if there are none.
+    /// The range covers the finite values in all cells, and is 0 if there are none.
     double min = 0;
     double max = 0;
-    /// Base64 of height x width little-endian numbers, row by row. `lows` and `highs` are float32: the least and the
-    /// greatest finite value of each cell, or NaN if it has none. `flags` are bytes. `ranks` are int32: the rank that
-    /// holds the cell's first element, or -1; a shard border lies between neighbours that differ.
+    /// Each is base64 of height x width little-endian numbers, row by row. `lows` and `highs` are float32: the least
+    /// and the greatest finite value of each cell, or NaN if it has none. `flags` are bytes. `ranks` are int32: the
+    /// rank that holds the cell's first element, or -1; a shard border lies between neighbours that differ.
     std::string lows;
     std::string highs;
     std::string flags;
@@ -66,31 +66,31 @@ struct TileRequest {
     static constexpr std::string_view operation = "tile";
     using Reply = TileReply;
     QuantityRef values;
-    /// The last two, if not given. The row axis comes before the column axis.
+    /// The axes are the last two by default. The row axis comes before the column axis.
     std::optional<int> rowAxis;
     std::optional<int> columnAxis;
-    /// An index for every axis, of which those of the two above are ignored. Empty for zeros.
+    /// The position has an index for every axis, or is empty for zeros. Those of the two axes above are ignored.
     std::vector<Index> position;
-    /// Clipped to the matrix; without an end, to its end.
+    /// The ranges are clipped to the matrix, and reach its end by default.
     Index rowBegin = 0;
     std::optional<Index> rowEnd;
     Index columnBegin = 0;
     std::optional<Index> columnEnd;
-    /// The most cells, with at most maxTileCells in all. There are never more cells than elements.
+    /// These limit the cells, to at most maxTileCells in all. There are never more cells than elements.
     Index height = 512;
     Index width = 512;
-    /// Answer at once from a few million elements.
+    /// A preview answers at once, from a few million elements.
     bool preview = false;
     SHARDSCOPE_FIELDS(values, rowAxis, columnAxis, position, rowBegin, rowEnd, columnBegin, columnEnd, height, width,
                       preview)
 };
 
-/// One replica of one role, or a derived signal, which has no place in a file.
+/// One replica of one role, or a derived quantity, which has no place in a file.
 struct PickedValue {
     std::string signal;
     Index replica = 0;
     std::string dtype;
-    /// Null if it cannot be read, and then `error` says why. Integers are exact.
+    /// The value is null if it cannot be read, and then `error` says why. Integers are exact.
     Json value;
     std::string error;
     std::optional<int> rank;
@@ -102,11 +102,11 @@ struct PickedValue {
 struct PickReply {
     std::string tensor;
     std::vector<Index> index;
-    /// In the flattened tensor.
+    /// The element counts in the flattened tensor.
     Index element = 0;
-    /// The value that a tile of the same QuantityRef shows there; null if it cannot be read.
+    /// A tile of the same QuantityRef shows this value there. It is null if it cannot be read.
     Json shown;
-    /// Every signal of the tensor, with at most 16 replicas of each and the one that was asked for.
+    /// Every quantity of the tensor is listed, with at most 16 replicas of each and the one that was asked for.
     std::vector<PickedValue> values;
     SHARDSCOPE_FIELDS(tensor, index, element, shown, values)
 };
@@ -115,7 +115,7 @@ struct PickRequest {
     static constexpr std::string_view operation = "pick";
     using Reply = PickReply;
     QuantityRef values;
-    /// One number for each axis; if it is empty, `element` counts in the flattened tensor.
+    /// The index has a number for each axis. If it is empty, `element` counts in the flattened tensor.
     std::vector<Index> index;
     Index element = 0;
     SHARDSCOPE_FIELDS(values, index, element)
@@ -125,7 +125,7 @@ struct PickRequest {
 SHARDSCOPE_ENUM(SearchGoal, NextNonFinite, Largest, Min, Max);
 
 struct SearchReply {
-    /// In the flattened tensor; absent if there is no such element.
+    /// The element counts in the flattened tensor, and is absent if none was found.
     std::optional<Index> element;
     std::vector<Index> index;
     double value = 0;
@@ -139,7 +139,7 @@ struct SearchRequest {
     using Reply = SearchReply;
     QuantityRef values;
     SearchGoal goal = SearchGoal::NextNonFinite;
-    /// For NextNonFinite: the flat element after which to start.
+    /// NextNonFinite starts after this flat element.
     std::optional<Index> after;
     SHARDSCOPE_FIELDS(values, goal, after)
 };

@@ -23,7 +23,7 @@ Reply withOrigin(Reply reply, const Layout& layout) {
     return reply;
 }
 
-/// A explorer, and the layouts that it points into.
+/// An explorer, and the layouts that it points into.
 struct OpenExplorer {
     OpenExplorer(const QuantityRef& values, Context& context)
         : layout(context.open(values.checkpoint)), baseline(openIfGiven(values.baseline, context)),
@@ -48,7 +48,7 @@ VerifyReply handle(const VerifyRequest& request, Context& context) {
     }
     VerifyReply reply = verifyCheckpoint(*layout, request.deep, context.task);
     reply.resume = judgeResumption(layout, reply.whole, request);
-    // A job resumes from the shards, but whoever asks about this folder may be about to load the model in it.
+    // A run resumes from the shards, but whoever asks about this folder may be about to load the model in it.
     for (Finding& finding : reply.findings)
         if (finding.code == finding::damagedModelCopy)
             finding.severity = Severity::Error;

@@ -35,9 +35,9 @@ std::vector<std::optional<FileStamp>> folderStamps(const CheckpointRef& checkpoi
 
 struct CheckpointCache::Entries {
     struct Entry {
-        /// With the text of its rules and names.
+        /// Its rules and names are held as text.
         CheckpointRef checkpoint;
-        /// Held while it is opened, so that simultaneous requests read the headers once.
+        /// This is held while the checkpoint is opened, so that simultaneous requests read the headers once.
         std::timed_mutex opening;
         std::shared_ptr<const Layout> layout;
         std::vector<std::optional<FileStamp>> folders;

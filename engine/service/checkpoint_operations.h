@@ -15,7 +15,7 @@ ConversionReply handle(const ReshapeRequest& request, Context& context);
 FormatsReply handle(const FormatsRequest& request, Context& context);
 RuleTemplateReply handle(const RuleTemplateRequest& request, Context& context);
 
-/// Both `merge` and `reshape` are this.
+/// Carries out both `merge` and `reshape`.
 ConversionReply convert(const Conversion& conversion, Context& context);
 
 } // namespace shardscope

@@ -1,4 +1,4 @@
-// `merge` and `reshape`: the checks between making a plan and executing it.
+// `merge` and `reshape` make these checks between making a plan and executing it.
 
 #include "engine/conversion/destination.h"
 #include "engine/conversion/planning.h"
@@ -101,7 +101,8 @@ ConversionReply convert(const Conversion& conversion, Context& context) {
     if (!write.dryRun) {
         if (!reply.obstacles.empty())
             failWithList("copies that should be equal are not:", listed(messages), differences.front().advice);
-        const Recipe recipe{conversion, write.replicas == ReplicaChoice::Mean ? differences : std::vector<Finding>()};
+        const PlanInputs recipe{conversion,
+                                write.replicas == ReplicaChoice::Mean ? differences : std::vector<Finding>()};
         if (!recipe.means.empty())
             plan = planOf(recipe, source);
         writer.alone() ? execute(*plan, destination, write, context.task)
@@ -112,7 +113,7 @@ ConversionReply convert(const Conversion& conversion, Context& context) {
     return reply;
 }
 
-std::shared_ptr<const Plan> planOf(const Recipe& recipe, const std::shared_ptr<const Layout>& source) {
+std::shared_ptr<const Plan> planOf(const PlanInputs& recipe, const std::shared_ptr<const Layout>& source) {
     return planConversion(
         recipe.conversion,
         recipe.means.empty() ? source : std::make_shared<const Layout>(withAveragedReplicas(*source, recipe.means)));

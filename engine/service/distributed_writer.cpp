@@ -14,21 +14,21 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int mostRanks = 4096;
-constexpr double lostHostSeconds = 120;
+constexpr double silentHostSeconds = 120;
 constexpr auto progressInterval = 500ms;
 
-struct Order {
-    Recipe recipe;
+struct WriteSpec {
+    PlanInputs recipe;
     std::string fingerprint;
     int ranks = 1;
-    /// Where the launcher tells a process its rank.
+    /// The launcher tells a process its rank in this environment variable.
     std::string rankVariable;
     SHARDSCOPE_FIELDS(recipe, fingerprint, ranks, rankVariable)
 };
 
-/// One of the two.
+/// A rank reports either its result or its error.
 struct Report {
-    std::optional<Receipt> receipt;
+    std::optional<WriteResult> receipt;
     std::string error;
     SHARDSCOPE_FIELDS(receipt, error)
 };
@@ -41,7 +41,7 @@ fs::path progressFile(const fs::path& folder, int rank) {
     return folder / fmt::format("{}.progress", rank);
 }
 
-/// In place, and closed: NFS shows that at once to whoever opens the file next, and a new name only after a minute.
+/// Writes in place and closes. NFS shows that at once to the next reader, and a new name only after a minute.
 void overwrite(const fs::path& path, std::string_view text) {
     FileHandle file = FileHandle::openToWrite(path);
     file.writeAt(0, text);
@@ -53,7 +53,7 @@ std::string versionedFingerprintOf(const Plan& plan) {
 }
 
 /// The ranks start later and elsewhere, when `latest` may have moved on and relative paths mean other files.
-Recipe pinned(Recipe recipe, const Layout& opened) {
+PlanInputs pinned(PlanInputs recipe, const Layout& opened) {
     Conversion& conversion = recipe.conversion;
     CheckpointRef& source = conversion.merge ? conversion.merge->source : conversion.reshape->source;
     source.path = fs::absolute(opened.location().localPath());
@@ -64,7 +64,7 @@ Recipe pinned(Recipe recipe, const Layout& opened) {
     return recipe;
 }
 
-/// Nothing before any rank has begun.
+/// Returns nothing before any rank has begun.
 std::optional<Index> bytesWritten(const fs::path& folder, int ranks) {
     std::optional<Index> total;
     for (int rank = 0; rank < ranks; ++rank)
@@ -87,9 +87,9 @@ ExitStatus follow(ChildProcess& launcher, const fs::path& folder, int ranks, Ind
     }
 }
 
-std::vector<Receipt> collectReceipts(const fs::path& folder, int ranks, const ProcessOptions& launch,
-                                     ExitStatus status) {
-    std::vector<Receipt> receipts;
+std::vector<WriteResult> collectResults(const fs::path& folder, int ranks, const ProcessOptions& launch,
+                                        ExitStatus status) {
+    std::vector<WriteResult> results;
     std::vector<std::string> silent;
     for (int rank = 0; rank < ranks; ++rank) {
         const fs::path path = reportFile(folder, rank);
@@ -99,12 +99,12 @@ std::vector<Receipt> collectReceipts(const fs::path& folder, int ranks, const Pr
         if (!report.error.empty())
             fail("{}. Nothing was published", report.error);
         if (report.receipt)
-            receipts.push_back(std::move(*report.receipt));
+            results.push_back(std::move(*report.receipt));
         else
             silent.push_back(std::to_string(rank));
     }
     if (status.succeeded() && silent.empty())
-        return receipts;
+        return results;
     constexpr std::size_t mostShown = 2000;
     const std::string output = readFile(launch.output);
     failWithList(
@@ -116,7 +116,7 @@ std::vector<Receipt> collectReceipts(const fs::path& folder, int ranks, const Pr
         split(trimmed(output.substr(output.size() - std::min(output.size(), mostShown))), '\n'));
 }
 
-Receipt writeSpansOfRank(const Order& order, int rank, const fs::path& folder) {
+WriteResult writeSpansOfRank(const WriteSpec& spec, int rank, const fs::path& folder) {
     std::chrono::steady_clock::time_point reported;
     Task task([&](const Progress& progress) {
         const auto now = std::chrono::steady_clock::now();
@@ -128,11 +128,11 @@ Receipt writeSpansOfRank(const Order& order, int rank, const fs::path& folder) {
     Task unreported;
     CheckpointCache checkpoints;
     Context context{unreported, checkpoints};
-    const std::shared_ptr<const Plan> plan = planOf(order.recipe, context.open(order.recipe.conversion.source()));
-    if (versionedFingerprintOf(*plan) != order.fingerprint)
-        fail("the source or the program is not what it was when the job was planned");
-    const WriteOptions write = order.recipe.conversion.write();
-    return writeSpans(*plan, spansOfRank(*plan, rank, order.ranks), folder / "output", write, task);
+    const std::shared_ptr<const Plan> plan = planOf(spec.recipe, context.open(spec.recipe.conversion.source()));
+    if (versionedFingerprintOf(*plan) != spec.fingerprint)
+        fail("the source or the program is not what it was when the conversion was planned");
+    const WriteOptions write = spec.recipe.conversion.write();
+    return writeSpans(*plan, spansOfRank(*plan, rank, spec.ranks), folder / "output", write, task);
 }
 
 } // namespace
@@ -155,7 +155,7 @@ DistributedWriter::DistributedWriter(const WriteOptions& write) : m_options(writ
 ProcessOptions DistributedWriter::launchIn(const fs::path& folder) const {
     ProcessOptions launch{.arguments = m_srun, .ownSession = true};
     if (m_srun.empty()) {
-        launch = mpirunFor({m_ranks, m_hosts, folder, lostHostSeconds});
+        launch = mpirunFor({m_ranks, m_hosts, folder, silentHostSeconds});
         // More hosts bring more bandwidth; more ranks on one do not.
         launch.arguments.insert(launch.arguments.end(), {"--map-by", "node"});
     }
@@ -164,13 +164,14 @@ ProcessOptions DistributedWriter::launchIn(const fs::path& folder) const {
     return launch;
 }
 
-void DistributedWriter::write(const Plan& plan, const Recipe& recipe, const fs::path& destination, Task& task) const {
+void DistributedWriter::write(const Plan& plan, const PlanInputs& recipe, const fs::path& destination,
+                              Task& task) const {
     Staging staging(destination);
     const fs::path folder = staging.scratch();
     fs::create_directories(folder);
     overwrite(folder / "order.json",
-              toText(toJson(Order{pinned(recipe, plan.source()), versionedFingerprintOf(plan), m_ranks,
-                                  m_srun.empty() ? "OMPI_COMM_WORLD_RANK" : "SLURM_PROCID"})));
+              toText(toJson(WriteSpec{pinned(recipe, plan.source()), versionedFingerprintOf(plan), m_ranks,
+                                      m_srun.empty() ? "OMPI_COMM_WORLD_RANK" : "SLURM_PROCID"})));
     for (int rank = 0; rank < m_ranks; ++rank)
         for (const fs::path& path : {reportFile(folder, rank), progressFile(folder, rank)})
             overwrite(path, {});
@@ -189,7 +190,7 @@ void DistributedWriter::write(const Plan& plan, const Recipe& recipe, const fs::
         throw;
     }
     task.checkCancelled();
-    joinReceipts(plan, collectReceipts(folder, m_ranks, launch, status), folder / "output", m_options.sync, task);
+    joinResults(plan, collectResults(folder, m_ranks, launch, status), folder / "output", m_options.sync, task);
     fs::rename(folder / "output", staging.output());
     commit(staging, plan, m_options);
 }
@@ -198,15 +199,15 @@ void writeAsRank(const fs::path& folder) {
     const fs::path path = folder / "order.json";
     if (!fs::exists(path))
         refuse("{} cannot see {}", hostName(), folder.string());
-    const auto order = fromJson<Order>(readJson(path));
-    const char* variable = std::getenv(order.rankVariable.c_str());
-    const Index given = parseIndex(variable != nullptr ? variable : "").value_or(order.ranks);
-    if (given >= order.ranks)
-        refuse("{} names none of the {}", order.rankVariable, counted(order.ranks, "rank"));
+    const auto spec = fromJson<WriteSpec>(readJson(path));
+    const char* variable = std::getenv(spec.rankVariable.c_str());
+    const Index given = parseIndex(variable != nullptr ? variable : "").value_or(spec.ranks);
+    if (given >= spec.ranks)
+        refuse("{} names none of the {}", spec.rankVariable, counted(spec.ranks, "rank"));
     const auto rank = static_cast<int>(given);
     const auto send = [&](const Report& report) { overwrite(reportFile(folder, rank), toText(toJson(report)) + '\n'); };
     try {
-        send({writeSpansOfRank(order, rank, folder)});
+        send({writeSpansOfRank(spec, rank, folder)});
     } catch (const std::exception& error) {
         send({.error = fmt::format("rank {} on {}: {}", rank, hostName(), error.what())});
         throw;

@@ -1,7 +1,7 @@
 #pragma once
 
-// A conversion that copies of this program write together, under mpirun or srun. They talk only through files beside
-// the destination. The process that starts them alone publishes.
+// Copies of this program write a conversion together, under mpirun or srun. They talk only through files beside the
+// destination. Only the process that starts them publishes.
 
 #include "engine/conversion/execute.h"
 #include "engine/messages/jobs.h"
@@ -11,14 +11,14 @@
 namespace shardscope {
 
 /// All that a plan is made from.
-struct Recipe {
+struct PlanInputs {
     Conversion conversion;
-    /// Replicas that differ, and whose mean is written.
+    /// These replicas differ, and their mean is written.
     std::vector<Finding> means;
     SHARDSCOPE_FIELDS(conversion, means)
 };
 
-std::shared_ptr<const Plan> planOf(const Recipe& recipe, const std::shared_ptr<const Layout>& source);
+std::shared_ptr<const Plan> planOf(const PlanInputs& recipe, const std::shared_ptr<const Layout>& source);
 
 class DistributedWriter {
 public:
@@ -26,10 +26,10 @@ public:
     explicit DistributedWriter(const WriteOptions& write);
 
     int ranks() const { return m_ranks; }
-    /// Whether this process is all of it, and needs only execute().
+    /// A process that writes alone needs only execute().
     bool alone() const { return m_ranks == 1 && m_hosts.empty() && m_srun.empty(); }
-    /// As execute(), with the same bytes.
-    void write(const Plan& plan, const Recipe& recipe, const fs::path& destination, Task& task) const;
+    /// Writes the same bytes as execute().
+    void write(const Plan& plan, const PlanInputs& recipe, const fs::path& destination, Task& task) const;
 
 private:
     ProcessOptions launchIn(const fs::path& folder) const;
@@ -40,7 +40,7 @@ private:
     WriteOptions m_options;
 };
 
-/// One rank: `shardscope write-rank FOLDER`.
+/// Carries out `shardscope write-rank FOLDER`.
 void writeAsRank(const fs::path& folder);
 
 } // namespace shardscope

@@ -7,7 +7,7 @@
 namespace shardscope {
 namespace {
 
-/// Unless files are lost, it counts by parts rather than by pieces, of which a large job has tens of millions.
+/// Unless files are damaged, it counts by parts rather than by pieces, of which a large run has tens of millions.
 class ByteCounter {
 public:
     explicit ByteCounter(const Layout& layout) : m_layout(layout), m_isWhole(layout.whole()) {

@@ -1,12 +1,10 @@
 #pragma once
 
-// Which parts of Shardscope this machine has.
-
 #include <string>
 
 namespace shardscope {
 
-/// What `--version` prints: the version, and then a line for each part.
+/// Returns the text of `--version`: the version, and then a line for each part that this machine has.
 std::string describeInstallation();
 
 } // namespace shardscope

@@ -20,7 +20,7 @@ struct Traits {
     std::string_view storage;
 };
 
-// In the order of DType.
+// The rows are in the order of DType.
 constexpr std::array<Traits, 25> traits{{
     {8, false, "bool", "BOOL", "BoolStorage"},
     {8, false, "uint8", "U8", "ByteStorage"},

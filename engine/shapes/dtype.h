@@ -17,25 +17,25 @@ enum class DType : std::uint8_t {
 // clang-format on
 
 int bitsOf(DType dtype);
-/// Rounded up to whole bytes; checked for overflow.
+/// Rounds up to a byte, and checks for overflow.
 Index bytesOf(DType dtype, Index elements);
-/// Real floating-point types of 8 bits or more: those that convert to and from fp32.
+/// Accepts the real floating-point types of 8 bits or more, which convert to and from fp32.
 bool isFloating(DType dtype);
 
-/// As PyTorch spells it, without `torch.`: "bfloat16".
+/// Returns PyTorch's spelling without `torch.`, such as "bfloat16".
 std::string_view nameOf(DType dtype);
-/// "BF16"; empty if safetensors has no such type.
+/// Returns a name such as "BF16", or nothing if safetensors has no such type.
 std::string_view safetensorsNameOf(DType dtype);
-/// "BFloat16Storage"; empty if PyTorch saves this type in an untyped storage.
+/// Returns a name such as "BFloat16Storage", or nothing if PyTorch saves this type in an untyped storage.
 std::string_view storageClassOf(DType dtype);
 /// Takes any of the three spellings above, or fp32, fp16 and bf16, in any letter case.
 std::optional<DType> dtypeNamed(std::string_view name);
 
-/// Whether convertElements() can do it: any real type becomes F16, BF16, F32 or F64.
+/// convertElements() can turn any real type into F16, BF16, F32 or F64.
 bool canConvert(DType from, DType to);
-/// Whether a finite value of one type can round to infinity in the other.
+/// Tells whether a finite value of one type can round to infinity in the other.
 bool canOverflow(DType from, DType to);
-/// Whether any of the values, which are F16, BF16 or F32, is infinite.
+/// The values must be F16, BF16 or F32.
 bool holdsInfinity(DType dtype, const std::byte* values, Index count);
 /// Rounds to nearest even. Both buffers are aligned for their types and do not overlap.
 void convertElements(DType from, const std::byte* in, DType to, std::byte* out, Index count);

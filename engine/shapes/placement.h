@@ -1,6 +1,6 @@
 #pragma once
 
-// Which bytes: where a flattened slice is stored.
+// A placement says in which bytes a flattened slice is stored.
 
 #include "engine/shapes/region.h"
 
@@ -8,15 +8,15 @@
 
 namespace shardscope {
 
-/// Index into Layout::files.
+/// A FileId indexes Layout::files.
 using FileId = std::int32_t;
 
 /// A position in a record of a file.
 struct Address {
     FileId file = 0;
-    /// Index into File::records, or -1 if the file is missing or too damaged to tell.
+    /// This indexes File::records, and is -1 if the file is missing or too damaged to tell.
     std::int32_t record = -1;
-    /// In elements, from the record's start.
+    /// This counts elements from the record's start.
     Index element = 0;
 };
 
@@ -29,30 +29,29 @@ struct Piece {
 /// One flat buffer per data-parallel rank, shared by all the tensors that ZeRO cuts into them.
 using Shards = std::vector<Address>;
 
-/// The pieces of one slice. Regular partitions stay rules, because a large job has tens of millions of pieces.
+/// The pieces of one slice. Regular partitions stay rules, because a large run has tens of millions of pieces.
 class Placement {
 public:
-    /// All `count` elements in one piece. With `strides` (in elements, one per axis) it is a view that is not
-    /// contiguous.
+    /// Puts all `count` elements in one piece. `strides`, in elements for each axis, make it a non-contiguous view.
     static Placement single(Index count, Address address, Shape strides = {});
-    /// Pieces in ascending order.
+    /// The pieces must be in ascending order.
     static Placement listed(std::vector<Piece> pieces);
-    /// ZeRO-1 and 2: the elements start at `start` of a flat group that is cut into shards of `shardSize`.
+    /// As under ZeRO-1 and 2, the elements start at `start` of a flat group that is cut into shards of `shardSize`.
     static Placement inFlatGroup(Index count, std::shared_ptr<const Shards> shards, Index shardSize, Index start);
-    /// ZeRO-3: every shard holds ceil(count / shards) of the elements, at `start`.
+    /// As under ZeRO-3, every shard holds ceil(count / shards) of the elements, at `start`.
     static Placement splitEvenly(Index count, std::shared_ptr<const Shards> shards, Index start);
 
     /// Calls `visit` in ascending order with the pieces that overlap `range`, not clipped to it.
     void forEachPiece(Range range, const std::function<void(const Piece&)>& visit) const;
     void forEachPiece(const std::function<void(const Piece&)>& visit) const;
 
-    /// Empty when the elements are contiguous.
+    /// Contiguous elements have no strides.
     const Shape& strides() const { return m_strides; }
-    /// Null unless this is a rule.
+    /// Only a rule has shards.
     const Shards* shards() const { return m_shards.get(); }
-    /// The shards of a rule that hold elements.
+    /// Returns the shards of a rule that hold elements.
     Range shardsUsed() const;
-    /// The piece in one of shardsUsed().
+    /// `shard` must be one of shardsUsed().
     Piece pieceInShard(Index shard) const;
 
 private:

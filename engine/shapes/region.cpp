@@ -64,7 +64,7 @@ std::vector<Box> boxesOf(Range range, const Shape& shape) {
     while (!range.empty()) {
         if (shape.empty())
             return {Box()};
-        // The outermost axis along which at least one whole step fits.
+        // The box steps along the outermost axis on which at least one full step fits.
         std::size_t axis = 0;
         while (range.begin % strides[axis] != 0 || range.size() < strides[axis])
             ++axis;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Which elements, as opposed to which bytes. Flattening is row-major.
+// Regions say which elements, as opposed to which bytes. Flattening is row-major.
 
 #include "engine/support/arithmetic.h"
 
@@ -14,11 +14,11 @@ namespace shardscope {
 
 using Shape = std::vector<Index>;
 
-/// Checked for negative sizes and overflow. A shape without axes has one element.
+/// Checks for negative sizes and overflow. A shape without axes has one element.
 Index elementsOf(const Shape& shape);
 Shape contiguousStrides(const Shape& shape);
 Shape unflatten(Index flat, const Shape& shape);
-/// "[37, 12]".
+/// Returns a text such as "[37, 12]".
 std::string formatShape(const Shape& shape);
 
 struct Range {
@@ -42,12 +42,12 @@ struct Box {
 
 Box fullBox(const Shape& shape);
 std::optional<Box> intersect(const Box& a, const Box& b);
-/// A range of the flattened shape as at most 2 x axes - 1 boxes, in order.
+/// Cuts a range of the flattened shape into at most 2 x axes - 1 boxes, in order.
 std::vector<Box> boxesOf(Range range, const Shape& shape);
 
 /// Part of a slice that is a box of the logical tensor.
 struct Block {
-    /// Where the box starts in the slice.
+    /// The box starts here in the slice.
     Shape local;
     Box box;
     bool operator==(const Block&) const = default;
@@ -64,9 +64,9 @@ using SlicePtr = std::shared_ptr<const Slice>;
 
 SlicePtr fullSlice(const Shape& shape);
 SlicePtr boxSlice(const Box& box);
-/// Whether flat positions in the slice are flat positions in a logical tensor of that shape.
+/// Tells whether flat positions in the slice are flat positions in a logical tensor of that shape.
 bool isFull(const Slice& slice, const Shape& logical);
-/// The blocks of the logical tensor within a range of the flattened slice.
+/// Returns the blocks of the logical tensor within a range of the flattened slice.
 std::vector<Block> blocksIn(const Slice& slice, Range range);
 
 } // namespace shardscope

@@ -1,6 +1,6 @@
 #pragma once
 
-// Where bytes are. Formats and analyses use only this, so they work on any store.
+// A Location says where bytes are. Formats and analyses use only this, so they work on any store.
 
 #include "engine/support/file.h"
 #include "engine/support/json.h"

@@ -22,7 +22,7 @@ fs::path within(const fs::path& folder, const fs::path& relative) {
     return relative.empty() ? folder : folder / relative;
 }
 
-/// False where the file system cannot do it in one step: NFS and Lustre do not exchange folders.
+/// Returns false where the file system cannot do it in one step: NFS and Lustre do not exchange folders.
 bool exchange(const fs::path& fresh, const fs::path& old) {
     if (!isThere(old) || (isFolder(fresh) == isFolder(old) && (!isFolder(old) || fs::is_empty(old)))) {
         fs::rename(fresh, old);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Renaming a local output into the place of an older one, among files and steps that are not ours to touch.
+// This renames a local output into the place of an older one, among files and steps that are not ours to touch.
 
 #include "engine/storage/store.h"
 

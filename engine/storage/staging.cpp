@@ -42,12 +42,12 @@ Liveness livenessOfWriter(const fs::path& folder) {
     return livenessOf({parts[0], static_cast<int>(parseIndex(parts[1]).value_or(0)), parseIndex(parts[2]).value_or(0)});
 }
 
-/// Without a time, so that the file server's clock counts and not this host's.
+/// No time is given, so that the file server's clock counts and not this host's.
 void touch(const fs::path& file) {
     ::utimensat(AT_FDCWD, file.c_str(), nullptr, 0);
 }
 
-/// `heartbeat` is the one of `folder`'s writer, and `own` is our folder.
+/// `heartbeat` belongs to `folder`'s writer, and `own` is our folder.
 bool isAbandoned(const fs::path& folder, const fs::path& heartbeat, const fs::path& own,
                  std::chrono::minutes patience) {
     if (const Liveness liveness = livenessOfWriter(folder); liveness != Liveness::Unknown)

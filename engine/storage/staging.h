@@ -17,16 +17,16 @@ public:
     Staging(const Staging&) = delete;
     Staging& operator=(const Staging&) = delete;
 
-    /// The file or folder to create. It does not exist yet.
+    /// The writer creates this file or folder, which does not exist yet.
     fs::path output() const { return m_own / "output"; }
-    /// For the writer's other files. It does not exist yet either, and is never published.
+    /// The writer's other files go here. It does not exist yet either, and is never published.
     fs::path scratch() const { return m_own / "scratch"; }
     Location location() const override { return output(); }
     void commit(const ReplacementRule& replace, bool sync) override;
 
-    /// What holds the folders of all who write to a resolved destination.
+    /// Returns the folder that holds the folders of all who write to a resolved destination.
     static fs::path folderOf(const fs::path& destination);
-    /// Whether the path lies in any staging folder.
+    /// Tells whether the path lies in any staging folder.
     static bool contains(const fs::path& path);
 
 private:
@@ -38,7 +38,7 @@ private:
 
     fs::path m_destination;
     fs::path m_own;
-    /// Where this writer's output lies during its turn to publish.
+    /// This writer's output lies here during its turn to publish.
     fs::path m_turn;
     /// Shows writers on other hosts that this one is alive.
     std::jthread m_heartbeat;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What a kind of storage has to provide. Everything else reads through Location, and writes through Output.
+// Each kind of storage implements Store. Everything else reads through Location, and writes through Output.
 
 #include "engine/storage/location.h"
 #include "engine/support/finding.h"

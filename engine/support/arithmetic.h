@@ -6,7 +6,7 @@
 
 namespace shardscope {
 
-/// Counts and offsets, of elements or bytes. Signed, so that a difference cannot wrap.
+/// An Index counts elements or bytes. It is signed, so that a difference cannot wrap.
 using Index = std::int64_t;
 
 inline Index checkedAdd(Index a, Index b) {

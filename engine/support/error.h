@@ -11,9 +11,9 @@ namespace shardscope {
 class Error : public std::runtime_error {
 public:
     enum class Kind {
-        Input,     ///< Wrong usage or unreadable input: exit status 2.
-        Finding,   ///< Damage, a difference or a failed job: exit status 1.
-        Cancelled, ///< The user asked to stop: exit status 130.
+        Input,     ///< Wrong usage or unreadable input gives exit status 2.
+        Finding,   ///< Damage, a difference or a failure gives exit status 1.
+        Cancelled, ///< A stop that the user asked for gives exit status 130.
     };
 
     Error(Kind kind, const std::string& message) : std::runtime_error(message), m_kind(kind) {}

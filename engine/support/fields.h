@@ -16,7 +16,7 @@
         visit(__VA_ARGS__);                                                                                            \
     }
 
-/// At namespace scope: defines an enum class whose values have names.
+/// At namespace scope, this defines an enum class whose values have names.
 #define SHARDSCOPE_ENUM(Name, ...)                                                                                     \
     enum class Name : std::uint8_t { __VA_ARGS__ };                                                                    \
     constexpr std::string_view enumeratorNames(Name) {                                                                 \

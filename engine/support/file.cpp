@@ -40,7 +40,7 @@ FileHandle FileHandle::openToRead(const fs::path& path) {
     struct stat status{};
     if (::fstat(file.m_descriptor, &status) != 0 || !S_ISREG(status.st_mode))
         refuse("cannot read {}: it is not a regular file", path.string());
-    // Or a file system that recalls files from tape may fail a read instead of waiting.
+    // In non-blocking mode, a file system that recalls files from tape may fail a read instead of waiting.
     ::fcntl(file.m_descriptor, F_SETFL, 0);
     return file;
 }

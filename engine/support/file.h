@@ -23,7 +23,7 @@ struct FileStamp {
 /// An open file. Reads and writes take offsets, so threads can share it. Errors name the path.
 class FileHandle {
 public:
-    /// Regular files only: opening a pipe that has a shard's name must not hang.
+    /// Refuses all but regular files, because opening a pipe that has a shard's name must not hang.
     static FileHandle openToRead(const fs::path& path);
     /// Creates the file if it is missing, and keeps what it holds.
     static FileHandle openToWrite(const fs::path& path);
@@ -67,7 +67,7 @@ Json readJson(const fs::path& path, Index limit = defaultFileLimit);
 void replaceFile(const fs::path& path, std::string_view content);
 /// Makes a file's content, or a folder's entries, durable.
 void syncPath(const fs::path& path);
-/// The running program, beside which the other two lie.
+/// Returns the running program, beside which the other two lie.
 fs::path executablePath();
 
 } // namespace shardscope

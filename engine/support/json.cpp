@@ -6,7 +6,7 @@
 
 namespace shardscope {
 
-// Out of line, because every user would otherwise compile the recursive variant's copies.
+// These are out of line, because every user would otherwise compile the recursive variant's copies.
 Json::Json() = default;
 Json::Json(const Json& other) = default;
 Json::Json(Json&& other) noexcept = default;
@@ -41,7 +41,7 @@ std::int64_t Json::integer() const {
         return std::get<std::int64_t>(m_value);
     const double* real = std::get_if<double>(&m_value);
     if (!real || std::trunc(*real) != *real || std::abs(*real) >= 0x1p63)
-        mismatch("a whole number");
+        mismatch("an integer");
     return static_cast<std::int64_t>(*real);
 }
 

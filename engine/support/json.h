@@ -44,7 +44,7 @@ public:
 
     // These throw an Error that names the expected and the found type.
     bool boolean() const;
-    /// Also takes a whole number written as 5e8.
+    /// Also accepts an integer written as 5e8.
     std::int64_t integer() const;
     /// Also takes the strings "nan", "inf" and "-inf", which is how non-finite numbers are written.
     double number() const;
@@ -54,9 +54,9 @@ public:
     const Object& object() const;
     Object& object();
 
-    /// The member, or nullptr if there is none or this is no object. Of duplicate keys the last wins, as in Python.
+    /// Returns nullptr if there is no such member, or this is no object. Of duplicate keys the last wins, as in Python.
     const Json* find(std::string_view key) const;
-    /// The member, or null.
+    /// Returns a JSON null if there is no such member.
     const Json& operator[](std::string_view key) const;
     /// Replaces or appends a member and returns it. Null becomes an object first.
     Json& set(std::string_view key, Json value);
@@ -73,7 +73,7 @@ inline constexpr int maxJsonDepth = 200;
 
 /// Accepts comments, trailing commas, NaN and Infinity. Errors start with `origin`, line and column.
 Json parseJson(std::string_view text, std::string_view origin);
-/// Standard JSON on one line, or indented. Bytes that are not UTF-8 become U+FFFD.
+/// Writes standard JSON, on one line or indented. Bytes that are not UTF-8 become U+FFFD.
 std::string toText(const Json& json, bool indented = false);
 
 } // namespace shardscope

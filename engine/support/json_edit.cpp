@@ -16,7 +16,7 @@ struct Member {
     std::size_t begin = 0;
     std::size_t valueBegin = 0;
     std::size_t valueEnd = 0;
-    /// The comma that follows it.
+    /// This is the position of the comma after the member.
     std::size_t comma = none;
 };
 
@@ -76,7 +76,7 @@ std::string textOf(std::span<const std::string> keys, const Json& value) {
     return keys.empty() ? toText(value) : fmt::format("{{{}: {}}}", toText(keys[0]), textOf(keys.subspan(1), value));
 }
 
-/// What goes before a new member: the line break and indent of the last, or a space if that shares its line.
+/// Returns what goes before a new member: the last one's line break and indent, or a space if that shares its line.
 std::string gapBefore(const std::string& text, const Member& member) {
     const std::size_t before = text.find_last_not_of(" \t", member.begin - 1);
     if (text[before] != '\n')

@@ -21,10 +21,10 @@ public:
     bool Bool(bool value) { return add(value); }
     // Numbers arrive as text, because RapidJSON 1.1's exact conversion reads out of bounds on extreme exponents.
     bool RawNumber(const char* text, rapidjson::SizeType length, bool) {
-        std::int64_t whole = 0;
-        if (const auto [end, error] = std::from_chars(text, text + length, whole);
+        std::int64_t integer = 0;
+        if (const auto [end, error] = std::from_chars(text, text + length, integer);
             error == std::errc() && end == text + length)
-            return add(whole);
+            return add(integer);
         double real = 0;
         if (std::from_chars(text, text + length, real).ec == std::errc())
             return add(real);

@@ -17,7 +17,7 @@ self=$(readlink -f -- "$0")
 exec "${{self%/*}}/lib/{}" --library-path '$ORIGIN' "${{self%/*}}/lib/{}" "$@"
 )sh";
 
-/// By their names in `lib/`.
+/// The keys are the files' names in `lib/`.
 using Files = std::map<fs::path, fs::path>;
 
 Files loadedFiles() {

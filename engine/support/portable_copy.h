@@ -10,7 +10,7 @@ namespace shardscope {
 inline constexpr std::string_view portableLoaderName = "shardscope.ld";
 
 bool runsFromPortableCopy();
-/// Of the running program. `folder` is empty, or is made.
+/// Copies the running program. `folder` must be empty, and is made if it is missing.
 void writePortableCopy(const fs::path& folder);
 
 } // namespace shardscope

@@ -8,7 +8,7 @@
 namespace shardscope {
 namespace {
 
-/// Control characters, line and paragraph separators, and what is invisible or changes the direction of text.
+/// Matches control characters, line and paragraph separators, and what is invisible or changes the direction of text.
 bool isUnprintable(unsigned code) {
     const auto within = [code](unsigned first, unsigned last) { return code >= first && code <= last; };
     return code < 0x20 || within(0x7F, 0x9F) || code == 0x61C || code == 0x200B || within(0x200E, 0x200F) ||

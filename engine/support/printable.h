@@ -19,16 +19,16 @@ private:
     std::vector<std::string> m_lines;
 };
 
-/// Like refuse() and fail(), with a heading, indented items, and then advice unless it is empty.
+/// These work like refuse() and fail(), with a heading, indented items, and then any advice.
 [[noreturn]] void refuseWithList(std::string heading, const std::vector<std::string>& items, std::string advice = {});
 [[noreturn]] void failWithList(std::string heading, const std::vector<std::string>& items, std::string advice = {});
 [[noreturn]] void refuseInLines(std::vector<std::string> lines);
 [[noreturn]] void failInLines(std::vector<std::string> lines);
 
-/// For a terminal or a label: the only control characters left are the line breaks of a MultilineError.
+/// The result is safe for a terminal or a label. Its only control characters are a MultilineError's line breaks.
 std::string printableMessage(const std::exception& error);
 
-/// JSON text in which every character that printable() would escape is escaped in JSON's way.
+/// Escapes, in JSON's way, every character of a JSON text that printable() would escape.
 std::string printableJson(std::string_view text);
 
 } // namespace shardscope

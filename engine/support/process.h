@@ -11,7 +11,7 @@ namespace shardscope {
 struct ProcessId {
     std::string host;
     int pid = 0;
-    /// Clock ticks from boot to its start.
+    /// This counts the clock ticks from boot to the process's start.
     Index started = 0;
     SHARDSCOPE_FIELDS(host, pid, started)
     bool operator==(const ProcessId&) const = default;
@@ -24,34 +24,34 @@ std::string hostName();
 ProcessId currentProcess();
 /// A zombie is gone.
 Liveness livenessOf(const ProcessId& process);
-/// False, and nothing is sent, unless that very process is alive on this host.
+/// Sends nothing and returns false, unless that very process is alive on this host.
 bool signalProcess(const ProcessId& process, int signal);
-/// Its living children, their children, and so on.
+/// Lists its living children, their children, and so on.
 std::vector<ProcessId> descendantsOf(const ProcessId& process);
 
-/// An executable file on PATH.
+/// Finds an executable file on PATH.
 std::optional<fs::path> findProgram(std::string_view name);
-/// One of our programs: beside the running one, or else on PATH.
+/// Finds one of our programs beside the running one, or else on PATH.
 std::optional<fs::path> findSiblingProgram(std::string_view name);
 
 /// No shell takes part. Standard input is empty, and no other descriptor is inherited.
 struct ProcessOptions {
     /// The first is the program: a path, or a name to look up on PATH.
     std::vector<std::string> arguments;
-    /// Added to our own.
+    /// These variables are added to our own.
     std::vector<std::pair<std::string, std::string>> environment;
     /// Both output streams are appended to this file. If it is empty they are ours.
     fs::path output;
-    /// Out of reach of the terminal's Ctrl-C and hang-up.
+    /// A session of its own puts the child out of reach of the terminal's Ctrl-C and hang-up.
     bool ownSession = false;
 };
 
 struct ExitStatus {
     int code = 0;
-    /// What killed it, or 0.
+    /// This is 0 unless a signal killed the process.
     int signal = 0;
     bool succeeded() const { return code == 0 && signal == 0; }
-    /// "exited with status 3", "was killed by signal 9 (Killed)".
+    /// Returns a text such as "exited with status 3" or "was killed by signal 9 (Killed)".
     std::string description() const;
 };
 
@@ -66,7 +66,7 @@ public:
 
     const ProcessId& id() const { return m_id; }
     ExitStatus wait();
-    /// Nothing if it still runs after `timeout`.
+    /// Returns nothing if the child still runs after `timeout`.
     std::optional<ExitStatus> waitFor(std::chrono::milliseconds timeout);
     void signal(int number) const;
     /// Lets it run on. It leaves no zombie.
@@ -83,9 +83,9 @@ private:
 ProcessId startDetached(ProcessOptions options);
 
 struct CapturedOutput {
-    /// Nothing if it was killed for taking too long.
+    /// There is no status if the program was killed for taking too long.
     std::optional<ExitStatus> status;
-    /// Both streams.
+    /// The text has both output streams.
     std::string text;
 };
 

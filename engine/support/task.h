@@ -12,19 +12,19 @@ namespace shardscope {
 struct Progress {
     std::string phase;
     Index done = 0;
-    /// 0 while unknown. Bytes, where the phase moves data.
+    /// The total is 0 while it is unknown. It counts bytes where the phase moves data.
     Index total = 0;
 };
 
 /// Progress and cancellation of one operation. Any thread may call any method.
 class Task {
 public:
-    /// Called at most every 50 ms and at each phase's start and end, from a working thread, never concurrently.
+    /// A working thread calls it at most every 50 ms and at each phase's start and end, never concurrently.
     using Observer = std::function<void(const Progress&)>;
 
     explicit Task(Observer observer = {}) : m_observer(std::move(observer)) {}
 
-    /// Safe in a signal handler.
+    /// A signal handler may call this.
     void cancel() { m_cancelled = true; }
     bool cancelled() const { return m_cancelled; }
     /// Throws Error::Kind::Cancelled after cancel().
@@ -42,7 +42,7 @@ private:
     Index m_reportedAt = 0;
 };
 
-/// The cores that this process may use, at most 16: beyond that, storage is the limit.
+/// Counts the cores that this process may use, up to 16. Beyond that, storage is the limit.
 int workerCount();
 
 /// Calls `work(item, worker)` for items 0 to count - 1, handed out in order to `workers` threads. The first exception

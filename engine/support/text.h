@@ -12,33 +12,33 @@ namespace shardscope {
 std::string_view programVersion();
 
 std::string join(const std::vector<std::string>& items, std::string_view separator);
-/// "a, b, c and 12 more".
+/// Returns a text such as "a, b, c and 12 more".
 std::string joinFirst(const std::vector<std::string>& items, std::size_t most = 5);
 std::vector<std::string> split(std::string_view text, char separator);
 std::string_view trimmed(std::string_view text);
 std::string lowerCase(std::string_view text);
-/// The number, if `text` is nothing but its decimal digits.
+/// Accepts nothing but decimal digits.
 std::optional<Index> parseIndex(std::string_view text);
 
-/// `layers.2` before `layers.10`.
+/// Puts `layers.2` before `layers.10`.
 bool naturalLess(std::string_view a, std::string_view b);
 
-/// "1.50 GiB".
+/// Returns a text such as "1.50 GiB".
 std::string formatBytes(Index bytes);
-/// "1,234,567".
+/// Returns a text such as "1,234,567".
 std::string formatCount(Index count);
-/// "1 file", "2,000 files".
+/// Returns a text such as "1 file" or "2,000 files".
 std::string counted(Index count, std::string_view noun);
-/// "512M", "1.5GiB", "5GB" or "1048576". KB, MB, GB and TB are powers of 1000; K and KiB and the like of 1024.
+/// Parses "512M", "1.5GiB", "5GB" or "1048576". KB, MB, GB and TB are powers of 1000; K and KiB and the like of 1024.
 Index parseBytes(std::string_view text);
 
 /// Gives the text of a file in UTF-8 and without a byte-order mark, however a Windows editor or shell has saved it.
 std::string decodeText(std::string_view bytes);
 /// Bytes that are not UTF-8 become U+FFFD.
 std::string validUtf8(std::string_view text);
-/// For a terminal: control characters, C1 included, become \xNN. Line breaks stay only if `multiline`.
+/// Makes text safe for a terminal: control characters, C1 included, become \xNN. Line breaks stay only if `multiline`.
 std::string printable(std::string_view text, bool multiline = false);
-/// One word of a POSIX shell command.
+/// Quotes one word of a POSIX shell command.
 std::string shellQuoted(std::string_view word);
 
 } // namespace shardscope

@@ -17,26 +17,26 @@ struct Coordinates {
     bool operator==(const Coordinates&) const = default;
 };
 
-/// The degrees of parallelism of a job. Expert parallelism divides the data-parallel ranks; it adds none.
+/// The degrees of parallelism of a run. Expert parallelism divides the data-parallel ranks; it adds none.
 struct Topology {
     int dp = 1;
     int tp = 1;
     int pp = 1;
     int ep = 1;
-    /// Only for formats that have stages.
+    /// Only formats that have stages set this.
     std::optional<int> zeroStage;
-    /// DeepSpeed's `use_data_before_expert_parallelism`.
+    /// DeepSpeed calls this `use_data_before_expert_parallelism`.
     bool dataBeforeExperts = false;
     SHARDSCOPE_FIELDS(dp, tp, pp, ep, zeroStage, dataBeforeExperts)
     bool operator==(const Topology&) const = default;
 
     int ranks() const { return dp * tp * pp; }
-    /// DeepSpeed's order: tensor ranks vary fastest, then data, then pipeline.
+    /// As in DeepSpeed, tensor ranks vary fastest, then data, then pipeline.
     int rankOf(Coordinates at) const { return (at.pp * dp + at.dp) * tp + at.tp; }
     Coordinates coordinatesOf(int rank) const { return {rank / tp % dp, rank % tp, rank / (tp * dp)}; }
-    /// Which share of the experts a data-parallel rank holds.
+    /// Returns the share of the experts that a data-parallel rank holds.
     int expertRankOf(int dpRank) const { return dataBeforeExperts ? dpRank / (dp / ep) : dpRank % ep; }
-    /// Its place among the ranks that hold the same experts.
+    /// Returns its place among the ranks that hold the same experts.
     int expertReplicaOf(int dpRank) const { return dataBeforeExperts ? dpRank % (dp / ep) : dpRank / ep; }
 };
 

@@ -4,9 +4,9 @@
 
 namespace shardscope {
 
-/// "2 data × 4 tensor", under a heading such as "Ranks".
+/// Returns a text such as "2 data × 4 tensor", which suits a heading such as "Ranks".
 std::string describeRanks(const Topology& topology);
-/// "dp 2, tp 4, ZeRO stage 1", in the words of the options that set it.
+/// Returns a text such as "dp 2, tp 4, ZeRO stage 1", in the words of the options that set it.
 std::string describeTopology(const Topology& topology);
 
 } // namespace shardscope

@@ -109,7 +109,7 @@ void Engine::accumulate(const Loss& loss) {
 
 std::pair<double, double> Engine::measureGradients() {
     const auto ranks = static_cast<double>(m_state.world.size());
-    // The loss, and then each group's squares.
+    // The sums are the loss, and then each group's squares.
     const at::Tensor sums = m_lossSum.new_zeros({1 + std::ssize(m_state.groups)});
     sums[0].copy_(m_lossSum);
     std::vector<double> weights;

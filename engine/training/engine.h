@@ -10,11 +10,11 @@ namespace shardscope::training {
 class Snapshot;
 
 struct StepResult {
-    /// The mean over the micro-batches of all ranks.
+    /// The loss is the mean over the micro-batches of all ranks.
     double loss = 0;
-    /// Of the first group.
+    /// The rate is that of the first group.
     double learningRate = 0;
-    /// Before clipping. Once gradients stay local, the root mean square of the ranks' norms.
+    /// The norm is taken before clipping. Once gradients stay local, it is the root mean square of the ranks' norms.
     double gradientNorm = 0;
     double lossScale = 1;
     bool skipped = false;
@@ -23,7 +23,7 @@ struct StepResult {
 
 struct ResumeResult {
     OptimizerReport optimizer;
-    /// What could not be restored exactly.
+    /// The notes say what could not be restored exactly.
     std::vector<std::string> notes;
 };
 
@@ -36,41 +36,41 @@ class Engine {
 public:
     using Loss = std::function<at::Tensor()>;
 
-    /// Of the config it uses what DeepSpeed's keys set, and `seed` and `moe`. The model must outlive the engine. Its
-    /// parameters move to the cluster's device and the config's precision.
+    /// Uses the config's DeepSpeed keys, `seed` and `moe`. The model must outlive the engine. Its parameters move to
+    /// the cluster's device and the config's precision.
     Engine(torch::nn::Module& model, const RunConfig& config, const Cluster& cluster, const Initializer& initial = {});
     Engine(ModelParts model, const RunConfig& config, const Cluster& cluster, const Initializer& initial = {});
     ~Engine();
 
-    /// The forward and backward pass of one micro-batch. `loss` returns its mean loss.
+    /// Runs the forward and backward pass of one micro-batch. `loss` returns its mean loss.
     void accumulate(const Loss& loss);
-    /// After `config.batch.accumulation` micro-batches. Throws if the gradients are not finite and skipping the step
-    /// cannot help. With `diagnose`, a 1-bit optimizer reports its errors.
+    /// Call this after `config.batch.accumulation` micro-batches. Throws if the gradients are not finite and skipping
+    /// the step cannot help. With `diagnose`, a 1-bit optimizer reports its errors.
     StepResult step(bool diagnose = false);
-    /// A forward pass without gradients.
+    /// Runs a forward pass without gradients.
     at::Tensor evaluate(const Loss& forward);
 
-    /// A copy of what this rank has to write, which stays valid while training goes on.
+    /// Copies what this rank has to write, so that it stays valid while training goes on.
     Snapshot snapshot() const;
     /// Writes `folder`/global_stepN and `folder`/latest, and returns when all ranks have.
     void save(const fs::path& folder) const;
-    /// From any whole checkpoint of the same model, whatever its ranks, stage or format. Before the first step.
+    /// Loads a whole checkpoint of the same model, whatever its ranks, stage or format. Call it before the first step.
     ResumeResult resume(const fs::path& checkpoint);
-    /// Only the weights, as from a Hugging Face folder.
+    /// Loads only the weights, as from a Hugging Face folder.
     void loadWeights(const fs::path& checkpoint);
 
     const ModelState& state() const { return m_state; }
     const Optimizer& optimizer() const { return *m_optimizer; }
     const Counters& counters() const { return m_counters; }
-    /// The bytes of the engine's own tensors, at their peak so far.
+    /// Returns the bytes of the engine's own tensors, at their peak so far.
     MemoryEvent memory() const;
-    /// Told "forward", "backward" and "step" as each begins.
+    /// This is called with "forward", "backward" and "step" as each begins.
     std::function<void(std::string_view)> onPhase = [](std::string_view) {};
 
 private:
     at::Tensor callBlock(std::size_t block, const TensorFunction& forward, const at::Tensor& input);
     at::Tensor callCheckpointed(std::size_t block, const TensorFunction& forward, const at::Tensor& input);
-    /// The loss, and the squared norm of the unscaled gradient.
+    /// Returns the loss, and the squared norm of the unscaled gradient.
     std::pair<double, double> measureGradients();
     void publishMasters();
 

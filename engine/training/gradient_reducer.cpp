@@ -51,7 +51,7 @@ void GradientReducer::begin(bool first, const std::function<bool(const FlatGroup
 at::Tensor GradientReducer::slotOf(Bucket& bucket, const Parameter& parameter) {
     const FlatGroup& group = *bucket.group;
     if (m_stage < 2)
-        return parameter.inWhole(group.gradients);
+        return parameter.inFull(group.gradients);
     const Index rows = m_stage == 3 ? group.replicas.size() : 1;
     if (!bucket.buffer.defined()) {
         bucket.buffer = group.gradientShard.new_empty({rows * bucket.range.size()});

@@ -13,10 +13,10 @@ public:
     GradientReducer(const GradientReducer&) = delete;
     GradientReducer& operator=(const GradientReducer&) = delete;
 
-    /// Before a backward pass. The `first` of a step replaces the gradients, and later ones add to them. Stages 0 and 1
-    /// sum over the ranks only the groups that `reduces` picks; later stages cannot keep a local gradient.
+    /// Precedes a backward pass. The `first` of a step replaces the gradients, and later ones add to them. Stages 0 and
+    /// 1 sum over the ranks only the groups that `reduces` picks; later stages cannot keep a local gradient.
     void begin(bool first, const std::function<bool(const FlatGroup&)>& reduces);
-    /// After it. Parameters that it did not reach have a gradient of zero.
+    /// Follows the backward pass. Parameters that it did not reach have a gradient of zero.
     void finish();
     Index peakBucketBytes() const { return m_peakBytes; }
 
@@ -25,7 +25,7 @@ private:
     struct Bucket {
         const FlatGroup* group = nullptr;
         std::vector<Parameter*> members;
-        /// Of the group; at stage 3, of every shard.
+        /// The range lies in the group or, at stage 3, in every shard.
         Range range;
         bool reduces = false;
         std::size_t missing = 0;
@@ -42,7 +42,7 @@ private:
     ModelState& m_state;
     const int m_stage;
     std::vector<Bucket> m_buckets;
-    // By parameter.
+    // This is indexed by parameter.
     std::vector<std::size_t> m_bucketOf;
     std::vector<bool> m_arrived;
     bool m_first = true;

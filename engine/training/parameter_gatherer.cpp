@@ -51,7 +51,7 @@ void ParameterGatherer::count(Index bytes) {
 }
 
 void ParameterGatherer::fetch(Unit& unit, bool ahead) {
-    if (unit.whole || unit.transit.defined() || unit.members.empty())
+    if (unit.gathered || unit.transit.defined() || unit.members.empty())
         return;
     const Communicator& world = m_state.world;
     unit.transit = unit.rows.front().new_empty({world.size(), unit.columns});
@@ -84,7 +84,7 @@ void ParameterGatherer::complete(Unit& unit) {
         rows.copy_(transit.narrow(1, column, rows.size(1)));
         column += rows.size(1);
     }
-    unit.whole = true;
+    unit.gathered = true;
     count(byteCount(transit));
     count(-byteCount(transit));
 }
@@ -93,7 +93,7 @@ void ParameterGatherer::release(Unit& unit) {
     unit.pending.wait();
     if (unit.transit.defined())
         count(-byteCount(std::exchange(unit.transit, at::Tensor())));
-    if (!std::exchange(unit.whole, false))
+    if (!std::exchange(unit.gathered, false))
         return;
     for (const at::Tensor& rows : unit.rows) {
         resizeStorage(rows, 0);
@@ -112,7 +112,7 @@ void ParameterGatherer::enter(std::size_t block, int direction) {
         return;
     const std::size_t next = block + direction;
     for (std::size_t other = 0; other < m_blocks.size(); ++other)
-        if (other != block && (other != next || m_blocks[other].whole))
+        if (other != block && (other != next || m_blocks[other].gathered))
             release(m_blocks[other]);
     complete(m_blocks[block]);
     const ZeroConfig& zero = m_state.config.zero;

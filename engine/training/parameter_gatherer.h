@@ -4,31 +4,31 @@
 
 namespace shardscope::training {
 
-/// ZeRO-3: makes parameters whole just in time. It frees the memory under a parameter rather than the tensor, which
+/// Gathers ZeRO-3's full parameters just in time. It frees the memory under a parameter rather than the tensor, which
 /// the backward graph refers to. At other stages it does nothing.
 class ParameterGatherer {
 public:
     ParameterGatherer(ModelState& state, const ModelParts& model);
 
-    /// For the parameters that stay whole throughout a step: small ones, shared ones, and those of no block.
+    /// Gathers the parameters that stay full throughout a step: small ones, shared ones, and those of no block.
     void gatherResident(Purpose purpose);
     /// Gathers a block, releases the others, and starts on the one that is `direction` blocks further.
     void enter(std::size_t block, int direction);
     void releaseBlocks();
-    /// Before the shards change.
+    /// Call this before the shards change.
     void releaseAll();
     Index peakBytes() const { return m_peakBytes; }
 
 private:
     struct Unit {
         std::vector<const Parameter*> members;
-        /// For each member, its storage as one row per rank.
+        /// Each member's storage is viewed as one row per rank.
         std::vector<at::Tensor> rows;
         Index columns = 0;
-        /// The members' rows side by side, while they travel.
+        /// This holds the members' rows side by side while they travel.
         at::Tensor transit;
         Pending pending;
-        bool whole = false;
+        bool gathered = false;
     };
 
     void add(Unit& unit, const Parameter& parameter);

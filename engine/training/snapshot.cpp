@@ -42,7 +42,7 @@ void copyToHost(const std::vector<at::Tensor*>& tensors) {
     }
 }
 
-/// Describes the whole job's state as a Layout, in which only the pieces that this rank holds have a place.
+/// Describes the state of all ranks as a Layout, in which only the pieces that this rank holds have a place.
 class Describer {
 public:
     Describer(const ModelState& state, const ExtraState& extra) : m_state(state), m_extra(extra) {
@@ -57,7 +57,7 @@ public:
     }
 
     const std::shared_ptr<Layout> layout = std::make_shared<Layout>();
-    /// One for each of the layout's files.
+    /// Each of the layout's files has one tensor.
     std::vector<at::Tensor> memory;
 
 private:
@@ -86,7 +86,7 @@ private:
         tensor.group = static_cast<int>(group.source);
         const Index begin = parameter.owned.begin;
         if (group.weights.defined())
-            place(tensor, role::weight, parameter.inWhole(group.weights), 0, held);
+            place(tensor, role::weight, parameter.inFull(group.weights), 0, held);
         else
             place(tensor, role::weight, parameter.in(group.weightShard), begin);
         if (m_state.config.zero.stage > 0 || !group.master.is_same(group.weightShard))
@@ -164,7 +164,7 @@ void describeProgress(TrainingState& saved, const ModelState& state, Index optim
         saved.lossScale = counters.scaler.scale;
         saved.lossScaler = lossScalerOf(config.lossScale, counters.scaler);
     }
-    // Also without a scheduler, so that a run can take one up when it resumes.
+    // The iteration is saved even without a scheduler, so that a run can take one up when it resumes.
     saved.scheduler = py::makeDict({{"last_batch_iteration", counters.schedulerIteration}});
     saved.other = py::makeDict({{"skipped_steps", counters.skippedSteps}, {"global_samples", counters.samples}});
     if (!config.deepspeed.isObject())
@@ -206,7 +206,7 @@ struct Snapshot::Content {
     MoeConfig moe;
     ReshapeRequest request;
     std::shared_ptr<Layout> layout;
-    /// One for each of the layout's files. These and `local` are the live tensors, and then their copies.
+    /// Each of the layout's files has one. These and `local` are the live tensors, and then their copies.
     std::vector<at::Tensor> memory;
     std::vector<NamedTensor> local;
     Json values;
@@ -325,7 +325,7 @@ void Snapshot::prune(const fs::path& folder, const std::string& tag, Index keep)
         if (naturalLess(name, tag))
             older.push_back(name);
     for (Index at = 0; at < std::ssize(older) - (keep - 1); ++at) {
-        // Hidden first, so that no half of it is ever seen.
+        // The folder is hidden first, so that no half of it is ever seen.
         const fs::path hidden = hiddenFolder(folder, older[at]);
         fs::rename(folder / older[at], hidden);
         fs::remove_all(hidden);

@@ -10,23 +10,22 @@ class Snapshot {
 public:
     /// Only notes where the values lie: nothing may change them until copyValues() has returned.
     Snapshot(const ModelState& state, const Optimizer& optimizer, const Counters& counters);
-    /// Into host memory. Once, before write().
+    /// Copies the values into host memory. Call it once, before write().
     void copyValues();
 
-    /// After copyValues(): the name of a tensor for which this rank would write a NaN or an infinity.
+    /// Names a tensor for which this rank would write a NaN or an infinity. Call it after copyValues().
     std::optional<std::string> firstNotFinite() const;
 
-    /// "global_step100".
+    /// The tag reads like "global_step100".
     const std::string& tag() const;
     /// Every rank writes its files into a hidden folder of the save folder.
     void write(const fs::path& folder, Task& task) const;
 
-    /// One rank, once all have written: names the checkpoint, checks that it is whole, and points `latest` to it.
+    /// Names the checkpoint, checks that it is whole, and points `latest` to it. One rank calls it once all are done.
     static void publish(const fs::path& folder, const std::string& tag);
-    /// One rank, once all have written: moves the checkpoint into `aside`, where no resume looks, in place of any
-    /// other.
+    /// One rank calls this instead of publish(). The checkpoint replaces `aside`, where no resume looks.
     static void setAside(const fs::path& folder, const std::string& tag, const fs::path& aside);
-    /// One rank, while none writes: removes what killed writers have left.
+    /// Removes what killed writers have left. One rank calls it while none writes.
     static void discardUnpublished(const fs::path& folder);
     /// Removes the oldest checkpoints before `tag`, which is whole, until `keep` are left with it.
     static void prune(const fs::path& folder, const std::string& tag, Index keep);

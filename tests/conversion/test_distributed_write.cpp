@@ -156,7 +156,7 @@ private slots:
         replaceMpirun(fmt::format("touch -d tomorrow {}; exec $mpirun \"$@\"",
                                   shellQuoted(layout.files.back().location.localPath().string())));
         VERIFY_CONTAINS(convert(layout.folder.localPath(), at("out.pt"), "merge --ranks 2").errors,
-                        "when the job was planned");
+                        "when the conversion was planned");
         QVERIFY(!fs::exists(at("out.pt")));
     }
 

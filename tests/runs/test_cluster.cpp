@@ -178,7 +178,7 @@ private slots:
         remote.host = hostName();
         onSecondHost("ip link set wire down");
         const Json failed = statusWhen([](const Json&) { return false; });
-        VERIFY_CONTAINS(failed["message"].string(), "rank 1 on node-b was lost");
+        VERIFY_CONTAINS(failed["message"].string(), "rank 1 on node-b became unreachable");
         const bool remoteEnded = waitFor([&] { return livenessOf(remote) == Liveness::Gone; }, 60);
         signalProcess(remote, SIGKILL);
         onSecondHost("ip link set wire up");

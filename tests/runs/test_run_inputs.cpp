@@ -106,7 +106,7 @@ private slots:
         add("int64-as-uint32.bin", idsBelow<std::int64_t>(256), "Set data.dtype to uint64", {"data.dtype=uint32"});
         add("int64-declared.bin", idsBelow<std::int64_t>(256), "", {"data.dtype=int64"});
         add("uint16-as-uint32.bin", idsBelow<std::uint16_t>(256), "beyond the vocabulary", {"data.dtype=uint32"});
-        add("odd.bin", std::string(1001, '\0'), "no whole number of 2-byte ids");
+        add("odd.bin", std::string(1001, '\0'), "do not divide into 2-byte ids");
         add("large.bin", std::string(1000, '\1'), "holds the token 257");
         add("text.bin", text, "holds text", gpt2);
         add("numpy.bin", "\x93NUMPY" + idsBelow<std::uint16_t>(256), "is a NumPy file", gpt2);

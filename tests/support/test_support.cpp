@@ -31,7 +31,7 @@ private slots:
         VERIFY_CONTAINS(errorOf([] { parseJson("{\n\"a\" 1}", "config.json"); }), "config.json:2:");
         VERIFY_CONTAINS(errorOf([] { parseJson(std::string(100'000, '['), "x"); }), "limit of 200");
         VERIFY_CONTAINS(errorOf([] { fromJson<Finding>(parseJson(R"({"rank": "two"})", "x")); }),
-                        "rank: expected a whole");
+                        "rank: expected an integer");
     }
 
     void structsTravelAsJson() {

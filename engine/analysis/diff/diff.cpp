@@ -19,12 +19,12 @@
 namespace shardscope {
 namespace {
 
-/// A tensor of a merged file.
+/// A tensor under the name that a merged file would give it.
 struct Entry {
     std::string name;
     std::string role;
     TensorContent source;
-    /// Set for a later pipeline stage's own copy.
+    /// The replica is set for a later pipeline stage's own copy.
     std::optional<std::size_t> replica = {};
 };
 
@@ -55,7 +55,7 @@ std::vector<Entry> entriesOf(const Layout& layout, bool weightsOnly) {
     return entries;
 }
 
-/// As kernels::Gap, wide enough for any type.
+/// The fields of kernels::Gap, wide enough for any type.
 struct Distance {
     struct Peak {
         double size = 0;
@@ -95,7 +95,7 @@ struct Comparison {
     }
 };
 
-/// Long double holds every 64-bit integer. NaN for what is no real number.
+/// Returns NaN for a type without real numbers. A long double holds every 64-bit integer.
 long double exactValue(DType dtype, const std::byte* element) {
     if (dtype == DType::I64 || dtype == DType::U64) {
         std::uint64_t bits = 0;
@@ -109,7 +109,7 @@ long double exactValue(DType dtype, const std::byte* element) {
     return value;
 }
 
-/// One per thread.
+/// Each thread needs its own Comparer.
 class Comparer {
 public:
     Comparer(SourceFiles& a, SourceFiles& b, const DiffRequest& request)

@@ -6,7 +6,7 @@
 
 namespace shardscope {
 
-/// Both must be whole.
+/// Both checkpoints must be whole.
 DiffReply compareCheckpoints(const Layout& a, const Layout& b, const DiffRequest& request, Task& task);
 
 /// Adds the state that differs to `reply.settings`, or to its notes where the formats or layouts explain it.

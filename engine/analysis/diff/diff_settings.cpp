@@ -1,4 +1,4 @@
-// The part of `diff` that is about everything but the model's tensors and their moments.
+// This part of `diff` compares everything but the model's tensors and their moments.
 
 #include "engine/analysis/diff/diff.h"
 #include "engine/analysis/diff/value_diff.h"
@@ -11,11 +11,11 @@
 namespace shardscope {
 namespace {
 
-/// These describe how the job was laid out, and a reshape rewrites them.
+/// These keys describe how the run was laid out, and a reshape rewrites them.
 const std::vector<std::string_view> setupKeys{"ds_config", "args", "universal_checkpoint_info", "checkpoint_info",
                                               "shardscope_rules"};
 
-/// The names of the tensors that are in a group of A and a group of B.
+/// Maps a group of A and a group of B to the names of the tensors that are in both.
 using GroupPairs = std::map<std::pair<int, int>, std::vector<std::string>>;
 
 GroupPairs pairGroups(const Layout& a, const Layout& b) {
@@ -35,7 +35,7 @@ py::Value hyperparametersOf(const ParameterGroup& group) {
     return group.hyperparameters.without({"params", "param_names", "name", "moe", "step"});
 }
 
-/// Without the keys that only repeat the step, which some formats add.
+/// Leaves out the keys that only repeat the step, which some formats add.
 py::Value ownKeysOf(const TrainingState& state) {
     std::vector<std::string_view> left = setupKeys;
     for (const std::string_view key : {"global_steps", "global_step", "step", "iteration", "iter_num"})
@@ -44,7 +44,7 @@ py::Value ownKeysOf(const TrainingState& state) {
     return state.other.without(left);
 }
 
-/// Weights for publishing, which hold no state of the job on purpose.
+/// An export holds weights for publishing, and no training state on purpose.
 bool isExport(const Layout& layout) {
     return (layout.format == "safetensors" || layout.format == "huggingface") && layout.state.other.items().empty();
 }
@@ -173,7 +173,7 @@ private:
     const Layout& m_b;
     DiffReply& m_reply;
     Task& m_task;
-    /// Then a key that one side lacks was not lost to its format.
+    /// With equal formats, a key that one side lacks cannot have been dropped by its format.
     bool m_sameFormat;
     bool m_stepsDiffer = false;
     std::set<std::string> m_oneSided;

@@ -9,7 +9,7 @@
 namespace shardscope {
 namespace {
 
-constexpr std::string_view resumeEarlier = "The optimizer's state was lost or never loaded. Resume from an earlier "
+constexpr std::string_view resumeEarlier = "The optimizer's state was reset or never loaded. Resume from an earlier "
                                            "checkpoint, or warm the learning rate up again.";
 
 bool isAllZero(const kernels::Tally* tally) {
@@ -25,7 +25,7 @@ public:
     TrainingRules(const Layout& layout, const Examination& examination)
         : m_layout(layout), m_examination(examination), m_updates(updatesOf(layout).value_or(0)) {
         for (const Evidence& evidence : examination.tensors)
-            if (evidence.replica == 0 && evidence.loss.empty())
+            if (evidence.replica == 0 && evidence.readError.empty())
                 m_tensors.push_back(&evidence);
     }
 
@@ -50,7 +50,7 @@ public:
                                                     : Severity::Note,
                                     .code = "moments_absent",
                                     .message = "there are no moments, so only the weights were examined",
-                                    .advice = "A job that starts from here starts its optimizer anew."});
+                                    .advice = "A run that starts from here starts its optimizer anew."});
         } else if (!lacking.empty() && m_updates > 0 &&
                    std::ranges::count(tensors, TensorKind::Nameless, &Tensor::kind) == 0) {
             findings.push_back(
@@ -95,7 +95,7 @@ public:
             if (layer.activeElements >= fewestElements)
                 sizes.push_back(layer.activeUpdateRms);
         const double median = medianOfPositive(sizes);
-        // Or many idle layers would crowd out the one that explodes.
+        // Without this order, many idle layers would crowd out the one that explodes.
         std::ranges::stable_sort(layers, std::greater(), &Layer::activeUpdateRms);
         for (const Layer& layer : layers) {
             const double ratio = layer.activeUpdateRms / median;
@@ -213,7 +213,7 @@ private:
         findings.push_back(std::move(finding));
     }
 
-    /// Reports it too.
+    /// Also reports the moment if it is zero everywhere.
     bool isZeroEverywhere(std::string_view moment) {
         Finding finding{.code = "moments_zero", .advice = std::string(resumeEarlier), .role = std::string(moment)};
         for (const Evidence* evidence : m_tensors) {
@@ -244,10 +244,10 @@ private:
             Index held = 0;
             for (const OwnedRange& run : runs)
                 held += run.range.size();
-            const bool wholeRows =
+            const bool fillsRows =
                 tensor.shape.size() > 1 && evidence->idleRows * (variance->count / tensor.shape.front()) == held;
             for (const OwnedRange& run : runs)
-                if (held == variance->zeros && !wholeRows && reported.insert(run.rank).second)
+                if (held == variance->zeros && !fillsRows && reported.insert(run.rank).second)
                     report({.code = "moments_zero",
                             .message = fmt::format(
                                 "all the variance that rank {} holds is zero after {}, unlike the rest of {}", run.rank,
@@ -260,7 +260,7 @@ private:
     const Layout& m_layout;
     const Examination& m_examination;
     Index m_updates;
-    /// The first replica of those that could be read.
+    /// This lists the first replica of each tensor that could be read.
     std::vector<const Evidence*> m_tensors;
 };
 

@@ -50,7 +50,7 @@ public:
                 .code = "update_explodes",
                 .message = message,
                 .advice = "Under a 1-bit optimizer, mask these elements with exp_avg_mask or freeze later. Otherwise "
-                          "the variance was lost or "
+                          "the variance was reset or "
                           "misplaced: resume from an earlier checkpoint, or from the source of the conversion."},
                role::expAvgSq, found);
     }

@@ -13,37 +13,35 @@
 namespace shardscope {
 namespace {
 
-struct Patient {
+struct ListedCheckpoint {
     CheckpointRef checkpoint;
     std::optional<Index> step;
-    /// Why it does not open; otherwise empty.
     std::string error;
 };
 
-std::vector<Patient> listPatients(const DoctorRequest& request, const OpenFunction& open) {
-    std::vector<Patient> patients;
+std::vector<ListedCheckpoint> listInOrderOfSteps(const DoctorRequest& request, const OpenFunction& open) {
+    std::vector<ListedCheckpoint> entries;
     for (const CheckpointRef& given : request.checkpoints) {
         const std::vector<Location> paths = given.otherFolders.empty() && Location(given.path).isFolder()
                                                 ? checkpointsIn(given.path)
                                                 : std::vector<Location>();
         if (paths.size() < 2) {
-            patients.push_back({given, open(given)->state.step});
+            entries.push_back({given, open(given)->state.step});
             continue;
         }
         for (const Location& path : paths) {
-            Patient& patient = patients.emplace_back(Patient{given});
-            patient.checkpoint.path = path.string();
-            patient.error = damageIn(false, [&] { patient.step = open(patient.checkpoint)->state.step; });
-            if (!patient.error.empty())
-                patient.step = numberInName(path.name());
+            ListedCheckpoint& entry = entries.emplace_back(ListedCheckpoint{given});
+            entry.checkpoint.path = path.string();
+            entry.error = damageIn(false, [&] { entry.step = open(entry.checkpoint)->state.step; });
+            if (!entry.error.empty())
+                entry.step = numberInName(path.name());
         }
     }
-    if (std::ranges::all_of(patients, [](const Patient& patient) { return patient.step.has_value(); }))
-        std::ranges::stable_sort(patients, {}, &Patient::step);
-    return patients;
+    if (std::ranges::all_of(entries, [](const ListedCheckpoint& entry) { return entry.step.has_value(); }))
+        std::ranges::stable_sort(entries, {}, &ListedCheckpoint::step);
+    return entries;
 }
 
-/// The most sudden first.
 std::vector<Finding> suddenChanges(const std::vector<LayerChange>& changes, const CheckpointHealth& before) {
     constexpr double suddenScore = 10;
     std::vector<Finding> findings;
@@ -75,11 +73,11 @@ DoctorReply consultDoctor(const DoctorRequest& request, const OpenFunction& open
     DoctorReply reply{.healthy = true};
     std::shared_ptr<const Layout> earlier;
     Index earlierIndex = 0;
-    const std::vector<Patient> patients = listPatients(request, open);
-    for (const Patient& patient : patients) {
-        CheckpointHealth health{.path = patient.checkpoint.path, .step = patient.step};
-        if (patient.error.empty()) {
-            const std::shared_ptr<const Layout> layout = open(patient.checkpoint);
+    const std::vector<ListedCheckpoint> entries = listInOrderOfSteps(request, open);
+    for (const ListedCheckpoint& entry : entries) {
+        CheckpointHealth health{.path = entry.checkpoint.path, .step = entry.step};
+        if (entry.error.empty()) {
+            const std::shared_ptr<const Layout> layout = open(entry.checkpoint);
             const Examination examination = examine(*layout, layout->whole() ? earlier.get() : nullptr, task);
             const std::vector<Layer> layers = layersOf(examination);
             health.path = layout->location().string();
@@ -95,7 +93,7 @@ DoctorReply consultDoctor(const DoctorRequest& request, const OpenFunction& open
                 append(found, suddenChanges(reply.intervals.back().layers, before));
             }
             health.findings = layout->findings;
-            if (&patient != &patients.back())
+            if (&entry != &entries.back())
                 dropNewerCheckpointWarning(health.findings);
             append(health.findings, condensed(std::move(found)));
             if (layout->whole()) {
@@ -103,7 +101,7 @@ DoctorReply consultDoctor(const DoctorRequest& request, const OpenFunction& open
                 earlierIndex = std::ssize(reply.checkpoints);
             }
         } else {
-            health.findings = {unreadableCheckpoint(patient.error)};
+            health.findings = {unreadableCheckpoint(entry.error)};
         }
         rankFindings(health.findings);
         health.healthy = !hasError(health.findings);

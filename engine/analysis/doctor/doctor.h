@@ -8,7 +8,7 @@ namespace shardscope {
 
 using OpenFunction = std::function<std::shared_ptr<const Layout>(const CheckpointRef&)>;
 
-/// Examines the checkpoints in order of their steps, holding two at a time.
+/// Examines the checkpoints in order of their steps, and holds two at a time.
 DoctorReply consultDoctor(const DoctorRequest& request, const OpenFunction& open, Task& task);
 
 } // namespace shardscope

@@ -35,7 +35,7 @@ UpdateLimit updateLimitOf(const Layout& layout, const Tensor& tensor, bool froze
         return {.alarm = alarmWithoutBound};
     const double first = py::scalarOf(betas.elements()[0]).value_or(NAN);
     const double second = py::scalarOf(betas.elements()[1]).value_or(NAN);
-    // By Cauchy and Schwarz, from the two moving averages of the same gradients.
+    // The bound follows from the Cauchy-Schwarz inequality, since both moments average the same gradients.
     const double bound = (1 - first) / std::sqrt((1 - second) * (1 - first * first / second));
     if (!std::isfinite(bound) || bound <= 0)
         return {.alarm = alarmWithoutBound};
@@ -49,10 +49,10 @@ Index rowLengthOf(const Shape& shape) {
 struct Subject {
     Evidence evidence;
     const Tensor* earlier = nullptr;
-    /// The zeros at the end of the variance that was read so far.
+    /// This run of zeros ends the variance that was read so far.
     Range openZeros;
 
-    /// Null unless this subject reads the content.
+    /// Returns null unless this subject reads the content.
     const Content* reads(const Content* content) const {
         const bool wanted = content && isFloating(content->dtype) &&
                             (evidence.replica == 0 ||
@@ -89,13 +89,13 @@ struct Subject {
 
 struct ChunkEvidence {
     Evidence evidence;
-    /// Runs of zero variance that fill a row, or may do so with those of the neighbouring chunks.
+    /// These runs of zero variance fill a row, or may do so with those of the neighbouring chunks.
     std::vector<Range> zeros;
-    /// Whether each rank that holds some of the variance has any that is not zero.
+    /// A rank that holds some of the variance maps to true if any of it is not zero.
     std::map<int, bool> ranks;
 };
 
-/// One per thread.
+/// Each thread needs its own Examiner.
 class Examiner {
 public:
     Examiner(SourceFiles& files, SourceFiles& earlierFiles)
@@ -213,8 +213,8 @@ void appendMovement(std::optional<kernels::Movement>& total, const std::optional
 void append(Subject& subject, const ChunkEvidence& chunk, Range range) {
     Evidence& total = subject.evidence;
     const Evidence& later = chunk.evidence;
-    if (!later.loss.empty()) {
-        total.loss = later.loss;
+    if (!later.readError.empty()) {
+        total.readError = later.readError;
         return;
     }
     for (std::size_t i = 0; i < later.tallies.size(); ++i)
@@ -297,11 +297,11 @@ Examination examine(const Layout& layout, const Layout* earlier, Task& task) {
     const bool whole = layout.whole() && earlierFiles.layout().whole();
     auto examiners = perWorker<Examiner>(files, earlierFiles);
     std::map<int, bool> trainedRanks;
-    // Smaller chunks than elsewhere, because six buffers must fit the cache together.
+    // The chunks are smaller than elsewhere, because six buffers must fit the cache together.
     const auto examineChunk = [&](const Stretch& chunk, int worker) -> Fold {
         Subject& subject = subjects[chunk.item];
         ChunkEvidence found{{subject.evidence.tensor}};
-        found.evidence.loss = damageIn(whole, [&] { examiners[worker].examine(subject, chunk.range, found); });
+        found.evidence.readError = damageIn(whole, [&] { examiners[worker].examine(subject, chunk.range, found); });
         task.advance(subject.bytesIn(chunk.range.size()));
         return [&subject, &trainedRanks, found = std::move(found), range = chunk.range] {
             append(subject, found, range);

@@ -94,7 +94,7 @@ std::vector<Layer> layersOf(const Examination& examination) {
     std::vector<std::string_view> order;
     std::unordered_map<std::string_view, std::vector<const Evidence*>> members;
     for (const Evidence& evidence : examination.tensors) {
-        if (evidence.replica > 0 || !evidence.loss.empty() ||
+        if (evidence.replica > 0 || !evidence.readError.empty() ||
             std::ranges::all_of(evidence.tallies, [](const Tally& tally) { return tally.count == 0; }))
             continue;
         const std::string_view name =

@@ -35,10 +35,10 @@ ReplicaReport checkReplicas(const Layout& layout, std::vector<TensorContent> con
     sweep(stretches, [&](const Stretch& chunk, int worker) -> Fold {
         const TensorContent& entry = contents[chunk.item];
         std::optional<Finding> finding;
-        const std::string loss = damageIn(
+        const std::string readError = damageIn(
             whole, [&] { finding = compareReplicas(layout, *entry.first, *entry.second, readers[worker], task); });
-        return [&report, finding, lost = !loss.empty()] {
-            ++(lost ? report.lost : report.compared);
+        return [&report, finding, unreadable = !readError.empty()] {
+            ++(unreadable ? report.unreadable : report.compared);
             if (finding)
                 report.findings.push_back(*finding);
         };

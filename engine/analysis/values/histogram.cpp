@@ -14,7 +14,7 @@ constexpr int mantissaBits = 23;
 constexpr int tableBits = 10;
 constexpr int finestLevel = -149;
 
-/// The leading mantissa bits at which a step starts.
+/// Returns the leading mantissa bits at which a step starts.
 int startOfStep(Index step) {
     return static_cast<int>(
         std::lround((std::exp2(static_cast<double>(step) / stepsPerOctave) - 1) * (1 << tableBits)));
@@ -43,8 +43,8 @@ Index coarsened(Index bin, int levels) {
 }
 
 Index floorOf(double value) {
-    const auto whole = static_cast<Index>(value);
-    return whole - (static_cast<double>(whole) > value ? 1 : 0);
+    const auto integer = static_cast<Index>(value);
+    return integer - (static_cast<double>(integer) > value ? 1 : 0);
 }
 
 } // namespace

@@ -13,7 +13,7 @@ public:
 
     /// `mostBins` is at least 2.
     GrowingHistogram(Scale scale, int mostBins) : m_scale(scale), m_mostBins(mostBins) {}
-    /// `tally` is that of `values`.
+    /// `tally` must be the tally of `values`.
     GrowingHistogram(Scale scale, int mostBins, std::span<const float> values, const kernels::Tally& tally);
 
     void merge(const GrowingHistogram& other);
@@ -22,7 +22,7 @@ public:
 private:
     void countLinear(std::span<const float> values, const kernels::Tally& tally);
     void countLogarithmic(std::span<const float> values);
-    /// The same counts in bins of `level` or coarser, with room for the bins `first` to `last` of that level.
+    /// Merges the counts into bins of `level` or coarser, with room for the bins `first` to `last` of that level.
     void cover(int level, Index first, Index last);
 
     Scale m_scale;

@@ -1,7 +1,5 @@
 #pragma once
 
-// Which rank holds which elements of a logical tensor.
-
 #include "engine/layout/layout.h"
 
 namespace shardscope {

@@ -7,53 +7,52 @@
 
 namespace shardscope {
 
-/// Points into a Layout, which must outlive it.
+/// It points into a Layout, which must outlive it.
 struct Quantity {
     enum class Kind : std::uint8_t { Stored, Update, MasterMinusWeight };
 
     Kind kind = Kind::Stored;
-    /// A role, or one of `quantity_name`.
+    /// The name is a role, or one of `quantity_name`.
     std::string name;
     const Tensor* tensor = nullptr;
-    /// The role itself, or exp_avg, or the master. Its pieces tell which rank and file an element belongs to.
+    /// This is the role itself, or exp_avg or the master if derived. Its pieces tell each element's rank and file.
     const Content* content = nullptr;
-    /// exp_avg_sq or the weight, for a derived quantity.
+    /// A derived quantity also reads exp_avg_sq or the weight.
     const Content* second = nullptr;
     float eps = 0;
-    /// As in Values::replica; only for a stored quantity.
+    /// Only a stored quantity can name a replica; see Values::replica.
     std::optional<std::size_t> replica;
 };
 
-/// The tensor's roles that hold real numbers, then the quantities that can be derived from them.
+/// Lists the tensor's roles that hold real numbers, then the quantities that can be derived from them.
 std::vector<std::string> quantitiesOf(const Tensor& tensor);
 /// An empty name gives the most exact weights, or else the first role.
 std::optional<Quantity> findQuantity(const Layout& layout, const Tensor& tensor, std::string_view name);
-/// As findQuantity(), but refuses with the names that the tensor has.
+/// Works like findQuantity(), but refuses an unknown name and lists those that the tensor has.
 Quantity requireQuantity(const Layout& layout, const Tensor& tensor, std::string_view name);
 
-/// By name or alias; refuses a name that the checkpoint does not have.
+/// Finds a tensor by name or alias, and refuses a name that the checkpoint does not have.
 const Tensor& requireTensor(const Layout& layout, std::string_view name);
-/// Makes the quantity that of one replica, which must exist.
+/// Restricts the quantity to one replica, which must exist.
 void chooseReplica(Quantity& quantity, std::optional<Index> replica);
-/// The same quantity of a tensor of another checkpoint, to subtract. A master and a weight stand in for each other.
+/// Finds the same quantity in another checkpoint, to subtract. A master and a weight stand in for each other.
 Quantity counterpartOf(const Quantity& quantity, const Layout& other, const Tensor* tensor);
 
-/// A number among the hyperparameters of the tensor's group, such as "eps".
+/// Returns a number among the hyperparameters of the tensor's group, such as "eps".
 std::optional<double> hyperparameterOf(const Layout& layout, const Tensor& tensor, std::string_view key);
-/// The group's eps, or Adam's default.
+/// Falls back on Adam's default if the group has no eps.
 float epsOf(const Layout& layout, const Tensor& tensor);
 
-/// A derived quantity's values from those of its two roles. `out` may be `first`.
+/// Computes a derived quantity from the values of its two roles. `out` may be `first`.
 void deriveQuantity(const Quantity& quantity, std::span<const float> first, const float* second, float* out);
 
-/// Reads quantities as floats. One per thread. Elements that no readable piece holds are an error, never zeros.
+/// Reads quantities as floats, on one thread. Elements that no readable piece holds are an error, never zeros.
 class QuantityReader {
 public:
     explicit QuantityReader(SourceFiles& files) : m_reader(files) {}
 
-    /// A range of the flattened tensor.
     void read(const Quantity& quantity, Range range, float* out);
-    /// A box, in row-major order.
+    /// Reads the box in row-major order.
     void read(const Quantity& quantity, const Box& box, float* out);
 
 private:
@@ -61,13 +60,13 @@ private:
     std::vector<float> m_second;
 };
 
-/// Reads a range of a tensor's quantities. A role that several of them need is read once. One per thread.
+/// Reads a range of a tensor's quantities, on one thread. A role that several of them need is read once.
 class ChunkReader {
 public:
     explicit ChunkReader(SourceFiles& files) : m_reader(files) {}
 
     void moveTo(Range range, std::optional<std::size_t> replica = {});
-    /// Valid until the next moveTo().
+    /// The result is valid until the next moveTo().
     std::span<const float> read(const Tensor& tensor, const Content& content);
     /// A derived quantity is valid until the next one is read.
     std::span<const float> read(const Quantity& quantity);

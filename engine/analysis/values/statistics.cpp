@@ -42,7 +42,7 @@ struct Figures {
 
 struct Subject {
     std::vector<Quantity> quantities;
-    /// One of each for every quantity.
+    /// Both vectors have an entry for each quantity.
     std::vector<std::optional<Quantity>> baselines;
     std::vector<Figures> figures;
 };

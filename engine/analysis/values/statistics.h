@@ -11,8 +11,8 @@ inline constexpr int maxHistogramBins = 4096;
 
 Summary summaryOf(const kernels::Tally& tally);
 
-/// One pass, which reads each role once. Signals that a damaged checkpoint has lost get an error instead of figures.
-/// `baseline` is the request's, or null.
+/// Reads each role once. A quantity that damage has made unreadable gets an error instead of figures. `baseline` is the
+/// checkpoint to subtract, or null.
 StatisticsReply computeStatistics(const Layout& layout, const Layout* baseline, const StatisticsRequest& request,
                                   Task& task);
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// One pass over many tensors, on all cores, with a result that does not depend on how threads were scheduled.
+// A sweep passes over many tensors on all cores. Its result does not depend on how threads were scheduled.
 
 #include "engine/shapes/region.h"
 #include "engine/support/task.h"
@@ -13,20 +13,20 @@ namespace shardscope {
 /// A few chunks of floats fit a core's cache, so that each byte crosses the memory bus once.
 inline constexpr Index chunkElements = Index{1} << 16;
 
-/// Elements of the caller's item number `item`.
+/// A range of elements of the caller's item number `item`.
 struct Stretch {
     std::size_t item = 0;
     Range range;
 };
 
-/// Adds one chunk's result to the whole. These run one at a time, in the order of the chunks.
+/// Adds one chunk's result to the total. These run one at a time, in the order of the chunks.
 using Fold = std::function<void()>;
 
 /// Cuts each stretch into chunks and calls `work(chunk, worker)` for each, with `worker` below workerCount().
 void sweep(const std::vector<Stretch>& stretches, const std::function<Fold(const Stretch& chunk, int worker)>& work,
            Index chunkSize = chunkElements);
 
-/// One `T(arguments...)` for each worker.
+/// Makes one `T(arguments...)` for each worker.
 template <class T, class... Arguments>
 std::deque<T> perWorker(Arguments&&... arguments) {
     std::deque<T> items;

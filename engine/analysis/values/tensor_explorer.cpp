@@ -45,7 +45,7 @@ Shape indexOf(const PickRequest& request, const Tensor& tensor) {
     return request.index;
 }
 
-/// The flat elements that were found so far.
+/// The flat positions of the extreme values that were found so far.
 struct Extremes {
     void add(const kernels::Tally& tally, const Box& box, const Shape& strides) {
         const auto flat = [&](Index at) { return dot(box.offset, strides) + dot(unflatten(at, box.size), strides); };
@@ -79,8 +79,8 @@ Extremes findExtremes(TensorExplorer& explorer, Range range, bool untilNonFinite
         sweep({{0, intersect(range, {at, at + batchElements})}}, [&](const Stretch& chunk, int worker) -> Fold {
             Extremes found;
             for (const Box& box : boxesOf(chunk.range, explorer.shape())) {
-                explorer.splitByDamage(box, [&](const Box& part, bool lost) {
-                    if (!lost)
+                explorer.splitByDamage(box, [&](const Box& part, bool unreadable) {
+                    if (!unreadable)
                         damageIn(explorer.whole(),
                                  [&] { found.add(kernels::tally(readers[worker].read(part)), part, strides); });
                 });

@@ -1,6 +1,6 @@
 #pragma once
 
-// One quantity of one tensor as the window looks at it: tiles, picks and searches.
+// The window explores one quantity of one tensor through tiles, picks and searches.
 
 #include "engine/analysis/values/quantity.h"
 #include "engine/messages/tensor.h"
@@ -8,24 +8,24 @@
 
 namespace shardscope {
 
-/// A QuantityRef, resolved. The layouts must outlive it. Threads share one.
+/// A resolved QuantityRef, which threads can share. The layouts must outlive it.
 class TensorExplorer {
 public:
-    /// `baseline` is that of `values`, or null.
+    /// `baseline` is the checkpoint that `values` subtracts, or null.
     TensorExplorer(const Layout& layout, const Layout* baseline, const QuantityRef& values);
 
     const Layout& layout() const { return m_files.layout(); }
     const Quantity& quantity() const { return m_quantity; }
     const Shape& shape() const { return m_quantity.tensor->shape; }
     SourceFiles& files() { return m_files; }
-    /// Whether every element should be readable.
+    /// In a whole checkpoint, every element should be readable.
     bool whole() const { return m_whole; }
 
-    /// One per thread.
+    /// Each thread needs its own Reader.
     class Reader {
     public:
         explicit Reader(TensorExplorer& explorer);
-        /// Valid until the next call.
+        /// The result is valid until the next call.
         std::span<const float> read(const Box& box);
 
     private:
@@ -37,7 +37,7 @@ public:
     };
 
     /// Cuts a box into those that can be read and those that a missing or damaged shard holds.
-    void splitByDamage(const Box& box, const std::function<void(const Box&, bool lost)>& visit) const;
+    void splitByDamage(const Box& box, const std::function<void(const Box&, bool unreadable)>& visit) const;
 
 private:
     Quantity m_quantity;

@@ -51,7 +51,7 @@ public:
 
     Range rows(const Box& box) const { return along(box, m_rowAxis); }
     Range columns(const Box& box) const { return along(box, m_columnAxis); }
-    Box whole() const { return fullBox(m_shape); }
+    Box all() const { return fullBox(m_shape); }
 
     Box boxOf(Range rows, Range columns) const {
         Box box = m_corner;
@@ -102,8 +102,8 @@ public:
 
     /// `box` lies in the row of cells `y`.
     void paint(Index y, const Box& box, TensorExplorer::Reader& reader) {
-        m_explorer.splitByDamage(box, [&](const Box& part, bool lost) {
-            if (!lost && damageIn(m_explorer.whole(), [&] { reduce(y, part, reader.read(part)); }).empty())
+        m_explorer.splitByDamage(box, [&](const Box& part, bool unreadable) {
+            if (!unreadable && damageIn(m_explorer.whole(), [&] { reduce(y, part, reader.read(part)); }).empty())
                 return;
             const Range cells = m_columns.cellsOf(m_matrix.columns(part));
             for (Index x = cells.begin; x < cells.end; ++x)
@@ -179,8 +179,8 @@ TileReply drawTile(TensorExplorer& explorer, const TileRequest& request, Task& t
     if (request.height < 1 || request.width < 1 || request.width > maxTileCells / request.height)
         refuse("a tile has 1 to {} cells, not {} x {}", formatCount(maxTileCells), request.height, request.width);
     const Matrix matrix(explorer.shape(), request);
-    const Range allRows = matrix.rows(matrix.whole());
-    const Range allColumns = matrix.columns(matrix.whole());
+    const Range allRows = matrix.rows(matrix.all());
+    const Range allColumns = matrix.columns(matrix.all());
     const bool empty = elementsOf(explorer.shape()) == 0;
     const Ruler rows(empty ? Range() : intersect(allRows, {request.rowBegin, request.rowEnd.value_or(allRows.end)}),
                      request.height);

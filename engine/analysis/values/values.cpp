@@ -55,7 +55,7 @@ std::vector<Json> readBox(SourceFiles& files, const Quantity& quantity, const Bo
         for (const float value : derived)
             values.emplace_back(double{value});
     } else if (dtype == DType::I64 || dtype == DType::U64) {
-        // No double holds these, and no JSON integer here holds the upper half of the unsigned ones.
+        // A double cannot hold these integers, and our JSON cannot hold the upper half of the unsigned ones.
         for (const Index value : readAs<Index>(dtype, files, quantity, box))
             values.push_back(dtype == DType::U64 && value < 0 ? Json(std::to_string(static_cast<std::uint64_t>(value)))
                                                               : Json(value));
@@ -90,7 +90,7 @@ ValuesReply readValues(const Layout& layout, const ValuesRequest& request) {
     chooseReplica(quantity, request.replica);
     const Box box = request.slice.empty() ? cornerOf(tensor->shape) : parseSlice(request.slice, tensor->shape);
     if (elementsOf(box.size) > maxValuesPerRequest)
-        refuse("the slice has {} values, and the limit is {}; `shardscope merge` exports whole tensors",
+        refuse("the slice has {} values, and the limit is {}; `shardscope merge` exports full tensors",
                formatCount(elementsOf(box.size)), formatCount(maxValuesPerRequest));
     ValuesReply reply{
         tensor->name,  quantity.name, std::string(nameOf(quantity.second ? DType::F32 : quantity.content->dtype)),

@@ -25,7 +25,7 @@ struct RecordCheck {
     std::string error;
 };
 
-/// The flat element of the logical tensor that a contiguous piece keeps at `byte` of its record.
+/// Returns the flat element of the logical tensor that a contiguous piece keeps at `byte` of its record.
 std::optional<Index> elementAt(const LocatedPiece& located, Index byte) {
     const Piece& piece = located.piece;
     const Index local = piece.range.begin + byte * 8 / bitsOf(located.content->dtype) - piece.address.element;
@@ -54,7 +54,7 @@ void blameBit(Finding& finding, const Record& record, Index bit, std::span<const
     }
 }
 
-/// `pieces` are those in the record.
+/// `pieces` are the pieces that lie in the record.
 Finding findingOf(const File& file, const RecordCheck& check, std::span<const LocatedPiece> pieces, bool locateBit) {
     const Record& record = file.records[check.record];
     Finding finding{.code = check.error.empty() ? "checksum_mismatch" : "unreadable_data",

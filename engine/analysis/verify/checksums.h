@@ -8,7 +8,7 @@ struct ChecksumReport {
     std::vector<Finding> findings;
     Index bytesRead = 0;
     Index checked = 0;
-    /// What was read but has no CRC to compare with.
+    /// These bytes were read, but have no CRC to compare with.
     Index bytesWithoutChecksum = 0;
     Index filesWithoutChecksum = 0;
 };
@@ -16,8 +16,8 @@ struct ChecksumReport {
 /// Reads every record of every file that opened, compares it with its CRC, and shows it to the screen.
 ChecksumReport checkChecksums(const Layout& layout, NonFiniteScreen& screen, Task& task);
 
-/// The bit of a record, counted from the lowest of its first byte, whose flipping turns one CRC into the other.
-/// Nothing if there is none, or if the record is so long (512 MiB) that several bits would.
+/// Finds the bit, counted from the lowest of a record's first byte, whose flipping turns one CRC into the other.
+/// Returns nothing if there is none, or if the record is so long (512 MiB) that several bits would.
 std::optional<Index> flippedBit(std::uint32_t expected, std::uint32_t found, Index bytes);
 
 } // namespace shardscope

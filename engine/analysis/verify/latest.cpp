@@ -13,9 +13,9 @@ namespace shardscope {
 namespace {
 
 struct Candidate {
-    /// From the save folder.
+    /// The name is relative to the save folder.
     std::string name;
-    /// On each disk that has it.
+    /// Each disk that has the checkpoint gives one place.
     std::vector<Location> places;
     std::optional<CheckpointVerdict> verdict;
 
@@ -129,7 +129,7 @@ LatestReply findLatest(const LatestRequest& request, Task& task) {
         sortNewestFirst(candidates);
     }
 
-    // A Trainer writes the weights first, so a save that died can look like a whole model.
+    // A Trainer writes the weights first, so a save that died can look like a complete model.
     const bool needsOptimizer = std::ranges::any_of(candidates, [](const Candidate& candidate) {
         return candidate.verdict && candidate.verdict->reason.empty() && candidate.verdict->hasOptimizer;
     });

@@ -16,7 +16,7 @@ namespace {
 constexpr std::string_view resumeEarlier =
     "Resume from an earlier checkpoint: the next step would spread these to every weight.";
 
-/// Attention masks, and the running extremes of quantization observers. A module named after masks has none.
+/// Matches attention masks and the running extremes of quantization observers, but not a module named after masks.
 bool isNamedLikeAMask(const std::string& name) {
     const std::string lower = "." + lowerCase(name);
     const std::string_view leaf = std::string_view(lower).substr(lower.rfind('.') + 1);
@@ -37,7 +37,7 @@ bool isIntended(const Tensor& tensor, const kernels::Tally& tally) {
     return isAdditiveMask || isNamedLikeAMask(tensor.name);
 }
 
-/// Nothing for the types whose NaN is no run of set bits below the sign.
+/// Returns nothing for the types whose NaN is no run of set bits below the sign.
 std::optional<std::uint64_t> exponentsOf(DType dtype) {
     switch (dtype) {
     case DType::F64:
@@ -57,7 +57,7 @@ std::optional<std::uint64_t> exponentsOf(DType dtype) {
     }
 }
 
-/// One per thread.
+/// Each thread needs its own TallyReader.
 class TallyReader {
 public:
     explicit TallyReader(SourceFiles& files) : m_reader(files) {}
@@ -230,7 +230,7 @@ std::optional<Finding> sampleForNonFinite(const Layout& layout, SampleSize size)
             continue;
         kernels::Tally tally;
         damageIn(false, [&] { tally = reader.read(sample.values, range); });
-        // Whether an infinity belongs to a mask shows only in the whole tensor.
+        // Only the full tensor shows whether an infinity belongs to a mask.
         if (tally.nans == 0 && (tally.infinities == 0 || tensor.kind != TensorKind::Trainable))
             continue;
         Finding finding{.code = std::string(nonFiniteCode),

@@ -1,6 +1,6 @@
 #pragma once
 
-// NaN and Inf, judged alike by verify, latest, doctor and a run that resumes.
+// `verify`, `latest`, `doctor` and a run that resumes all judge NaN and Inf here.
 
 #include "engine/analysis/values/damage.h"
 #include "kernels/statistics.h"
@@ -9,7 +9,7 @@ namespace shardscope {
 
 inline constexpr std::string_view nonFiniteCode = "non_finite";
 
-/// For a tally of a whole replica that is not all finite. Infinities that a mask is made of give a note.
+/// `tally` covers an entire replica that is not all finite. Infinities that a mask is made of give only a note.
 Finding nonFiniteFinding(const Layout& layout, const Tensor& tensor, const Content& content, std::size_t replica,
                          const kernels::Tally& tally);
 
@@ -25,7 +25,7 @@ public:
 
 private:
     struct Watch {
-        /// 0 for a record without floats.
+        /// The mask is 0 for a record without floats.
         std::uint64_t exponents = 0;
         std::atomic<bool> suspect = false;
     };
@@ -36,9 +36,9 @@ private:
 };
 
 enum class SampleSize {
-    /// A few weights of a few tensors, which costs no more than reading the headers.
+    /// This takes a few weights of a few tensors, which costs no more than reading the headers.
     Small,
-    /// All of a small checkpoint, moments included, and the same share of every tensor of a large one.
+    /// This takes all of a small checkpoint, moments included, and the same share of every tensor of a large one.
     Large
 };
 

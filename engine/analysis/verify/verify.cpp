@@ -33,9 +33,9 @@ void examineEveryByte(const Layout& layout, VerifyReply& reply, Task& task) {
     const ReplicaReport replicas = checkReplicas(layout, contentsOf(layout), task);
     reply.replicasCompared = replicas.compared;
     reply.findings.insert(reply.findings.end(), replicas.findings.begin(), replicas.findings.end());
-    if (replicas.lost > 0)
+    if (replicas.unreadable > 0)
         reply.unexamined.push_back(
-            fmt::format("the replicas of {}, of which a copy is lost", counted(replicas.lost, "tensor")));
+            fmt::format("the replicas of {}, of which a copy is unreadable", counted(replicas.unreadable, "tensor")));
 }
 
 void examineASample(const Layout& layout, VerifyReply& reply) {
@@ -45,7 +45,7 @@ void examineASample(const Layout& layout, VerifyReply& reply) {
         "the tensors' bytes: their CRCs, whether replicas agree, and NaN and Inf beyond a sample (--deep reads them)");
 }
 
-/// Why the format's own loader takes these files at another data-parallel size; empty if it does not.
+/// Says why the format's own loader takes these files at another data-parallel size, or nothing if it does not.
 std::string_view whyAnySizeLoads(const Layout& layout) {
     if (layout.format == "dcp" || layout.format == "megatron")
         return "PyTorch cuts the tensors anew as it loads them";

@@ -6,14 +6,13 @@
 
 namespace shardscope {
 
-/// Everything but the verdict on resuming.
+/// Fills in everything but the verdict on resuming.
 VerifyReply verifyCheckpoint(const Layout& layout, bool deep, Task& task);
 
-/// Whether the job that the request describes can resume, if it describes one. `rules` is JSON text, or empty.
+/// Judges whether the run that the request describes can resume, if it describes one.
 std::optional<ResumeVerdict> judgeResumption(const std::shared_ptr<const Layout>& layout, bool whole,
                                              const VerifyRequest& request);
 
-/// Whether there is more than weights to resume from.
 bool holdsOptimizer(const Layout& layout);
 
 } // namespace shardscope

@@ -1,6 +1,6 @@
 #pragma once
 
-// The names that trainers and loaders give to files, where more than one format needs to know them.
+// Trainers and loaders give files these names, which more than one format needs to know.
 
 #include <array>
 #include <optional>

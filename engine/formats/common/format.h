@@ -39,10 +39,10 @@ struct Listing {
 struct Format {
     std::string_view name;
     std::string_view title;
-    /// It goes by file names. With a chosen file, that file must be part of the checkpoint.
+    /// This goes by file names alone. A chosen file must be part of the checkpoint.
     bool (*recognises)(const Listing&);
     void (*read)(LayoutBuilder&);
-    /// It is null for a format that is only read.
+    /// A format that is only read has no writer.
     void (*write)(TargetBuilder&) = nullptr;
     /// These keys of a ReshapeRequest have a meaning for it, and any other degree or size is refused.
     std::vector<std::string_view> options;

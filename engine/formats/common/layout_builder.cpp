@@ -187,7 +187,7 @@ Layout LayoutBuilder::finish() {
     layout.tensors.assign(std::make_move_iterator(tensors.all().begin()), std::make_move_iterator(tensors.all().end()));
     checkCoverage(layout);
     checkExpansion(layout);
-    nameLostTensors(layout);
+    nameUnreadableTensors(layout);
     std::ranges::stable_sort(layout.findings, [](const Finding& a, const Finding& b) {
         if (a.severity != b.severity || a.file.empty() != b.file.empty())
             return a.severity != b.severity ? a.severity > b.severity : b.file.empty();

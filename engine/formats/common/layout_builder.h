@@ -10,9 +10,9 @@ namespace shardscope {
 /// Tensors by name, in the order in which they were first met. References stay valid.
 class TensorTable {
 public:
-    /// Finds or appends.
+    /// Finds the tensor, or appends it.
     Tensor& obtain(const std::string& name, const Shape& shape);
-    /// By name or alias.
+    /// Finds a tensor by name or alias.
     Tensor* find(const std::string& name);
     std::size_t indexOf(const std::string& name) const { return m_indices.at(name); }
     void addAlias(const std::string& alias, const Tensor& tensor);
@@ -23,10 +23,10 @@ private:
     std::unordered_map<std::string, std::size_t> m_indices;
 };
 
-/// Adds a replica of one part that holds the whole tensor.
+/// Adds a replica of one part that holds the full tensor.
 void addFull(Tensor& tensor, std::string_view role, DType dtype, Placement placement);
 
-/// What a reader fills. It turns files that cannot be read into findings, and names the tensors that they lose.
+/// A reader fills this. It turns files that cannot be read into findings, which name the tensors in them.
 class LayoutBuilder {
 public:
     LayoutBuilder(Listing listing, const OpenOptions& options, Task& task);
@@ -34,11 +34,11 @@ public:
     const Listing listing;
     const OpenOptions& options;
     Task& task;
-    /// Its tensors are taken from the table at the end.
+    /// The layout gets its tensors from the table at the end.
     Layout layout;
     TensorTable tensors;
 
-    /// The file of that name, which is reported missing unless it exists. A name with folders is looked for on disk.
+    /// Adds the file of that name, and reports it if it is missing. A name with folders is looked for on disk.
     FileId expect(const std::string& name, int rank = 0);
     bool isExpected(const std::string& name) const { return m_ids.contains(name); }
     bool isIntact(FileId file) const { return layout.files[file].status == FileStatus::Ok; }
@@ -49,7 +49,7 @@ public:
     // Different files may be handled by different threads, between calls of expect().
     /// Opens the file for `parse`. An Error from there marks it as damaged.
     void parse(FileId file, const std::function<void(const ByteSource&)>& parse);
-    /// None if the file is missing or damaged.
+    /// Returns None if the file is missing or damaged.
     py::Value loadTorch(FileId file, PickleCache* cache = nullptr);
     /// Loads the files on all cores. An Error from `use` marks that file as damaged.
     void loadTorch(const std::vector<FileId>& files,
@@ -58,15 +58,15 @@ public:
     void reject(FileId file, FileStatus status, std::string_view code, const std::string& reason);
     void report(Finding finding);
 
-    /// Where a view lies. If the file is not intact, the view may be a sibling's and only its shape counts.
+    /// Returns where a view lies. If the file is not intact, the view may be a sibling's and only its shape counts.
     Address addressOf(FileId file, const py::TensorView& view) const;
     Placement placementOf(FileId file, const py::TensorView& view) const;
     void markPadded(const Address& address);
-    /// The tensors in this value of the file repeat ones that are read elsewhere, so dropping them loses nothing.
+    /// Records that the tensors in this value repeat ones that are read elsewhere, so they do not count as dropped.
     void markDuplicates(FileId file, const py::Value& value);
 
     void addToGroup(int group, Tensor& tensor);
-    /// Reads the first few values of both, and tells whether the master rounds to the weight. Empty if it cannot tell.
+    /// Tells from the first few values whether the master rounds to the weight. Returns nothing if it cannot tell.
     std::optional<bool> roundsTo(const Tensor& tensor, const Content& master, const Content& weight) const;
 
     Layout finish();
@@ -76,7 +76,7 @@ private:
     std::mutex m_reporting;
 };
 
-/// What most of them are; of equally common ones, the first.
+/// Returns the first of equally common values.
 template <class T>
 T mostCommon(const std::vector<T>& values) {
     std::map<T, Index> counts;

@@ -33,7 +33,7 @@ std::vector<std::string> allMatches(const std::string& text, const RE2& pattern)
     return matches;
 }
 
-/// The files that a config or a module needs: modules as in "modeling_x.XModel", relative imports and vocabularies.
+/// Lists the files that a config or module needs: modules as in "modeling_x.XModel", relative imports and vocabularies.
 std::vector<std::string> filesNeededBy(const std::string& name, const Location& path) {
     static const RE2 autoMap(R"re("auto_map"\s*:\s*(\{[^}]*\}|\[[^\]]*\]))re");
     static const RE2 classReference(R"re("(\w+)\.\w+")re");

@@ -41,7 +41,7 @@ Setting parseSetting(const std::string& text) try {
     refuse("--set {}: {}", text, error.what());
 }
 
-/// What DeepSpeed's own Adam runs with under the checkpoint's config. A value of "auto" was filled in elsewhere.
+/// Returns what DeepSpeed's Adam runs with under the checkpoint's config. A value of "auto" was filled in elsewhere.
 py::Items configuredHyperparameters(const Layout& source) {
     const py::Value& given = source.state.other["ds_config"]["optimizer"]["params"];
     const std::string type = optimizerTypeOf(source);
@@ -85,7 +85,7 @@ void checkGivenHyperparameters(const Layout& source, const ReshapeRequest& optio
         if (!groups.empty() && groups.front().hyperparameters.find("lr"))
             refuse("--set {}: it is for a source without hyperparameters, and this one records its own", text);
         if (options.format == "ort")
-            refuse("--set {}: ONNX Runtime takes hyperparameters from the job", text);
+            refuse("--set {}: ONNX Runtime takes hyperparameters from the run", text);
     }
 }
 
@@ -98,10 +98,10 @@ std::optional<Finding> unknownHyperparameters(const py::Value& saved, const py::
         return std::nullopt;
     return Finding{.code = "unknown_hyperparameters",
                    .message = fmt::format("the source does not record the optimizer's {}, and DeepSpeed replaces the "
-                                          "job's hyperparameters with the saved ones",
+                                          "run's hyperparameters with the saved ones",
                                           join(unknown, ", ")),
-                   .advice = "Give the job's values, as in --set lr=1e-5 --set betas=0.9,0.999 --set eps=1e-8 --set "
-                             "weight_decay=0.1, or give --format universal, which leaves them to the job."};
+                   .advice = "Give the run's values, as in --set lr=1e-5 --set betas=0.9,0.999 --set eps=1e-8 --set "
+                             "weight_decay=0.1, or give --format universal, which leaves them to the run."};
 }
 
 py::Value scalarStateOf(const Layout& source, const Tensor& tensor) {

@@ -1,4 +1,4 @@
-// Optimizer state that is saved by position, and the proofs that give it names.
+// Optimizers save their state by position. This file finds the names, where the files prove them.
 
 #include "engine/formats/common/parameter_order.h"
 #include "engine/support/text.h"
@@ -12,7 +12,7 @@ namespace {
 struct Entry {
     py::Value state;
     py::Value master;
-    /// Unknown for a parameter that was never stepped.
+    /// A parameter that was never stepped has no known shape.
     std::optional<Shape> shape;
 };
 using Entries = std::vector<std::vector<Entry>>;
@@ -29,7 +29,7 @@ std::optional<Shape> shapeOf(const Entry& entry) {
     return largest;
 }
 
-Entries entriesOf(const WholeOptimizer& optimizer) {
+Entries entriesOf(const UnshardedOptimizer& optimizer) {
     std::unordered_map<std::string, py::Value> states;
     for (const auto& [key, state] : optimizer.stateDict.at("state").items())
         states.emplace(toText(py::describe(key)), state);
@@ -54,7 +54,7 @@ Entries entriesOf(const WholeOptimizer& optimizer) {
     return entries;
 }
 
-/// PyTorch records them since 2.6 if it was given named parameters, and FSDP uses them as keys.
+/// PyTorch records the names since 2.6 if it was given named parameters, and FSDP uses them as keys.
 GroupNames recordedNames(const py::Value& stateDict, TensorTable& table) {
     GroupNames names;
     for (const py::Value& group : stateDict.at("param_groups").elements()) {
@@ -96,7 +96,7 @@ GroupNames namesByOffsets(const Entries& entries, const NamedValues& module) {
     return names;
 }
 
-/// A proof only if no two parameters have the same shape.
+/// Shapes prove the names only if no two parameters have the same one.
 GroupNames namesByShapes(const Entries& entries, const NamedValues& module, TensorTable& table) {
     std::multimap<Shape, std::string> candidates;
     for (const auto& [name, value] : module)
@@ -205,7 +205,8 @@ void checkFit(std::size_t group, const std::vector<Entry>& entries, const std::v
 
 } // namespace
 
-std::vector<NamedGroup> addOptimizerState(LayoutBuilder& builder, TensorTable& table, const WholeOptimizer& optimizer) {
+std::vector<NamedGroup> addOptimizerState(LayoutBuilder& builder, TensorTable& table,
+                                          const UnshardedOptimizer& optimizer) {
     const Entries entries = entriesOf(optimizer);
     const bool flat =
         !optimizer.masters.isNone() && std::ranges::all_of(optimizer.masters.elements(), &py::Value::isTensor);

@@ -5,31 +5,31 @@
 namespace shardscope {
 
 OwnMetadata ownMetadataOf(const Layout& source, bool withOptimizer) {
-    OwnMetadata note{.step = source.state.step};
+    OwnMetadata metadata{.step = source.state.step};
     for (const Tensor& tensor : source.tensors) {
         if (!tensor.aliases.empty()) {
-            std::vector<std::string>& names = note.ties.emplace_back(tensor.aliases);
+            std::vector<std::string>& names = metadata.ties.emplace_back(tensor.aliases);
             names.insert(names.begin(), tensor.name);
         }
         if (tensor.kind == TensorKind::Frozen || tensor.kind == TensorKind::Buffer)
-            (tensor.kind == TensorKind::Frozen ? note.frozen : note.buffers).push_back(tensor.name);
-        if (withOptimizer && tensor.kind == TensorKind::Trainable && note.precision.empty())
-            note.precision = nameOf(tensor.weightType());
+            (tensor.kind == TensorKind::Frozen ? metadata.frozen : metadata.buffers).push_back(tensor.name);
+        if (withOptimizer && tensor.kind == TensorKind::Trainable && metadata.precision.empty())
+            metadata.precision = nameOf(tensor.weightType());
     }
     if (!withOptimizer)
-        return note;
+        return metadata;
     for (const ParameterGroup& group : source.state.groups) {
-        OwnMetadata::Group noted{py::describe(group.hyperparameters.without({role::mask})), group.step};
+        OwnMetadata::Group saved{py::describe(group.hyperparameters.without({role::mask})), group.step};
         for (const std::size_t member : group.members)
             if (source.tensors[member].kind != TensorKind::Nameless)
-                noted.members.push_back(source.tensors[member].name);
-        if (!noted.members.empty())
-            note.groups.push_back(std::move(noted));
+                saved.members.push_back(source.tensors[member].name);
+        if (!saved.members.empty())
+            metadata.groups.push_back(std::move(saved));
     }
-    note.groupEvidence = source.state.groupEvidence;
-    note.lossScale = source.state.lossScale;
-    note.scheduler = py::describe(source.state.scheduler);
-    return note;
+    metadata.groupEvidence = source.state.groupEvidence;
+    metadata.lossScale = source.state.lossScale;
+    metadata.scheduler = py::describe(source.state.scheduler);
+    return metadata;
 }
 
 OwnMetadata parseOwnMetadata(std::string_view text) {
@@ -39,22 +39,22 @@ OwnMetadata parseOwnMetadata(std::string_view text) {
     return fromJson<OwnMetadata>(json);
 }
 
-void applyOwnMetadata(LayoutBuilder& builder, const OwnMetadata& note) {
+void applyOwnMetadata(LayoutBuilder& builder, const OwnMetadata& metadata) {
     TrainingState& state = builder.layout.state;
-    state.step = note.step ? note.step : state.step;
-    state.lossScale = note.lossScale;
+    state.step = metadata.step ? metadata.step : state.step;
+    state.lossScale = metadata.lossScale;
     if (state.scheduler.isNone())
-        state.scheduler = py::fromJson(note.scheduler);
+        state.scheduler = py::fromJson(metadata.scheduler);
     for (const auto& [names, kind] :
-         {std::pair(&note.frozen, TensorKind::Frozen), std::pair(&note.buffers, TensorKind::Buffer)})
+         {std::pair(&metadata.frozen, TensorKind::Frozen), std::pair(&metadata.buffers, TensorKind::Buffer)})
         for (const std::string& name : *names)
             if (Tensor* tensor = builder.tensors.find(name))
                 tensor->kind = kind;
-    if (!note.groups.empty())
-        state.groupEvidence = note.groupEvidence;
+    if (!metadata.groups.empty())
+        state.groupEvidence = metadata.groupEvidence;
     if (state.groups.empty()) {
         std::vector<NamedGroup> groups;
-        for (const OwnMetadata::Group& group : note.groups) {
+        for (const OwnMetadata::Group& group : metadata.groups) {
             py::Value hyperparameters = py::fromJson(group.hyperparameters.object());
             if (hyperparameters["betas"].isSequence())
                 hyperparameters = hyperparameters.with("betas", py::makeTuple(hyperparameters["betas"].elements()));
@@ -64,7 +64,7 @@ void applyOwnMetadata(LayoutBuilder& builder, const OwnMetadata& note) {
     }
     for (Tensor& tensor : builder.tensors.all())
         if (tensor.kind == TensorKind::Trainable && !tensor.find(role::master))
-            tensor.precision = dtypeNamed(note.precision);
+            tensor.precision = dtypeNamed(metadata.precision);
 }
 
 } // namespace shardscope

@@ -1,7 +1,7 @@
 #pragma once
 
-// What a format has no place for travels with our output as JSON text under this key: which tensors are tied, frozen
-// or buffers, the precision of training, and the optimizer's groups. Other programs ignore it.
+// What a format has no place for travels with our output as JSON text under this key: which tensors are tied, frozen or
+// buffers, the precision of training, and the optimizer's groups. Other programs ignore it.
 
 #include "engine/formats/common/layout_builder.h"
 
@@ -34,6 +34,6 @@ struct OwnMetadata {
 OwnMetadata ownMetadataOf(const Layout& source, bool withOptimizer);
 OwnMetadata parseOwnMetadata(std::string_view text);
 /// Fills in what the reader has left open. Ties are for the reader, which alone knows where their copies are.
-void applyOwnMetadata(LayoutBuilder& builder, const OwnMetadata& note);
+void applyOwnMetadata(LayoutBuilder& builder, const OwnMetadata& metadata);
 
 } // namespace shardscope

@@ -14,7 +14,7 @@ bool isOfBitsAndBytes(const Tensor& tensor) {
     return tensor.name.ends_with(".absmax") || tensor.name.find(".quant_state.") != std::string::npos;
 }
 
-/// FP8 weights, and the integer ones of bitsandbytes, GPTQ, AWQ, compressed-tensors and MXFP4.
+/// Matches FP8 weights, and the integer ones of bitsandbytes, GPTQ, AWQ, compressed-tensors and MXFP4.
 bool holdsCodes(const Tensor& tensor) {
     const Content* weights = tensor.bestWeights();
     if (!weights || weights->dtype == DType::Bool)

@@ -6,7 +6,7 @@
 
 namespace shardscope {
 
-/// One of the tensors that holds codes or scales of a quantized weight; null if none does.
+/// Returns one of the tensors that holds codes or scales of a quantized weight, or null if none does.
 const Tensor* findQuantized(const Layout& layout, const std::vector<const Tensor*>& tensors);
 
 /// Refuses a target that changes the type of a quantized model's weights.

@@ -44,7 +44,7 @@ struct ViewOrder {
     }
 };
 
-/// Classes that are plain data. Any other object in a state dict stands for a tensor that we cannot read.
+/// Any other object in a state dict stands for a tensor that we cannot read.
 bool isPlainData(const py::Value& value) {
     const std::string type = value.className();
     return value.kind() != py::Kind::Object || value.isMapping() || type == "torch.Size" || type == "torch.device" ||

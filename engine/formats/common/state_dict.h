@@ -1,6 +1,6 @@
 #pragma once
 
-// PyTorch's state dicts of modules and optimizers, which several formats embed.
+// Several formats embed PyTorch's state dicts of modules and optimizers.
 
 #include "engine/formats/common/layout_builder.h"
 
@@ -10,35 +10,35 @@ using NamedValues = std::vector<std::pair<std::string, py::Value>>;
 /// The parameter names of each optimizer group.
 using GroupNames = std::vector<std::vector<std::string>>;
 
-/// The entries of a state dict. Nested dicts and lists that hold tensors give dotted names.
+/// Nested dicts and lists that hold tensors give dotted names.
 NamedValues flattenStateDict(const py::Value& dict, const std::string& prefix = {});
 bool holdsTensor(const py::Value& value);
-/// Whether a key is one under which trainers save the state of a random generator.
+/// Tells whether trainers save the state of a random generator under this key.
 bool namesRandomState(std::string_view key);
 
 /// Adds tensors as weights; entries that are the very same view are tied. An object in a tensor's place is a finding.
 void addWeights(LayoutBuilder& builder, TensorTable& table, FileId file, const NamedValues& entries);
 
-/// The text of `--names`: a list of names, a list of such lists, or an object with the latter as "groups".
+/// Parses the text of `--names`: a list of names, a list of such lists, or an object with the latter as "groups".
 GroupNames parseGroupNames(std::string_view text);
 
 bool isOptimizerStateDict(const py::Value& value);
-/// The whole number in a `step`, which may be a tensor.
+/// Returns the integer in a `step`, which may be a tensor.
 std::optional<Index> stepOf(const py::Value& value);
-/// The first of the usual keys for the training step, if any.
+/// Reads the first of the usual keys for the training step that the root has.
 std::optional<Index> trainingStepOf(const py::Value& root);
 
-/// An optimizer's state dict with whole parameters, and the masters that a mixed-precision wrapper keeps beside it.
-struct WholeOptimizer {
+/// An optimizer's state dict with full parameters, and the masters that a mixed-precision wrapper keeps beside it.
+struct UnshardedOptimizer {
     FileId file = 0;
     py::Value stateDict;
-    /// For each group: one flat tensor, or a list of tensors. None without a wrapper.
+    /// Each group has one flat tensor, or a list of tensors. Without a wrapper this is None.
     py::Value masters;
-    /// Empty unless the checkpoint or the user gives them.
+    /// The names are empty unless the checkpoint or the user gives them.
     GroupNames names;
-    /// The parameters that it may belong to.
+    /// The state may belong to these parameters.
     NamedValues module;
-    /// Keeps the nameless state of several ranks apart.
+    /// The label keeps the nameless state of several ranks apart.
     std::string label;
 };
 
@@ -50,8 +50,8 @@ struct NamedGroup {
 
 /// Attaches the state to the table's tensors where their names are given or provable, and otherwise adds it as
 /// nameless tensors.
-std::vector<NamedGroup> addOptimizerState(LayoutBuilder& builder, TensorTable& table, const WholeOptimizer& optimizer);
-/// Appends them to the layout's groups.
+std::vector<NamedGroup> addOptimizerState(LayoutBuilder& builder, TensorTable& table,
+                                          const UnshardedOptimizer& optimizer);
 void addGroups(LayoutBuilder& builder, const std::vector<NamedGroup>& groups);
 
 } // namespace shardscope

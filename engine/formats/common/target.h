@@ -1,7 +1,5 @@
 #pragma once
 
-// What a format's writer proposes.
-
 #include "engine/layout/layout.h"
 
 namespace shardscope {
@@ -17,7 +15,7 @@ struct FileImage {
         std::int32_t record = 0;
         std::shared_ptr<const py::Storage> storage;
     };
-    /// Where a record's CRC-32 goes once it is known: four bytes inside a literal.
+    /// The four bytes inside a literal that take a record's CRC-32 once it is known.
     struct CrcField {
         std::int32_t record = 0;
         Index offset = 0;
@@ -30,17 +28,17 @@ struct FileImage {
 struct Target {
     /// Each content is filled from the source's tensor of the same name; weights and masters stand in for each other.
     Layout layout;
-    /// One for each of `layout.files`.
+    /// Each of `layout.files` has one image.
     std::vector<FileImage> images;
     /// The destination is one file, rather than a folder that holds `layout.files`.
     bool singleFile = false;
-    /// What the loading job must be configured with.
+    /// The run that loads the output must have these settings.
     std::vector<std::string> settings;
-    /// Weights, masters or moments that the target drops.
+    /// This names the weights, masters or moments that the target drops.
     std::vector<std::string> dropped;
-    /// Anything else that it cannot keep.
+    /// These name anything else that it cannot keep.
     std::vector<std::string> warnings;
-    /// What the target needs and the source does not prove. With any of these it can be shown, but not written.
+    /// An obstacle is something that the target needs and the source does not prove. It prevents writing, not showing.
     std::vector<Finding> obstacles;
 };
 

@@ -8,7 +8,7 @@
 
 namespace shardscope {
 
-/// What a writer fills: files, the records in them, and which parts of the source's tensors go there.
+/// A writer fills this with files, the records in them, and the parts of the source's tensors that go there.
 class TargetBuilder {
 public:
     TargetBuilder(const Layout& source, const ReshapeRequest& reshape, const MergeRequest& merge)
@@ -28,26 +28,26 @@ public:
     };
 
     FileId addFile(std::string name, int rank = 0);
-    /// Another file with the same headers and records.
+    /// Adds another file with the same headers and records.
     FileId addTwin(FileId file, std::string name, int rank);
-    /// It gets its place when an archive that refers to it is appended.
+    /// The slot gets its place when an archive that refers to it is appended.
     Slot addSlot(FileId file, DType dtype, Index elements, Record::Slack slack = Record::Slack::Unused);
     void addPart(const Tensor& tensor, std::string_view role, DType dtype, std::size_t replica, Part part);
-    /// A slot that holds a whole copy of one role of the tensor.
+    /// Adds a slot that holds a full copy of one role of the tensor.
     py::Value addFull(FileId file, const Tensor& tensor, std::string_view role, DType dtype, std::size_t replica = 0);
 
     void appendBytes(FileId file, std::string bytes);
-    /// As torch.save would. Tensors of the source in `root` are copied. Returns where the archive lies in the file.
+    /// Appends what torch.save would write, and returns its range. Tensors of the source in `root` are copied.
     Range appendArchive(FileId file, const py::Value& root);
     /// Record i of the file holds entry i.
     void appendSafetensors(FileId file, const std::vector<SafetensorsEntry>& entries, const Metadata& metadata);
-    /// A file that is copied as it is.
+    /// Adds a file that is copied as it is.
     void addCopy(std::string name, const Location& path);
-    /// A file that stands for the one at `path`, with other content.
+    /// Adds a file that stands for the one at `path`, with other content.
     void addRewritten(std::string name, const Location& path, std::string content);
-    /// Whether the output has that file, or one in that folder, by either of the two above.
+    /// Tells whether the output copies or rewrites that file, or a file in that folder.
     bool copies(const Location& path) const;
-    /// The paths and offsets of the source's storages that archives have taken along as they are.
+    /// Returns the paths and offsets of the source's storages that archives have taken along as they are.
     const std::set<std::pair<Location, Index>>& copiedStorages() const { return m_copiedStorages; }
 
     /// Each message is kept once.

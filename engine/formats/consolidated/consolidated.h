@@ -1,6 +1,6 @@
 #pragma once
 
-// Files of whole tensors: safetensors, torch.save, and Hugging Face folders of either.
+// Consolidated formats hold full tensors: safetensors, torch.save, and Hugging Face folders of either.
 
 #include "engine/formats/common/format.h"
 

@@ -8,7 +8,7 @@
 namespace shardscope::consolidated {
 namespace {
 
-/// Empty unless the export holds every one of the experts as a plain matrix, all of one type.
+/// Returns nothing unless the export holds every one of the experts as a plain matrix, all of one type.
 std::optional<Tensor> stacked(const Tensor& own, const std::vector<ExpertPart>& experts,
                               const TensorsByName& exported) {
     Tensor tensor{.name = own.name, .shape = own.shape};

@@ -1,12 +1,12 @@
 #pragma once
 
-// The way back from the names in a model's folder to those of the checkpoint that it was exported from.
+// This maps the names in a model's folder back to those of the checkpoint that it was exported from.
 
 #include "engine/layout/layout.h"
 
 namespace shardscope::consolidated {
 
-/// The exported weights, renamed and with their experts stacked as in `source`. Empty if that changes nothing.
+/// Renames the exported weights and stacks their experts as in `source`. Returns nothing if that changes nothing.
 std::optional<Layout> withNamesOf(const Layout& source, const Layout& exported);
 
 } // namespace shardscope::consolidated

@@ -19,7 +19,7 @@ std::string firstPartOf(std::string_view name) {
     return std::string(dot == std::string_view::npos ? "" : name.substr(0, dot + 1));
 }
 
-/// Whether a name starts as those of a transformers model with a head do.
+/// Tells whether a name starts as those of a transformers model with a head do.
 bool startsAsModel(std::string_view name) {
     static const RE2 root(
         R"(^(model|transformer|gpt_neox|bert|roberta|distilbert|deberta|electra|albert|vit|)"
@@ -27,7 +27,7 @@ bool startsAsModel(std::string_view name) {
     return RE2::PartialMatch(re2::StringPiece(name.data(), name.size()), root);
 }
 
-/// The attribute of a Lightning module that holds the model; empty if no name shows one.
+/// Returns the attribute of a Lightning module that holds the model, or nothing if no name shows one.
 std::string attributeOfModel(const std::vector<std::string>& names, const std::string& prefix, bool hasConfig) {
     std::set<std::string> all;
     std::set<std::string> models;
@@ -45,7 +45,7 @@ std::string attributeOfModel(const std::vector<std::string>& names, const std::s
     return models.empty() ? "" : models.contains("model.") ? "model." : *models.begin();
 }
 
-/// Outside Lightning, a prefix is someone's wrapper only if a whole model with its head follows it.
+/// Outside Lightning, a prefix is someone's wrapper only if an entire model with its head follows it.
 bool isWrapper(const std::vector<std::string>& names, const std::string& prefix) {
     static const RE2 root(R"(^(model|transformer|gpt_neox|bert|roberta|lm_head|embed_out)\.)");
     const auto hasPrefix = [&](const std::string& name) { return name.starts_with(prefix); };

@@ -1,6 +1,6 @@
 #pragma once
 
-// The names under which `from_pretrained` looks for a checkpoint's tensors. It fills what it does not find at random.
+// `from_pretrained` looks for tensors under these names, and fills what it does not find at random.
 
 #include "engine/formats/common/model_files.h"
 
@@ -19,12 +19,12 @@ public:
     /// Refuses tensors whose names prove that the folder would not load as the model of its config.
     PretrainedNames(const Layout& source, const std::vector<const Tensor*>& tensors, const ModelFiles& files);
 
-    /// False for a tensor that a Lightning module holds beside the model.
+    /// Returns false for a tensor that a Lightning module holds beside the model.
     bool keeps(const std::string& name) const;
     std::string of(const std::string& name) const;
-    /// The matrices that `save_pretrained` takes this tensor apart into; none if it stays whole.
+    /// Lists the matrices that `save_pretrained` splits this tensor into, or none if it is not split.
     std::vector<ExpertPart> expertsIn(const std::string& name, const Shape& shape) const;
-    /// The tensors are a PEFT adapter, without its base model.
+    /// Tells whether the tensors are a PEFT adapter, without its base model.
     bool areOfAdapter() const { return m_isAdapter; }
 
 private:
@@ -34,7 +34,7 @@ private:
     void findAdapter(const std::vector<std::string>& names, const ModelFiles& files);
 
     bool m_unwraps = false;
-    /// What every name of the model starts with, once the wrappers within it are gone.
+    /// Every name of the model starts with this, once the wrappers within it are gone.
     std::string m_prefix;
     bool m_isAdapter = false;
     Experts m_experts = Experts::Fused;

@@ -11,8 +11,7 @@ namespace shardscope::consolidated {
 namespace {
 
 constexpr std::string_view indexSuffix = ".index.json";
-/// In the order in which loaders look: FSDP resumes from the first, and transformers takes a whole file before an
-/// index.
+/// Loaders look in this order: FSDP resumes from the first, and transformers takes a single file before an index.
 constexpr std::string_view modelFiles[] = {"pytorch_model_fsdp.bin", "model.safetensors",
                                            "pytorch_model.bin",      "adapter_model.safetensors",
                                            "adapter_model.bin",      "diffusion_pytorch_model.safetensors"};
@@ -34,7 +33,7 @@ std::optional<ShardName> shardNameOf(const std::string& name) {
                    : std::nullopt;
 }
 
-/// The index, lone file or one shard that stands for the folder's model; empty if there is none.
+/// Returns the index, lone file or one shard that stands for the folder's model, or nothing if there is none.
 std::string mainFileOf(const Listing& listing) {
     if (!listing.chosen.empty()) {
         const std::optional<ShardName> shard = shardNameOf(listing.chosen);
@@ -80,7 +79,7 @@ public:
         addEntries();
         if (!m_optimizer.stateDict.isNone())
             addOptimizer();
-        applyOwnMetadata(m_builder, m_note);
+        applyOwnMetadata(m_builder, m_ownMetadata);
         reportUngathered(m_builder);
         reportOtherRanks();
     }
@@ -123,11 +122,12 @@ private:
             return absent.erase(entry.first) == 0 && (surplus.push_back(entry.first), true);
         });
         const std::string& file = m_builder.layout.files[source.file].name;
-        if (std::vector<std::string> lost(absent.begin(), absent.end()); !lost.empty())
-            m_builder.report({.code = "missing_tensor",
-                              .message = fmt::format("{} lacks {}, which the index puts there", file, joinFirst(lost)),
-                              .file = file,
-                              .tensors = lost});
+        if (std::vector<std::string> missing(absent.begin(), absent.end()); !missing.empty())
+            m_builder.report(
+                {.code = "missing_tensor",
+                 .message = fmt::format("{} lacks {}, which the index puts there", file, joinFirst(missing)),
+                 .file = file,
+                 .tensors = missing});
         if (!surplus.empty())
             m_builder.report(
                 {.severity = Severity::Warning,
@@ -165,7 +165,7 @@ private:
         for (const auto& [key, value] : read.metadata) {
             m_holdsPieces |= key == "DCP_SHARDING_INFO";
             if (key == ownMetadataKey)
-                m_note = parseOwnMetadata(value);
+                m_ownMetadata = parseOwnMetadata(value);
             else if (key == "step")
                 m_state.step = parseIndex(value);
             else if (key != "format")
@@ -200,7 +200,7 @@ private:
                        ? NamedValues{{"tensor", root}}
                        : flattenStateDict(root);
         if (root[ownMetadataKey].isString())
-            m_note = parseOwnMetadata(root[ownMetadataKey].string());
+            m_ownMetadata = parseOwnMetadata(root[ownMetadataKey].string());
         if (root["pytorch-lightning_version"].isString())
             m_builder.layout.producer = "Lightning " + root["pytorch-lightning_version"].string();
         root = takeTrainingState(file, root);
@@ -284,7 +284,7 @@ private:
         const py::TensorView& view;
     };
 
-    /// Only if the model has that tensor.
+    /// Returns nothing unless the model has that tensor.
     static std::optional<Moment> momentOf(FileId file, std::string_view name, const py::Value& value,
                                           const ShapesByName& shapes) {
         const std::size_t dot = name.find('.', momentPrefix.size());
@@ -304,7 +304,7 @@ private:
                 if (value.isTensor())
                     shapes.emplace(name, &value.tensor().shape);
         std::unordered_map<std::string, std::string> tiedTo;
-        for (const std::vector<std::string>& tie : m_note.ties)
+        for (const std::vector<std::string>& tie : m_ownMetadata.ties)
             for (std::size_t i = 1; i < tie.size(); ++i)
                 if (shapes.contains(tie[0]) && shapes.contains(tie[i]) && tie[i] != tie[0])
                     tiedTo.emplace(tie[i], tie[0]);
@@ -331,7 +331,7 @@ private:
         }
     }
 
-    /// A replica, so that a copy which was changed since is noticed.
+    /// The copy becomes a replica, so that a later change to it is noticed.
     void addTiedCopy(FileId file, const std::string& alias, const std::string& name, const py::TensorView& view) {
         Tensor& tensor = m_builder.tensors.obtain(name, view.shape);
         m_builder.tensors.addAlias(alias, tensor);
@@ -350,7 +350,7 @@ private:
         addGroups(m_builder, addOptimizerState(m_builder, m_builder.tensors, m_optimizer));
     }
 
-    /// Whether one rank's file holds all of the model is not written in it.
+    /// One rank's file does not say whether it holds all of the model.
     void reportOtherRanks() {
         const std::string& name = m_builder.listing.chosen;
         if (!namesOneRank(name))
@@ -370,8 +370,8 @@ private:
     LayoutBuilder& m_builder;
     TrainingState& m_state;
     std::vector<Source> m_sources;
-    WholeOptimizer m_optimizer;
-    OwnMetadata m_note;
+    UnshardedOptimizer m_optimizer;
+    OwnMetadata m_ownMetadata;
     bool m_holdsPieces = false;
 };
 

@@ -67,7 +67,7 @@ void reportUngathered(LayoutBuilder& builder) {
         file.ends_with(".safetensors") || file.ends_with(".index.json") || file.find("model") != std::string::npos;
     const auto hasWeights = [](const Tensor& tensor) { return tensor.bestWeights() != nullptr; };
     if (isForWeights && builder.layout.whole() && std::ranges::none_of(builder.tensors.all(), hasWeights))
-        report(fmt::format("{} holds no tensors, as when a ZeRO-3 or FSDP job saves without gathering them", file), {});
+        report(fmt::format("{} holds no tensors, as when a ZeRO-3 or FSDP run saves without gathering them", file), {});
 }
 
 void checkModelCopies(LayoutBuilder& builder, const Listing& trainerFolder) {

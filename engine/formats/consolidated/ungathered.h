@@ -1,6 +1,6 @@
 #pragma once
 
-// Weights that a ZeRO-3 or FSDP job saved without gathering them. The file is intact, and the model is not in it.
+// A ZeRO-3 or FSDP run can save weights without gathering them. The file is then intact, but the model is not in it.
 
 #include "engine/formats/common/layout_builder.h"
 

@@ -17,9 +17,9 @@ struct Output {
     SafetensorsEntry entry;
     const Tensor* tensor;
     std::string_view role;
-    /// 0 for the tensor's own name, and then its aliases.
+    /// Copy 0 has the tensor's own name, and later ones its aliases.
     std::size_t copy = 0;
-    /// Set if the entry holds only this part of the tensor.
+    /// The box is set if the entry holds only this part of the tensor.
     std::optional<Box> box;
     Index bytes() const { return bytesOf(entry.dtype, elementsOf(entry.shape)); }
 };
@@ -35,7 +35,7 @@ std::vector<const Tensor*> tensorsToWrite(const TargetBuilder& builder) {
     return tensors;
 }
 
-/// The type of floating weights. A quantized model has none, as its codes and scales must stay as they are.
+/// Chooses the type of floating weights. A quantized model has none, as its codes and scales must stay as they are.
 std::optional<DType> weightTypeOf(const TargetBuilder& builder, const std::vector<const Tensor*>& tensors) {
     const Tensor* quantized = findQuantized(builder.source, tensors);
     const std::string& asked = builder.merge.dtype;
@@ -99,20 +99,20 @@ std::vector<Output> outputsOf(TargetBuilder& builder, const std::vector<const Te
     return outputs;
 }
 
-std::string noteTextOf(const TargetBuilder& builder, const PretrainedNames& names = {}) {
-    OwnMetadata note = ownMetadataOf(builder.source, builder.merge.optimizer);
-    std::vector lists{&note.frozen, &note.buffers};
-    for (std::vector<std::string>& tie : note.ties)
+std::string ownMetadataTextOf(const TargetBuilder& builder, const PretrainedNames& names = {}) {
+    OwnMetadata own = ownMetadataOf(builder.source, builder.merge.optimizer);
+    std::vector lists{&own.frozen, &own.buffers};
+    for (std::vector<std::string>& tie : own.ties)
         lists.push_back(&tie);
-    for (OwnMetadata::Group& group : note.groups)
+    for (OwnMetadata::Group& group : own.groups)
         lists.push_back(&group.members);
     for (std::vector<std::string>* list : lists)
         for (std::string& name : *list)
             name = names.of(name);
-    return toText(toJson(note));
+    return toText(toJson(own));
 }
 
-/// Merged weights get published, so a job's own keys stay out. Only another safetensors file's metadata goes along.
+/// Merged weights get published, so a run's own keys stay out. Only another safetensors file's metadata goes along.
 Metadata metadataOf(const TargetBuilder& builder, const PretrainedNames& names = {}) {
     const Layout& source = builder.source;
     Metadata metadata{{"format", "pt"}};
@@ -121,12 +121,12 @@ Metadata metadataOf(const TargetBuilder& builder, const PretrainedNames& names =
     if (source.format == "safetensors")
         for (const auto& [key, value] : source.state.other.items())
             metadata.emplace_back(key.string(), value.string());
-    metadata.emplace_back(ownMetadataKey, noteTextOf(builder, names));
+    metadata.emplace_back(ownMetadataKey, ownMetadataTextOf(builder, names));
     return metadata;
 }
 
 void addSafetensors(TargetBuilder& builder, std::string name, std::vector<Output> outputs, const Metadata& metadata) {
-    // Wider types first, which keeps every tensor aligned.
+    // Wider types go first, which keeps every tensor aligned.
     std::ranges::stable_sort(outputs, std::greater(),
                              [](const Output& output) { return std::max(bitsOf(output.entry.dtype), 8); });
     const FileId file = builder.addFile(std::move(name));
@@ -192,8 +192,8 @@ void writeTorch(TargetBuilder& builder) {
                            output.copy > 0 ? items.back().second
                                            : builder.addFull(file, *output.tensor, output.role, output.entry.dtype));
     const py::Value root = py::makeOrderedDict(std::move(items));
-    // As an attribute, where `load_state_dict` does not take it for a tensor.
-    root.node()->call->state = py::makeDict({{std::string(ownMetadataKey), noteTextOf(builder)}});
+    // The metadata is an attribute, so that `load_state_dict` does not take it for a tensor.
+    root.node()->call->state = py::makeDict({{std::string(ownMetadataKey), ownMetadataTextOf(builder)}});
     builder.appendArchive(file, root);
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// PyTorch's distributed checkpoint, and Megatron's torch_dist, which is built on it.
+// This covers PyTorch's distributed checkpoint (DCP), and Megatron's torch_dist, which is built on it.
 
 #include "engine/formats/common/format.h"
 
@@ -10,10 +10,10 @@ inline constexpr std::string_view metadataFile = ".metadata";
 
 /// Where a value lies in the nested state dict: strings for dicts, numbers for lists.
 using Path = py::List;
-/// The key that DCP gives it.
+/// Returns the flat key that DCP gives the path.
 std::string keyOf(const Path& path);
 
-/// Where the source kept things, so that the job which saved it finds them again.
+/// Where the source kept things, so that the run which saved it finds them again.
 struct Details : FormatDetails {
     Path model{"model"};
     Path optimizer{"optimizer"};
@@ -22,7 +22,7 @@ struct Details : FormatDetails {
     /// The model and the optimizer each have a folder, as Accelerate saves FSDP's state.
     bool isInTwoFolders = false;
     std::string schedulerKey = "lr_scheduler";
-    /// Sharded tensors outside the model, such as an average of its weights, by name.
+    /// This maps the names of sharded tensors outside the model, such as an average of its weights, to their paths.
     std::map<std::string, Path> outside;
 };
 

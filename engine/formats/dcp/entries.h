@@ -1,6 +1,6 @@
 #pragma once
 
-// The entries of `.metadata`, each with the torch.save archives that hold it.
+// Each entry of `.metadata` is stored in one or more torch.save archives.
 
 #include "engine/formats/common/layout_builder.h"
 #include "engine/formats/dcp/dcp.h"
@@ -11,7 +11,7 @@ struct Chunk {
     Box box;
     FileId file = 0;
     Range bytes;
-    /// None unless its file is intact. The records of its tensors count from `firstRecord`.
+    /// The root is None unless its file is intact. The records of its tensors count from `firstRecord`.
     py::Value root;
     std::int32_t firstRecord = 0;
 };
@@ -19,14 +19,14 @@ struct Chunk {
 struct Entry {
     std::string key;
     Path path;
-    /// Empty for a pickled value, which has one chunk.
+    /// A pickled value has no type, and one chunk.
     std::optional<DType> dtype;
     Shape shape;
     std::vector<Chunk> chunks;
-    /// Of a tensor that Megatron stored flattened.
+    /// Only a tensor that Megatron stored flattened has this.
     std::optional<Shape> originalShape;
 
-    /// Of a pickled value, or a tensor in one chunk.
+    /// Returns a pickled value, or a tensor that is in one chunk.
     py::Value value() const { return chunks.size() == 1 ? chunks.front().root : py::Value(); }
 };
 
@@ -34,7 +34,7 @@ struct Entry {
 /// one within the listing's and ends with a slash.
 std::vector<Entry> readEntries(LayoutBuilder& builder, const std::string& folder);
 
-/// Of the chunk, or of the part of it that an index into its leading axes selects.
+/// Places the chunk, or the part of it that an index into its leading axes selects.
 Placement placementOf(const LayoutBuilder& builder, const Chunk& chunk, const Shape& leading = {});
 
 void readMegatron(LayoutBuilder& builder, const std::vector<Entry>& entries);

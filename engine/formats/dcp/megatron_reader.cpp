@@ -10,7 +10,7 @@
 namespace shardscope::dcp {
 namespace {
 
-/// A key cut at the places where the stacked numbers belong.
+/// Cuts a key at the places where the stacked numbers belong.
 std::vector<std::string> nameParts(const std::string& key) {
     const std::vector<std::string> words = split(key, '.');
     std::vector<std::string> parts(1);
@@ -89,7 +89,7 @@ private:
             m_state.other.node()->items.emplace_back(entry.key, entry.value());
     }
 
-    /// The box of the true tensor that a flattened chunk is a range of.
+    /// Returns the box of the true tensor that a flattened chunk is a range of.
     static Box unflattened(const Entry& entry, const Chunk& chunk) {
         const Shape& shape = *entry.originalShape;
         if (shape.size() + 1 != entry.shape.size())
@@ -114,13 +114,13 @@ private:
         const bool isSecondHalf = isHalf && key.ends_with("_v");
         key.resize(key.size() - (isHalf ? 2 : 0));
         const std::vector<std::string> parts = nameParts(key);
-        const Shape& whole = entry.originalShape ? *entry.originalShape : entry.shape;
+        const Shape& full = entry.originalShape ? *entry.originalShape : entry.shape;
         const auto stacked = std::ssize(parts) - 1;
-        if (stacked + (isHalf ? 1 : 0) > std::ssize(whole) ||
-            elementsOf({whole.begin(), whole.begin() + stacked}) > 1'000'000)
-            refuse("{} has the shape {}, which does not fit its stacked layers", entry.key, formatShape(whole));
-        const Shape counts(whole.begin(), whole.begin() + stacked);
-        Shape shape(whole.begin() + stacked, whole.end());
+        if (stacked + (isHalf ? 1 : 0) > std::ssize(full) ||
+            elementsOf({full.begin(), full.begin() + stacked}) > 1'000'000)
+            refuse("{} has the shape {}, which does not fit its stacked layers", entry.key, formatShape(full));
+        const Shape counts(full.begin(), full.begin() + stacked);
+        Shape shape(full.begin() + stacked, full.end());
         const Index shift = isSecondHalf ? shape.front() : 0;
         if (isHalf)
             shape.front() = checkedMultiply(shape.front(), 2);
@@ -153,14 +153,14 @@ private:
         }
     }
 
-    /// The part of a flattened chunk that lies in one of its stacked tensors.
+    /// Places the part of a flattened chunk that lies in one of its stacked tensors.
     Placement flatPart(const Entry& entry, const Chunk& chunk, Index position, Index count) const {
-        const Placement whole = placementOf(m_builder, chunk);
-        if (!whole.strides().empty())
+        const Placement full = placementOf(m_builder, chunk);
+        if (!full.strides().empty())
             refuse("a flattened chunk of {} is not contiguous", entry.key);
         const Index first = chunk.box.offset.back() - position * count;
         std::vector<Piece> pieces;
-        whole.forEachPiece([&](Piece piece) {
+        full.forEachPiece([&](Piece piece) {
             piece.range = intersect(Range{first, first + piece.range.size()}, Range{0, count});
             piece.address.element += piece.range.begin - first;
             pieces.push_back(piece);
@@ -210,7 +210,7 @@ private:
         m_builder.layout.flavour = "torch_dist";
     }
 
-    /// Which parameters are in which of the optimizer's groups is not recorded.
+    /// Megatron does not record which parameters are in which of the optimizer's groups.
     void addGroup() const {
         const py::Value& saved =
             (m_optimizer.find("optimizer") ? m_optimizer["optimizer"] : m_optimizer)["param_groups"];

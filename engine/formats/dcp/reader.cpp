@@ -93,7 +93,7 @@ private:
                               .message = "the groups of its several optimizers are read as those of one"});
     }
 
-    /// The optimizer's root, and the key within it.
+    /// Returns the optimizer's root, and the key within it.
     std::optional<std::pair<std::string, std::string>> optimizerPart(const Entry& entry) const {
         for (const std::string& root : m_optimizers)
             if (entry.key.starts_with(root + "state.") || entry.key.starts_with(root + "param_groups."))
@@ -190,7 +190,7 @@ private:
                  .message = fmt::format("optimizer state that is not shaped like its parameter: {}", field)});
     }
 
-    /// State that was saved by position keeps its whole key.
+    /// State that was saved by position keeps its entire key.
     std::string stateName(const std::string& root, const std::string& owner) {
         return parseIndex(owner) && !m_builder.tensors.find(owner) ? fmt::format("{}state.{}", root, owner) : owner;
     }
@@ -246,9 +246,9 @@ private:
         m_state.step = trainingStepOf(m_state.other);
         for (const auto& [key, value] : m_state.other.items())
             m_state.step = m_state.step ? m_state.step : trainingStepOf(value);
-        if (const py::Value note = m_state.other[ownMetadataKey]; note.isString()) {
+        if (const py::Value own = m_state.other[ownMetadataKey]; own.isString()) {
             m_state.other = m_state.other.without({ownMetadataKey});
-            applyOwnMetadata(m_builder, parseOwnMetadata(note.string()));
+            applyOwnMetadata(m_builder, parseOwnMetadata(own.string()));
         }
     }
 
@@ -256,7 +256,7 @@ private:
     const std::vector<Entry>& m_entries;
     TrainingState& m_state;
     std::shared_ptr<Details> m_details = std::make_shared<Details>();
-    /// With their final dots.
+    /// Each root includes its final dot.
     std::set<std::string> m_optimizers;
     bool m_isAllModel = false;
     Index m_listRoom = 1'000'000;

@@ -1,4 +1,4 @@
-// As FSDP saves: every tensor cut along its first axis, one file for each rank.
+// This writes as FSDP saves: every tensor is cut along its first axis, and each rank has one file.
 
 #include "engine/containers/pickle.h"
 #include "engine/formats/common/optimizer_defaults.h"
@@ -196,7 +196,7 @@ private:
                 hyperparametersOf(m_builder, group.hyperparameters, &group - m_source.state.groups.data());
             if (!hyperparameters.find("lr") && &group == m_source.state.groups.data())
                 m_builder.require("DefaultLoadPlanner(allow_partial_load=True): the source records no learning rate, "
-                                  "so the job keeps its own");
+                                  "so the run keeps its own");
             for (const py::Value& owner : m_details.isOptimizerFlat ? names : py::List{index++})
                 for (const auto& [key, value] :
                      py::Items((m_details.isOptimizerFlat ? hyperparameters
@@ -228,7 +228,7 @@ private:
     TargetBuilder& m_builder;
     const Layout& m_source;
     Details m_details;
-    /// The checkpoint that is being written: its folder with a final slash, and its rank 0's file.
+    /// These belong to the checkpoint that is being written. The folder ends with a slash, and the file is rank 0's.
     std::string m_folder;
     FileId m_firstFile = 0;
     std::set<std::string> m_keys;

@@ -5,7 +5,7 @@
 namespace shardscope::deepspeed {
 namespace {
 
-/// Whole units go round the ranks. What fills no unit goes to the last.
+/// Deals complete units out to the ranks. What fills no unit goes to the last.
 std::vector<Index> dealt(Index size, Index unit, int ranks) {
     const Index units = size / unit;
     std::vector<Index> widths;
@@ -31,9 +31,9 @@ Index grainOf(const Layout& source) {
 }
 
 Widths widthsAt(const Tensor& tensor, const Split& split, std::optional<Index> heads, Index grain, int ranks) {
-    const Widths whole = widthsOf(tensor.name, split, {tensor.shape[split.axis]});
+    const Widths uncut = widthsOf(tensor.name, split, {tensor.shape[split.axis]});
     Widths widths;
-    for (const std::vector<Index>& part : whole) {
+    for (const std::vector<Index>& part : uncut) {
         const Index size = part.front();
         const bool byHeads = heads && size > 0 && size % *heads == 0;
         widths.push_back(dealt(size, byHeads ? size / *heads : size >= grain ? grain : 1, ranks));
@@ -62,8 +62,8 @@ std::optional<Index> keyValueHeadsOf(const Layout& source) {
         const Location path = folder / "config.json";
         if (folder.empty() || !path.isFile())
             continue;
-        const Json whole = path.readJson();
-        const Json& config = whole["text_config"].isObject() ? whole["text_config"] : whole;
+        const Json root = path.readJson();
+        const Json& config = root["text_config"].isObject() ? root["text_config"] : root;
         for (const std::string_view key : {"multi_query_group_num", "num_kv_heads", "num_key_value_heads",
                                            "num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"})
             if (config[key].isInteger() && config[key].integer() > 0)

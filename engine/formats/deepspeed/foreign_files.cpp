@@ -11,7 +11,7 @@ namespace shardscope::deepspeed {
 namespace {
 
 constexpr const char* code = "foreign_shard";
-/// Fewer may be a scalar that the job clamps after each step, or a flipped bit, which the CRCs name better.
+/// Fewer may be a scalar that the run clamps after each step, or a flipped bit, which the CRCs name better.
 constexpr Index fewestDiffering = 3;
 /// Stochastic rounding would not round this many masters in a row to the nearest.
 constexpr Index proofOfRounding = 64;
@@ -60,7 +60,7 @@ std::vector<Finding> filesOfOtherRanks(const Layout& layout) {
     return findings;
 }
 
-/// The feature, if the job used one under which the weights are not their masters, rounded.
+/// Names the feature of the run, if any, under which the weights are not their masters, rounded.
 std::string whyWeightsDiffer(const Layout& layout) {
     const py::Value& config = layout.state.other["ds_config"];
     const py::Value& quantization = config["compression_training"]["weight_quantization"]["shared_parameters"];
@@ -123,7 +123,7 @@ bool isOfSameStep(const Layout& layout, const Location& model) try {
     return false;
 }
 
-/// Empty if no model that is known to be of this step lies beside the shards.
+/// Returns nothing if no model that is known to be of this step lies beside the shards.
 std::optional<std::vector<Finding>> againstGatheredModel(const Layout& layout, Task& task) {
     const std::optional<Location> path = gatheredModelOf(layout);
     if (!path)
@@ -173,7 +173,7 @@ ForeignFiles findForeignFiles(const Layout& layout, Task& task) {
         return {std::move(renamed)};
     constexpr std::string_view question = "whether an optimizer file is from another run at the same step";
     if (const std::string reason = whyWeightsDiffer(layout); !reason.empty())
-        return {{}, fmt::format("{}: this job {}", question, reason)};
+        return {{}, fmt::format("{}: this run {}", question, reason)};
     const auto hasWeights = [](const Tensor& tensor) { return tensor.find(role::master) && tensor.find(role::weight); };
     if (layout.topology.zeroStage != 3 || std::ranges::any_of(layout.tensors, hasWeights))
         return {againstModelFiles(layout, task)};

@@ -1,7 +1,7 @@
 #pragma once
 
-// Files of another run or rank at the same step, whose headers fit. Showing them takes reads that opening cannot
-// afford, so whatever uses a checkpoint's values asks here first.
+// A foreign file comes from another run or rank at the same step, so its headers fit. Finding it takes reads that
+// opening cannot afford, so whatever uses a checkpoint's values asks here first.
 
 #include "engine/layout/layout.h"
 #include "engine/support/task.h"
@@ -9,9 +9,9 @@
 namespace shardscope::deepspeed {
 
 struct ForeignFiles {
-    /// Errors with the code "foreign_shard".
+    /// These errors have the code "foreign_shard".
     std::vector<Finding> findings;
-    /// What this checkpoint holds no evidence of; usually empty.
+    /// This says what the checkpoint holds no evidence of. It is usually empty.
     std::string unexamined;
 };
 
@@ -22,7 +22,7 @@ ForeignFiles findForeignFiles(const Layout& layout, Task& task);
 void requireOneSave(const Layout& layout, const std::vector<Finding>& foreign);
 void requireOneSave(const Layout& layout);
 
-/// The 16-bit model that a job gathered beside its ZeRO-3 shards, if there is one.
+/// Finds the 16-bit model that a run gathered beside its ZeRO-3 shards, if there is one.
 std::optional<Location> gatheredModelOf(const Layout& layout);
 
 } // namespace shardscope::deepspeed

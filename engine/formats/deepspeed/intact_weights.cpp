@@ -21,34 +21,35 @@ std::shared_ptr<const Layout> intactWeightsOf(const Layout& damaged) {
     if (!dynamic_cast<const Details*>(damaged.details.get()))
         return nullptr;
     // A stray file does not count: there, the model file may be the one of another save.
-    std::vector<std::string> lost;
+    std::vector<std::string> unreadable;
     for (const File& file : damaged.files)
         if ((file.status == FileStatus::Missing || file.status == FileStatus::Damaged) && isOptimizerFile(file.name))
-            lost.push_back(file.name);
-    const std::set<std::string_view> names(lost.begin(), lost.end());
+            unreadable.push_back(file.name);
+    const std::set<std::string_view> names(unreadable.begin(), unreadable.end());
     const auto isOtherError = [&](const Finding& each) {
         return each.severity == Severity::Error && !names.contains(each.file) &&
                each.code != finding::missingOptimizer && each.code != finding::unfinishedSave &&
                each.code != finding::missingResumeState;
     };
-    if (lost.empty() || std::ranges::any_of(damaged.findings, isOtherError))
+    if (unreadable.empty() || std::ranges::any_of(damaged.findings, isOtherError))
         return nullptr;
 
-    const bool losesMasters = std::ranges::any_of(lost, holdsMasters);
+    const bool lacksMasters = std::ranges::any_of(unreadable, holdsMasters);
     auto layout = std::make_shared<Layout>(damaged);
     for (Tensor& tensor : layout->tensors) {
-        if (losesMasters && tensor.kind == TensorKind::Trainable && !tensor.find(role::weight))
+        if (lacksMasters && tensor.kind == TensorKind::Trainable && !tensor.find(role::weight))
             return nullptr;
         std::erase_if(tensor.contents, [&](const Content& content) {
-            return content.role != role::weight && (losesMasters || content.role != role::master);
+            return content.role != role::weight && (lacksMasters || content.role != role::master);
         });
     }
     std::erase_if(layout->findings, [&](const Finding& each) { return names.contains(each.file); });
     layout->findings.push_back(
         {.code = std::string(finding::missingOptimizer),
-         .message = fmt::format("{}, as {} cannot be read{}",
-                                losesMasters ? "all fp32 masters and optimizer state" : "the optimizer state",
-                                joinFirst(lost, 3), losesMasters ? "; every weight is in training precision" : "")});
+         .message =
+             fmt::format("{}, as {} cannot be read{}",
+                         lacksMasters ? "all fp32 masters and optimizer state" : "the optimizer state",
+                         joinFirst(unreadable, 3), lacksMasters ? "; every weight is in training precision" : "")});
     return layout;
 }
 

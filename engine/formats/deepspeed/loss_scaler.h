@@ -18,9 +18,9 @@ struct LossScale {
     bool consecutiveHysteresis = false;
 };
 
-/// A complete instance: DeepSpeed puts the unpickled object in the place of its own.
+/// The instance is complete, because DeepSpeed puts the unpickled object in the place of its own.
 py::Value makeLossScaler(const LossScale& scale);
-/// From a scaler of any release, or from the state dict of a wrapper without ZeRO, which has the same keys.
+/// Reads a scaler of any release, or the state dict of a wrapper without ZeRO, which has the same keys.
 LossScale lossScaleOf(const py::Value& saved);
 
 } // namespace shardscope::deepspeed

@@ -25,7 +25,7 @@ struct Pairing {
     DType precision;
 };
 
-/// The file and record of the masters, and the file of the weights.
+/// A key is the file and record of the masters, and the file of the weights.
 using Key = std::tuple<FileId, std::int32_t, FileId>;
 using Pairings = std::map<Key, std::vector<Pairing>>;
 
@@ -95,17 +95,17 @@ void pairWithGatheredModel(const Layout& layout, const Layout& model, Pairings& 
     }
     const std::size_t count = std::min(candidates.size(), mostTensorsAtStage3);
     for (std::size_t index = 0; index < count; ++index) {
-        const Pairing& whole = candidates[index * candidates.size() / count];
-        for (const Part& part : whole.master.content.replicas.front())
+        const Pairing& chosen = candidates[index * candidates.size() / count];
+        for (const Part& part : chosen.master.content.replicas.front())
             part.placement.forEachPiece([&](const Piece& piece) {
                 pairings[{piece.address.file, piece.address.record, 0}].push_back(
-                    {whole.master, whole.weights, part.slice.get(), piece.range, whole.precision});
+                    {chosen.master, chosen.weights, part.slice.get(), piece.range, chosen.precision});
             });
     }
 }
 
-/// Pairs of a piece and a window's number in it. They are spread both by size and by piece: a large embedding whose
-/// rows never moved must not hide the other tensors, nor many norms a matrix.
+/// Returns pairs of a piece and a window's number in it. They are spread both by size and by piece: a large embedding
+/// whose rows never moved must not hide the other tensors, nor many norms a matrix.
 std::set<std::pair<Index, Index>> windowsIn(const std::vector<Pairing>& pieces) {
     std::vector<Index> ends;
     for (const Pairing& piece : pieces)

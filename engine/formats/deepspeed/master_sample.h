@@ -1,6 +1,6 @@
 #pragma once
 
-// A bounded sample of every optimizer file's masters, held against the weights that they must round to.
+// A bounded sample of every optimizer file's masters is compared with the weights that they must round to.
 
 #include "engine/layout/layout.h"
 #include "engine/support/task.h"
@@ -10,15 +10,15 @@ namespace shardscope::deepspeed {
 /// What the sample shows of one file of masters and one file of weights.
 struct Agreement {
     FileId masterFile = 0;
-    /// A file of the layout that has the weights.
+    /// This file belongs to the layout that has the weights.
     FileId weightFile = 0;
     Index values = 0;
-    /// Masters that the weights' type cannot hold, and that so show how the optimizer rounds.
+    /// The weights' type cannot hold these masters, so they show how the optimizer rounds.
     Index inexact = 0;
-    /// Masters that do not round to their weight, and those of them that are not even its neighbour.
+    /// These count the masters that do not round to their weight, and those that are not even its neighbour.
     Index differing = 0;
     Index far = 0;
-    /// The tensors that differ, with one master and weight of the first.
+    /// These tensors differ. The master and the weight below are an example from the first.
     std::vector<std::string> tensors;
     float master = 0;
     float weight = 0;

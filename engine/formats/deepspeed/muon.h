@@ -1,6 +1,6 @@
 #pragma once
 
-// Muon orthogonalises whole matrices. So at ZeRO-1 and 2 a rank keeps the whole momentum of every matrix that its
+// Muon orthogonalises full matrices. So at ZeRO-1 and 2 a rank keeps the full momentum of every matrix that its
 // partition touches, where other state is as long as the partition.
 
 #include "engine/containers/python_value.h"
@@ -11,8 +11,8 @@ inline bool isMuonMomentum(const py::Value& hyperparameters, std::string_view ro
     return role == "momentum_buffer" && hyperparameters["use_muon"].truth();
 }
 
-/// The part of a flat group that the matrices in `partition` take up. `starts` has each one's start, and the end.
-inline Range wholeMatricesIn(const std::vector<Index>& starts, Range partition) {
+/// Returns the part of a flat group that the matrices in `partition` take up. `starts` has each start, and the end.
+inline Range fullMatricesIn(const std::vector<Index>& starts, Range partition) {
     const Range held = intersect(partition, Range{0, starts.back()});
     if (held.empty())
         return {partition.begin, partition.begin};

@@ -1,6 +1,6 @@
 #pragma once
 
-// DeepSpeed's names for files, experts and pipeline layers, and the order that round robin gives parameters.
+// These are DeepSpeed's names for files, experts and pipeline layers, and its round-robin order of parameters.
 
 #include "engine/formats/common/format.h"
 
@@ -34,18 +34,18 @@ struct Inventory {
     explicit Inventory(const Listing& listing);
 };
 
-/// "LAYER.deepspeed_moe.experts.deepspeed_experts.NUMBER.REST".
+/// The parts of "LAYER.deepspeed_moe.experts.deepspeed_experts.NUMBER.REST".
 struct ExpertName {
-    /// Up to the number.
+    /// This is the text before the number.
     std::string layer;
     int number = 0;
-    /// From the dot after it.
+    /// This starts at the dot after the number.
     std::string rest;
     std::string with(int other) const { return layer + std::to_string(other) + rest; }
 };
 std::optional<ExpertName> expertNameOf(const std::string& name);
 
-/// "NUMBER.KEY", or "tied_modules.TIE.KEY".
+/// The parts of "NUMBER.KEY" or "tied_modules.TIE.KEY".
 struct LayerName {
     std::optional<int> number;
     std::string tie;
@@ -54,7 +54,7 @@ struct LayerName {
 std::optional<LayerName> layerNameOf(const std::string& name);
 std::string tiedName(const std::string& tie, const std::string& key);
 
-/// For each place in the flat group, the parameter's place in the user's group.
+/// Maps each place in the flat group to the parameter's place in the user's group.
 std::vector<std::size_t> roundRobinOrder(std::size_t count, std::size_t partitions);
 
 } // namespace shardscope::deepspeed

@@ -1,6 +1,6 @@
 #pragma once
 
-// ONNX Runtime's .ort.pt files. Every rank holds all weights, and the moments of its own range of them.
+// In ONNX Runtime's .ort.pt files, every rank holds all weights, and the moments of its own range of them.
 
 #include "engine/formats/common/format.h"
 
@@ -9,7 +9,7 @@ namespace shardscope::ort {
 inline constexpr std::string_view extension = ".ort.pt";
 inline constexpr std::string_view halfSuffix = "_fp16";
 inline constexpr std::string_view updateCountPrefix = "Update_Count_";
-/// LAMB's one counter. Both kinds are the completed updates plus one.
+/// LAMB has one counter for all weights. Both kinds of counter hold the completed updates plus one.
 inline constexpr std::string_view stepKey = "Step";
 inline constexpr std::pair<std::string_view, std::string_view> momentPrefixes[] = {{role::expAvg, "Moment_1_"},
                                                                                    {role::expAvgSq, "Moment_2_"}};
@@ -27,7 +27,7 @@ struct Share {
     int rank = 0;
     Range range;
 };
-/// By weight, for trainable weights of these sizes.
+/// Deals trainable weights of these sizes out to the ranks, and returns each weight's shares.
 std::map<std::string, std::vector<Share>> partition(const std::map<std::string, Index>& sizes, int ranks);
 
 bool recognises(const Listing& listing);

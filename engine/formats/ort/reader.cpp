@@ -20,7 +20,7 @@ FileName parseFileName(const std::string& name) {
     return numbers ? FileName{stem.substr(0, at), numbers->back() + 1, true} : FileName{stem};
 }
 
-/// The set that the chosen file is in, or else the most complete one.
+/// Chooses the set that the named file is in, or else the most complete one.
 FileName chooseFiles(const Listing& listing) {
     if (!listing.chosen.empty())
         return parseFileName(listing.chosen);
@@ -43,7 +43,7 @@ FileName chooseFiles(const Listing& listing) {
 struct Rank {
     FileId file = 0;
     NamedValues entries;
-    /// Without `_view_N`.
+    /// The keys have no `_view_N`.
     std::unordered_map<std::string, const py::TensorView*> views;
     std::optional<Index> counter;
 };
@@ -143,7 +143,7 @@ private:
         }
     }
 
-    /// Pieces do not record their weight's shape; a whole copy, in either precision, does.
+    /// Pieces do not record their weight's shape; a full copy, in either precision, does.
     void findWeights() {
         for (const Rank& rank : m_ranks) {
             std::map<std::tuple<const py::Storage*, Index, Shape>, const Tensor*> seen;
@@ -204,19 +204,19 @@ private:
                 addFull(tensor, role, view->dtype, m_builder.placementOf(rank.file, *view));
     }
 
-    /// Each range comes from its owner, who holds either just that range or the whole tensor.
+    /// Each range comes from its owner, who holds either just that range or the full tensor.
     void addOwned(Tensor& tensor, std::string_view role, const std::string& key, const std::vector<Share>& shares) {
         std::vector<Piece> pieces;
         std::optional<DType> dtype;
         for (const Share& share : shares) {
             const Rank& rank = m_ranks[share.rank];
             const py::TensorView* view = find(rank, key);
-            const bool isWhole = view && elementsOf(view->shape) == elementsOf(tensor.shape);
+            const bool isFullTensor = view && elementsOf(view->shape) == elementsOf(tensor.shape);
             if (view && view->contiguous() && view->dtype == dtype.value_or(view->dtype) &&
-                (isWhole || elementsOf(view->shape) == share.range.size())) {
+                (isFullTensor || elementsOf(view->shape) == share.range.size())) {
                 dtype = view->dtype;
                 pieces.push_back({share.range, m_builder.addressOf(rank.file, *view)});
-                pieces.back().address.element += isWhole ? share.range.begin : 0;
+                pieces.back().address.element += isFullTensor ? share.range.begin : 0;
             } else if (!m_builder.isIntact(rank.file)) {
                 pieces.push_back({share.range, {rank.file}});
             }

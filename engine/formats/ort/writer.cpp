@@ -66,7 +66,7 @@ std::map<std::string, std::vector<Share>> partition(const std::map<std::string, 
     Index total = 0;
     for (const auto& [name, size] : sizes)
         total = checkedAdd(total, size);
-    // A whole block of padding is added even when the total already divides.
+    // An entire block of padding is added even when the total already divides.
     const Index block = Index{32} * ranks;
     const Index each = checkedAdd(total, block - total % block) / ranks;
     std::map<std::string, std::vector<Share>> shares;
@@ -119,7 +119,7 @@ void write(TargetBuilder& builder) {
         builder.require(fmt::format("optimizer: {}", details.isLamb ? "LAMB" : "Adam"));
     if (!saved && !source.state.groups.empty())
         builder.warn(
-            "ONNX Runtime takes hyperparameters, schedule and loss scale from the job, not from the checkpoint");
+            "ONNX Runtime takes hyperparameters, schedule and loss scale from the run, not from the checkpoint");
     if (!source.state.moduleExtras.empty())
         builder.warn("entries of the model that are no tensors are not kept");
 }

@@ -79,7 +79,7 @@ private:
                           .file = file});
     }
 
-    /// None if the file is absent or damaged.
+    /// Returns None if the file is absent or damaged.
     py::Value load(const std::string& name) try {
         if (!m_listing.has(name))
             return {};

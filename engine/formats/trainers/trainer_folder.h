@@ -1,7 +1,7 @@
 #pragma once
 
-// The folder that the Hugging Face Trainer or Accelerate saves around a checkpoint of any format. It holds the
-// trainer's progress, the scheduler and each rank's random state, and it is the path that the trainer resumes from.
+// The Hugging Face Trainer and Accelerate save a folder around a checkpoint of any format. It holds the trainer's
+// progress, the scheduler and each rank's random state, and it is the path that the trainer resumes from.
 
 #include "engine/formats/common/format.h"
 
@@ -13,7 +13,7 @@ std::optional<TrainerKind> trainerOf(const Listing& listing);
 /// Sets Layout::trainer's progress, and reports what the trainer needs to resume and does not find.
 void readTrainerFolder(LayoutBuilder& builder, const Listing& listing);
 
-/// The rank whose random state a file of this name holds, if it holds one.
+/// Returns the rank whose random state a file of this name holds, if it holds one.
 std::optional<int> randomStateRankOf(std::string_view name);
 std::string randomStateFileName(TrainerKind trainer, int rank, int ranks);
 std::string_view schedulerFileName(TrainerKind trainer);

@@ -12,13 +12,13 @@ namespace {
 /// One file in a parameter's folder.
 struct StateFile {
     std::string parameter;
-    /// The file's name without ".pt".
+    /// The key is the file's name without ".pt".
     std::string key;
     FileId file = 0;
     py::Value root;
 };
 
-/// The files that parameters have: whatever one has, all should.
+/// Lists the files that any parameter has, which all of them should have.
 std::set<std::string> stateKeysOf(const Listing& zero) {
     std::set<std::string> keys{"fp32"};
     for (const std::string& folder : zero.folders)
@@ -75,7 +75,7 @@ Split splitOf(const py::Value& root) {
     return split;
 }
 
-/// The tensor files are whole already, so they decide the shape where the model files had no rule to go by.
+/// The files hold full tensors, so they decide the shape where the model files had no rule to go by.
 void adoptShape(LayoutBuilder& builder, Tensor& tensor, const py::Value& root) {
     const Shape& shape = root["param"].tensor().shape;
     const bool isUnjoined = tensor.split && tensor.split->kind == SplitKind::Unknown;
@@ -97,7 +97,7 @@ void adoptShape(LayoutBuilder& builder, Tensor& tensor, const py::Value& root) {
             std::erase(finding.tensors, tensor.name);
 }
 
-/// For a file that has the ranks' tensors end to end, where they are copies or no rule says what they are.
+/// Reads a file that has the ranks' tensors end to end, where they are copies or no rule says what they are.
 bool attachJoinedRanks(LayoutBuilder& builder, Tensor& tensor, const std::string& role, FileId file,
                        const py::TensorView& view) {
     const Split* split = tensor.split.get();

@@ -1,6 +1,6 @@
 #pragma once
 
-// DeepSpeed's universal checkpoint: its model files, and a folder of whole fp32 tensors for each parameter.
+// DeepSpeed's universal checkpoint has model files, and a folder of full fp32 tensors for each parameter.
 
 #include "engine/formats/common/format.h"
 
@@ -9,7 +9,7 @@ namespace shardscope::universal {
 inline constexpr std::string_view optimizerFile = "zero/optimizer_state.pt";
 
 bool recognises(const Listing& listing);
-/// The tag folder, for a path inside its `zero` folder; otherwise the path itself.
+/// Returns the tag folder for a path inside its `zero` folder, and otherwise the path itself.
 Location enclosing(const Location& path);
 void read(LayoutBuilder& builder);
 void write(TargetBuilder& builder);

@@ -1,4 +1,4 @@
-// One folder for ZeRO stages 1, 2 and 3: tensors in the dict form, and the keys and model file names of both loaders.
+// One folder serves ZeRO stages 1, 2 and 3, with tensors in the dict form and the keys and file names of both loaders.
 
 #include "engine/formats/common/optimizer_defaults.h"
 #include "engine/formats/deepspeed/muon.h"
@@ -13,12 +13,12 @@ namespace {
 
 using deepspeed::TargetRun;
 
-/// How the loader is to cut the tensor for its own tensor-parallel size.
+/// Tells the loader how to cut the tensor for its own tensor-parallel size.
 py::Items slicingOf(const TargetRun& run, const Tensor& tensor) {
     const Split* split = run.splitOf(tensor);
     if (split && split->kind == SplitKind::Sum) {
         if (run.topology.tp > 1)
-            refuse("{} is a sum over the tensor-parallel ranks, and DeepSpeed would give each the whole of it; give "
+            refuse("{} is a sum over the tensor-parallel ranks, and DeepSpeed would give all of it to each; give "
                    "--tp 1, or --format deepspeed",
                    tensor.name);
         run.builder.warn(
@@ -93,7 +93,7 @@ py::Value writeParameters(const TargetRun& run) {
         for (const std::string& moment : moments)
             if (deepspeed::isMuonMomentum(group.hyperparameters, moment))
                 refuse("DeepSpeed cuts a universal checkpoint's state like the masters, and Muon needs the momentum of "
-                       "whole matrices; give --format deepspeed with the job's --dp and --zero-stage");
+                       "full matrices; give --format deepspeed with the run's --dp and --zero-stage");
     if (!ignored.empty())
         run.builder.warn(fmt::format("DeepSpeed restores no frozen parameters or buffers from a universal checkpoint; "
                                      "they are in the model files: {}",

@@ -31,10 +31,10 @@ void makeAbsolute(Json& object, std::string_view key, const fs::path& folder) {
         return;
     const std::string& path = object[key].string();
     const char* home = std::getenv("HOME");
-    const fs::path whole = path.starts_with("~/") && home ? fs::path(home) / path.substr(2) : folder / path;
+    const fs::path absolute = path.starts_with("~/") && home ? fs::path(home) / path.substr(2) : folder / path;
     std::error_code error;
-    const fs::path tidy = fs::weakly_canonical(whole.parent_path(), error) / whole.filename();
-    object.set(key, (error ? whole : tidy).string());
+    const fs::path tidy = fs::weakly_canonical(absolute.parent_path(), error) / absolute.filename();
+    object.set(key, (error ? absolute : tidy).string());
 }
 
 void makePathsAbsolute(Json& config, const fs::path& folder) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// A config as JSON, before it has any meaning: files, overrides and differences.
+// These functions treat a config as plain JSON, before it has any meaning: files, overrides and differences.
 
 #include "engine/support/file.h"
 #include "engine/support/finding.h"
@@ -18,7 +18,7 @@ void mergeConfig(Json& base, const Json& overrides);
 /// Applies "KEY.PATH=VALUE". The value is JSON if it parses as such, and else text. Paths are relative to `folder`.
 void applyAssignment(Json& config, std::string_view assignment, const fs::path& folder);
 
-/// Every leaf as ("optimizer.params.lr", value), in the document's order. Lists are leaves.
+/// Lists every leaf as ("optimizer.params.lr", value), in the document's order. Lists are leaves.
 Json::Object flattenConfig(const Json& config);
 
 } // namespace shardscope

@@ -29,7 +29,7 @@ public:
         model.headWidth = model.width / model.heads;
         if (model.width % model.heads != 0)
             m_keys.error("n_head", fmt::format("{} heads do not divide the width of {}", model.heads, model.width));
-        model.mlpWidth = m_keys.whole("n_inner", 4 * model.width, 1, 4 * maxWidth);
+        model.mlpWidth = m_keys.integer("n_inner", 4 * model.width, 1, 4 * maxWidth);
         model.positions = size("n_positions", 1024, maxTable, "max_position_embeddings");
         model.vocabulary = size("vocab_size", 50'257, maxTable);
         model.activation = activation("activation_function", 0);
@@ -72,7 +72,7 @@ public:
         model.attentionDropout = number("attention_dropout", 0, probability);
         if (m_keys.given("pad_token_id")) {
             // PyTorch counts a negative one from the end.
-            const Index token = m_keys.whole("pad_token_id", 0, -model.vocabulary, model.vocabulary - 1);
+            const Index token = m_keys.integer("pad_token_id", 0, -model.vocabulary, model.vocabulary - 1);
             model.paddingToken = token < 0 ? token + model.vocabulary : token;
         }
         readRope(model);
@@ -115,14 +115,14 @@ private:
         if (rope.theta != outerTheta && m_keys.given("rope_theta"))
             contradiction("rope_theta", name + ".rope_theta");
         constexpr auto original = "original_max_position_embeddings";
-        const Index outerOriginal = m_keys.whole(original, model.positions, 1);
+        const Index outerOriginal = m_keys.integer(original, model.positions, 1);
         keys.raw("type");
         if (keys.choice(keys.given("rope_type") ? "rope_type" : "type", {"default", "llama3"}) == 1) {
             for (const char* key : {"factor", "low_freq_factor", "high_freq_factor"})
                 if (!keys.given(key))
                     keys.error(key, "missing; transformers has no default for it");
             rope.scaling = {keys.number("factor", 8, {1}), keys.number("low_freq_factor", 1, {1e-6}),
-                            keys.number("high_freq_factor", 4, {1e-6}), keys.whole(original, outerOriginal, 1)};
+                            keys.number("high_freq_factor", 4, {1e-6}), keys.integer(original, outerOriginal, 1)};
             if (rope.scaling->highFrequencyFactor < rope.scaling->lowFrequencyFactor)
                 keys.error("high_freq_factor", "must not be below low_freq_factor");
             if (rope.scaling->originalPositions != outerOriginal && m_keys.given(original))
@@ -143,8 +143,8 @@ private:
     void architecture(const char* name) { m_resolved.set("architectures", Json::Array{name}); }
 
     Index size(const char* key, Index fallback, Index most, const char* alias = nullptr) {
-        const Index value = m_keys.whole(key, fallback, 1, most);
-        const Index aliased = alias ? m_keys.whole(alias, value, 1, most) : value;
+        const Index value = m_keys.integer(key, fallback, 1, most);
+        const Index aliased = alias ? m_keys.integer(alias, value, 1, most) : value;
         if (aliased != value && m_keys.given(key))
             contradiction(key, alias);
         return m_resolved.set(key, aliased).integer();
@@ -167,7 +167,7 @@ private:
     Json& m_resolved;
 };
 
-/// Keys that transformers reads for every model, and with which it would compute something else than we do.
+/// transformers reads these keys for every model, and would then compute something else than we do.
 void rejectOtherVariants(ConfigSection& keys) {
     keys.rejectUnless("is_causal", true, "a token attends only to earlier ones");
     keys.reject(
@@ -185,7 +185,7 @@ void rejectOtherVariants(ConfigSection& keys) {
                     "the model's own code is not run; it trains as transformers builds it without trust_remote_code");
 }
 
-/// What a config.json may hold that has no bearing on training. It goes into the checkpoint's config.json.
+/// These keys of a config.json have no bearing on training. They go into the checkpoint's config.json.
 void passOver(ConfigSection& keys) {
     constexpr std::string_view common =
         "architectures attn_implementation bos_token_id chunk_size_feed_forward cross_attention_hidden_size "
@@ -248,12 +248,12 @@ void readMoe(ConfigSection& root, RunConfig& config) {
     MoeConfig& moe = config.moe;
     if (!keys.given("num_experts"))
         keys.error("num_experts", "missing; 0 gives a dense model");
-    moe.experts = static_cast<int>(keys.whole("num_experts", 0, 0, maxExpertsInAll / config.model.layers));
-    moe.topK = static_cast<int>(keys.whole("top_k", 1, 1, moe.experts > 0 ? moe.experts : ConfigSection::largest));
-    moe.epSize = static_cast<int>(keys.whole("ep_size", 1, 1, maxRanks));
-    moe.layerInterval = static_cast<int>(keys.whole("layer_interval", 1, 1, config.model.layers));
+    moe.experts = static_cast<int>(keys.integer("num_experts", 0, 0, maxExpertsInAll / config.model.layers));
+    moe.topK = static_cast<int>(keys.integer("top_k", 1, 1, moe.experts > 0 ? moe.experts : ConfigSection::largest));
+    moe.epSize = static_cast<int>(keys.integer("ep_size", 1, 1, maxRanks));
+    moe.layerInterval = static_cast<int>(keys.integer("layer_interval", 1, 1, config.model.layers));
     moe.lossCoefficient = keys.number("loss_coefficient", moe.lossCoefficient);
-    moe.maxGroupSize = keys.whole("max_group_size", moe.maxGroupSize, 1, Index{1} << 50);
+    moe.maxGroupSize = keys.integer("max_group_size", moe.maxGroupSize, 1, Index{1} << 50);
     moe.stepByGroup = keys.flag("step_by_group", true);
     keys.reject({"capacity_factor", "drop_tokens", "noisy_gate_policy", "use_residual"},
                 "routing has no noise and drops no token");

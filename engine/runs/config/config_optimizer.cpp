@@ -8,7 +8,7 @@
 namespace shardscope {
 namespace {
 
-/// The Hugging Face Trainer's, whose configs are the ones that leave it open.
+/// This is the Hugging Face Trainer's default, because its configs are the ones that leave the rate open.
 constexpr double trainerLearningRate = 5e-5;
 
 void readCommon(ConfigSection& params, OptimizerConfig& optimizer) {
@@ -46,7 +46,7 @@ void readSpecific(ConfigSection& params, OptimizerConfig& optimizer) {
         optimizer.minCoeff = params.number("min_coeff", optimizer.minCoeff, {0, optimizer.maxCoeff});
     }
     if (optimizer.kind == OneBitAdam || optimizer.kind == OneBitLamb)
-        optimizer.freezeStep = params.whole("freeze_step", optimizer.freezeStep, 1);
+        optimizer.freezeStep = params.integer("freeze_step", optimizer.freezeStep, 1);
     if (optimizer.kind == OneBitLamb) {
         optimizer.coeffBeta = params.number("coeff_beta", optimizer.coeffBeta, {0, 1});
         optimizer.factorMax = params.number("factor_max", optimizer.factorMax);
@@ -54,10 +54,10 @@ void readSpecific(ConfigSection& params, OptimizerConfig& optimizer) {
         optimizer.factorThreshold = params.number("factor_threshold", optimizer.factorThreshold);
     }
     if (optimizer.kind == ZeroOneAdam) {
-        optimizer.varFreezeStep = params.whole("var_freeze_step", optimizer.varFreezeStep, 1);
-        optimizer.varUpdateScaler = params.whole("var_update_scaler", optimizer.varUpdateScaler, 1);
-        optimizer.localStepScaler = params.whole("local_step_scaler", optimizer.localStepScaler, 1);
-        optimizer.localStepClipper = params.whole("local_step_clipper", optimizer.localStepClipper, 1);
+        optimizer.varFreezeStep = params.integer("var_freeze_step", optimizer.varFreezeStep, 1);
+        optimizer.varUpdateScaler = params.integer("var_update_scaler", optimizer.varUpdateScaler, 1);
+        optimizer.localStepScaler = params.integer("local_step_scaler", optimizer.localStepScaler, 1);
+        optimizer.localStepClipper = params.integer("local_step_clipper", optimizer.localStepClipper, 1);
     }
     params.ignore({"adam_w_mode", "max_coeff", "min_coeff", "freeze_step", "coeff_beta", "factor_max", "factor_min",
                    "factor_threshold", "var_freeze_step", "var_update_scaler", "local_step_scaler",
@@ -165,7 +165,7 @@ void checkFreeze(ConfigSection& root, const RunConfig& config) {
                     usual < config.steps ? fmt::format("{} is a usual choice here.", usual) : advice);
 }
 
-/// Learning rates that the config states, and that the scheduler would not use.
+/// Rejects learning rates that the config states, and that the scheduler would not use.
 void rejectReplacedRates(ConfigSection& params, const RunConfig& config) {
     const SchedulerConfig& scheduler = config.scheduler;
     if (scheduler.kind == SchedulerKind::WarmupCosineLr) {
@@ -229,10 +229,10 @@ void readScheduler(ConfigSection& root, RunConfig& config) {
         scheduler.kind =
             static_cast<SchedulerKind>(1 + keys.choice("type", {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"}));
         params.resolveAuto("warmup_num_steps", std::max<Index>(2, config.steps / 10));
-        scheduler.warmupNumSteps = params.whole("warmup_num_steps", scheduler.warmupNumSteps, 0);
+        scheduler.warmupNumSteps = params.integer("warmup_num_steps", scheduler.warmupNumSteps, 0);
         scheduler.linearWarmup = params.choice("warmup_type", {"log", "linear"}) == 1;
         if (scheduler.kind != SchedulerKind::WarmupLr)
-            scheduler.totalNumSteps = params.whole("total_num_steps", config.steps, 1);
+            scheduler.totalNumSteps = params.integer("total_num_steps", config.steps, 1);
         if (scheduler.kind == SchedulerKind::WarmupCosineLr) {
             scheduler.warmupMinRatio = params.number("warmup_min_ratio", 0, {0, 1});
             scheduler.cosMinRatio = params.number("cos_min_ratio", scheduler.cosMinRatio, {0, 1});

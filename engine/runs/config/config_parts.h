@@ -1,6 +1,6 @@
 #pragma once
 
-// The parts of checkConfig(). Each fills its share of the config, from what the earlier ones have read.
+// These are the parts of checkConfig(). Each fills its share of the config, from what the earlier ones have read.
 
 #include "engine/messages/run_config.h"
 #include "engine/runs/config/config_section.h"

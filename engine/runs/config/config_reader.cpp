@@ -14,12 +14,14 @@ constexpr Index maxElements = Index{1} << 50;
 void readSchedule(ConfigSection& root, RunConfig& config) {
     if (!root.given("steps"))
         root.error("steps", "missing; give the number of optimizer steps");
-    config.steps = root.whole("steps", ConfigSection::largest, 1);
-    config.seed = root.whole("seed", 0, 0, std::numeric_limits<Index>::max());
-    config.saveInterval = root.whole("save_interval", 0, 0);
-    config.keepCheckpoints = root.whole("keep_checkpoints", 0, 0);
-    config.diagnosticsInterval = root.whole("diagnostics_interval", std::clamp<Index>(config.steps / 200, 5, 1000), 1);
-    config.stepsPerPrint = root.whole("steps_per_print", std::clamp<Index>(config.steps / 10, 1, 100), 1, maxElements);
+    config.steps = root.integer("steps", ConfigSection::largest, 1);
+    config.seed = root.integer("seed", 0, 0, std::numeric_limits<Index>::max());
+    config.saveInterval = root.integer("save_interval", 0, 0);
+    config.keepCheckpoints = root.integer("keep_checkpoints", 0, 0);
+    config.diagnosticsInterval =
+        root.integer("diagnostics_interval", std::clamp<Index>(config.steps / 200, 5, 1000), 1);
+    config.stepsPerPrint =
+        root.integer("steps_per_print", std::clamp<Index>(config.steps / 10, 1, 100), 1, maxElements);
     config.timeoutSeconds = root.number("timeout_seconds", config.timeoutSeconds, {1, 1e9});
 }
 
@@ -30,25 +32,25 @@ void readData(ConfigSection& root, RunConfig& config) {
     if (data.train.empty())
         keys.error("train", "missing; give a text file, or a .bin or .npy file of token ids");
     data.validation = keys.text("validation");
-    data.sequenceLength = keys.whole("sequence_length", std::min<Index>(config.model.positions, 1024), 1);
+    data.sequenceLength = keys.integer("sequence_length", std::min<Index>(config.model.positions, 1024), 1);
     if (data.sequenceLength > config.model.positions)
         keys.error("sequence_length", fmt::format("{} is more than the model's {} positions", data.sequenceLength,
                                                   config.model.positions));
     constexpr int widths[] = {1, 2, 4, 4, 8, 8};
     data.tokenBytes = widths[keys.choice("dtype", {"uint8", "uint16", "uint32", "int32", "uint64", "int64"},
                                          config.model.vocabulary > 65'536 ? 2 : 1)];
-    data.validationInterval = keys.whole("validation_interval", std::max<Index>(10, config.steps / 10), 0);
-    data.validationSequences = keys.whole("validation_sequences", data.validationSequences, 1);
+    data.validationInterval = keys.integer("validation_interval", std::max<Index>(10, config.steps / 10), 0);
+    data.validationSequences = keys.integer("validation_sequences", data.validationSequences, 1);
     keys.finish();
 }
 
-/// DeepSpeed's rules: any two of the three sizes give the third.
+/// As in DeepSpeed, any two of the three sizes give the third.
 void readBatch(ConfigSection& root, RunConfig& config) {
     constexpr auto totalKey = "train_batch_size";
     constexpr auto microKey = "train_micro_batch_size_per_gpu";
     constexpr auto accumulationKey = "gradient_accumulation_steps";
     constexpr Index most = 1 << 22;
-    const auto given = [&](const char* key) { return root.given(key) ? root.whole(key, 0, 1, most) : 0; };
+    const auto given = [&](const char* key) { return root.given(key) ? root.integer(key, 0, 1, most) : 0; };
     Index total = given(totalKey);
     Index micro = given(microKey);
     Index accumulation = given(accumulationKey);
@@ -80,9 +82,9 @@ void readBatch(ConfigSection& root, RunConfig& config) {
 void readLossScale(ConfigSection& fp16, RunConfig& config) {
     LossScaleConfig& scale = config.lossScale;
     scale.fixed = fp16.number("loss_scale", 0);
-    scale.initialPower = static_cast<int>(fp16.whole("initial_scale_power", scale.initialPower, 0, 100));
-    scale.window = fp16.whole("loss_scale_window", scale.window, 1);
-    scale.hysteresis = static_cast<int>(fp16.whole("hysteresis", scale.hysteresis, 0));
+    scale.initialPower = static_cast<int>(fp16.integer("initial_scale_power", scale.initialPower, 0, 100));
+    scale.window = fp16.integer("loss_scale_window", scale.window, 1);
+    scale.hysteresis = static_cast<int>(fp16.integer("hysteresis", scale.hysteresis, 0));
     scale.consecutiveHysteresis = fp16.flag("consecutive_hysteresis", false);
     scale.minimum = fp16.number("min_loss_scale", scale.minimum, {1e-30});
     if (config.zero.stage > 0)
@@ -173,7 +175,7 @@ void passOverZeroKeys(ConfigSection& keys) {
                 "it only tunes DeepSpeed's own code");
     keys.ignore({"stage3_gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save",
                  "gather_16bit_weights_on_model_save"},
-                "`shardscope merge` makes whole weights from any checkpoint");
+                "`shardscope merge` makes full weights from any checkpoint");
     keys.ignore({"elastic_checkpoint"}, "any checkpoint resumes on any number of ranks");
     keys.rejectUnless("load_from_fp32_weights", true, "resuming always loads the fp32 masters");
     keys.reject({"zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients",
@@ -185,23 +187,23 @@ void readZero(ConfigSection& root, RunConfig& config) {
     ZeroConfig& zero = config.zero;
     if (const Json& old = root.raw("zero_optimization"); old.isBool()) {
         zero.stage = old.boolean() ? 1 : 0;
-        zero.allgatherBucketSize = root.whole("allgather_size", zero.allgatherBucketSize, 1, maxElements);
+        zero.allgatherBucketSize = root.integer("allgather_size", zero.allgatherBucketSize, 1, maxElements);
         return;
     }
     ConfigSection keys = root.section("zero_optimization");
-    zero.stage = static_cast<int>(keys.whole("stage", 0, 0, 3));
-    // The Trainer's values.
+    zero.stage = static_cast<int>(keys.integer("stage", 0, 0, 3));
+    // The Trainer fills in these values.
     const Index width = config.model.width;
     keys.resolveAuto("reduce_bucket_size", width * width);
     keys.resolveAuto("stage3_prefetch_bucket_size", width * width * 9 / 10);
     keys.resolveAuto("stage3_param_persistence_threshold", 10 * width);
-    zero.reduceBucketSize = keys.whole("reduce_bucket_size", zero.reduceBucketSize, 1, maxElements);
-    zero.allgatherBucketSize = keys.whole("allgather_bucket_size", zero.allgatherBucketSize, 1, maxElements);
+    zero.reduceBucketSize = keys.integer("reduce_bucket_size", zero.reduceBucketSize, 1, maxElements);
+    zero.allgatherBucketSize = keys.integer("allgather_bucket_size", zero.allgatherBucketSize, 1, maxElements);
     zero.overlapComm = keys.flag("overlap_comm", zero.overlapComm);
-    zero.subGroupSize = keys.whole("sub_group_size", zero.subGroupSize, 1, maxElements);
+    zero.subGroupSize = keys.integer("sub_group_size", zero.subGroupSize, 1, maxElements);
     // DeepSpeed takes these with or without the prefix.
     const auto stage3 = [&](const std::string& key, Index usual) {
-        return keys.whole("stage3_" + key, keys.whole(key, usual, 0, maxElements), 0, maxElements);
+        return keys.integer("stage3_" + key, keys.integer(key, usual, 0, maxElements), 0, maxElements);
     };
     zero.prefetchBucketSize = stage3("prefetch_bucket_size", zero.prefetchBucketSize);
     zero.paramPersistenceThreshold = stage3("param_persistence_threshold", zero.paramPersistenceThreshold);
@@ -226,9 +228,9 @@ void readActivationCheckpointing(ConfigSection& root, RunConfig& config) {
 void readTensorBoard(ConfigSection& root, RunConfig& config) {
     ConfigSection keys = root.section("tensorboard");
     const fs::path folder = keys.text("output_path");
-    const fs::path job = keys.text("job_name");
+    const fs::path name = keys.text("job_name");
     if (keys.flag("enabled", false))
-        config.tensorboard = (folder.empty() ? "tensorboard" : folder) / job.relative_path();
+        config.tensorboard = (folder.empty() ? "tensorboard" : folder) / name.relative_path();
     keys.finish();
 }
 
@@ -260,15 +262,15 @@ void checkCombinations(ConfigSection& root, const RunConfig& config) {
     const bool oneBitAdam = config.optimizer.kind == OptimizerKind::OneBitAdam;
     if (config.optimizer.compresses() && stage >= 2)
         conflict("zero_optimization.stage",
-                 fmt::format("a 1-bit optimizer compresses momentum made from each rank's own whole gradient, which "
+                 fmt::format("a 1-bit optimizer compresses momentum made from each rank's own full gradient, which "
                              "stage {} averages and partitions during the backward pass",
                              stage),
                  "Use stage 0, or stage 1 with OneBitAdam.");
     else if (config.optimizer.compresses() && stage == 1 && !oneBitAdam)
         conflict("zero_optimization.stage",
                  config.optimizer.kind == OptimizerKind::OneBitLamb
-                     ? "1-bit LAMB needs every tensor's whole variance on each rank, which stage 1 partitions"
-                     : "0/1 Adam takes local steps with all masters and the whole variance, which stage 1 partitions",
+                     ? "1-bit LAMB needs every tensor's full variance on each rank, which stage 1 partitions"
+                     : "0/1 Adam takes local steps with all masters and the full variance, which stage 1 partitions",
                  "Use stage 0, or OneBitAdam.");
     else if (oneBitAdam && stage == 1)
         root.report(Severity::Note, "own_design", "zero_optimization.stage",

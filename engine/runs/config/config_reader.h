@@ -5,7 +5,7 @@
 namespace shardscope {
 
 struct CheckedConfig {
-    /// Fit to run only if no finding is an error.
+    /// The config is fit to run only if no finding is an error.
     RunConfig config;
     /// Each message starts with the key's path.
     std::vector<Finding> findings;
@@ -15,11 +15,11 @@ struct CheckedConfig {
 /// pretrained model's config.json.
 CheckedConfig checkConfig(const Json& document, int ranks, DeviceChoice device = DeviceChoice::Cpu);
 
-/// The model that a folder's config.json describes; the rest of the config keeps its defaults.
+/// Reads the model that a folder's config.json describes. The rest of the config keeps its defaults.
 CheckedConfig checkModelFolder(const fs::path& folder);
 
-/// An error after which the config lacks a value, or has values that do not fit together. After any other, it still
-/// describes the run well enough to predict its memory and draw its partitions.
+/// Tells whether the error leaves the config without a value, or with values that do not fit together. After any other,
+/// it still describes the run well enough to predict its memory and draw its partitions.
 bool spoilsConfig(const Finding& finding);
 bool hasErrors(const std::vector<Finding>& findings);
 /// Refuses, with every error and its advice, if there is one.

@@ -82,7 +82,7 @@ T ConfigSection::read(std::string_view key, T fallback, Read convert) {
     }
 }
 
-Index ConfigSection::whole(std::string_view key, Index fallback, Index least, Index most) {
+Index ConfigSection::integer(std::string_view key, Index fallback, Index least, Index most) {
     return read(key, fallback, [&](const Json& json) {
         const Index value = json.integer();
         if (value < least || value > most)

@@ -18,27 +18,27 @@ struct NumberRange {
 class ConfigSection {
 public:
     using Keys = std::initializer_list<std::string_view>;
-    /// Beyond any real model or run, and small enough that a product of two cannot overflow.
+    /// This is beyond any real model or run, and small enough that a product of two cannot overflow.
     static constexpr Index largest = 2'000'000'000;
 
     ConfigSection(Json* object, std::string path, std::vector<Finding>& findings);
 
     bool present() const { return m_object != nullptr; }
-    /// Null if it is absent. The key counts as read.
+    /// Returns null for an absent key. The key counts as read.
     const Json& raw(std::string_view key);
-    /// Present, and not "auto".
+    /// A key is given if it is present, and not "auto".
     bool given(std::string_view key);
     bool isAuto(std::string_view key);
 
-    Index whole(std::string_view key, Index fallback, Index least, Index most = largest);
+    Index integer(std::string_view key, Index fallback, Index least, Index most = largest);
     double number(std::string_view key, double fallback, NumberRange range = {});
     bool flag(std::string_view key, bool fallback);
     std::string text(std::string_view key, const std::string& fallback = {});
-    /// The position of the value in `choices`, whatever its letter case.
+    /// Returns the position of the value in `choices`, whatever its letter case.
     std::size_t choice(std::string_view key, Keys choices, std::size_t fallback = 0);
-    /// One text, or a list of them.
+    /// Accepts one text, or a list of them.
     std::vector<std::string> texts(std::string_view key);
-    /// A list of exactly two numbers.
+    /// Accepts a list of exactly two numbers.
     std::optional<std::pair<double, double>> pair(std::string_view key);
     ConfigSection section(std::string_view key);
     std::vector<ConfigSection> sections(std::string_view key);
@@ -49,7 +49,7 @@ public:
     void ignore(Keys keys, std::string_view reason);
     /// These keys would change the result, unless they are off: false, 0, empty, or a section that is not enabled.
     void reject(Keys keys, std::string_view reason);
-    /// The same for a key whose harmless value is `neutral`.
+    /// Rejects a key unless it has the harmless value `neutral`.
     void rejectUnless(std::string_view key, const Json& neutral, std::string_view reason);
     void report(Severity severity, std::string code, std::string_view key, std::string_view message,
                 std::string advice = {});

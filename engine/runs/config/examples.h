@@ -1,6 +1,6 @@
 #pragma once
 
-// The example configs and their text, which are compiled into the program.
+// The example configs and their text are compiled into the program.
 
 #include "engine/messages/runs.h"
 
@@ -9,10 +9,10 @@ namespace shardscope {
 /// Writes them into `folder`, where they differ from what is there.
 void unpackExamples(const fs::path& folder);
 
-/// With absolute paths into `folder`, so that they can be saved anywhere.
+/// The presets have absolute paths into `folder`, so that they can be saved anywhere.
 std::vector<ConfigText> examplePresets(const fs::path& folder);
 
-/// A config's text whose relative paths name from `to` what they named from `from`.
+/// Rewrites a config's relative paths, so that they name from `to` what they named from `from`.
 std::string moveConfigText(std::string text, const fs::path& from, const fs::path& to);
 
 } // namespace shardscope

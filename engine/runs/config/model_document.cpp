@@ -5,7 +5,6 @@
 namespace shardscope {
 namespace {
 
-/// Removes the member and returns it.
 Json take(Json& object, std::string_view key) {
     Json value = object[key];
     std::erase_if(object.object(), [&](const auto& member) { return member.first == key; });

@@ -22,7 +22,7 @@ RunConfig shapingConfigOf(const PlannedRun& run) {
     return std::move(checked.config);
 }
 
-/// 0 for those that no group of the config matches.
+/// Returns 0 for a parameter that no group of the config matches.
 std::size_t groupOf(const OptimizerConfig& optimizer, const std::string& name) {
     const auto found = std::ranges::find_if(optimizer.groups,
                                             [&](const GroupConfig& group) { return group.parameters.matches(name); });

@@ -6,8 +6,8 @@
 
 namespace shardscope {
 
-/// The checkpoint that a run would save, by the writer that would save it. Its files do not exist, so it can be drawn
-/// but not read.
+/// Lays out the checkpoint that a run would save, with the writer that would save it. Its files do not exist, so it can
+/// be drawn but not read.
 Layout plannedLayout(const PlannedRun& run, const std::string& title);
 
 /// A run saves by converting the state in its memory as this asks.

@@ -55,10 +55,10 @@ std::vector<Event> EventTail::read(bool withSteps) {
         return {};
     std::string text = std::move(m_partial) + FileHandle::openToRead(m_file).readAt(m_offset, bytes);
     m_offset += bytes;
-    const std::size_t whole = text.rfind('\n') + 1;
+    const std::size_t completeBytes = text.rfind('\n') + 1;
     // What is left of an endless line counts as damaged when it ends.
-    m_partial = text.size() - whole > maxLineBytes ? "?" : text.substr(whole);
-    text.resize(whole);
+    m_partial = text.size() - completeBytes > maxLineBytes ? "?" : text.substr(completeBytes);
+    text.resize(completeBytes);
 
     std::vector<Event> events;
     for (ParsedEvents& piece : parseInParallel(withSteps ? text : text = withoutSteps(text))) {

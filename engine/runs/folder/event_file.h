@@ -14,10 +14,10 @@ public:
 
     explicit EventTail(fs::path file) : m_file(std::move(file)) {}
 
-    /// Bytes that no read() has looked at.
+    /// Counts the bytes that no read() has looked at.
     Index unread() const;
     bool hasMore() const { return unread() > 0; }
-    /// The records that end in the next block. `withSteps` false passes over StepEvents, which are most of the file.
+    /// Returns the records that end in the next block. It can pass over StepEvents, which are most of the file.
     std::vector<Event> read(bool withSteps = true);
     /// Goes on from the first record in the last `bytes`.
     void skipToLast(Index bytes);
@@ -28,7 +28,7 @@ public:
 private:
     fs::path m_file;
     Index m_offset = 0;
-    /// The start of a line whose end has not been read.
+    /// This holds the start of a line whose end has not been read.
     std::string m_partial;
     Index m_damagedLines = 0;
     std::string m_firstDamage;
@@ -44,7 +44,7 @@ std::optional<Body> findLast(const fs::path& file, Index maxStep = std::numeric_
     return event ? std::optional(std::get<Body>(event->body)) : std::nullopt;
 }
 
-/// The whole lines in the last `bytes`; empty if there is no such file.
+/// Returns the complete lines in the last `bytes`, or nothing if there is no such file.
 std::string tailOfFile(const fs::path& file, Index bytes);
 
 } // namespace shardscope

@@ -5,7 +5,7 @@
 namespace shardscope {
 namespace {
 
-/// Each write covers the whole of the last one, within one disk sector.
+/// Each write covers all of the last one, within one disk sector.
 constexpr std::size_t heartbeatBytes = 512;
 
 } // namespace

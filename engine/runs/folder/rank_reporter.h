@@ -11,11 +11,11 @@ namespace shardscope {
 /// Where a rank is. It stays on disk when the rank is killed, so that the supervisor can say what each was doing.
 struct Heartbeat {
     ProcessId process;
-    /// The step that it works on.
+    /// The rank is working on this step.
     Index step = 0;
-    /// "start", "load", "forward", "backward", "step", "validate", "save", and "end" after its EndEvent.
+    /// The phase is "start", "load", "forward", "backward", "step", "validate", "save", or "end" after its EndEvent.
     std::string phase = "start";
-    /// The last collective that it entered, how many it has entered, and whether it is still in that one.
+    /// These give the last collective that it entered, how many it has entered, and whether it is still in that one.
     std::string collective;
     Index collectives = 0;
     bool inCollective = false;
@@ -26,7 +26,7 @@ struct Heartbeat {
     SHARDSCOPE_FIELDS(process, step, phase, collective, collectives, inCollective, progress, beats)
 };
 
-/// Nothing before the rank has started.
+/// Returns nothing before the rank has started.
 std::optional<Heartbeat> readHeartbeat(const fs::path& file);
 
 /// A worker's side of the run folder: its events and its heartbeat. Any thread may call any method.
@@ -37,11 +37,11 @@ public:
     RankReporter(const RunFolder& run, int attempt, int rank);
     ~RankReporter();
 
-    /// In the file when it returns.
+    /// The event is in the file when this returns.
     void record(EventBody body);
     /// A long phase, such as a save, may be entered again to show that it is alive.
     void enter(std::string_view phase, Index step);
-    /// When a collective is started, with a name such as "reduce_scatter".
+    /// Call this when a collective starts, with a name such as "reduce_scatter".
     void beginCollective(std::string_view name);
     void endCollective();
 

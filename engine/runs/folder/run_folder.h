@@ -22,29 +22,28 @@ inline constexpr int runFolderVersion = 1;
 
 struct Attempt {
     int version = runFolderVersion;
-    /// From 1.
+    /// Attempts count from 1.
     int number = 1;
     int ranks = 1;
     DeviceChoice device = DeviceChoice::Cpu;
-    /// Save and stop after this step. It is below the config's `steps`.
+    /// The run saves and stops after this step, which is below the config's `steps`.
     std::optional<Index> until;
-    /// The absolute path of the checkpoint to load; empty to start at step 0.
+    /// This is the absolute path of the checkpoint to load. Without one, the run starts at step 0.
     std::string resume;
     Index resumeStep = 0;
-    /// Seconds since 1970.
+    /// The time counts seconds since 1970.
     double started = 0;
-    /// As the user wrote it, merged, with absolute paths.
+    /// The config is as the user wrote it, but merged and with absolute paths.
     Json config;
-    /// The warnings and notes of the check before launch.
+    /// These warnings and notes come from the check before launch.
     std::vector<Finding> findings;
-    /// The absolute path of Open MPI's list of hosts; empty for this machine, or those of a Slurm job.
+    /// This is the absolute path of Open MPI's list of hosts. It is empty for this machine, or in a Slurm job.
     std::string hostfile;
     std::optional<SlurmOptions> slurm;
     SHARDSCOPE_FIELDS(version, number, ranks, device, until, resume, resumeStep, started, config, findings, hostfile,
                       slurm)
 };
 
-/// The typed config that the attempt's ranks run with.
 RunConfig configOf(const Attempt& attempt);
 
 /// Starts the run in `folder` again as its last attempt was started.
@@ -66,18 +65,18 @@ public:
     fs::path outcomeFile(int attempt) const { return attemptFolder(attempt) / "outcome.json"; }
     fs::path requestFile(int attempt, RunRequest request) const;
 
-    /// 0 if this is no run.
+    /// Returns 0 if the folder is no run.
     int attemptCount() const;
     Attempt attempt(int number) const;
-    /// Nothing until its ranks are about to be launched.
+    /// Returns nothing until the attempt's ranks are about to be launched.
     std::optional<ProcessId> supervisor(int attempt) const;
-    /// What a worker runs. Refuses a folder that is no run.
+    /// A worker runs the last attempt. Refuses a folder that is no run.
     Attempt lastAttempt() const;
     /// Creates the folder if need be. Of two launches with the same number, one is refused.
     void addAttempt(const Attempt& attempt) const;
 
     void request(int attempt, RunRequest request) const;
-    /// Whether it was pending, which it then no longer is. Rank 0 asks between steps and tells the others.
+    /// Removes the request, and tells whether it was pending. Rank 0 asks between steps and tells the others.
     bool takeRequest(int attempt, RunRequest request) const;
 
 private:

@@ -1,4 +1,4 @@
-// Whether a data file holds what its name and data.dtype say. Any bytes would train, so nothing later can tell.
+// This checks that a data file holds what its name and data.dtype say. Any bytes would train, so nothing later can.
 
 #include "engine/runs/launch/preflight.h"
 #include "engine/support/text.h"
@@ -29,7 +29,7 @@ bool isText(const fs::path& path) {
     return extensionOf(path) != ".bin" && extensionOf(path) != ".npy";
 }
 
-/// Whole blocks from the first to the last, so all of a small file.
+/// Takes blocks from the first to the last, and so all of a small file.
 std::string sampleOf(const FileHandle& file, Index size) {
     const Index blocks = ceilDiv(size, blockBytes);
     const Index taken = std::min(blocks, sampleBlocks);
@@ -56,7 +56,7 @@ bool readsAsText(std::string_view bytes) {
     return fewControls(bytes.substr(0, header)) && !bytes.starts_with("\xFF\xFE") && !bytes.starts_with("\xFE\xFF");
 }
 
-/// The largest of the ids in even places, and of those in odd places.
+/// Returns the largest of the ids in even places, and of those in odd places.
 std::array<std::uint64_t, 2> largestIds(std::string_view bytes, std::size_t width) {
     std::array<std::uint64_t, 2> largest{};
     for (std::size_t place = 0; place < bytes.size() / width; ++place) {
@@ -73,7 +73,7 @@ bool holdsWiderIds(std::string_view bytes, std::size_t width) {
     return width < 8 && bytes.size() >= 16 * width && (small == 0 ? large > 0 : small < 16 && large >= 256);
 }
 
-/// Whether the folder has a tokenizer that gives some letter another id than its byte.
+/// Tells whether the folder has a tokenizer that gives some letter another id than its byte.
 bool renumbersLetters(const fs::path& folder) {
     for (const char* name : {"tokenizer.json", "vocab.json"}) {
         if (!fs::is_regular_file(folder / name))
@@ -107,7 +107,7 @@ std::optional<Fault> faultOfIds(std::string_view sample, Index size, std::size_t
     if (sample.starts_with("PK\3\4") || sample.starts_with("\x1f\x8b\x08"))
         return Fault{"is an archive, as torch.save and gzip write them", "Save the bare ids with numpy.save."};
     if (size % static_cast<Index>(width) != 0)
-        return Fault{fmt::format("has {} bytes, which is no whole number of {}-byte ids", size, width),
+        return Fault{fmt::format("has {} bytes, which do not divide into {}-byte ids", size, width),
                      "data.dtype gives their type."};
     if (sample.size() >= 256 && readsAsText(sample) && validUtf8(sample).size() < sample.size() + sample.size() / 100)
         return Fault{"holds text, and not token ids", "Rename it to end in .txt, or tokenize it."};

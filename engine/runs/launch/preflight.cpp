@@ -15,10 +15,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// What a worker takes before it holds a tensor, less the libraries that all ranks share.
+/// A worker takes this much before it holds a tensor, less the libraries that all ranks share.
 constexpr Index processOverhead = Index{100} << 20;
 
-/// Empty if all is well. The form plans a run at every keystroke, so a good answer is kept.
+/// Returns nothing if all is well. The form plans a run at every keystroke, so a good answer is kept.
 std::string libtorchProblem() {
     constexpr std::string_view workerPrefix = "shardscope-worker: ";
     static std::atomic<bool> found = false;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What is checked before launch, beyond the config itself. Each check adds its findings.
+// These checks before launch go beyond the config itself. Each adds its findings.
 
 #include "engine/messages/device_report.h"
 #include "engine/messages/runs.h"

@@ -39,7 +39,7 @@ struct Candidate {
     Index step = 0;
 };
 
-/// Newest first. Until a run has saved beyond the checkpoint that it last started from, that one is its newest.
+/// Lists the newest first. Until a run has saved beyond the checkpoint that it last started from, that is its newest.
 std::vector<Candidate> candidatesOf(const RunFolder& run) {
     std::map<Index, fs::path> saved;
     for (const auto& [step, tag] : tagsByStep(run.checkpoints()))
@@ -54,7 +54,7 @@ std::vector<Candidate> candidatesOf(const RunFolder& run) {
     return candidates;
 }
 
-/// Newest first, whatever the folder's `latest` file says.
+/// Lists the newest first, whatever the folder's `latest` file says.
 std::vector<Candidate> candidatesIn(const fs::path& folder) {
     LatestRequest request{.folder = folder.string()};
     request.all = true;
@@ -80,7 +80,7 @@ Layout newestSound(const std::vector<Candidate>& candidates, const fs::path& fol
     refuse("resume: no checkpoint in {} is whole and finite, with optimizer state", folder.string());
 }
 
-/// Nothing if the run has no checkpoint at all.
+/// Returns nothing if the run has no checkpoint at all.
 std::optional<Layout> chooseCheckpoint(const RunFolder& run, const fs::path& asked, std::vector<Finding>& findings) {
     if (asked.empty()) {
         const std::vector<Candidate> own = candidatesOf(run);

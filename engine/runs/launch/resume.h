@@ -5,13 +5,13 @@
 namespace shardscope {
 
 struct ResumePoint {
-    /// Empty if the run has saved nothing, and starts again.
+    /// The path is empty if the run has saved nothing, and starts again.
     fs::path path;
     Index step = 0;
 };
 
-/// The checkpoint at `asked`, or else the newest that is whole and finite: of those in `asked`, or of the run's own.
-/// Refuses one that does not fit the config's model.
+/// Finds the checkpoint at `asked`, or else the newest that is whole and finite: of those in `asked`, or of the run's
+/// own. Refuses one that does not fit the config's model.
 ResumePoint findResumePoint(const RunFolder& run, const fs::path& asked, const RunConfig& config,
                             std::vector<Finding>& findings);
 

@@ -58,7 +58,7 @@ private:
         const RunStatus status = briefStatusOf(m_run);
         if (status.state == RunState::Running && !isOwnRequeuedJob(status))
             refuse("out: the run in {} is still running; stop it first", out);
-        // One that failed before its first step has nothing to lose.
+        // A run that failed before its first step has nothing to keep.
         if (!m_spec.resume && (status.step > 0 || status.state != RunState::Failed))
             refuse("out: {} already holds a run, at step {}; continue it with --resume, or choose another folder", out,
                    status.step);
@@ -86,7 +86,7 @@ private:
         return config;
     }
 
-    /// The number of ranks and their device.
+    /// Chooses the number of ranks and their device.
     void place() {
         m_local = runsLocally(m_spec.hostfile, m_spec.slurm.has_value());
         m_plan.device = m_spec.device;
@@ -109,9 +109,9 @@ private:
 
     void placeInSlurm(const SlurmOptions& slurm) {
         if (!m_spec.hostfile.empty())
-            refuse("hostfile: Slurm chooses the hosts of its jobs");
+            refuse("hostfile: Slurm chooses the hosts of a Slurm job");
         if (m_spec.device == DeviceChoice::Cuda && slurm.gpus == 0)
-            refuse("device: the job asks for no GPUs; give --gpus");
+            refuse("device: the Slurm job asks for no GPUs; give --gpus");
         const Index usual = Index{slurm.nodes} * std::max(1, slurm.gpus);
         m_plan.ranks = m_spec.ranks.value_or(static_cast<int>(std::clamp<Index>(usual, 0, maxRanks + 1)));
         if (m_spec.device == DeviceChoice::Auto)

@@ -32,7 +32,7 @@ public:
                 lastSignal = caught;
                 interrupts += caught == SIGINT ? 1 : 0;
             });
-            // As under nohup.
+            // A hang-up that was ignored, as under nohup, stays ignored.
             if (previous == SIG_IGN && number == SIGHUP)
                 std::signal(number, SIG_IGN);
         }
@@ -46,7 +46,7 @@ private:
     std::array<std::pair<int, void (*)(int)>, 4> m_handlers{{{SIGINT, {}}, {SIGTERM, {}}, {SIGHUP, {}}, {SIGUSR1, {}}}};
 };
 
-/// The last lines that say something: mpirun frames its messages with dashes.
+/// Returns the last lines that say something. mpirun frames its messages with dashes.
 std::string lastWords(const std::string& output) {
     std::vector<std::string> lines = split(output, '\n');
     std::erase_if(lines, [](const std::string& line) { return line.find_first_not_of("- \r") == std::string::npos; });
@@ -117,15 +117,16 @@ private:
         const std::optional<RunOutcome> reported = outcomeFromEvents(m_run, m_attempt, m_heartbeats);
         if (reported && reported->state != RunState::Failed)
             return *reported;
-        if (!complaint.lostHost.empty()) {
-            std::vector<int> lost;
+        if (!complaint.unreachableHost.empty()) {
+            std::vector<int> unreachable;
             const auto shortName = [](const std::string& host) { return host.substr(0, host.find('.')); };
             for (const RankStatus& rank : rankStatusOf(m_heartbeats))
-                if (shortName(rank.host) == shortName(complaint.lostHost))
-                    lost.push_back(rank.rank);
-            return blame(m_heartbeats, lost, fmt::format("was lost: {} no longer answers", complaint.lostHost));
+                if (shortName(rank.host) == shortName(complaint.unreachableHost))
+                    unreachable.push_back(rank.rank);
+            return blame(m_heartbeats, unreachable,
+                         fmt::format("became unreachable: {} no longer answers", complaint.unreachableHost));
         }
-        // Ranks that lose a peer may fail in turn, so one that was killed without a word comes first.
+        // Ranks whose peer dies may fail in turn, so one that was killed without a word comes first.
         if (const std::optional<int> rank = complaint.killedRank;
             rank && *rank < m_attempt.ranks && !endOf(m_run, m_attempt.number, *rank)) {
             const bool outOfMemory = complaint.signal.starts_with("9 ");
@@ -201,7 +202,7 @@ RunOutcome supervise(const RunFolder& run, const Attempt& attempt, const std::fu
     } catch (const std::exception& error) {
         outcome = {.state = RunState::Failed, .message = printable(error.what())};
     }
-    // Slurm signals the job before it requeues it, for the time limit or for another job.
+    // Slurm signals a Slurm job before it requeues it, at the time limit or to make room for another.
     outcome.mayReturn = attempt.slurm && lastSignal != 0 && outcome.state != RunState::Finished;
     writeOutcome(run, attempt.number, outcome);
     return outcome;
@@ -216,7 +217,7 @@ RunOutcome superviseDetached(const RunFolder& run) {
         if (!fs::exists(run.outcomeFile(attempt.number)))
             writeOutcome(
                 run, attempt.number,
-                {.state = RunState::Failed, .message = "Slurm ended the job and requeued it", .mayReturn = true});
+                {.state = RunState::Failed, .message = "the Slurm job was ended and requeued", .mayReturn = true});
         attempt = addRequeuedAttempt(run, attempt);
     }
     RunOutcome outcome = supervise(run, attempt);

@@ -10,8 +10,8 @@ namespace shardscope {
 /// and SIGUSR1 save and stop the run, and a second SIGINT kills it. `onTick` is called several times a second.
 RunOutcome supervise(const RunFolder& run, const Attempt& attempt, const std::function<void()>& onTick = {});
 
-/// What `shardscope supervise` does with the run's last attempt. In a Slurm job that was requeued it adds an attempt
-/// that resumes, and near the time limit it saves and requeues.
+/// Runs the last attempt for `shardscope supervise`. In a Slurm job that was requeued it adds an attempt that resumes,
+/// and near the time limit it saves and requeues.
 RunOutcome superviseDetached(const RunFolder& run);
 
 } // namespace shardscope

@@ -39,7 +39,7 @@ std::optional<fs::path> findWorker() {
 }
 
 std::optional<fs::path> findMpirun() {
-    // Debian's name for it when MPICH is the default.
+    // Debian gives it this name when MPICH is the default.
     const std::optional<fs::path> openMpi = findProgram("mpirun.openmpi");
     return openMpi ? openMpi : findProgram("mpirun");
 }
@@ -53,9 +53,9 @@ std::vector<HostSlots> readHostfile(const fs::path& file) {
     std::map<std::string, std::size_t> positions;
     Index number = 0;
     Index total = 0;
-    for (const std::string& whole : split(text, '\n')) {
+    for (const std::string& rawLine : split(text, '\n')) {
         ++number;
-        const std::string line(trimmed(std::string_view(whole).substr(0, whole.find('#'))));
+        const std::string line(trimmed(std::string_view(rawLine).substr(0, rawLine.find('#'))));
         if (line.empty())
             continue;
         std::string host;
@@ -80,28 +80,28 @@ bool runsLocally(const std::string& hostfile, bool slurm) {
     return hostfile.empty() && !slurm && nodesOfSlurmJob() == 1;
 }
 
-ProcessOptions mpirunFor(const MpirunJob& job) {
+ProcessOptions mpirunFor(const MpirunLaunch& launch) {
     const std::optional<fs::path> mpirun = findMpirun();
     if (!mpirun)
         fail("Open MPI's mpirun is not on PATH on {}", hostName());
     ProcessOptions options{.arguments = {*mpirun, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np",
-                                         std::to_string(job.ranks)},
+                                         std::to_string(launch.ranks)},
                            .ownSession = true};
     std::vector<std::string>& words = options.arguments;
-    if (!job.hosts.empty()) {
+    if (!launch.hosts.empty()) {
         std::string lines;
-        for (const HostSlots& host : job.hosts)
+        for (const HostSlots& host : launch.hosts)
             lines += fmt::format("{} slots={}\n", host.host, host.ranks);
-        replaceFile(job.folder / "hosts", lines);
-        words.insert(words.end(), {"--hostfile", job.folder / "hosts"});
+        replaceFile(launch.folder / "hosts", lines);
+        words.insert(words.end(), {"--hostfile", launch.folder / "hosts"});
     }
-    if (job.hosts.empty() && runsLocally({}, false)) {
+    if (launch.hosts.empty() && runsLocally({}, false)) {
         // One machine needs no ssh, and no port that others can reach.
         setDefault(options, "OMPI_MCA_plm", "isolated");
         setDefault(options, "OMPI_MCA_oob_tcp_if_include", "lo");
     } else {
-        // So that mpirun names a lost host well before the job counts as stalled, and that host ends its ranks.
-        const std::string interval = std::to_string(std::clamp(static_cast<int>(job.timeoutSeconds / 8), 1, 15));
+        // mpirun then names a silent host well before the run counts as stalled, and that host ends its ranks.
+        const std::string interval = std::to_string(std::clamp(static_cast<int>(launch.timeoutSeconds / 8), 1, 15));
         setDefault(options, "OMPI_MCA_oob_tcp_keepalive_time", interval);
         setDefault(options, "OMPI_MCA_oob_tcp_keepalive_intvl", interval);
         setDefault(options, "OMPI_MCA_oob_tcp_keepalive_probes", "3");
@@ -132,12 +132,12 @@ ProcessOptions prepareMpirun(const RunFolder& run, const Attempt& attempt, const
 
 MpirunComplaint readComplaint(std::string_view output) {
     static const RE2 killed(R"(process rank (\d+) with PID \d+ on node \S+ exited on signal (\d+ \([^)]*\)))");
-    static const RE2 lost(R"(Remote daemon *: \S+ on node (\S+))");
+    static const RE2 unreachable(R"(Remote daemon *: \S+ on node (\S+))");
     const std::string text = validUtf8(output);
     MpirunComplaint complaint;
     if (int rank = 0; RE2::PartialMatch(text, killed, &rank, &complaint.signal))
         complaint.killedRank = rank;
-    RE2::PartialMatch(text, lost, &complaint.lostHost);
+    RE2::PartialMatch(text, unreachable, &complaint.unreachableHost);
     return complaint;
 }
 

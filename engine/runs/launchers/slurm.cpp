@@ -13,7 +13,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// M, M:S, H:M:S, D-H, D-H:M or D-H:M:S.
+/// Parses M, M:S, H:M:S, D-H, D-H:M or D-H:M:S.
 Index secondsOf(const std::string& time) {
     static const RE2 pattern(R"((?:(\d{1,4})-)?(\d{1,7})(?::(\d\d?))?(?::(\d\d?))?)");
     std::string days;
@@ -28,7 +28,7 @@ Index secondsOf(const std::string& time) {
     return ((number(days) * 24 + number(first)) * 60 + number(second)) * 60 + number(third);
 }
 
-/// Those that sbatch and srun share.
+/// Returns the flags that sbatch and srun share.
 std::vector<std::string> allocationFlags(const SlurmOptions& options, int ranks) {
     if (options.nodes < 1 || options.gpus < 0 || ranks % options.nodes != 0)
         refuse("{} cannot be spread evenly over {}{}", counted(ranks, "rank"), counted(options.nodes, "node"),
@@ -77,7 +77,8 @@ std::optional<QueueEntry> runSqueue(const std::string& job) {
 std::string slurmScript(const SlurmOptions& options, int ranks, const RunFolder& run) {
     const std::vector<std::string> flags = allocationFlags(options, ranks);
     if (options.gpus > 0 && ranks / options.nodes > options.gpus)
-        refuse("{} ranks on a node need a GPU each, and the job asks for {}", ranks / options.nodes, options.gpus);
+        refuse("{} ranks on a node need a GPU each, and the Slurm job asks for {}", ranks / options.nodes,
+               options.gpus);
     std::string name = run.path().filename().string();
     RE2::GlobalReplace(&(name = validUtf8(name)), R"([^\w.-])", "_");
     const std::string script =
@@ -85,7 +86,7 @@ std::string slurmScript(const SlurmOptions& options, int ranks, const RunFolder&
     Index warning = 300;
     if (!options.time.empty()) {
         const Index limit = secondsOf(options.time);
-        // Slurm may signal a minute early, and a job that is signalled as it starts would be requeued for ever.
+        // Slurm may signal a minute early, and a Slurm job that is signalled as it starts would be requeued for ever.
         if (limit < 180)
             refuse("a time limit of {} seconds leaves no time to train and save; give at least 3 minutes", limit);
         warning = std::clamp<Index>(limit / 10, 30, 600);
@@ -104,7 +105,7 @@ int nodesOfSlurmJob() {
 
 std::vector<std::string> srunFor(const SlurmOptions& options, int ranks) {
     std::vector<std::string> words = allocationFlags(options, ranks);
-    // Inside a job, srun would take the job's number of tasks and its MPI plugin from the environment.
+    // Inside a Slurm job, srun would take the number of tasks and the MPI plugin from the environment.
     words.insert(words.begin(), {"srun", "--job-name=shardscope", fmt::format("--ntasks={}", ranks), "--mpi=none",
                                  "--kill-on-bad-exit"});
     return words;
@@ -116,7 +117,7 @@ void submitToSlurm(const RunFolder& run, const Attempt& attempt) {
     const std::string answer = runSlurmCommand({"sbatch", "--parsable", script});
     std::string job;
     if (!RE2::PartialMatch(answer, R"((?m)^(\d+)(?:;.*)?$)", &job))
-        fail("sbatch named no job: {}", trimmed(answer));
+        fail("sbatch named no Slurm job: {}", trimmed(answer));
     replaceFile(slurmJobFile(run, attempt.number), job + '\n');
 }
 

@@ -7,25 +7,24 @@ namespace shardscope {
 /// Refuses options that sbatch would misread.
 std::string slurmScript(const SlurmOptions& options, int ranks, const RunFolder& run);
 
-/// Of the job that we are in; 1 outside any.
+/// Returns 1 outside a Slurm job.
 int nodesOfSlurmJob();
-/// The command that starts `ranks` tasks, up to their program. It waits in the queue, unless we are in a job already.
+/// Returns the command that starts `ranks` tasks, up to their program. Outside a Slurm job, it waits in the queue.
 std::vector<std::string> srunFor(const SlurmOptions& options, int ranks);
 
-/// Keeps the script and the job's number in the attempt's folder.
+/// Keeps the script and the Slurm job's number in the attempt's folder.
 void submitToSlurm(const RunFolder& run, const Attempt& attempt);
 
 fs::path slurmJobFile(const RunFolder& run, int attempt);
-/// Empty if the attempt is no Slurm job of ours.
+/// Returns nothing if the attempt is no Slurm job of ours.
 std::string slurmJobOf(const RunFolder& run, int attempt);
 
 struct QueueEntry {
-    /// "PENDING", "RUNNING" and so on; empty once the job has left the queue.
+    /// The state is "PENDING", "RUNNING" and so on, or empty once the Slurm job has left the queue.
     std::string state;
-    /// Why it waits.
     std::string reason;
 };
-/// Nothing if Slurm cannot be asked. An answer is kept for a few seconds, to spare the controller.
+/// Returns nothing if Slurm cannot be asked. An answer is kept for a few seconds, to spare the controller.
 std::optional<QueueEntry> askQueue(const std::string& job);
 
 void cancelSlurmJob(const std::string& job);

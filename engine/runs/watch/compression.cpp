@@ -61,7 +61,7 @@ Index timeConstantOf(const OptimizerConfig& optimizer) {
     return std::max<Index>(1, std::llround(1 / (1 - optimizer.beta2)));
 }
 
-/// The relative change over one time constant. Earlier than that the variance started from zero, which is all change.
+/// Returns the relative change over one time constant. Within the first, the variance grew from zero, so all is change.
 Series varianceChange(const Series& variance, Index timeConstant) {
     Series change;
     const std::span<const Index> steps = variance.steps();
@@ -122,12 +122,12 @@ std::optional<CompressionTraffic> trafficOf(const RunHistory& history) {
     const std::vector<double> compressed = lastValues(seriesOf(history, "compressed/bytes"));
     if (compressed.empty())
         return std::nullopt;
-    const auto whole = [](double bytes) { return static_cast<Index>(std::clamp(bytes, -9e18, 9e18)); };
+    const auto toIndex = [](double bytes) { return static_cast<Index>(std::clamp(bytes, -9e18, 9e18)); };
     CompressionTraffic traffic{.plainPerStep = history.prediction().bytesPerStep,
-                               .compressedPerStep = whole(std::reduce(compressed.begin(), compressed.end()) /
-                                                          static_cast<double>(compressed.size())),
-                               .saved = whole(seriesOf(history, "bytes_uncompressed").values().back() -
-                                              seriesOf(history, "bytes_sent").values().back())};
+                               .compressedPerStep = toIndex(std::reduce(compressed.begin(), compressed.end()) /
+                                                            static_cast<double>(compressed.size())),
+                               .saved = toIndex(seriesOf(history, "bytes_uncompressed").values().back() -
+                                                seriesOf(history, "bytes_sent").values().back())};
     const Series& plainCompute = seriesOf(history, "plain/compute");
     if (plainCompute.empty())
         return traffic;

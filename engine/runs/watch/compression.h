@@ -6,7 +6,7 @@ namespace shardscope {
 
 struct Layout;
 
-/// All but the run's status.
+/// Fills in all but the run's status.
 CompressionReport compressionOf(const RunHistory& history, const CompressionRequest& request);
 /// Reads the checkpoint's errors, moments and masks in full.
 CompressionReport compressionOf(const Layout& layout, const CompressionRequest& request, Task& task);
@@ -15,7 +15,7 @@ CompressionReport compressionOf(const Layout& layout, const CompressionRequest& 
 class ErrorRows {
 public:
     ErrorRows(const std::vector<std::string>& tensors, std::optional<bool> byTensor);
-    /// One value for each row, from one norm for each tensor.
+    /// Returns one value for each row, from one norm for each tensor.
     std::vector<float> relative(const std::vector<float>& errors, const std::vector<float>& norms) const;
     /// `values` has a list for each column.
     ErrorMap map(std::vector<Index> columns, const std::vector<std::vector<float>>& values) const;

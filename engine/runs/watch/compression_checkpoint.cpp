@@ -10,7 +10,7 @@ namespace {
 constexpr Index chunkElements = 1 << 18;
 
 struct TensorErrors {
-    /// One for each rank whose errors the checkpoint has.
+    /// Each rank whose errors the checkpoint has gets one entry.
     std::vector<double> workerSquares;
     std::map<int, double> serverSquares;
     double momentumSquares = 0;

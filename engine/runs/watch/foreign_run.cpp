@@ -16,7 +16,7 @@ constexpr double liveSeconds = 600;
 
 struct KnownSeries {
     const char* name;
-    /// The Trainer's in TensorBoard and in its state, Megatron's, Megatron-DeepSpeed's, and DeepSpeed's.
+    /// These are the Trainer's tags in TensorBoard and in its state, Megatron's, Megatron-DeepSpeed's, and DeepSpeed's.
     std::vector<std::string> tags;
 };
 
@@ -40,7 +40,7 @@ bool isRepeat(std::string_view tag) {
 }
 
 struct Contents {
-    /// Oldest first: their names start with the time.
+    /// The oldest comes first, because their names start with the time.
     std::vector<fs::path> eventFiles;
     fs::path trainerState;
     std::vector<fs::path> checkpoints;
@@ -145,9 +145,9 @@ void ForeignRun::readEventFile(const fs::path& path, EventFile& file, Task& task
                 fmt::format("{}: left out {} with a wrong checksum", name, counted(parsed.damagedRecords, "record")));
         if (file.lost = parsed.lost; file.lost)
             say(Severity::Warning, fmt::format("{} is damaged at byte {}, and is not read further", name, file.offset));
-        const bool nextIsWhole = parsed.nextRecordBytes > 0 && file.offset + parsed.nextRecordBytes <= stamp.size;
-        // What is this large is a graph or a picture.
-        if (nextIsWhole && parsed.nextRecordBytes > block)
+        const bool nextIsComplete = parsed.nextRecordBytes > 0 && file.offset + parsed.nextRecordBytes <= stamp.size;
+        // A record this large is a graph or a picture.
+        if (nextIsComplete && parsed.nextRecordBytes > block)
             file.offset += parsed.nextRecordBytes;
         else if (parsed.consumedBytes == 0)
             break;

@@ -13,7 +13,6 @@ class ForeignRun {
 public:
     explicit ForeignRun(fs::path folder) : m_folder(std::move(folder)) {}
 
-    /// Whether the folder has something to plot.
     static bool hasScalars(const fs::path& folder);
 
     /// Refuses a folder that has neither scalars nor checkpoints.
@@ -28,7 +27,7 @@ private:
     struct Verdict {
         RunCheckpoint checkpoint;
         std::optional<Index> samples;
-        /// Of the names, sizes and times of its files when it was verified.
+        /// This hashes the names, sizes and times that its files had when it was verified.
         std::size_t fingerprint = 0;
     };
 
@@ -36,7 +35,7 @@ private:
     void readTrainerState(const fs::path& path);
     void verify(const fs::path& path, Verdict& verdict, Task& task);
     void say(Severity severity, std::string message);
-    /// By the names that our own runs give them, where there is one.
+    /// Gives each series the name that it has in our own runs, where there is one.
     std::vector<std::pair<std::string, const Series*>> shownSeries() const;
     bool countsSamples() const;
 
@@ -47,7 +46,7 @@ private:
     std::map<fs::path, Verdict> m_verdicts;
     std::vector<LogLine> m_log;
     Index m_steps = 0;
-    /// Seconds since 1970.
+    /// The time counts seconds since 1970.
     double m_lastWritten = 0;
 };
 

@@ -184,7 +184,7 @@ void RunHistory::addStep(const StepEvent& step) {
         auto found = series.find(name);
         (found != series.end() ? found->second : series[std::string(name)]).append(step.step, *value);
     };
-    // The last value before this step, if that is the one just before.
+    // Returns a series' last value, if it is of the step just before this one.
     const auto before = [&](std::string_view name) -> std::optional<double> {
         const auto found = series.find(name);
         if (found != series.end() && !found->second.empty() && found->second.steps().back() == step.step - 1)

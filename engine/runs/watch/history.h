@@ -10,7 +10,7 @@
 
 namespace shardscope {
 
-/// The Euclidean norm of all tensors, from that of each.
+/// Returns the Euclidean norm of all tensors, from that of each.
 double totalNorm(const std::vector<float>& norms);
 
 /// What one rank of a run has reported, over all attempts.
@@ -20,7 +20,7 @@ struct RankHistory {
     std::vector<Index> elements;
     std::deque<StepEvent> recentSteps;
     std::optional<MemoryEvent> memory;
-    /// For the first ranks all of them, and for the others the last.
+    /// The first ranks keep all of these events, and the others only the last.
     std::vector<CompressionEvent> compression;
 };
 
@@ -35,19 +35,18 @@ public:
     void update(Task& task);
 
     const RunFolder& run() const { return m_run; }
-    /// Of the last attempt.
     const Attempt& attempt() const { return m_attempt; }
     const RunConfig& config() const { return m_config; }
     const Prediction& prediction() const { return m_prediction; }
 
-    /// By name; docs/runs.md lists them.
+    /// docs/runs.md lists the names of the series.
     std::map<std::string, Series, std::less<>> series;
     std::vector<RankHistory> ranks;
     std::map<Index, std::string> checkpointTags;
     std::vector<Index> resumes;
     std::optional<FreezeEvent> freeze;
     std::optional<ExpertEvent> experts;
-    /// The last lines, with the findings before launch and what is wrong with the files.
+    /// Returns the last lines, with the findings before launch and what is wrong with the files.
     std::vector<LogLine> log() const;
 
 private:

@@ -90,7 +90,7 @@ RunReport reportOnRun(const fs::path& folder, const StepWindow& window, Task& ta
     const RunFolder run(folder);
     if (run.attemptCount() == 0)
         return withReader<ForeignRun>(run.path(), task, [&](const ForeignRun& other) { return other.report(window); });
-    // First, so that a run that has ended is shown with all of its events.
+    // The status is read first, so that a run that has ended is shown with all of its events.
     const RunStatus status = briefStatusOf(run);
     return withReader<RunHistory>(run.path(), task,
                                   [&](const RunHistory& history) { return reportOf(history, status, window); });

@@ -7,7 +7,7 @@
 
 namespace shardscope {
 
-/// Of one of our runs, or of another trainer's folder.
+/// The folder is one of our runs, or another trainer's.
 RunReport reportOnRun(const fs::path& folder, const StepWindow& window, Task& task);
 CompressionReport reportOnCompression(const CompressionRequest& request, Task& task);
 

@@ -21,7 +21,7 @@ public:
     std::span<const Index> steps() const { return m_steps; }
     std::span<const double> values() const { return m_values; }
 
-    /// With the nearest value beyond each end of the window, so that a line reaches the plot's edges.
+    /// Includes the nearest value beyond each end of the window, so that a line reaches the plot's edges.
     Curve summarize(std::string name, const StepWindow& window) const;
 
 private:
@@ -41,7 +41,7 @@ private:
 
     std::vector<Index> m_steps;
     std::vector<double> m_values;
-    /// Whole blocks only.
+    /// Only complete blocks are summarised.
     std::vector<Bucket> m_blocks;
 };
 

@@ -37,7 +37,7 @@ bool seemsAlive(const ProcessId& process, const fs::path& file) {
            (liveness == Liveness::Unknown && fs::file_time_type::clock::now() - fs::last_write_time(file) < 3min);
 }
 
-/// The newest record that no later attempt has gone back on.
+/// Returns the newest record that no later attempt has gone back on.
 template <class Body>
 std::optional<Body> newest(const RunFolder& run, const Attempt& last) {
     Index maxStep = anyStep;
@@ -79,7 +79,7 @@ void markQueued(RunStatus& status, const std::optional<QueueEntry>& entry) {
                                                : "Slurm gives the reason " + entry->reason;
 }
 
-/// Nothing while it runs; `status` then says what it is doing.
+/// Returns nothing while the attempt runs, and then `status` says what it is doing.
 std::optional<RunOutcome> judgeOpenAttempt(const RunFolder& run, const Attempt& attempt, RunStatus& status) {
     const Heartbeats heartbeats = readHeartbeats(run, attempt);
     status.rankStatus = rankStatusOf(heartbeats);
@@ -114,7 +114,7 @@ std::optional<RunOutcome> judgeOpenAttempt(const RunFolder& run, const Attempt& 
     return RunOutcome{.message = "the run never started. " + tailOfFile(run.outputFile(attempt.number), 1000)};
 }
 
-/// For a run whose supervisor cannot do it.
+/// Kills a run whose supervisor cannot do it.
 void killDirectly(const RunFolder& run, const Attempt& attempt) {
     const Heartbeats heartbeats = readHeartbeats(run, attempt);
     for (const std::optional<Heartbeat>& heartbeat : heartbeats)

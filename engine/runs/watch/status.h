@@ -12,26 +12,25 @@ struct RunOutcome {
     RunState state = RunState::Failed;
     std::string message;
     std::vector<RankStatus> ranks;
-    /// Slurm ended it, and may start the job again.
+    /// Slurm ended the attempt, and may start the Slurm job again.
     bool mayReturn = false;
     SHARDSCOPE_FIELDS(version, state, message, ranks, mayReturn)
 };
 
 void writeOutcome(const RunFolder& run, int attempt, const RunOutcome& outcome);
 
-/// One for each rank.
 using Heartbeats = std::vector<std::optional<Heartbeat>>;
 Heartbeats readHeartbeats(const RunFolder& run, const Attempt& attempt);
 std::vector<RankStatus> rankStatusOf(const Heartbeats& heartbeats);
 
-/// A rank's last word, an EndEvent.
+/// Returns the rank's EndEvent, if it has written one.
 std::optional<Event> endOf(const RunFolder& run, int attempt, int rank);
-/// What the ranks themselves say: the first failure, or else the end that all of them have reached.
+/// Returns the first failure that a rank reports, or else the end that all of them have reached.
 std::optional<RunOutcome> outcomeFromEvents(const RunFolder& run, const Attempt& attempt, const Heartbeats& heartbeats);
 
 /// Reads only the ends of the event files. A run whose processes have vanished has failed.
 RunStatus briefStatusOf(const RunFolder& run);
-/// With the last validation loss and checkpoint too, which may lie far back in the files.
+/// Also finds the last validation loss and checkpoint, which may lie far back in the files.
 RunStatus statusOf(const RunFolder& run);
 
 /// Unlike the request, which rank 0 takes away, the mark that it leaves stays for status to see.

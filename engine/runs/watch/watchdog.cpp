@@ -39,7 +39,7 @@ std::optional<RunOutcome> Watchdog::observe(const Heartbeats& heartbeats, double
     if (!silent.empty())
         return blame(heartbeats, silent,
                      fmt::format("stalled: no sign of life for {:.0f} s, as when a process is suspended or its host "
-                                 "is lost",
+                                 "is unreachable",
                                  silenceLimit));
     const bool stalled = m_idleSeconds > std::max(m_timeout, starting ? shortestStartTimeout : 0);
     // A suspended rank stops the others a moment before its own silence has lasted long enough.

@@ -9,7 +9,7 @@ class Watchdog {
 public:
     Watchdog(int ranks, double timeoutSeconds);
 
-    /// `seconds` have passed since the last call. A failed outcome, once the run has stalled.
+    /// Returns a failed outcome once the run has stalled. `seconds` have passed since the last call.
     std::optional<RunOutcome> observe(const Heartbeats& heartbeats, double seconds);
 
 private:
@@ -25,7 +25,7 @@ private:
     double m_idleSeconds = 0;
 };
 
-/// A failed outcome whose message starts with the ranks and their hosts: "rank 1 on node7 " + `what`.
+/// Makes a failed outcome whose message starts with the ranks and their hosts: "rank 1 on node7 " + `what`.
 RunOutcome blame(const Heartbeats& heartbeats, const std::vector<int>& ranks, std::string_view what);
 
 } // namespace shardscope

@@ -89,7 +89,7 @@ bool processIsGone(const fs::path& folder) {
 }
 
 JobStatus statusOf(const fs::path& folder) {
-    // In this order: a process that is gone has written all that it ever will.
+    // The order matters: a process that is gone has written all that it ever will.
     const bool gone = processIsGone(folder);
     JobEvent event = lastEvent(folder);
     if (gone && event.state == JobState::Running) {

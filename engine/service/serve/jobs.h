@@ -17,7 +17,7 @@ ConversionReply handle(const DryRunRequest& request, Context& context);
 JobStatus handle(const StartJobRequest& request, Context& context);
 JobsReply handle(const JobsRequest& request, Context& context);
 
-/// The job's own process. Returns the exit status.
+/// Runs in the job's own process, and returns the exit status.
 int runJob(const fs::path& folder);
 
 } // namespace shardscope

@@ -38,7 +38,7 @@ fs::path absolutePathOf(std::string path) {
     return hasDots ? fs::canonical(path) : fs::absolute(path);
 }
 
-/// The nearest folder above a numbered checkpoint that holds more like it. A Trainer's steps lie two folders deep.
+/// Finds the nearest folder above a numbered checkpoint that holds more like it. A Trainer's lie two folders deep.
 std::string seriesAround(fs::path checkpoint) {
     for (int level = 0; level < 2; ++level) {
         if (!numberInName(checkpoint.filename().string()))
@@ -51,14 +51,14 @@ std::string seriesAround(fs::path checkpoint) {
     return {};
 }
 
-std::vector<int> lostTensors(const ShardMapIndex& shardMap) {
-    std::vector<int> lost(shardMap.tensors().size());
+std::vector<int> unreadableTensors(const ShardMapIndex& shardMap) {
+    std::vector<int> unreadable(shardMap.tensors().size());
     const std::vector<File>& files = shardMap.layout().files;
     for (FileId file = 0; file < std::ssize(files); ++file)
         if (files[file].status != FileStatus::Ok)
             for (const LocatedPiece& located : shardMap.pieces().in(file))
-                lost[shardMap.numberOf(*located.tensor)] = 1;
-    return lost;
+                unreadable[shardMap.numberOf(*located.tensor)] = 1;
+    return unreadable;
 }
 
 std::size_t indexIn(std::vector<std::string>& names, const std::string& name) {
@@ -149,7 +149,7 @@ ListFolderReply handle(const ListFolderRequest& request, Context& context) {
 CatalogReply handle(const CatalogRequest& request, Context& context) {
     const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
     CatalogReply reply{.total = std::ssize(shardMap->tensors())};
-    const std::vector<int> lost = lostTensors(*shardMap);
+    const std::vector<int> unreadable = unreadableTensors(*shardMap);
     std::string_view previous;
     int layer = -1;
     for (Index number = 0; number < reply.total && std::ssize(reply.names) < request.limit; ++number) {
@@ -163,7 +163,7 @@ CatalogReply handle(const CatalogRequest& request, Context& context) {
         reply.shapes.push_back(tensor.shape);
         reply.layers.push_back(layer);
         reply.groups.push_back(tensor.group.value_or(-1));
-        reply.lost.push_back(lost[number]);
+        reply.lost.push_back(unreadable[number]);
     }
     return reply;
 }

@@ -16,7 +16,7 @@
 namespace shardscope {
 namespace {
 
-/// Far more than there are cores, so that a quick request never waits behind scans of the whole checkpoint.
+/// There are far more threads than cores, so that a quick request never waits behind scans of an entire checkpoint.
 constexpr std::size_t maxThreads = 24;
 constexpr std::size_t maxUnanswered = 1024;
 
@@ -28,7 +28,7 @@ public:
     void greet();
     void accept(Frame frame);
     void sendError(std::int64_t id, int status, const std::string& message) { send(errorFrame(id, status, message)); }
-    /// Whether all requests were answered within that time.
+    /// Tells whether all requests were answered within that time.
     bool waitUntilIdle(std::chrono::milliseconds time);
 
 private:
@@ -52,7 +52,7 @@ private:
     std::condition_variable m_changed;
     std::deque<Call> m_queue;
     std::map<std::int64_t, std::shared_ptr<Task>> m_unanswered;
-    /// Calls that are queued, running, or whose answer is being written.
+    /// This counts the calls that are queued or running, or whose answer is being written.
     std::size_t m_active = 0;
     bool m_closing = false;
     std::vector<std::jthread> m_threads;

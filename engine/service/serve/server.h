@@ -7,7 +7,7 @@
 
 namespace shardscope {
 
-/// Requests by name. One takes and returns JSON, and throws Error.
+/// The operations by name. Each takes and returns JSON, and throws Error.
 using Operations = std::map<std::string, std::function<Json(const Json&, Context&)>>;
 
 /// Serves `Request` under its `operation`, through its `handle` function.
@@ -18,7 +18,7 @@ void addOperation(Operations& operations) {
     };
 }
 
-/// All that `shardscope serve` offers.
+/// Returns all that `shardscope serve` offers.
 Operations servedOperations();
 
 /// Answers requests side by side until `input` ends and all are answered, or until nobody reads `output` any more.

@@ -14,13 +14,13 @@ namespace {
 constexpr std::size_t rememberedIndexes = 2;
 constexpr Index maxRectanglesPerPiece = 4096;
 
-/// The name without its digits: what the files of all ranks have in common.
+/// Strips the digits, which leaves what the files of all ranks have in common.
 std::string familyOf(std::string name) {
     std::erase_if(name, [](char letter) { return letter >= '0' && letter <= '9'; });
     return name;
 }
 
-/// From the piece's first byte to its last. A strided view spans more than it holds.
+/// Measures from the piece's first byte to its last. A strided view spans more than it holds.
 Index extentOf(const LocatedPiece& located) {
     const Shape& strides = located.part->placement.strides();
     Index elements = strides.empty() ? located.piece.range.size() : 1;
@@ -29,7 +29,7 @@ Index extentOf(const LocatedPiece& located) {
     return bytesOf(located.content->dtype, elements);
 }
 
-/// The bytes at the end of a piece that lie past the last row of the tensor, as in a padded vocabulary.
+/// Counts the bytes at the end of a piece that lie past the last row of the tensor, as in a padded vocabulary.
 Index trailingPaddingOf(const LocatedPiece& located) {
     const Slice& slice = *located.part->slice;
     if (slice.shape.empty() || !located.part->placement.strides().empty())

@@ -22,17 +22,17 @@ public:
 
     const Layout& layout() const { return *m_layout; }
     const PiecesByFile& pieces() const { return m_pieces; }
-    /// Strays count, so it may be more than the topology's.
+    /// Stray files count, so there may be more ranks than the topology has.
     int rankCount() const { return m_rankCount; }
     const std::vector<MapRow>& rows() const { return m_rows; }
     const std::vector<ContentKind>& kinds() const { return m_kinds; }
-    /// By number.
+    /// The tensors are indexed by their numbers.
     const std::vector<const Tensor*>& tensors() const { return m_sorted; }
     int numberOf(const Tensor& tensor) const { return m_numbers[&tensor - m_layout->tensors.data()]; }
-    /// By name or alias; refuses an unknown one.
+    /// Finds a tensor by name or alias, and refuses an unknown one.
     const Tensor& tensorNamed(std::string_view name) const;
 
-    /// A damaged row of the range, or else its longest.
+    /// Returns a damaged row of the range, or else its longest.
     int rowToShow(Range rows) const;
     MapStrip strip(int row, Range bytes, int columns) const;
     std::optional<PieceInfo> pieceAt(int row, Index position) const;
@@ -48,7 +48,7 @@ private:
     void arrangeFiles(bool alwaysByRank);
     Index drawnSize(FileId file, Index usualSize) const;
     int kindOf(const Content& content) const;
-    /// In order, without gap or overlap.
+    /// Returns the spans in order, without gap or overlap.
     std::vector<Span> spansOf(FileId file) const;
     PieceInfo describe(FileId file, const Span& span) const;
 
@@ -65,10 +65,8 @@ private:
     std::vector<Place> m_places;
 };
 
-/// Calls `visit` with every piece of every replica.
 void forEachPieceOf(const Tensor& tensor, const Content& content,
                     const std::function<void(const LocatedPiece&)>& visit);
-/// Makes `status` that of the file, if it is worse.
 void worsen(std::string& status, const File& file);
 
 } // namespace shardscope

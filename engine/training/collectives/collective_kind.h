@@ -6,9 +6,9 @@
 namespace shardscope::training {
 
 enum class CollectiveKind : std::uint8_t {
-    AllReduce,     ///< In place.
-    ReduceScatter, ///< In place: this rank's part gets the sum, and the other parts are spoiled.
-    AllGather,     ///< In place: every part gets its owner's values.
+    AllReduce,     ///< The sum replaces the buffer.
+    ReduceScatter, ///< This rank's part gets the sum, and the other parts are spoiled.
+    AllGather,     ///< Every part gets its owner's values.
     AllToAll,      ///< Part r goes to rank r, and part r of `output` comes from it.
 };
 

@@ -14,10 +14,10 @@ enum class Purpose : std::uint8_t { Training, Other };
 struct Traffic {
     Index trainingBytes = 0;
     Index otherBytes = 0;
-    /// Time in which the training thread was blocked: by the transfer itself, or by a slower rank.
+    /// The training thread was blocked this long: by the transfer itself, or by a slower rank.
     double communicationSeconds = 0;
     double waitingSeconds = 0;
-    /// Told a collective's name before the thread blocks in it, and an empty name afterwards.
+    /// The observer gets a collective's name before the thread blocks in it, and an empty name afterwards.
     std::function<void(std::string_view)> observer;
 };
 
@@ -48,10 +48,10 @@ public:
 
     [[nodiscard]] Pending start(Collective collective, Purpose purpose) const;
     void run(Collective collective, Purpose purpose) const;
-    /// After results were read from a GPU, and before they are believed: throws if a collective failed on the way.
+    /// Throws if a collective has failed. Call it after reading results from a GPU, and before believing them.
     void settle() const { m_traffic->communicationSeconds += m_transport->settle(); }
 
-    // For statistics and set-up, on contiguous tensors of any shape and size.
+    // These serve statistics and set-up, on contiguous tensors of any shape and size.
     void sum(const at::Tensor& values) const;
     std::vector<double> sum(std::vector<double> values) const;
     void broadcastFromFirst(const at::Tensor& values) const;

@@ -51,11 +51,11 @@ private:
     const Seconds m_timeout;
     const Seconds m_grace;
 
-    /// Held while any thread is in the library. It guards the queue too.
+    /// A thread holds this while it is in the library. It guards the queue too.
     std::mutex m_libraryMutex;
     std::deque<Work> m_queue;
 
-    /// For the rest.
+    /// This guards the members below.
     std::mutex m_mutex;
     std::condition_variable m_wake;
     Work m_lastCall;

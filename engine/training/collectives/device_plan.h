@@ -1,6 +1,6 @@
 #pragma once
 
-// The buffer and peer arithmetic of collectives on a GPU, apart from CUDA so that tests need none. All in elements.
+// The buffer and peer arithmetic of GPU collectives needs no CUDA, so that tests need none. It counts in elements.
 
 #include "engine/shapes/region.h"
 #include "engine/training/collectives/collective_kind.h"
@@ -24,21 +24,21 @@ struct NcclCall {
     enum class Function : std::uint8_t { AllReduce, ReduceScatter, AllGather, Reduce, Broadcast, Send, Recv };
     Function function = Function::AllReduce;
     Index count = 0;
-    /// Where `sendbuff` and `recvbuff` start in the buffer. Recv writes to the output instead.
+    /// `sendbuff` and `recvbuff` start at these offsets in the buffer. Recv writes to the output instead.
     Index from = 0;
     Index to = 0;
-    /// Or the root.
+    /// For a collective with a root, this is the root.
     int peer = 0;
 };
 
-/// For one group call. NCCL scatters and gathers only equal parts, so unequal ones take a call each.
+/// Lists the calls of one NCCL group. NCCL scatters and gathers only equal parts, so unequal ones take a call each.
 std::vector<NcclCall> ncclCallsOf(const CollectiveShape& shape);
 
 /// What has to be copied for a collective to run on the host.
 struct HostCopies {
-    /// Of the buffer, beforehand.
+    /// This range of the buffer is copied to the host beforehand.
     Range out;
-    /// Afterwards: of the output in an all-to-all, and otherwise of the buffer.
+    /// This range is copied back afterwards: to the output in an all-to-all, and otherwise to the buffer.
     Range back;
 };
 

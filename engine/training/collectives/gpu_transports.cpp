@@ -94,7 +94,7 @@ struct NcclSession {
     }
 
     void abort() {
-        // As one group call, or an abort could wait for a kernel of a group whose turn has not come.
+        // The aborts form one group call, or one could wait for a kernel of a group whose turn has not come.
         ncclGroupStart();
         for (ncclComm_t group : std::exchange(groups, {}))
             ncclCommAbort(group);
@@ -112,9 +112,9 @@ struct NcclSession {
     }
 
     const c10::cuda::CUDAStream stream;
-    /// Touched only inside the monitor's calls.
+    /// Only the monitor's calls touch these.
     std::set<ncclComm_t> groups;
-    /// When a computing stream began to wait for a collective, and when it went on.
+    /// Each pair marks when a computing stream began to wait for a collective, and when it went on.
     std::deque<std::pair<c10::Event, c10::Event>> holdUps;
     double heldUpSeconds = 0;
     DeviceMonitor monitor;
@@ -192,7 +192,7 @@ public:
     int size() const override { return m_mpi->size(); }
 
     std::unique_ptr<Transfer> start(Collective collective, bool overlap) override {
-        // Also before a collective of the host: a rank with spoiled results must not vote to publish a checkpoint.
+        // The host's collectives check too, because a rank with spoiled results must not vote to publish a checkpoint.
         m_session->monitor.check();
         if (collective.buffer.is_cpu())
             return m_mpi->start(std::move(collective), overlap);
@@ -227,7 +227,7 @@ public:
     }
 
     std::shared_ptr<Transport> split(int color) override {
-        // Starting a group may wait for the whole device.
+        // Starting a group may wait for the entire device.
         m_session->stream.synchronize();
         return std::make_shared<NcclTransport>(m_mpi->split(color), m_session);
     }

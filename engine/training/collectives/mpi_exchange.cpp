@@ -72,7 +72,7 @@ public:
         allGather(buffer, counts);
     }
 
-    /// Each part goes once around the ring and ends at its owner. MPI_Reduce_scatter would first copy the whole buffer.
+    /// Each part goes once around the ring and ends at its owner. MPI_Reduce_scatter would first copy the buffer.
     void reduceScatter(const at::Tensor& buffer, const std::vector<Index>& counts) const {
         const std::vector<at::Tensor> parts = buffer.split_with_sizes(counts);
         const Index segment = segmentBytes / buffer.element_size();
@@ -104,12 +104,12 @@ public:
         const std::vector<at::Tensor> sent = collective.buffer.split_with_sizes(collective.counts);
         const std::vector<at::Tensor> received = collective.output.split_with_sizes(collective.outputCounts);
         std::vector<Message> sends;
-        std::vector<Message> receipts;
+        std::vector<Message> receives;
         for (int distance = 1; distance <= m_size; ++distance) {
             sends.emplace_back(sent[neighbour(distance)], neighbour(distance));
-            receipts.emplace_back(received[neighbour(-distance)], neighbour(-distance));
+            receives.emplace_back(received[neighbour(-distance)], neighbour(-distance));
         }
-        transfer(sends, receipts);
+        transfer(sends, receives);
     }
 
 private:
@@ -126,9 +126,9 @@ private:
 
     /// Sends come first. Open MPI's collectives post their receives first, and over TCP the leave to send one way then
     /// queues behind the data that goes the other, so that a link carries only one direction at a time.
-    void transfer(const std::vector<Message>& sends, const std::vector<Message>& receipts) const {
+    void transfer(const std::vector<Message>& sends, const std::vector<Message>& receives) const {
         std::vector<MPI_Request> requests;
-        requests.reserve(sends.size() + receipts.size());
+        requests.reserve(sends.size() + receives.size());
         const auto post = [&](auto start, const std::vector<Message>& messages) {
             for (const auto& [tensor, peer] : messages)
                 if (tensor.numel() > 0)
@@ -136,7 +136,7 @@ private:
                                    &requests.emplace_back()));
         };
         post(MPI_Isend, sends);
-        post(MPI_Irecv, receipts);
+        post(MPI_Irecv, receives);
         checkMpi(MPI_Waitall(static_cast<int>(requests.size()), requests.data(), MPI_STATUSES_IGNORE));
     }
 

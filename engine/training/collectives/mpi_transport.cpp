@@ -34,7 +34,7 @@ void meet(MPI_Comm group, const Collective& collective) {
 }
 
 /// Open MPI moves data only while it is being called, so overlap takes a thread. One serves all groups, in order.
-c10::ThreadPool& courier() {
+c10::ThreadPool& progressThread() {
     static auto* thread = new c10::ThreadPool(1); // never joined: it may be blocked when the rank fails
     return *thread;
 }
@@ -75,17 +75,17 @@ public:
         };
         if (!overlap)
             return std::make_unique<MpiTransfer>(std::async(std::launch::deferred, [work = std::move(work)]() mutable {
-                courier().waitWorkComplete();
+                progressThread().waitWorkComplete();
                 return work();
             }));
         const auto task = std::make_shared<std::packaged_task<Clock::time_point()>>(std::move(work));
         auto transfer = std::make_unique<MpiTransfer>(task->get_future());
-        courier().run([task] { (*task)(); });
+        progressThread().run([task] { (*task)(); });
         return transfer;
     }
 
     std::shared_ptr<Transport> split(int color) override {
-        courier().waitWorkComplete();
+        progressThread().waitWorkComplete();
         MPI_Comm part = MPI_COMM_NULL;
         checkMpi(MPI_Comm_split(m_group, color, m_rank, &part));
         return std::make_shared<MpiTransport>(part);
@@ -120,12 +120,12 @@ bool mpiLacksCudaSupport() {
 }
 
 void finishMpi() {
-    courier().waitWorkComplete();
+    progressThread().waitWorkComplete();
     MPI_Finalize();
 }
 
 void abortMpi(int status) {
-    // The courier may be inside MPI, which rules out MPI_Abort. Launchers end a job when one rank exits like this.
+    // The progress thread may be inside MPI, which rules out MPI_Abort. Launchers end all ranks when one exits so.
     std::fflush(nullptr);
     std::_Exit(status);
 }

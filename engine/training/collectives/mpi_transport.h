@@ -6,14 +6,14 @@ namespace shardscope::training {
 
 struct MpiWorld {
     std::shared_ptr<Transport> transport;
-    /// Among the ranks of this host.
+    /// The local rank counts among the ranks of this host.
     int localRank = 0;
     int localRanks = 1;
 };
 
-/// Once per process. Without a launcher the world is this one rank.
+/// Call this once per process. Without a launcher the world is this one rank.
 MpiWorld startMpi();
-/// Whether MPI is known not to take pointers to GPU memory. Only Open MPI tells.
+/// Tells whether MPI is known not to take pointers to GPU memory. Only Open MPI says so.
 bool mpiLacksCudaSupport();
 /// Waits for every rank to do the same.
 void finishMpi();

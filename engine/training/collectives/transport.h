@@ -1,6 +1,6 @@
 #pragma once
 
-// What a communication library has to provide. Everything else uses Communicator.
+// Each communication library implements Transport. Everything else uses Communicator.
 
 #include "engine/support/arithmetic.h"
 #include "engine/training/collectives/collective_kind.h"
@@ -20,7 +20,7 @@ struct Collective {
     using Kind = CollectiveKind;
     Kind kind = Kind::AllReduce;
     at::Tensor buffer;
-    /// The elements of each rank's part, which lie end to end. They may differ, and may be 0.
+    /// Each rank's part has this many elements. The parts lie end to end, and may be unequal or empty.
     std::vector<Index> counts;
     at::Tensor output;
     std::vector<Index> outputCounts;
@@ -42,10 +42,10 @@ public:
     virtual int size() const = 0;
     /// With `overlap` the caller computes before it waits. Groups of one rank never get here.
     virtual std::unique_ptr<Transfer> start(Collective collective, bool overlap) = 0;
-    /// For collectives that run on a device after wait() has returned. Throws if one has failed, and otherwise returns
+    /// Collectives may run on a device after wait() has returned. This throws if one has failed, and otherwise returns
     /// the seconds for which they have held the device up since the last call.
     virtual double settle() { return 0; }
-    /// The ranks that give the same color, in their order here.
+    /// Groups the ranks that give the same color, in their order here.
     virtual std::shared_ptr<Transport> split(int color) = 0;
 };
 

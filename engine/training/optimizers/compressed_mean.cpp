@@ -279,8 +279,8 @@ void CompressedMean::restore(const SavedState& saved) {
 
 Index CompressedMean::bytes() const {
     const Index received = m_counts[m_state.world.rank()] * m_state.world.size();
-    const Index wholeCopies = m_scheme == Scheme::Joined || m_state.world.size() == 1 ? 2 : 1;
-    return (wholeCopies * m_workerError.numel() + m_serverError.numel()) * 4 + m_messages.numel() + received;
+    const Index fullCopies = m_scheme == Scheme::Joined || m_state.world.size() == 1 ? 2 : 1;
+    return (fullCopies * m_workerError.numel() + m_serverError.numel()) * 4 + m_messages.numel() + received;
 }
 
 } // namespace shardscope::training

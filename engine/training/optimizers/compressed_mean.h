@@ -11,9 +11,9 @@ namespace shardscope::training {
 class CompressedMean {
 public:
     enum class Scheme : std::uint8_t {
-        PerTensor, ///< One scale for each tensor, which is padded and cut evenly.
-        Joined,    ///< All tensors as one, as in 1-bit LAMB.
-        ByOwner,   ///< One scale for each tensor, which is cut as ZeRO-1 cuts it.
+        PerTensor, ///< Each tensor has one scale, and is padded and cut evenly.
+        Joined,    ///< All tensors share one scale, as in 1-bit LAMB.
+        ByOwner,   ///< Each tensor has one scale, and is cut as ZeRO-1 cuts it.
     };
 
     CompressedMean(const ModelState& state, const std::vector<const Parameter*>& parameters, Scheme scheme);
@@ -23,10 +23,10 @@ public:
     void add(const Parameter& parameter, const at::Tensor& momentum, double keep, const at::Tensor& gradient,
              double gain);
     void exchange();
-    /// Writes a range of the mean to `values`, with zeros where `mask` (optional, of the whole tensor) is 0.
-    /// The range is the whole tensor, or one of chunksOf().
+    /// Writes a range of the mean to `values`, with zeros where `mask` (optional, of the full tensor) is 0. The range
+    /// is the full tensor, or one of chunksOf().
     void read(const Parameter& parameter, Range range, const at::Tensor& mask, const at::Tensor& values) const;
-    /// The mean as messages for kernels::Update; none if it is not held as messages.
+    /// Returns the mean as messages for kernels::Update, or none if it is not held as messages.
     std::vector<std::pair<Range, const std::uint8_t*>> chunksOf(const Parameter& parameter) const;
     /// `masks` go by Parameter::index. Gives an event if the round was to be diagnosed.
     std::optional<CompressionEvent> end(const std::vector<at::Tensor>& masks);
@@ -40,9 +40,9 @@ public:
 private:
     /// What is compressed with one scale.
     struct Unit {
-        /// In the worker error, padding included.
+        /// The span lies in the worker error, and includes padding.
         Range span;
-        /// For each server: its chunk, from the unit's start, and where that chunk's message lies in m_messages.
+        /// Each server has a chunk, counted from the unit's start, and a place for that chunk's message in m_messages.
         std::vector<Range> chunks;
         std::vector<Index> messages;
         Index serverOffset = 0;
@@ -51,14 +51,14 @@ private:
     struct Segment {
         const Parameter* parameter = nullptr;
         std::size_t unit = 0;
-        /// In the worker error. It includes the padding after the tensor.
+        /// The span lies in the worker error, and includes the padding after the tensor.
         Range span;
         at::Tensor sample;
     };
 
     void addUnit(const std::vector<const Parameter*>& parameters);
     const Segment& segmentOf(const Parameter& parameter) const { return m_segments[m_segmentOf[parameter.index]]; }
-    /// The part of a segment that this rank serves, from the segment's start.
+    /// Returns the part of a segment that this rank serves, counted from the segment's start.
     Range servedIn(const Segment& segment) const;
     at::Tensor workerErrorOf(const Segment& segment) const;
     at::Tensor serverErrorOf(const Segment& segment) const;
@@ -73,18 +73,18 @@ private:
     std::vector<Unit> m_units;
     std::vector<Segment> m_segments;
     std::vector<std::size_t> m_segmentOf;
-    /// The bytes of the messages for each server.
+    /// The messages for each server take this many bytes.
     std::vector<Index> m_counts;
     Index m_sampleStride = 1;
     at::Tensor m_workerError;
     at::Tensor m_serverError;
     at::Tensor m_messages;
 
-    // Of the current round.
+    // These belong to the current round.
     bool m_diagnose = false;
-    /// The squares that each segment's worker compresses.
+    /// This sums the squares that each segment's worker compresses.
     at::Tensor m_squares;
-    /// The whole mean, laid out like the worker error, where messages cannot be read tensor by tensor.
+    /// Where messages cannot be read tensor by tensor, this holds the entire mean, laid out like the worker error.
     at::Tensor m_result;
 };
 

@@ -10,7 +10,7 @@ namespace {
 std::vector<const Parameter*> compressedParameters(const ModelState& state) {
     const bool staged = state.config.zero.stage > (state.config.optimizer.kind == OptimizerKind::OneBitAdam ? 1 : 0);
     if (staged || state.config.moe.experts > 0)
-        refuse("1-bit optimizers need each rank's whole gradient: a dense model at stage 0, or 1-bit Adam at stage 1");
+        refuse("1-bit optimizers need each rank's full gradient: a dense model at stage 0, or 1-bit Adam at stage 1");
     std::vector<const Parameter*> parameters;
     for (const FlatGroup& group : state.groups)
         if (!state.settings[group.source].nonFreeze)
@@ -65,14 +65,14 @@ FreezeEvent CompressingOptimizer::findMasks() {
         for (const Parameter* member : group.members) {
             for (const MaskConfig& mask : m_config.masks)
                 if (mask.parameters.matches(member->name))
-                    applyMask(mask, member->inWhole(keep).view(member->tensor.sizes()));
-            kept.push_back(member->inWhole(keep).count_nonzero());
+                    applyMask(mask, member->inFull(keep).view(member->tensor.sizes()));
+            kept.push_back(member->inFull(keep).count_nonzero());
         }
         const at::Tensor counts = at::stack(kept).cpu();
         const Index* count = counts.data_ptr<Index>();
         for (const Parameter* member : group.members) {
             event.masked[member->index] = member->size - *count++;
-            m_masks[member->index] = event.masked[member->index] > 0 ? member->inWhole(keep).clone() : at::Tensor();
+            m_masks[member->index] = event.masked[member->index] > 0 ? member->inFull(keep).clone() : at::Tensor();
         }
     }
     return event;
@@ -97,7 +97,7 @@ const std::uint8_t* CompressingOptimizer::maskOf(const Parameter& parameter, Ind
 ExtraState CompressingOptimizer::extraState() const {
     ExtraState extra;
     m_mean.describe(extra);
-    // For the inspector. A resumed run finds them again, from the same variance.
+    // The masks are saved only for the inspector. A resumed run finds them again, from the same variance.
     for (const Parameter* parameter : m_compressed)
         if (const at::Tensor& mask = m_masks[parameter->index]; mask.defined() && m_state.world.rank() == 0)
             extra.local.push_back({"exp_avg_mask." + parameter->name, mask.view(parameter->tensor.sizes())});

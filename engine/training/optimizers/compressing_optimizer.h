@@ -14,20 +14,20 @@ public:
     Index bufferBytes() const override;
 
 protected:
-    /// Both moments from the summed gradient and then the weights, without bias correction.
+    /// Updates both moments from the summed gradient, and then the weights, without bias correction.
     void warmUp(const FlatGroup& group, const StepInputs& inputs) const;
-    /// From the config and from the variance as it is now. One bit cannot say zero, so an element without variance
-    /// would move by about scale / epsilon.
+    /// Masks elements by the config and by the present variance. One bit cannot say zero, so an element without
+    /// variance would move by about scale / epsilon.
     FreezeEvent findMasks();
     std::optional<VarianceEvent> measureVariance(const StepInputs& inputs) const;
-    /// From one of the parameter's elements on; null if none is masked.
+    /// Returns the mask from one of the parameter's elements on, or null if none is masked.
     const std::uint8_t* maskOf(const Parameter& parameter, Index from = 0) const;
-    static at::Tensor gradientOf(const Parameter& parameter) { return parameter.inWhole(parameter.group->gradients); }
+    static at::Tensor gradientOf(const Parameter& parameter) { return parameter.inFull(parameter.group->gradients); }
 
-    /// Those of groups that freeze, by group.
+    /// These are the parameters of the groups that freeze, group by group.
     const std::vector<const Parameter*> m_compressed;
     CompressedMean m_mean;
-    /// By Parameter::index; undefined where nothing is masked.
+    /// The masks go by Parameter::index, and are undefined where nothing is masked.
     std::vector<at::Tensor> m_masks;
 };
 

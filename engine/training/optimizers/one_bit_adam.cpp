@@ -3,8 +3,8 @@
 namespace shardscope::training {
 namespace {
 
-/// At stage 1 a partition's owner is its server, and alone has its master and variance. Every rank still needs the
-/// whole momentum, to add its own gradient to.
+/// At stage 1 a partition's owner is its server, and alone has its master and variance. Every rank still needs the full
+/// momentum, to add its own gradient to.
 class OneBitAdam final : public CompressingOptimizer {
 public:
     explicit OneBitAdam(ModelState& state)
@@ -41,7 +41,7 @@ private:
     bool partitioned() const { return m_state.config.zero.stage > 0; }
     bool freezes(const FlatGroup& group) const { return !m_state.settings[group.source].nonFreeze; }
     Index firstFrozenCounter() const { return std::max<Index>(2, m_config.freezeStep); }
-    at::Tensor momentumOf(const Parameter& parameter) const { return parameter.inWhole(m_momenta.at(parameter.group)); }
+    at::Tensor momentumOf(const Parameter& parameter) const { return parameter.inFull(m_momenta.at(parameter.group)); }
 
     FreezeEvent freeze() {
         m_frozen = true;

@@ -6,7 +6,7 @@
 namespace shardscope::training {
 namespace {
 
-// DeepSpeed's keys.
+// DeepSpeed saves this state under the same keys.
 constexpr auto freshVarianceKey = "exp_avg_sq_fresh";
 constexpr auto trustKey = "lamb_coeff_freeze";
 constexpr auto factorKey = "last_factor";
@@ -139,11 +139,11 @@ private:
                             static_cast<float>(rate), factor.data_ptr<float>()});
     }
 
-    // One entry for each of m_compressed.
+    // Both have one entry for each of m_compressed.
     at::Tensor m_trust;
     at::Tensor m_factors;
     std::vector<at::Tensor> m_freshVariances;
-    /// Empty until the freeze.
+    /// There are no scalings until the freeze.
     std::vector<double> m_scalings;
 };
 

@@ -9,7 +9,7 @@
 namespace shardscope::training {
 namespace {
 
-/// Adam, AdamW and LAMB.
+/// Implements Adam, AdamW and LAMB.
 class PlainOptimizer final : public Optimizer {
 public:
     using Optimizer::Optimizer;

@@ -10,10 +10,10 @@ namespace shardscope::training {
 class SavedState;
 
 struct StepInputs {
-    /// One for each of ModelState::settings.
+    /// Each of ModelState::settings has one rate.
     std::vector<double> learningRates;
-    /// What turns a group's gradients into the clipped mean over the ranks, if they were summed, or else into this
-    /// rank's own clipped gradient.
+    /// These factors turn a group's gradients into the clipped mean over the ranks, if they were summed, or else into
+    /// this rank's own clipped gradient.
     double summedScale = 1;
     double localScale = 1;
     bool diagnose = false;
@@ -29,10 +29,10 @@ struct OptimizerReport {
 
 /// State beyond the masters and the two moments, for a checkpoint.
 struct ExtraState {
-    /// The same on every rank, by Parameter::index: tensors by their role, and numbers.
+    /// These are the same on every rank, and go by Parameter::index: tensors by their role, and numbers.
     std::map<std::size_t, std::vector<NamedTensor>> shared;
     std::map<std::size_t, Json> scalars;
-    /// This rank's own, for its side file.
+    /// These are this rank's own, and go into its side file.
     std::vector<NamedTensor> local;
     Json values = Json::Object();
 };
@@ -43,16 +43,16 @@ public:
     explicit Optimizer(ModelState& state) : m_state(state), m_config(state.config.optimizer) {}
     virtual ~Optimizer() = default;
 
-    /// Whether the next step wants the group's gradients summed over the ranks.
+    /// Tells whether the next step wants the group's gradients summed over the ranks.
     virtual bool wantsSum(const FlatGroup&) const { return true; }
     OptimizerReport step(const StepInputs& inputs);
-    /// DeepSpeed's `step` of the last update.
+    /// Returns DeepSpeed's `step` of the last update.
     Index counter() const { return m_counter; }
 
     virtual ExtraState extraState() const { return {}; }
-    /// After the masters and moments have been loaded.
+    /// Call this after the masters and moments have been loaded.
     virtual OptimizerReport restore(const SavedState& saved);
-    /// What it holds besides the groups' buffers: further moments, and what compression needs.
+    /// These count what it holds besides the groups' buffers: further moments, and what compression needs.
     virtual Index momentBytes() const { return 0; }
     virtual Index bufferBytes() const { return 0; }
 
@@ -61,7 +61,7 @@ protected:
 
     kernels::Rates ratesOf(const FlatGroup& group) const;
     void run(const kernels::Pass& pass) const;
-    /// Updates both moments. Returns LAMB's trust ratio for each of the group's members, from norms of whole tensors.
+    /// Updates both moments. Returns LAMB's trust ratio for each of the group's members, from norms of full tensors.
     at::Tensor lambMoments(const FlatGroup& group, const at::Tensor& gradients, double gradientScale) const;
     void lambUpdate(const FlatGroup& group, double stepSize, const at::Tensor& ratios) const;
 

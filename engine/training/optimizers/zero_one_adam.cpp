@@ -11,7 +11,7 @@ class Timetable {
 public:
     explicit Timetable(const OptimizerConfig& config) : m_config(config) {}
 
-    /// Whether the variance is frozen when the step begins.
+    /// Tells whether the variance is frozen when the step begins.
     bool frozenAt(Index step) const { return step - 1 > std::max<Index>(1, m_config.varFreezeStep); }
 
     Action actionAt(Index step) const {
@@ -83,7 +83,7 @@ public:
     }
 
 private:
-    /// What differs between ranks from one synchronisation to the next.
+    /// Lists what differs between ranks from one synchronisation to the next.
     std::vector<NamedTensor> localTensors() const {
         std::vector<NamedTensor> tensors;
         for (const Parameter& parameter : m_state.parameters)
@@ -181,7 +181,7 @@ private:
     }
 
     Timetable m_timetable;
-    /// Since the last synchronisation: each parameter's change, and the sum of each group's learning rates.
+    /// These hold each parameter's change, and the sum of each group's learning rates, since the last synchronisation.
     std::vector<at::Tensor> m_drifts;
     std::vector<double> m_rateSums;
     bool m_masksAreStale = true;

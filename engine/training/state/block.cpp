@@ -29,7 +29,7 @@ struct Opaque final : autograd::Function<Opaque> {
     }
 
     static autograd::variable_list backward(autograd::AutogradContext* context, autograd::variable_list gradients) {
-        // Moved out, so that what the function holds is freed now rather than with the whole graph.
+        // The function is moved out, so that what it holds is freed now rather than with the entire graph.
         const c10::IValue saved = std::move(context->saved_data["backward"]);
         return {static_cast<Backward&>(*saved.toCapsule()).function(gradients[0]), {}, {}, {}};
     }

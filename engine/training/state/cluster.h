@@ -5,7 +5,7 @@
 
 namespace shardscope::training {
 
-/// This process's place in a job: its rank, its device and its share of the cores. One per process, made first.
+/// This process's place in a run: its rank, its device and its share of the cores. A process makes one, first of all.
 class Cluster {
 public:
     /// Uses `device`, `backend` and `cudaAware`.

@@ -16,7 +16,7 @@ namespace shardscope::training::cuda {
 namespace {
 
 constexpr int oldestArchitecture = 8;
-/// Added to the run's time-out, so that its supervisor, which sees all ranks, is the first to name the one that stalls.
+/// This is added to the run's time-out, so that its supervisor, which sees all ranks, names a stalled one first.
 constexpr double supervisorsLead = 10;
 
 /// libtorch's CUDA half brings over a gigabyte of libraries, which a run on CPUs need not load.
@@ -34,7 +34,7 @@ cudaDeviceProp propertiesOf(int gpu) {
     return properties;
 }
 
-/// At least one, or it refuses with the reason.
+/// Returns at least one, or refuses with the reason.
 std::vector<GpuInfo> usableGpus() {
     loadLibTorchCuda();
     // Without a GPU, C10_CUDA_CHECK throws even on success.
@@ -63,7 +63,7 @@ std::vector<GpuInfo> usableGpus() {
 
 kernels::CudaWorkspace* workspaceOf(c10::cuda::CUDAStream stream) {
     static std::mutex mutex;
-    // Never freed: the CUDA runtime may end before a static object does.
+    // The map is never freed, because the CUDA runtime may end before a static object does.
     static auto& workspaces = *new std::map<std::pair<int, c10::StreamId>, at::Tensor>;
     const std::lock_guard lock(mutex);
     at::Tensor& workspace = workspaces[{stream.device_index(), stream.id()}];

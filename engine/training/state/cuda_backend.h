@@ -1,6 +1,6 @@
 #pragma once
 
-// All that training needs of CUDA. A build without it compiles no_cuda.cpp instead.
+// This is all that training needs of CUDA. A build without it compiles no_cuda.cpp instead.
 
 #include "engine/messages/device_report.h"
 #include "engine/messages/run_config.h"
@@ -13,14 +13,14 @@ namespace shardscope::training::cuda {
 DeviceReport report();
 /// Makes this rank's GPU the current one, or refuses with the reason.
 at::Device select(int localRank);
-/// NCCL, or MPI for device tensors, as the config asks. CPU tensors still go through `mpi`.
+/// Connects NCCL, or MPI for device tensors, as the config asks. CPU tensors still go through `mpi`.
 std::shared_ptr<Transport> connect(std::shared_ptr<Transport> mpi, at::Device device, const RunConfig& config);
 
-/// "NVIDIA H100".
+/// Returns a name such as "NVIDIA H100".
 std::string nameOf(at::Device device);
-/// On libtorch's current stream.
+/// Runs the pass on libtorch's current stream.
 void run(at::Device device, const kernels::Pass& pass);
-/// The most tensor bytes that were live since the last call.
+/// Returns the most tensor bytes that were live since the last call.
 Index takePeakBytes(at::Device device);
 
 } // namespace shardscope::training::cuda

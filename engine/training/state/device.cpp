@@ -63,19 +63,19 @@ kernels::Numbers advanced(kernels::Numbers numbers, Index elements) {
 }
 
 /// One core cannot fill a large machine's memory bus. The step has no sums, so threads change no bit.
-void runOnAllThreads(const kernels::AdamStep& whole) {
+void runOnAllThreads(const kernels::AdamStep& step) {
     constexpr Index block = 1 << 20;
     const auto runBlock = [&](Index index, int) {
         const Index from = index * block;
-        kernels::AdamStep part = whole;
-        part.count = std::min(block, whole.count - from);
-        part.gradient = advanced(whole.gradient, from);
-        part.state = {whole.state.master + from, whole.state.expAvg + from, whole.state.expAvgSq + from,
-                      advanced(whole.state.weights, from)};
-        part.mask = whole.mask != nullptr ? whole.mask + from : nullptr;
+        kernels::AdamStep part = step;
+        part.count = std::min(block, step.count - from);
+        part.gradient = advanced(step.gradient, from);
+        part.state = {step.state.master + from, step.state.expAvg + from, step.state.expAvgSq + from,
+                      advanced(step.state.weights, from)};
+        part.mask = step.mask != nullptr ? step.mask + from : nullptr;
         kernels::runVectorized(part);
     };
-    parallelFor(ceilDiv(whole.count, block), runBlock, at::get_num_threads());
+    parallelFor(ceilDiv(step.count, block), runBlock, at::get_num_threads());
 }
 
 template <class Use>

@@ -1,6 +1,6 @@
 #pragma once
 
-// What differs between the CPU and a GPU, chosen by the device.
+// These functions hide what differs between the CPU and a GPU.
 
 #include "engine/messages/run_config.h"
 #include "kernels/optimizer.h"
@@ -10,24 +10,24 @@
 namespace shardscope::training {
 
 at::ScalarType scalarTypeOf(Precision precision);
-/// "cpu", "cuda:1 (NVIDIA H100)".
+/// Returns a text such as "cpu" or "cuda:1 (NVIDIA H100)".
 std::string describe(at::Device device);
 
-/// A contiguous floating-point tensor, from one of its elements on.
+/// Points into a contiguous floating-point tensor, from one of its elements on.
 kernels::Numbers numbersOf(const at::Tensor& tensor, Index from = 0);
 void runPass(at::Device device, const kernels::Pass& pass);
 
-/// A copy of a host tensor, for which the host does not wait on a GPU's earlier work.
+/// Copies a host tensor without making the host wait for a GPU's earlier work.
 at::Tensor copyTo(at::Device device, const at::Tensor& host);
 /// Has libtorch keep to GPU kernels that give the same bits every time, and refuse an operator that has none.
 void requireRepeatableKernels(at::Device device);
 
 /// Puts a counter into libtorch's CPU allocator, for takePeakBytes().
 void countHostTensors();
-/// The most tensor bytes that were live on the device since the last call.
+/// Returns the most tensor bytes that were live on the device since the last call.
 Index takePeakBytes(at::Device device);
 
-/// Of libtorch's default generator, which dropout draws from.
+/// Seeds libtorch's default generator, which dropout draws from.
 void seedRandom(at::Device device, std::uint64_t seed);
 at::Tensor randomState(at::Device device);
 void setRandomState(at::Device device, const at::Tensor& state);

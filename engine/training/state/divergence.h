@@ -12,7 +12,6 @@ public:
     explicit Divergence(const std::string& message) : Error(Kind::Finding, message) {}
 };
 
-/// Whether a 1-bit optimizer's variance is frozen at `step`.
 bool isFrozenAt(const RunConfig& config, Index step);
 /// Says that training diverged, what showed it at `step`, and what to change.
 std::string describeDivergence(const RunConfig& config, Index step, std::string_view symptom);

@@ -31,21 +31,21 @@ struct NamedTensor {
 };
 
 struct ModelParts {
-    /// In the model's order; a tied one appears under each of its names.
+    /// The parameters are in the model's order. A tied one appears under each of its names.
     std::vector<NamedTensor> parameters;
     std::vector<NamedTensor> buffers;
-    /// The outermost blocks: the prefix of their parameters' names, and their link.
+    /// Each outermost block has the prefix of its parameters' names, and its link.
     std::vector<std::pair<std::string, BlockLink*>> blocks;
 };
 
 ModelParts partsOf(torch::nn::Module& model);
 
-// What the engine needs of autograd.
+// The engine needs only these two things of autograd.
 
 /// Calls `take` with the parameter's gradient as soon as a backward pass has finished it, and frees it. An empty
 /// function ends that.
 void takeGradients(const at::Tensor& parameter, std::function<void(const at::Tensor&)> take);
-/// `forward(input)`, of which autograd records only that `backward` turns the result's gradient into the input's.
+/// Returns `forward(input)`. Autograd records only that `backward` turns the result's gradient into the input's.
 at::Tensor withGradient(const at::Tensor& input, const TensorFunction& forward, TensorFunction backward);
 
 } // namespace shardscope::training

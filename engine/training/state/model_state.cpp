@@ -11,7 +11,7 @@
 namespace shardscope::training {
 namespace {
 
-/// 0 for the parameters that no group of the config matches.
+/// Returns 0 for a parameter that no group of the config matches.
 std::size_t configuredGroupOf(const OptimizerConfig& optimizer, const Parameter& parameter) {
     for (std::size_t group = 0; group < optimizer.groups.size(); ++group)
         if (optimizer.groups[group].parameters.matches(parameter.name))
@@ -33,12 +33,12 @@ std::vector<Index> FlatGroup::countsIn(Range range) const {
     return counts;
 }
 
-void FlatGroup::gather(const at::Tensor& whole, Index bucketSize) const {
-    // In place, so a small bucket would save no memory and only add messages.
+void FlatGroup::gather(const at::Tensor& full, Index bucketSize) const {
+    // The gather works in place, so a small bucket would save no memory and only add messages.
     const Index step = std::clamp(bucketSize, Index{1} << 26, maxCollectiveElements);
-    for (Index begin = 0; begin < whole.numel(); begin += step) {
-        const Range range{begin, std::min(begin + step, whole.numel())};
-        replicas.run({Collective::Kind::AllGather, whole.narrow(0, begin, range.size()), countsIn(range)},
+    for (Index begin = 0; begin < full.numel(); begin += step) {
+        const Range range{begin, std::min(begin + step, full.numel())};
+        replicas.run({Collective::Kind::AllGather, full.narrow(0, begin, range.size()), countsIn(range)},
                      Purpose::Training);
     }
 }
@@ -142,11 +142,11 @@ void ModelState::allocate(FlatGroup& group) const {
     const auto zeros = [&](Index elements, Precision precision) {
         return at::zeros({elements}, at::TensorOptions(device).dtype(scalarTypeOf(precision)));
     };
-    const auto shardOf = [&](at::Tensor& whole, bool partitioned, Precision precision) {
+    const auto shardOf = [&](at::Tensor& full, bool partitioned, Precision precision) {
         if (partitioned)
             return zeros(group.shardSize, precision);
-        whole = zeros(group.shardSize * parts, precision);
-        return whole.narrow(0, shardBegin, group.shardSize);
+        full = zeros(group.shardSize * parts, precision);
+        return full.narrow(0, shardBegin, group.shardSize);
     };
     group.weightShard = shardOf(group.weights, stage >= 3, config.precision);
     group.gradientShard = shardOf(group.gradients, stage >= 2, config.gradientPrecision);
@@ -169,9 +169,9 @@ void ModelState::adopt(Parameter& parameter, const Initializer& initial) const {
     const at::Tensor owned = values.narrow(0, parameter.owned.begin, parameter.owned.size());
     parameter.in(group->master).copy_(owned);
     if (group->weights.defined())
-        return parameter.tensor.set_data(parameter.inWhole(group->weights).copy_(values).view(shape));
+        return parameter.tensor.set_data(parameter.inFull(group->weights).copy_(values).view(shape));
     parameter.in(group->weightShard).copy_(owned);
-    // Only the shape, until ParameterGatherer gives it a storage.
+    // The parameter has only its shape, until ParameterGatherer gives it a storage.
     parameter.tensor.set_data(group->weightShard.new_zeros({}).expand(shape));
 }
 

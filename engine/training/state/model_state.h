@@ -1,7 +1,7 @@
 #pragma once
 
-// A rank's weights, gradients and optimizer state, in flat buffers that are cut exactly as DeepSpeed cuts them, so that
-// each rank can write its own checkpoint files from its own memory.
+// A rank's weights, gradients and optimizer state lie in flat buffers that are cut exactly as DeepSpeed cuts them, so
+// that each rank can write its own checkpoint files from its own memory.
 
 #include "engine/shapes/region.h"
 #include "engine/training/state/cluster.h"
@@ -19,22 +19,22 @@ struct FlatGroup;
 struct Parameter {
     std::string name;
     std::vector<std::string> aliases;
-    /// The model's own.
+    /// This is the model's own tensor.
     at::Tensor tensor;
     Index size = 0;
-    /// Its place in ModelState::parameters.
+    /// This indexes ModelState::parameters.
     std::size_t index = 0;
     FlatGroup* group = nullptr;
-    /// Where it starts in the group. At stage 3, in each rank's shard.
+    /// The parameter starts here in the group or, at stage 3, in each rank's shard.
     Index offset = 0;
-    /// The elements whose optimizer state this rank keeps, and where those start in its shard.
+    /// This rank keeps the optimizer state of these elements, which start at `shardOffset` in its shard.
     Range owned;
     Index shardOffset = 0;
 
-    /// Its owned elements in one of the group's shards.
+    /// Returns the owned elements in one of the group's shards.
     at::Tensor in(const at::Tensor& shard) const { return shard.narrow(0, shardOffset, owned.size()); }
-    /// Before stage 3: its elements in one of the group's whole buffers.
-    at::Tensor inWhole(const at::Tensor& whole) const { return whole.narrow(0, offset, size); }
+    /// Returns all its elements in one of the group's full buffers, which exist only before stage 3.
+    at::Tensor inFull(const at::Tensor& full) const { return full.narrow(0, offset, size); }
 };
 
 struct GroupSettings {
@@ -44,35 +44,35 @@ struct GroupSettings {
 };
 
 struct FlatGroup {
-    /// The ranks that hold the same parameters.
+    /// These ranks hold the same parameters.
     Communicator replicas;
-    /// Index into ModelState::settings.
+    /// This indexes ModelState::settings.
     std::size_t source = 0;
     bool experts = false;
     std::vector<Parameter*> members;
-    /// Without padding.
+    /// The size excludes padding.
     Index size = 0;
-    /// At stage 0 the shard is the whole group.
+    /// At stage 0 the shard is the entire group.
     Index shardSize = 0;
-    /// The whole group with its padding; undefined at the stages that partition them.
+    /// These hold the entire group with its padding, and are undefined at the stages that partition them.
     at::Tensor weights;
     at::Tensor gradients;
-    /// Views of the above where those exist. In fp32 the master is the weight shard.
+    /// The shards are views of the above where those exist. In fp32 the master is the weight shard.
     at::Tensor weightShard;
     at::Tensor gradientShard;
     at::Tensor master;
     at::Tensor expAvg;
     at::Tensor expAvgSq;
 
-    /// From one element of the shard on.
+    /// Points into the shard, from one of its elements on.
     kernels::State stateAt(Index from) const;
-    /// Stages 1 and 2: how many elements of a range of the group each replica owns.
+    /// Counts the elements of a range of the group that each replica owns, at stages 1 and 2.
     std::vector<Index> countsIn(Range range) const;
-    /// Stages 1 and 2: fills a whole buffer from its shards' owners.
-    void gather(const at::Tensor& whole, Index bucketSize) const;
+    /// Fills a full buffer from its shards' owners, at stages 1 and 2.
+    void gather(const at::Tensor& full, Index bucketSize) const;
 };
 
-/// A parameter's first values, in its shape. An undefined tensor means zeros.
+/// Gives a parameter's first values, in its shape. An undefined tensor means zeros.
 using Initializer = std::function<at::Tensor(const std::string& name, at::IntArrayRef shape)>;
 
 struct ModelState {
@@ -84,21 +84,21 @@ struct ModelState {
 
     /// Rounds the masters into the weight shards, for code that changes masters without a kernel.
     void roundMasters() const;
-    /// Stages 1 and 2: gives every rank the others' new weights.
+    /// Gives every rank the others' new weights, at stages 1 and 2.
     void shareWeights() const;
-    /// The parameter's elements that one of its group's replicas owns.
+    /// Returns the parameter's elements that one of its group's replicas owns.
     Range ownedBy(const Parameter& parameter, int replica) const;
 
     const RunConfig config;
     const Communicator world;
     const at::Device device;
-    /// Of the config's groups that have members.
+    /// Only the config's groups that have members are listed.
     std::vector<GroupSettings> settings;
-    /// The trainable ones, in the model's order, and tied ones once.
+    /// These are the trainable parameters, in the model's order. A tied one appears once.
     std::deque<Parameter> parameters;
-    /// Dense groups, then expert groups.
+    /// Dense groups come before expert groups.
     std::deque<FlatGroup> groups;
-    /// Every rank holds these whole; they have no group.
+    /// Every rank holds these in full, and they have no group.
     std::deque<Parameter> frozen;
     std::vector<NamedTensor> buffers;
 

@@ -12,12 +12,12 @@ public:
     SavedState(const fs::path& checkpoint, const ModelState& state);
     ~SavedState();
 
-    /// Into the masters, the frozen parameters and the buffers.
+    /// Loads the masters, the frozen parameters and the buffers.
     void loadWeights() const;
     void loadMoments() const;
-    /// The elements of one of the parameter's roles that this rank owns.
+    /// Reads the elements of one of the parameter's roles that this rank owns.
     void readOwned(const Parameter& parameter, std::string_view role, const at::Tensor& into) const;
-    /// After all reading: throws if a checksum differs, or a file has changed.
+    /// Throws if a checksum differs, or a file has changed. Call it after all reading.
     void checkReads() const;
     std::optional<double> scalar(const Parameter& parameter, std::string_view key) const;
     Index optimizerStep() const;
@@ -25,15 +25,15 @@ public:
     void restoreTraffic() const;
     std::vector<std::string> notes() const;
 
-    /// Whether it has side files, written by the same optimizer. The rest is for those.
+    /// Tells whether the same optimizer wrote side files. The methods below need them.
     bool hasSideFiles() const;
     int ranks() const { return static_cast<int>(m_values["ranks"].integer()); }
     bool samePartition() const;
-    /// ExtraState::values of this rank, or else of rank 0.
+    /// Returns the ExtraState::values of this rank, or else of rank 0.
     const Json& values() const { return m_values["optimizer_state"]; }
     /// Each side file is in the share of one rank.
     const std::deque<SideFile>& share() const { return m_share; }
-    /// This rank's own tensor; from another number of ranks, the mean of theirs. Every rank makes the same calls.
+    /// Reads this rank's tensor or, from another number of ranks, the mean of theirs. Every rank makes the same calls.
     void readLocal(const std::string& name, const at::Tensor& into) const;
 
 private:

@@ -1,12 +1,12 @@
 #pragma once
 
-// The learning rate and the loss scale over time, by DeepSpeed's rules.
+// The learning rate and the loss scale change over time by DeepSpeed's rules.
 
 #include "engine/messages/run_config.h"
 
 namespace shardscope::training {
 
-/// For a group whose own rate is `base`. `iteration` is DeepSpeed's last_batch_iteration: -1 for the first update.
+/// `base` is the group's own rate. `iteration` is DeepSpeed's last_batch_iteration, which is -1 for the first update.
 double learningRateAt(const SchedulerConfig& scheduler, double base, Index iteration);
 
 struct LossScaler {
@@ -18,7 +18,7 @@ struct LossScaler {
     SHARDSCOPE_FIELDS(scale, iteration, lastOverflow, hysteresis, overflowsInARow)
 
     static LossScaler initial(const LossScaleConfig& config);
-    /// After every step that may be skipped. False if it overflowed and no scale is left to try.
+    /// Call this after every step that may be skipped. Returns false if it overflowed and no scale is left to try.
     [[nodiscard]] bool update(const LossScaleConfig& config, bool overflow);
 };
 

@@ -23,7 +23,7 @@ public:
 
     explicit SideFile(const fs::path& path);
     const Json& values() const { return m_values; }
-    /// An fp32 tensor, flattened; undefined if there is none. Refuses one whose checksum differs.
+    /// Returns a flattened fp32 tensor, which is undefined if there is none. Refuses one whose checksum differs.
     at::Tensor read(const std::string& name) const;
 
 private:

@@ -36,7 +36,7 @@ void classify(Reading& reading) {
     }
 }
 
-/// A model file of one step beside the shards of another: the counters hint at it, and the values prove it.
+/// Detects a model file of one step beside the shards of another: the counters hint at it, and the values prove it.
 void checkModelStep(Reading& reading, ModelRank& rank) {
     LayoutBuilder& builder = reading.builder;
     const std::optional<Index> step = builder.layout.state.step;
@@ -76,12 +76,12 @@ public:
             for (const Tensor& tensor : rank.table.all())
                 slices.push_back(&tensor);
         m_rules.emplace(client, m_builder.options.rules, slices);
-        if (m_builder.layout.whole()) // or else a rule may be for a lost tensor
+        if (m_builder.layout.whole()) // or else a rule may be for an unreadable tensor
             m_rules->checkUserRules();
     }
 
     void run() {
-        if (!m_rules && !m_reading.details->pipeline) // one rank holds the whole model
+        if (!m_rules && !m_reading.details->pipeline) // one rank holds the entire model
             return std::swap(m_builder.tensors, m_reading.ranks.front().table);
         std::vector<Tensor> tensors;
         for (int stage = 0; stage < m_reading.topology().pp; ++stage)
@@ -238,7 +238,7 @@ std::vector<NamedGroup> mergeGroups(const std::deque<ModelRank>& ranks) {
     return merged;
 }
 
-/// After the dense parameters, by layer and then by number, as a model that held all experts would list them.
+/// Puts experts after the dense parameters, by layer and then by number, as a model that held them all would.
 void orderExperts(NamedGroup& group) {
     if (std::ranges::none_of(group.members, [](const std::string& name) { return expertNameOf(name).has_value(); }))
         return;

@@ -20,7 +20,7 @@ bool isWithin(std::string_view name, std::string_view module) {
     return name.size() > module.size() && name.starts_with(module) && name[module.size()] == '.';
 }
 
-/// Whether the path is what people call a module that has no parameters, or often has none.
+/// Tells whether people give this name to a module that has no parameters, or often has none.
 bool isUsuallyEmpty(std::string_view path) {
     static const RE2 anywhere("(?i)drop|loss|criteri|metric|lora_embedding|lora_magnitude|deepspeed_moe");
     static const RE2 last(
@@ -56,7 +56,7 @@ std::vector<std::string> modulesWithoutParameters(const ModelRank& rank, const p
     return found == filled.size() ? empty : std::vector<std::string>();
 }
 
-/// The weights of modules that have nothing left but a bias.
+/// Names the weights of modules that have nothing left but a bias.
 std::vector<std::string> weightsOfLoneBiases(ModelRank& rank) {
     std::vector<std::string> names;
     for (std::size_t index = 0; index < rank.module.size(); ++index) {
@@ -73,7 +73,7 @@ std::vector<std::string> weightsOfLoneBiases(ModelRank& rank) {
     return names;
 }
 
-/// What the gaps in a rank's state dict show to be missing.
+/// Names the parameters that the gaps in a rank's state dict show to be missing.
 std::vector<std::string> gapsIn(const Reading& reading, ModelRank& rank) {
     // Of a tied parameter, DeepSpeed removes only the first name.
     std::vector<std::string> names;

@@ -1,4 +1,4 @@
-// The weights in training precision: the model file's `module`, ZeRO-3's frozen fragments, and expert files.
+// This reads the weights in training precision: the model file's `module`, ZeRO-3's frozen fragments, and experts.
 
 #include "engine/containers/safetensors_file.h"
 #include "engine/formats/deepspeed/reader/reading.h"
@@ -18,7 +18,7 @@ NamedShapes shapesIn(const py::Value& dict) {
 
 using Names = std::unordered_set<std::string>;
 
-/// Alias to stored name. Only global rank 0 records them, and names are the same on the other tensor ranks.
+/// Maps aliases to stored names. Only global rank 0 records them, and names are the same on the other tensor ranks.
 std::unordered_map<std::string, std::string> recordedTies(const Reading& reading,
                                                           const std::unordered_map<std::string, Shape>& parameters) {
     std::unordered_map<std::string, std::string> ties;
@@ -35,7 +35,7 @@ std::unordered_map<std::string, std::string> recordedTies(const Reading& reading
     return ties;
 }
 
-/// The entry of each rank's dict that has this name. The ranks list their entries in the same order.
+/// Returns the entry of this name in each rank's dict. The ranks list their entries in the same order.
 std::vector<const py::Value*> entriesOfAllRanks(const Reading& reading, const ModelRank& rank, std::string_view dict,
                                                 std::size_t position, const std::string& name) {
     std::vector<const py::Value*> entries(rank.files.size());

@@ -13,12 +13,12 @@ constexpr Index unbounded = std::numeric_limits<Index>::max();
 
 /// A group as the optimizer has it: a ZeRO-3 sub-group, a dense group, or a capped piece of the experts.
 struct FlatGroup {
-    /// In flat order, with local expert numbers.
+    /// The members are in flat order, with local expert numbers.
     NamedShapes members;
-    /// Index into `param_groups`.
+    /// This indexes `param_groups`.
     std::size_t saved = 0;
     py::Value hyperparameters = py::makeDict();
-    /// 0 for a dense group.
+    /// The expert degree is 0 for a dense group.
     int ep = 0;
 };
 
@@ -162,7 +162,7 @@ private:
         refuse("the optimizer holds {}, which is not in the model", name);
     }
 
-    /// For each share of the experts, or once for a dense group: the files that partition it, in order.
+    /// Lists the files that partition each share of the experts, or a dense group, in order.
     std::vector<std::pair<int, Owners>> ownersOf(const FlatGroup& group) const {
         const int across = group.ep > 0 && m_details.expertsSpanTensorRanks ? m_topology.tp : 1;
         Topology topology = m_topology;
@@ -214,7 +214,7 @@ private:
         return found == vectors.end() ? nullptr : &*found;
     }
 
-    bool holdsWholeMatrices(std::size_t index, const FlatVector& like, const Owners& owners, Index size) const {
+    bool holdsFullMatrices(std::size_t index, const FlatVector& like, const Owners& owners, Index size) const {
         return !m_reading.stage3 && isMuonMomentum(m_groups[index].hyperparameters, like.role) &&
                std::ranges::any_of(owners, [&](const Shard* owner) {
                    const FlatVector* vector = vectorOf(*owner, index, like.role);
@@ -223,15 +223,15 @@ private:
     }
 
     /// Each element is read from the rank that updates it: some releases reduce the gradient only there.
-    std::shared_ptr<Shards> shardsOfWholeMatrices(std::size_t index, const FlatVector& like, const Owners& owners,
-                                                  Index size) {
+    std::shared_ptr<Shards> shardsOfFullMatrices(std::size_t index, const FlatVector& like, const Owners& owners,
+                                                 Index size) {
         std::vector<Index> starts{0};
         for (const auto& [name, shape] : m_groups[index].members)
             starts.push_back(starts.back() + elementsOf(shape));
         auto shards = std::make_shared<Shards>();
         for (const Shard* owner : owners) {
             const Index begin = std::ssize(*shards) * size;
-            const Range held = wholeMatricesIn(starts, {begin, begin + size});
+            const Range held = fullMatricesIn(starts, {begin, begin + size});
             const FlatVector* vector = vectorOf(*owner, index, like.role);
             shards->push_back({owner->file});
             if (!m_builder.isIntact(owner->file) || held.empty())
@@ -256,8 +256,8 @@ private:
 
     std::shared_ptr<Shards> shardsOf(std::size_t index, const FlatVector& like, const Owners& owners, Index size,
                                      Index total) {
-        if (holdsWholeMatrices(index, like, owners, size))
-            return shardsOfWholeMatrices(index, like, owners, size);
+        if (holdsFullMatrices(index, like, owners, size))
+            return shardsOfFullMatrices(index, like, owners, size);
         auto shards = std::make_shared<Shards>();
         for (const Shard* owner : owners) {
             const Index needed =
@@ -288,9 +288,8 @@ private:
             m_reference ? m_reference->partitions[index] : Partition{{{std::string(role::master)}}};
         // Block-wise 8-bit state has vectors of other lengths, and none of it means anything when cut anew.
         const bool isElementwise = std::ranges::all_of(reference.vectors, [&](const FlatVector& vector) {
-            return isFloating(vector.dtype) &&
-                   (vector.count == reference.vectors.front().count || vector.count == size ||
-                    holdsWholeMatrices(index, vector, owners, size));
+            return isFloating(vector.dtype) && (vector.count == reference.vectors.front().count ||
+                                                vector.count == size || holdsFullMatrices(index, vector, owners, size));
         });
         for (const FlatVector& vector : reference.vectors) {
             if (!isElementwise && vector.role != role::master) {
@@ -342,7 +341,7 @@ private:
                 group.members = unshuffled(group);
     }
 
-    /// Whether the group is the next piece of the same group of the user's. Notes the size limits that follow.
+    /// Tells whether the group is the next piece of the same group of the user's. Records the size limits that follow.
     bool continues(std::size_t index) {
         const FlatGroup& group = m_groups[index];
         const FlatGroup* before = index > 0 ? &m_groups[index - 1] : nullptr;

@@ -7,7 +7,7 @@ namespace {
 
 struct LayerFile {
     FileId file = 0;
-    /// A sibling's, if the file cannot be read.
+    /// If the file cannot be read, these are a sibling's entries.
     NamedValues entries;
 };
 
@@ -49,7 +49,7 @@ public:
         for (auto& [tie, tied] : m_details.tiedLayers) {
             if (!m_hasFiles || !tied.files.empty())
                 continue;
-            // Its file is lost. It was one that is damaged, or else stood before the first layer.
+            // The tie's file is unreadable. It is a damaged one, or else stood before the first layer.
             const auto damaged =
                 std::ranges::find_if(m_unreadable, [&](int layer) { return !m_named.contains(layer); });
             int layer = damaged == m_unreadable.end() ? 0 : *damaged;
@@ -129,11 +129,11 @@ private:
             m_reading.blaming(file, [&] { addWeights(m_builder, rank.table, file, entries); }, true);
             rank.module.insert(rank.module.end(), entries.begin(), entries.end());
             if (m_unreadable.contains(layer))
-                nameLost(rank, file, prefix);
+                nameUnreadable(rank, file, prefix);
         }
     }
 
-    void nameLost(const ModelRank& rank, FileId file, const std::string& prefix) {
+    void nameUnreadable(const ModelRank& rank, FileId file, const std::string& prefix) {
         const auto finding =
             std::ranges::find(m_builder.layout.findings, m_builder.layout.files[file].name, &Finding::file);
         finding->tensors.clear();
@@ -156,8 +156,8 @@ private:
         return ties;
     }
 
-    /// How many of the file's parameters are the stage's; empty if there is no master to compare with. One is enough
-    /// to prove the tie, as only the tied weight is kept equal. The others tell the stages apart.
+    /// Counts the file's parameters that are the stage's, if there is a master to compare with. One is enough to prove
+    /// the tie, as only the tied weight is kept equal. The others tell the stages apart.
     std::optional<int> valuesInCommon(const std::string& tie, int stage, const LayerFile& layer) const {
         std::optional<int> matches;
         for (const auto& [key, value] : layer.entries) {
@@ -198,7 +198,7 @@ private:
     LayoutBuilder& m_builder;
     Details& m_details;
     bool m_hasFiles = false;
-    /// The layers that the model files mention.
+    /// The model files mention these layers.
     std::set<int> m_named;
     std::set<int> m_unreadable;
     std::map<std::string, std::map<std::string, Shape>> m_tiedShapes;

@@ -5,7 +5,7 @@
 namespace shardscope::deepspeed {
 namespace {
 
-/// The keys of a model file that describe the layout, rather than the user's run.
+/// These keys of a model file describe the layout, rather than the user's run.
 const std::vector<std::string_view> layoutKeys{"module",
                                                "buffer_names",
                                                "optimizer",
@@ -36,7 +36,7 @@ int highest(const Inventory::Numbers& numbers, std::size_t position) {
     return count;
 }
 
-/// For the ZeRO-3 or the other kind of model file. An old save of the other kind may lie in the same folder.
+/// Tells whether the model files are ZeRO-3's. An old save of the other kind may lie in the same folder.
 bool hasRankModels(const Reading& reading) {
     const Inventory& inventory = reading.inventory;
     if (inventory.models.empty() || inventory.rankModels.empty() || reading.universal)
@@ -64,7 +64,7 @@ EarlyFile firstReadable(const Listing& listing, const std::vector<std::string>& 
     return {};
 }
 
-/// The first model file, and the first optimizer file without and with the prefix `bf16_`.
+/// Reads the first model file, and the first optimizer file without and with the prefix `bf16_`.
 std::array<EarlyFile, 3> readEarlyFiles(const Reading& reading) {
     const Inventory& inventory = reading.inventory;
     std::array<std::vector<std::string>, 3> names;
@@ -187,7 +187,7 @@ void rejectModelFilesOfOtherSaves(Reading& reading) {
     }
 }
 
-/// A rank without a readable model file borrows a neighbour's, so that its lost tensors can be named.
+/// A rank without a readable model file borrows a neighbour's, so that its unreadable tensors can be named.
 void chooseRoots(Reading& reading) {
     for (ModelRank& rank : reading.ranks) {
         const auto intact =
@@ -209,7 +209,7 @@ bool usesBf16(const Reading& reading) {
            reading.head["ds_config"]["bfloat16"]["enabled"].truth();
 }
 
-/// DeepSpeed writes the model file first, so a job that dies then leaves one that looks complete.
+/// DeepSpeed writes the model file first, so a run that dies then leaves one that looks complete.
 void reportAbsentShards(Reading& reading) {
     const std::string first = shardFileName(usesBf16(reading), 0, 0);
     reading.builder.report(
@@ -228,12 +228,12 @@ void readWrappedOptimizer(Reading& reading, ModelRank& rank) {
     const Wrapper wrapper = saved.find("fp32_groups_flat") ? Wrapper::Fused
                             : saved.find("fp32_groups")    ? Wrapper::Unfused
                                                            : Wrapper::None;
-    WholeOptimizer optimizer{.file = rank.file,
-                             .stateDict = wrapper == Wrapper::None ? saved : saved["optimizer_state_dict"],
-                             .masters = saved[wrapper == Wrapper::Fused ? "fp32_groups_flat" : "fp32_groups"],
-                             .module = reading.topology().pp == 1 ? rank.module : NamedValues(),
-                             .label =
-                                 reading.ranks.size() > 1 ? fmt::format("rank.{}.", reading.globalRank(rank)) : ""};
+    UnshardedOptimizer optimizer{.file = rank.file,
+                                 .stateDict = wrapper == Wrapper::None ? saved : saved["optimizer_state_dict"],
+                                 .masters = saved[wrapper == Wrapper::Fused ? "fp32_groups_flat" : "fp32_groups"],
+                                 .module = reading.topology().pp == 1 ? rank.module : NamedValues(),
+                                 .label =
+                                     reading.ranks.size() > 1 ? fmt::format("rank.{}.", reading.globalRank(rank)) : ""};
     if (!isOptimizerStateDict(optimizer.stateDict))
         return reading.builder.report({.severity = Severity::Warning,
                                        .code = std::string(finding::unreadState),
@@ -378,8 +378,8 @@ bool EarlyFile::becomes(File& file) const {
     return true;
 }
 
-void Reading::blaming(FileId file, const std::function<void()>& step, bool evenIfLost) const try {
-    if (evenIfLost || builder.isIntact(file))
+void Reading::blaming(FileId file, const std::function<void()>& step, bool evenIfDamaged) const try {
+    if (evenIfDamaged || builder.isIntact(file))
         step();
 } catch (const Error& error) {
     if (error.kind() != Error::Kind::Input)

@@ -1,6 +1,6 @@
 #pragma once
 
-// The steps of reading a DeepSpeed checkpoint. Each model-parallel rank is read as a model of its own, and
+// These are the steps of reading a DeepSpeed checkpoint. Each model-parallel rank is read as a model of its own, and
 // assemble() joins them.
 
 #include "engine/formats/common/state_dict.h"
@@ -21,10 +21,10 @@ struct FlatVector {
 
 /// One rank's partition of a group or ZeRO-3 sub-group.
 struct Partition {
-    /// The master first.
+    /// The master comes first.
     std::vector<FlatVector> vectors;
     py::Value scalars = py::makeDict();
-    /// From `param_slice_mappings`, if the model file has no `param_shapes`.
+    /// These names come from `param_slice_mappings`, if the model file has no `param_shapes`.
     std::vector<std::string> mapped;
 };
 
@@ -34,7 +34,7 @@ struct Shard {
     std::vector<Index> partitionCounts;
     std::optional<Index> step;
     bool isStage3 = false;
-    /// Under ZeRO-3: the learning rates, weight decays and loss scale, which all ranks of a run share.
+    /// All ZeRO-3 ranks of a run share these learning rates, weight decays and the loss scale.
     std::vector<double> settings;
 };
 
@@ -44,37 +44,37 @@ struct EarlyFile {
     FileStamp stamp;
     TorchFile content;
 
-    /// Makes it that file of the layout, if the names agree.
+    /// Fills in that file of the layout, if the names agree.
     bool becomes(File& file) const;
 };
 
 struct ModelRank {
     int pp = 0;
     int tp = 0;
-    /// One, or under ZeRO-3 one for each data-parallel rank, with their roots.
+    /// A rank has one model file, or under ZeRO-3 one for each data-parallel rank.
     std::vector<FileId> files;
     std::vector<py::Value> roots;
-    /// The first readable root, or else that of another tensor-parallel rank.
+    /// This is the first readable root, or else that of another tensor-parallel rank.
     py::Value root;
     FileId file = 0;
-    /// By data-parallel rank.
+    /// The shards are indexed by data-parallel rank.
     std::vector<Shard> shards;
-    /// The root of the first readable optimizer file.
+    /// This is the root of the first readable optimizer file.
     py::Value optimizer;
     NamedValues module;
     TensorTable table;
     std::vector<NamedGroup> groups;
-    /// Kept by parameterShapesOf().
+    /// parameterShapesOf() caches its result here.
     mutable std::optional<std::vector<NamedShapes>> parameterShapes;
 };
 
 struct Reading {
     LayoutBuilder& builder;
     const Inventory inventory;
-    /// The root of optimizer_state.pt, in a universal checkpoint.
+    /// Only a universal checkpoint has this root of optimizer_state.pt.
     std::optional<py::Value> universal;
     std::shared_ptr<Details> details = std::make_shared<Details>();
-    /// The first readable model file.
+    /// This is the root of the first readable model file.
     py::Value head;
     /// Parameters are partitioned, and the model files hold placeholders.
     bool stage3 = false;
@@ -84,13 +84,13 @@ struct Reading {
     Topology& topology() const { return builder.layout.topology; }
     const py::Value& zeroConfig() const { return head["ds_config"]["zero_optimization"]; }
     int globalRank(const ModelRank& rank, int dp = 0) const { return topology().rankOf({dp, rank.tp, rank.pp}); }
-    /// An Error from `step` marks the file as damaged. It runs for an intact file only, unless `evenIfLost`.
-    void blaming(FileId file, const std::function<void()>& step, bool evenIfLost = false) const;
+    /// Runs `step`, whose Error marks the file as damaged. It skips a file that is not intact, unless told otherwise.
+    void blaming(FileId file, const std::function<void()>& step, bool evenIfDamaged = false) const;
 };
 
-/// Whether the release is known, and earlier than the given one.
+/// Returns false if the version is not known.
 bool isOlder(const py::Value& version, const std::vector<int>& release);
-/// A list with an entry for each group or sub-group, or one entry for releases that list all together.
+/// Returns an entry for each group or sub-group, or one entry for releases that list all together.
 const std::vector<NamedShapes>& parameterShapesOf(const ModelRank& rank);
 
 // model_reader.cpp
@@ -105,7 +105,7 @@ std::function<void()> readLayers(Reading& reading);
 // shard_reader.cpp
 /// Reads the optimizer files, and rejects those of another save.
 void loadShards(Reading& reading, bool bf16, const EarlyFile& first);
-/// The dict that holds the scaler, and the optimizer's `param_groups`.
+/// Returns the dict that holds the scaler, and the optimizer's `param_groups`.
 const py::Value& wrapperStateOf(const Reading& reading, const ModelRank& rank);
 py::List parameterGroupsOf(const py::Value& wrapperState);
 
@@ -117,9 +117,9 @@ void readPartitions(Reading& reading, ModelRank& rank);
 std::vector<Tensor> joinTiedLayers(Reading& reading, std::vector<Tensor> copies);
 
 // excluded_parameters.cpp
-/// Whether the model file says that it was saved without its frozen parameters.
+/// Tells whether the model file says that it was saved without its frozen parameters.
 bool recordsExclusion(const Reading& reading);
-/// Needs the kinds of the ranks' tensors.
+/// The kinds of the ranks' tensors must be known.
 void reportExcludedParameters(Reading& reading);
 
 // assembly.cpp

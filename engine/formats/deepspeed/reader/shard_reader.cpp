@@ -1,4 +1,4 @@
-// The optimizer files of ZeRO and BF16_Optimizer, reduced to where their flat vectors lie.
+// This reduces the optimizer files of ZeRO and BF16_Optimizer to where their flat vectors lie.
 
 #include "engine/formats/deepspeed/reader/reading.h"
 #include "engine/support/text.h"
@@ -154,7 +154,7 @@ void loadShards(Reading& reading, bool bf16, const EarlyFile& first) {
     rejectOtherSaves(reading);
     for (const ModelRank& rank : reading.ranks)
         rejectOtherSettings(reading, rank);
-    // Not a root from above: that may be another rank's twin, whose masks lie in another file.
+    // A root from above may be another rank's twin, whose masks lie in another file, so it is not reused.
     for (ModelRank& rank : reading.ranks)
         for (auto shard = rank.shards.begin(); shard != rank.shards.end() && rank.optimizer.isNone(); ++shard)
             rank.optimizer = builder.isIntact(shard->file) && builder.layout.files[shard->file].name == first.name

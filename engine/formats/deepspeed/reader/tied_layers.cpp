@@ -10,7 +10,7 @@
 namespace shardscope::deepspeed {
 namespace {
 
-/// Spread over the tensor; empty if it cannot be read.
+/// Returns values from all over the tensor, or none if it cannot be read.
 std::vector<float> sampleOf(TensorReader& reader, const Tensor& tensor, const Content& content) try {
     constexpr Index windows = 16;
     constexpr Index windowValues = 1024;
@@ -26,7 +26,7 @@ std::vector<float> sampleOf(TensorReader& reader, const Tensor& tensor, const Co
     return {};
 }
 
-/// Every tensor-parallel rank has all of it, so that its replicas are taken.
+/// Every tensor-parallel rank has all of such a tensor, so its replicas already stand for those ranks.
 bool isCopiedByTensorRanks(const Tensor& tensor) {
     return tensor.split && tensor.split->kind != SplitKind::Axis && tensor.split->kind != SplitKind::Unknown;
 }

@@ -9,7 +9,7 @@ namespace {
 struct Vector {
     std::string role;
     DType dtype;
-    bool hasWholeMatrices = false;
+    bool hasFullMatrices = false;
 };
 
 DType masterTypeOf(const Tensor& tensor) {
@@ -17,7 +17,7 @@ DType masterTypeOf(const Tensor& tensor) {
     return master ? master->dtype : tensor.weightType() == DType::F64 ? DType::F64 : DType::F32;
 }
 
-/// The master, and then every moment that a member has, in the widest type that one has it in.
+/// Lists the master, and then every moment that a member has, in the widest type that one has it in.
 std::vector<Vector> vectorsOf(const std::vector<std::vector<Local>>& shares) {
     std::vector<Vector> vectors;
     const auto add = [&](std::string_view role, DType dtype) {
@@ -57,7 +57,7 @@ public:
             group.size =
                 run.isStage3() ? group.starts.back() : roundUp(group.starts.back(), 2 * partitions) / partitions;
             for (Vector& vector : group.vectors)
-                vector.hasWholeMatrices =
+                vector.hasFullMatrices =
                     !run.isStage3() && isMuonMomentum(groups.hyperparameters[flat.saved], vector.role);
             group.addresses.assign(flat.shares.size(), std::vector(group.vectors.size(), Shards(partitions)));
         }
@@ -89,13 +89,13 @@ private:
     struct Group {
         const std::vector<std::vector<Local>>& shares;
         std::vector<Vector> vectors;
-        /// With this group's expert degree.
+        /// The topology has this group's expert degree.
         Topology topology;
         py::Value scalars;
-        /// Of each member and of the end: in the whole flat group, or under ZeRO-3 in one partition.
+        /// These are each member's start and the end, in the entire flat group or, under ZeRO-3, in one partition.
         std::vector<Index> starts{0};
         Index size = 0;
-        /// By share and vector.
+        /// The addresses are indexed by share and by vector.
         std::vector<std::vector<Shards>> addresses;
     };
 
@@ -113,9 +113,9 @@ private:
         return py::makeOrderedDict(std::move(fragments));
     }
 
-    void addWholeMatrices(FileId file, int dp, const Group& group, const Vector& vector, Range partition,
-                          py::Items& state) const {
-        const Range held = wholeMatricesIn(group.starts, partition);
+    void addFullMatrices(FileId file, int dp, const Group& group, const Vector& vector, Range partition,
+                         py::Items& state) const {
+        const Range held = fullMatricesIn(group.starts, partition);
         if (held.empty())
             return;
         const TargetBuilder::Slot slot = m_builder.addSlot(file, vector.dtype, held.size(), Record::Slack::Padding);
@@ -144,8 +144,8 @@ private:
                 m_run.isStage3() ? 0 : std::clamp<Index>(partition.end - group.starts.back(), 0, group.size);
             py::Items state = group.scalars.items();
             for (std::size_t index = 0; index < group.vectors.size(); ++index) {
-                if (group.vectors[index].hasWholeMatrices) {
-                    addWholeMatrices(file, dp, group, group.vectors[index], partition, state);
+                if (group.vectors[index].hasFullMatrices) {
+                    addFullMatrices(file, dp, group, group.vectors[index], partition, state);
                     continue;
                 }
                 const TargetBuilder::Slot slot =
@@ -184,7 +184,7 @@ private:
     void placeMembers(Group& group) const {
         for (std::size_t share = 0; share < group.shares.size(); ++share) {
             for (std::size_t index = 0; index < group.vectors.size(); ++index) {
-                if (group.vectors[index].hasWholeMatrices)
+                if (group.vectors[index].hasFullMatrices)
                     continue;
                 const auto shards = std::make_shared<const Shards>(std::move(group.addresses[share][index]));
                 for (std::size_t position = 0; position < group.shares[share].size(); ++position) {
@@ -205,9 +205,9 @@ private:
     std::vector<Group> m_flat;
 };
 
-/// One entry of `state` for the members, which lie end to end in it. Returns the master.
-py::Value addWholeState(const TargetRun& run, FileId file, const std::vector<Local>& members, const Shape& shape,
-                        py::Items& states, Index key) {
+/// Adds one entry of `state` for the members, which lie end to end in it. Returns the master.
+py::Value addUnshardedState(const TargetRun& run, FileId file, const std::vector<Local>& members, const Shape& shape,
+                            py::Items& states, Index key) {
     py::Value master;
     py::Items state = scalarStateOf(run, members).items();
     for (const Vector& vector : vectorsOf({members})) {
@@ -279,11 +279,11 @@ py::Value wrappedOptimizer(const TargetRun& run, FileId file, const RankGroups& 
             total += member.count();
             if (run.wrapper != Wrapper::Fused)
                 own.push_back(
-                    addWholeState(run, file, {member}, member.shape, states, keys.emplace_back(next++).integer()));
+                    addUnshardedState(run, file, {member}, member.shape, states, keys.emplace_back(next++).integer()));
         }
-        masters.push_back(run.wrapper == Wrapper::Fused
-                              ? addWholeState(run, file, members, {total}, states, keys.emplace_back(next++).integer())
-                              : py::makeList(std::move(own)));
+        masters.push_back(run.wrapper == Wrapper::Fused ? addUnshardedState(run, file, members, {total}, states,
+                                                                            keys.emplace_back(next++).integer())
+                                                        : py::makeList(std::move(own)));
         saved.push_back(groups.hyperparameters[flat.saved].with("params", py::makeList(std::move(keys))));
     }
     py::Value base = stateDict(std::move(states), py::makeList(std::move(saved)));

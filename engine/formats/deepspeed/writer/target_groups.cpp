@@ -1,4 +1,4 @@
-// From the user's parameter groups to the optimizer's: expert groups, round robin and ZeRO-3's sub-groups.
+// This turns the user's parameter groups into the optimizer's: expert groups, round robin and ZeRO-3's sub-groups.
 
 #include "engine/formats/common/state_dict.h"
 #include "engine/formats/deepspeed/writer/target_run.h"
@@ -30,12 +30,12 @@ std::vector<std::size_t> expertPieceEnds(const std::vector<Local>& members, Inde
 /// A sub-group ends after the parameter that brings one rank's share up to the limit.
 std::vector<std::size_t> subGroupEnds(const std::vector<Local>& members, Index limit, int ranks) {
     const auto addShare = [&](Index sum, const Local& member) { return sum + ceilDiv(member.count(), ranks); };
-    const bool staysWhole = std::accumulate(members.begin(), members.end(), Index{0}, addShare) <= limit;
+    const bool staysUncut = std::accumulate(members.begin(), members.end(), Index{0}, addShare) <= limit;
     std::vector<std::size_t> ends;
     Index size = 0;
     for (std::size_t i = 0; i < members.size(); ++i) {
         size = addShare(size, members[i]);
-        if ((size >= limit && !staysWhole) || i + 1 == members.size()) {
+        if ((size >= limit && !staysUncut) || i + 1 == members.size()) {
             ends.push_back(i + 1);
             size = 0;
         }
@@ -138,7 +138,7 @@ void TargetRun::chooseGroupLimits() {
         stepOf(source.state.other["ds_config"]["zero_optimization"]["sub_group_size"]);
     m_subGroupSize = builder.reshape.subGroupSize.value_or(configured.value_or(defaultSubGroupSize));
     if (isStage3() && !builder.reshape.subGroupSize && !configured && !holds(saved.subGroupSizes, m_subGroupSize))
-        refuse("the source has sub-groups and does not record their size; give the loading job's --sub-group-size");
+        refuse("the source has sub-groups and does not record their size; give the loading run's --sub-group-size");
 
     m_maxGroupSize = builder.reshape.maxGroupSize.value_or(defaultMaxGroupSize);
     if (builder.reshape.maxGroupSize || holds(saved.maxGroupSizes, m_maxGroupSize))
@@ -151,7 +151,7 @@ void TargetRun::chooseGroupLimits() {
             const std::vector<Local> members = ep > 0 ? membersOf(group, ep, {0, 0, pp}).front() : std::vector<Local>();
             if (bounds.empty() || expertPieceEnds(members, bounds.begin) != expertPieceEnds(members, bounds.end - 1))
                 refuse("the source's expert groups were cut at a size that it does not record, at least {}; give the "
-                       "loading job's --max-group-size",
+                       "loading run's --max-group-size",
                        bounds.begin);
         }
     }

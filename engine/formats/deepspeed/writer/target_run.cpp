@@ -71,9 +71,9 @@ void TargetRun::chooseGroups() {
         source.state.groups, [&](const ParameterGroup& group) { return std::ranges::all_of(group.members, isNamed); });
     const bool isFp32 = std::ranges::none_of(
         source.tensors, [](const Tensor& t) { return t.weightType() == DType::F16 || t.weightType() == DType::BF16; });
-    const bool staysWhole = topology.zeroStage == 0 && !universal && topology.tp * topology.pp == 1 &&
+    const bool staysUncut = topology.zeroStage == 0 && !universal && topology.tp * topology.pp == 1 &&
                             source.topology.tp * source.topology.pp == 1;
-    isNameless = !hasNames && staysWhole && expertLayers.empty() && (saved.wrapper || isFp32);
+    isNameless = !hasNames && staysUncut && expertLayers.empty() && (saved.wrapper || isFp32);
     if (hasNames || isNameless)
         groups = source.state.groups;
     const bool hasGroups = !groups.empty();
@@ -153,7 +153,7 @@ void TargetRun::chooseOptimizerForm() {
                                                                                                     : Wrapper::Unfused);
     if (topology.zeroStage > 0 && !universal && (type.starts_with("onebit") || type == "zerooneadam"))
         builder.warn(
-            "DeepSpeed's 1-bit optimizers do not run with ZeRO, so a DeepSpeed job must resume with plain Adam");
+            "DeepSpeed's 1-bit optimizers do not run with ZeRO, so a DeepSpeed run must resume with plain Adam");
 
     if (!source.state.lossScaler.isNone())
         lossScale = lossScaleOf(source.state.lossScaler);
@@ -310,7 +310,7 @@ py::Value TargetRun::clientStateOf(Coordinates at) const {
                 changed, {{"tensor_parallel", updated(config["tensor_parallel"], {{"autotp_size", topology.tp}})}});
         state = state.with("ds_config", changed);
     }
-    // The model file's order of parameters would pass for the job's.
+    // The model file's order of parameters would pass for the run's.
     if (source.state.groupEvidence != GroupEvidence::Order && universal)
         state = state.with(ownMetadataKey, toText(toJson(OwnMetadata{.groupEvidence = source.state.groupEvidence})));
     if (!source.rules.empty())

@@ -1,7 +1,7 @@
 #pragma once
 
-// The DeepSpeed job that is to load the output. Its loader checks almost nothing, so every choice here repeats what
-// that job will compute for itself.
+// A target run is the DeepSpeed run that is to load the output. Its loader checks almost nothing, so every choice here
+// repeats what that run will compute for itself.
 
 #include "engine/formats/common/target_builder.h"
 #include "engine/formats/deepspeed/deepspeed.h"
@@ -13,13 +13,13 @@ namespace shardscope::deepspeed {
 /// A tensor as one model-parallel rank holds it.
 struct Local {
     const Tensor* tensor = nullptr;
-    /// With a local expert number, in a flat group.
+    /// In a flat group, the name has a local expert number.
     std::string name;
     const Split* split = nullptr;
     SlicePtr slice;
     Shape shape;
     int tp = 0;
-    /// Which of the target's replicas this is part of.
+    /// The tensor is part of this replica of the target.
     std::size_t replica = 0;
     int pp = 0;
     Index count() const { return elementsOf(shape); }
@@ -27,9 +27,9 @@ struct Local {
 
 /// One entry of the optimizer's `state`: a dense group, a capped piece of the experts, or a ZeRO-3 sub-group.
 struct FlatGroup {
-    /// Index into the optimizer's `param_groups`.
+    /// This indexes the optimizer's `param_groups`.
     std::size_t saved = 0;
-    /// The members in flat order, for each share of the experts among the data-parallel ranks.
+    /// Each share of the experts among the data-parallel ranks lists its members in flat order.
     std::vector<std::vector<Local>> shares;
 };
 
@@ -50,7 +50,7 @@ public:
 
     TargetBuilder& builder;
     const Layout& source;
-    /// The source's, or defaults.
+    /// These are the source's details, or defaults if it has none.
     const Details& saved;
     const bool universal;
     Topology topology;
@@ -61,7 +61,7 @@ public:
     bool bf16Optimizer = false;
     Wrapper wrapper = Wrapper::None;
     LossScale lossScale;
-    /// With complete hyperparameters.
+    /// The groups' hyperparameters are complete.
     std::vector<ParameterGroup> groups;
     bool isNameless = false;
 
@@ -73,22 +73,22 @@ public:
 
     bool isStage3() const { return topology.zeroStage == 3 && !universal; }
     int modelRank(Coordinates at) const { return at.pp * topology.tp + at.tp; }
-    /// Trainable if it is in a group. Otherwise as in the source, where unknown means a buffer.
+    /// A tensor in a group is trainable. Any other keeps the source's kind, where unknown means a buffer.
     TensorKind kindOf(const Tensor& tensor) const { return m_kinds[indexOf(tensor)]; }
-    /// Null for a tensor that is whole on its rank.
+    /// Returns null if its rank holds the full tensor.
     const Split* splitOf(const Tensor& tensor) const { return m_splits[indexOf(tensor)].get(); }
-    /// The model's tensors on this rank, in order, with all the experts that it shares with its data-parallel peers.
+    /// Lists the tensors on this rank in order, with all the experts that it shares with its data-parallel peers.
     std::vector<Local> localsOf(Coordinates at) const;
     RankGroups groupsOf(Coordinates at) const;
     py::Value clientStateOf(Coordinates at) const;
-    /// A model file: the items, the counters and sizes that every loader reads, and the user's keys.
+    /// Makes a model file's root from the items, the counters and sizes that every loader reads, and the user's keys.
     py::Value modelRoot(Coordinates at, py::Items items) const;
-    /// The scaler, stage and clipping, as an optimizer wrapper saves them.
+    /// Returns the scaler, stage and clipping, as an optimizer wrapper saves them.
     py::Items wrapperItems() const;
     /// Fills the placement with the local tensor's values in that role. Moments that it lacks stay zero.
     void place(const Local& local, std::string_view role, DType dtype, Placement placement, std::size_t copy = 0,
                std::size_t copies = 1) const;
-    /// The same in a storage of its own.
+    /// Does what place() does, in a storage of its own.
     py::Value addTensor(FileId file, const Local& local, std::string_view role, DType dtype, std::size_t copy = 0,
                         std::size_t copies = 1) const;
     FileId addFile(const std::string& name, Coordinates at) const {
@@ -101,18 +101,18 @@ private:
 
     py::Value lossScaler() const;
 
-    // run.cpp
+    // target_run.cpp
     void chooseTopology();
     void chooseGroups();
     void chooseOptimizerForm();
     void stateRequirements() const;
-    // job_slices.cpp
+    // target_slices.cpp
     void cutTensors();
-    /// The replica that this stage had of a tied layer's untied parameter, if the stages still correspond.
+    /// Returns this stage's replica of a tied layer's untied parameter, if the stages still correspond.
     std::optional<std::size_t> stageCopyOf(const Local& local, const Content& values) const;
-    // job_stages.cpp
+    // target_stages.cpp
     void chooseStages();
-    // job_groups.cpp
+    // target_groups.cpp
     void findExperts();
     void chooseGroupLimits();
     std::vector<std::vector<Local>> membersOf(std::size_t group, int ep, Coordinates at) const;
@@ -121,7 +121,7 @@ private:
     std::vector<TensorKind> m_kinds;
     std::vector<std::shared_ptr<const Split>> m_splits;
     std::optional<Index> m_paddedVocabulary;
-    /// AutoTP's `sub_param_shard_widths` at the new degree.
+    /// This is AutoTP's `sub_param_shard_widths` at the new degree.
     py::Items m_partWidths;
     bool m_roundRobin = false;
     Index m_subGroupSize = 0;
@@ -134,11 +134,11 @@ void writeModel(const TargetRun& run, Coordinates at, const RankGroups& groups);
 
 // optimizer_writer.cpp
 void writeShards(const TargetRun& run, Coordinates at, const RankGroups& groups);
-/// The model file's `optimizer`, without ZeRO.
+/// Makes the model file's `optimizer` for a run without ZeRO.
 py::Value wrappedOptimizer(const TargetRun& run, FileId file, const RankGroups& groups);
-/// `param_groups`, for an optimizer with one parameter for each flat group.
+/// Makes `param_groups` for an optimizer with one parameter for each flat group.
 py::Value flatParameterGroups(const RankGroups& groups);
-/// The state of these members that is no vector, such as `step`.
+/// Returns the state of these members that is no vector, such as `step`.
 py::Value scalarStateOf(const TargetRun& run, const std::vector<Local>& members);
 
 } // namespace shardscope::deepspeed

@@ -1,4 +1,4 @@
-// Which part and which copy of a tensor each model-parallel rank gets.
+// This decides which part and which copy of a tensor each model-parallel rank gets.
 
 #include "engine/formats/deepspeed/autotp.h"
 #include "engine/formats/deepspeed/writer/target_run.h"

@@ -1,4 +1,4 @@
-// Which layers each pipeline stage gets. DeepSpeed stores no boundaries: they follow from the job's partition_method.
+// This deals the layers out to the stages. DeepSpeed stores no boundaries: they follow from the run's partition_method.
 
 #include "engine/formats/deepspeed/writer/target_run.h"
 #include "engine/support/text.h"
@@ -21,8 +21,7 @@ Boundaries uniformBoundaries(int layers, int stages) {
     return boundaries;
 }
 
-/// As DeepSpeed's partition_balanced chooses: each prefix keeps the cut with the least spread, and the latest of
-/// equals.
+/// Follows DeepSpeed's partition_balanced: each prefix keeps the cut with the least spread, and the latest of equals.
 Boundaries balancedBoundaries(const std::vector<Index>& weights, int stages) {
     const auto layers = static_cast<int>(weights.size());
     if (layers <= stages)
@@ -85,7 +84,7 @@ struct LayerList {
     std::map<std::string, std::set<int>> uses;
     int count = 0;
 
-    /// 1 for each transformer block: a layer with attention, or failing that, one of the commonest kind.
+    /// Gives 1 for each transformer block: a layer with attention, or failing that, one of the commonest kind.
     std::vector<Index> blocks() const {
         const auto hasAttention = [](const std::set<std::string>& names) {
             return std::ranges::any_of(names, [](const std::string& name) {
