@@ -13,7 +13,7 @@ namespace {
 
 using Rows = std::vector<std::vector<std::string>>;
 
-/// What a table shows unless --all is given.
+/// A table shows this many rows unless --all is given.
 constexpr std::size_t mostRows = 20;
 
 template <class Request>
@@ -64,7 +64,7 @@ void print(const VerifyReply& reply) {
     if (!reply.resume)
         return;
     const Resumption verdict = reply.resume->verdict;
-    printLine(fmt::format("That job {}: {}.",
+    printLine(fmt::format("That run {}: {}.",
                           verdict == Resumption::AsIs           ? "resumes as is"
                           : verdict == Resumption::AfterReshape ? "resumes after a reshape"
                                                                 : "cannot resume",
@@ -212,7 +212,7 @@ Command verifyCommand() {
     const auto given = std::make_shared<VerifyArguments>();
     VerifyRequest& request = given->request;
     return {
-        "verify", "Check that a checkpoint is whole, and whether a job would resume from it",
+        "verify", "Check that a checkpoint is whole, and whether a run would resume from it",
         withOpenOptions(withDegrees({{"PATH", &given->paths, "The checkpoint; several folders are opened as one"},
                                      {"--deep", &request.deep,
                                       "Also read every byte: check CRCs, compare replicas, find NaN and Inf"},

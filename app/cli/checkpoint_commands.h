@@ -7,7 +7,7 @@ namespace shardscope::cli {
 Command inspectCommand();
 Command mergeCommand();
 Command reshapeCommand();
-/// Hidden: one rank of a `merge` or `reshape`.
+/// This hidden command runs one rank of a `merge` or `reshape`.
 Command writeRankCommand();
 
 } // namespace shardscope::cli

@@ -1,6 +1,6 @@
 #pragma once
 
-// Commands as data. Only command_line.cpp includes CLI11, which is slow to compile.
+// Commands are described as data, so that only command_line.cpp includes CLI11, which is slow to compile.
 
 #include "engine/support/arithmetic.h"
 
@@ -17,14 +17,14 @@ struct Attachment;
 namespace shardscope::cli {
 
 struct Option {
-    /// "--dp", or an upper-case name for a positional argument. Brackets, as in "[PATH]", make one optional.
+    /// A name is a flag such as "--dp", or upper case for a positional argument, which "[PATH]" makes optional.
     std::string name;
     /// A bool is a flag. A vector repeats. `std::optional<std::string>` is an option whose value may be left out.
     std::variant<bool*, std::string*, std::optional<std::string>*, std::vector<std::string>*, std::optional<int>*,
                  std::optional<Index>*, std::optional<double>*, Attachment*>
         value;
     std::string help;
-    /// How the help text calls the value. Words joined by `|` are its choices, which the shells complete.
+    /// The help text shows this for the value. Words joined by `|` are choices, which the shells complete.
     std::string placeholder = {};
 
     bool isPositional() const { return !name.starts_with('-'); }
@@ -35,11 +35,10 @@ struct Option {
 
 struct Command {
     std::string name;
-    /// Empty for a command that only the program itself starts.
+    /// A command without a summary is hidden: only the program itself starts it.
     std::string summary;
     /// These point into state that `run` owns.
     std::vector<Option> options;
-    /// Returns the exit status.
     std::function<int()> run;
 };
 

@@ -29,7 +29,7 @@ struct OptionBinder {
         return app.add_option_function<std::string>(
             name, [attachment](const std::string& given) { *attachment = given; }, help);
     }
-    // Through the JSON parser, so that 1e9 is a whole number here as it is in a config, and 010 is not octal.
+    // The JSON parser reads it, so that 1e9 is an integer here as it is in a config, and 010 is not octal.
     template <class Number>
     CLI::Option* operator()(std::optional<Number>* number) const {
         const auto assign = [number, name = name](const std::string& given) {
@@ -37,7 +37,7 @@ struct OptionBinder {
                 const std::optional<Index> digits = parseIndex(given);
                 *number = fromJson<Number>(digits ? Json(*digits) : parseJson(given, name));
             } catch (const Error&) {
-                refuse("{} takes a {}number, not '{}'", name, std::is_integral_v<Number> ? "whole " : "", given);
+                refuse("{} takes {}, not '{}'", name, std::is_integral_v<Number> ? "an integer" : "a number", given);
             }
         };
         return app.add_option_function<std::string>(name, assign, help)->type_name("N");

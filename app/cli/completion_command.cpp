@@ -10,7 +10,7 @@ namespace {
 
 using Commands = std::vector<Command>;
 
-/// Separated by spaces; empty if the option takes any value.
+/// Returns the choices separated by spaces, or nothing if the option takes any value.
 std::string choicesOf(const Option& option) {
     return option.placeholder.find('|') == std::string::npos ? "" : join(split(option.placeholder, '|'), " ");
 }

@@ -27,8 +27,8 @@ void printDryRun(const ConversionReply& reply, bool allowLoss) {
     printLine(fmt::format("\nNeeds {} of disk, and {} of memory for buffers{}", formatBytes(reply.diskBytes),
                           formatBytes(reply.memoryBytes),
                           reply.ranks > 1 ? " on each of " + counted(reply.ranks, "rank") : ""));
-    printList("The loading job must use", reply.settings);
-    printList(allowLoss ? "Would lose" : "Would lose, which needs --allow-loss", reply.losses);
+    printList("The loading run must use", reply.settings);
+    printList(allowLoss ? "Would drop" : "Would drop, which needs --allow-loss", reply.losses);
     printList("Warnings", reply.warnings);
     if (!reply.obstacles.empty())
         printLine("\nWould stop the real run");
@@ -40,10 +40,10 @@ void printResult(const ConversionReply& reply) {
     printLine(fmt::format("Wrote {} ({}, {}) in {:.2f} s{}", printable(reply.destination),
                           counted(std::ssize(reply.files), "file"), formatBytes(reply.diskBytes), reply.seconds,
                           reply.ranks > 1 ? " on " + counted(reply.ranks, "rank") : ""));
-    printList("The loading job must use", reply.settings);
+    printList("The loading run must use", reply.settings);
 }
 
-/// The options and the reporting that both commands share.
+/// The options and the reporting that `merge` and `reshape` share.
 template <class Request>
 struct ConversionArguments {
     Request request;
@@ -59,7 +59,7 @@ struct ConversionArguments {
         WriteOptions& write = request.write;
         options.insert(
             options.end(),
-            {{"--dry-run", &write.dryRun, "Print the files, the needs and the losses, and write nothing"},
+            {{"--dry-run", &write.dryRun, "Print the files, the needs and what is dropped, and write nothing"},
              {"--force", &write.force, "Replace the checkpoint in the destination, once the new one is whole"},
              {"--allow-loss", &write.allowLoss, "Write even if weights or optimizer state are dropped"},
              {"--replicas", &replicas, "When copies that should be equal differ", "stop|first|mean"},
@@ -69,7 +69,7 @@ struct ConversionArguments {
              {"--ranks", &write.ranks, "Processes that share the writing; by default one for each host"},
              {"--hostfile", &write.hostfile, "Hosts that mpirun starts them on; all see the same paths", "FILE"},
              {"--slurm", &useSlurm, "Start them with srun, in this Slurm job or else in a new one"},
-             {"--nodes", &nodes, "Slurm nodes; by default this job's, or one"},
+             {"--nodes", &nodes, "Slurm nodes; by default this Slurm job's, or one"},
              {"--slurm-partition", &slurm.partition, "Slurm partition", "NAME"},
              {"--time", &slurm.time, "Slurm time limit", "LIMIT"},
              {"--account", &slurm.account, "Slurm account", "NAME"}});
@@ -87,8 +87,8 @@ struct ConversionArguments {
         else if (nodes || !(slurm.partition + slurm.time + slurm.account).empty())
             refuse("--nodes, --slurm-partition, --time and --account need --slurm");
         const ConversionReply reply = perform(request);
-        for (const std::string& loss : reply.written ? reply.losses : std::vector<std::string>())
-            printNotice("lost: " + loss);
+        for (const std::string& dropped : reply.written ? reply.losses : std::vector<std::string>())
+            printNotice("dropped: " + dropped);
         for (const std::string& warning : reply.written ? reply.warnings : std::vector<std::string>())
             printNotice("warning: " + warning);
         json            ? printJson(toJson(reply))
@@ -104,7 +104,7 @@ Command mergeCommand() {
     const auto state = std::make_shared<ConversionArguments<MergeRequest>>();
     const auto shardSize = std::make_shared<std::string>();
     MergeRequest& request = state->request;
-    return {"merge", "Join the shards into whole tensors",
+    return {"merge", "Join the shards into full tensors",
             state->with(
                 {{"SRC", &request.source.path, "The checkpoint"},
                  {"OUT", &request.destination, "x.safetensors, x.pt, or a folder for Hugging Face shards"},
@@ -132,15 +132,15 @@ Command reshapeCommand() {
                  {"DST", &request.destination, "The folder to create"},
                  {"--zero-stage", &request.zeroStage, "ZeRO stage", "0|1|2|3"},
                  {"--format", &request.format, "The format to write", join(formats, "|")},
-                 {"--sub-group-size", &request.subGroupSize, "The loading job's ZeRO-3 sub_group_size", "N"},
-                 {"--max-group-size", &request.maxGroupSize, "The loading job's max_group_size for experts", "N"},
+                 {"--sub-group-size", &request.subGroupSize, "The loading run's ZeRO-3 sub_group_size", "N"},
+                 {"--max-group-size", &request.maxGroupSize, "The loading run's max_group_size for experts", "N"},
                  {"--partition", &request.partition,
                   "Pipeline stages: uniform, parameters, or first layers such as 0,3,7", "HOW"},
                  {"--set", &request.set,
                   "A hyperparameter that the source does not record, such as lr=1e-5; may be repeated", "KEY=VALUE"}},
                 request, "the output")),
             [state] {
-                // To `train`, --partition is Slurm's.
+                // `train` uses --partition for Slurm's partition, so users may confuse the two.
                 const std::string how = lowerCase(state->request.partition);
                 if (state->useSlurm && !how.empty() && how != "uniform" && how != "parameters" &&
                     how.find(',') == how.npos)

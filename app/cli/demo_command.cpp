@@ -21,7 +21,7 @@ struct DemoArguments {
     std::optional<Index> steps;
 };
 
-/// All that the demo makes. Only these are replaced when it runs again, and only if its mark is there.
+/// A second run of the demo replaces only these entries, and only if its mark is in the folder.
 constexpr std::array products{"examples", "zero2", "onebit-adam", "reshaped", "merged.safetensors", "pictures"};
 constexpr auto markName = ".shardscope-demo";
 
@@ -58,7 +58,6 @@ private:
         std::fflush(stdout);
     }
 
-    /// Relative if it is below the working folder.
     static std::string shown(const fs::path& path) {
         const std::string relative = fs::proximate(path).string();
         return relative.starts_with("..") || relative.starts_with('-') ? path.string() : relative;
@@ -115,7 +114,7 @@ private:
         if (!diff.identical)
             fail("the reshaped checkpoint differs from its source");
         printLine(fmt::format("All {} are identical", counted(diff.elementsCompared, "element")));
-        heading("Merge it into whole tensors");
+        heading("Merge it into full tensors");
         echo({"merge", reshaped, merged});
         summarize(perform(MergeRequest{.source = {reshaped}, .destination = merged}));
     }

@@ -18,8 +18,8 @@ void printOrigin(const Reply& reply) {
     printFindings(reply.findings);
 }
 
-void addRow(Rows& rows, const std::string& tensor, const std::string& signal, const Summary& summary) {
-    std::vector<std::string>& row = rows.emplace_back(std::vector{tensor, signal, formatCount(summary.count)});
+void addRow(Rows& rows, const std::string& tensor, const std::string& quantity, const Summary& summary) {
+    std::vector<std::string>& row = rows.emplace_back(std::vector{tensor, quantity, formatCount(summary.count)});
     const bool anyFinite = summary.count > summary.nans + summary.infinities;
     for (const double value : {summary.min, summary.max, summary.mean, summary.rms, summary.norm})
         row.push_back(anyFinite ? fmt::format("{:.4g}", value) : "-");
@@ -58,7 +58,7 @@ void printStatistics(const StatisticsReply& reply, bool ofChosenTensors) {
             if (figures.error.empty())
                 addRow(rows, name, figures.signal, figures.summary);
             else
-                rows.push_back({name, figures.signal, "lost"});
+                rows.push_back({name, figures.signal, "unreadable"});
             for (const RankSummary& rank : figures.ranks)
                 addRow(rows, fmt::format("  rank {}", rank.rank), "", rank.summary);
         }
@@ -73,7 +73,7 @@ std::string textOf(const Json& value, bool isDouble) {
         return value.string();
     if (value.isInteger())
         return std::to_string(value.integer());
-    // The fewest digits that give the same number again.
+    // The fmt library prints the fewest digits that read back as the same number.
     return isDouble ? fmt::format("{}", value.number()) : fmt::format("{}", static_cast<float>(value.number()));
 }
 
@@ -127,14 +127,14 @@ bool ValueOptions::given() const {
 int ValueOptions::print(const CheckpointRef& checkpoint, bool json) const {
     if (statistics || perRank || histogram || bins) {
         if (!slice.empty() || replica)
-            refuse("statistics are of whole tensors, so they take neither --slice nor --replica");
+            refuse("statistics are of full tensors, so they take neither --slice nor --replica");
         const StatisticsReply reply =
             perform(StatisticsRequest{checkpoint, tensors, roles, bins.value_or(histogram ? defaultBins : 0), perRank});
         json ? printJson(toJson(reply)) : printStatistics(reply, !tensors.empty());
-        const auto lost =
+        const auto unreadable =
             std::ranges::find_if(reply.totals, [](const QuantityStatistics& total) { return !total.error.empty(); });
-        if (lost != reply.totals.end())
-            fail("{}; `shardscope verify` lists the damage", lost->error);
+        if (unreadable != reply.totals.end())
+            fail("{}; `shardscope verify` lists the damage", unreadable->error);
         return 0;
     }
     if (tensors.size() != 1 || roles.size() > 1)

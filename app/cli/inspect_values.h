@@ -1,7 +1,5 @@
 #pragma once
 
-// The options of `inspect` that read tensors' values.
-
 #include "app/cli/command.h"
 #include "engine/messages/checkpoint.h"
 
@@ -17,7 +15,7 @@ struct ValueOptions {
     std::string slice;
     std::optional<Index> replica;
 
-    /// `options`, followed by those that point into this object.
+    /// Returns `options`, followed by those that point into this object.
     std::vector<Option> after(std::vector<Option> options);
     bool given() const;
     /// Prints statistics, or a slice of one tensor, and returns the exit status.

@@ -4,11 +4,11 @@
 
 namespace shardscope::cli {
 
-// The first two read `commands` when they run, so they describe themselves too.
+// `completion` and `manual` read `commands` when they run, so they describe themselves too.
 Command completionCommand(const std::vector<Command>& commands);
-/// Hidden: the build makes the man page with it.
+/// The build makes the man page with this hidden command.
 Command manualCommand(const std::vector<Command>& commands);
-/// Hidden: makes the portable archive's content, and what the window copies to a host.
+/// This hidden command makes the portable archive's content, which the window also copies to a host.
 Command portableCopyCommand();
 
 } // namespace shardscope::cli

@@ -1,7 +1,5 @@
 #pragma once
 
-// What the commands that run one service request share.
-
 #include "app/cli/command.h"
 #include "app/cli/terminal.h"
 #include "engine/messages/checkpoint.h"
@@ -32,7 +30,7 @@ std::vector<Option> withDegrees(std::vector<Option> options, Request& request, s
     return options;
 }
 
-/// `options`, followed by those that say how to open a checkpoint.
+/// Appends the options that say how to open a checkpoint.
 inline std::vector<Option> withOpenOptions(std::vector<Option> options, CheckpointRef& checkpoint) {
     options.push_back(
         {"--with", &checkpoint.otherFolders, "Another folder of the same checkpoint; may be repeated", "DIR"});

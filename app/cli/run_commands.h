@@ -9,7 +9,7 @@ Command trainCommand();
 Command statusCommand();
 Command saveCommand();
 Command stopCommand();
-/// Hidden: the process that stays with a detached run.
+/// This hidden command is the process that stays with a detached run.
 Command superviseCommand();
 Command demoCommand();
 

@@ -8,10 +8,10 @@
 
 namespace shardscope::cli {
 
-/// One line to standard output. Line breaks at its start are blank lines before it.
+/// Writes to standard output. Line breaks at the start of the text become blank lines.
 void printLine(std::string_view text = {});
 void printJson(const Json& json);
-/// To standard error, after the program's name.
+/// Writes to standard error, after the program's name.
 void printNotice(std::string_view text);
 void printError(const std::exception& error);
 /// Columns are padded to the widest cell. `alignment` has 'l' or 'r' for each.

@@ -26,21 +26,21 @@ struct TrainArguments {
     std::optional<int> gpus;
 
     RunSpec completeSpec() const {
-        RunSpec whole = spec;
+        RunSpec complete = spec;
         try {
-            whole.device = enumFromName<DeviceChoice>(device);
+            complete.device = enumFromName<DeviceChoice>(device);
         } catch (const Error& error) {
             refuse("--device: {}", error.what());
         }
         if (useSlurm)
-            whole.slurm = {slurm.partition, nodes.value_or(1), gpus.value_or(0), slurm.time, slurm.account};
+            complete.slurm = {slurm.partition, nodes.value_or(1), gpus.value_or(0), slurm.time, slurm.account};
         else if (nodes || gpus || !(slurm.partition + slurm.time + slurm.account).empty())
             refuse("--partition, --nodes, --gpus, --time and --account need --slurm");
-        return whole;
+        return complete;
     }
 };
 
-/// Prints rank 0's news, a line at a time.
+/// Prints rank 0's events, a line at a time.
 class ProgressPrinter {
 public:
     ProgressPrinter(const RunFolder& run, const Attempt& attempt)
@@ -88,7 +88,7 @@ private:
     double m_steps = 0;
 };
 
-/// Through the queue and every requeue. Ctrl-C leaves the job alone.
+/// Follows the run through the queue and every requeue. Ctrl-C leaves the Slurm job running.
 void followSlurmJob(const RunFolder& run, bool quiet) {
     std::optional<ProgressPrinter> printer;
     RunStatus last;

@@ -6,10 +6,9 @@ namespace shardscope::cli {
 
 Command guiCommand();
 Command serveCommand();
-/// Hidden: `serve` starts it, to run one merge or reshape.
+/// `serve` starts this hidden command to run one merge or reshape.
 Command jobCommand();
 
-/// Whether a window could open.
 bool hasDisplay();
 
 } // namespace shardscope::cli

@@ -1,4 +1,4 @@
-# A library, so that tests drive the real window.
+# The window is a library, so that tests can drive it.
 shardscope_widgets(shardscope_window FOLDERS window HEADERS_OF shardscope_views PUBLIC shardscope_views)
 set(icon ${PROJECT_SOURCE_DIR}/resources/icon)
 qt_add_resources(shardscope_window icon PREFIX /icon BASE ${icon} FILES ${icon}/shardscope.png)

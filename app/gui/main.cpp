@@ -52,7 +52,7 @@ bool wantsDarkTheme(const QString& asked) {
 int main(int argc, char** argv) {
     if (std::any_of(argv, argv + argc, [](std::string_view word) { return word.starts_with("--screenshot"); })) {
         qputenv("QT_QPA_PLATFORM", "offscreen");
-        // Qt has remarks about the missing desktop, which a picture does not need.
+        // Qt warns about the missing desktop, which a screenshot does not need.
         qInstallMessageHandler([](QtMsgType type, const QMessageLogContext&, const QString& text) {
             if (type == QtCriticalMsg || type == QtFatalMsg)
                 complain(text);

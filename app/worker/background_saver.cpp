@@ -80,7 +80,7 @@ void BackgroundSaver::setAside() {
 void BackgroundSaver::await() {
     if (!m_work.valid())
         return;
-    // A slow disk is no stall, for as long as it takes bytes.
+    // A slow disk does not count as a stall while it still takes bytes.
     while (m_work.wait_for(200ms) != std::future_status::ready)
         if (m_progressed.exchange(false))
             m_reporter.enter("save", m_engine.counters().steps);

@@ -12,21 +12,21 @@ namespace shardscope::training {
 /// and displaces older ones, only if all its values are finite and it has been approved.
 class BackgroundSaver {
 public:
-    /// One that is never approved goes into `aside`.
+    /// A checkpoint that is never approved goes into `aside`.
     BackgroundSaver(const Engine& engine, fs::path folder, fs::path aside, RankReporter& reporter);
 
-    /// Finishes the last one first. The state is copied during the next forward and backward passes, which only read
+    /// Finishes the last save first. The state is copied during the next forward and backward passes, which only read
     /// it.
     void start();
-    /// Before anything changes the state.
+    /// Call this before anything changes the state.
     void awaitCopy();
-    /// Whether this rank still writes. Throws if it has failed to.
+    /// Tells whether this rank is still writing. Throws if its write has failed.
     bool writing();
-    /// A forward pass since start() has given a finite loss.
+    /// Call this once a forward pass since start() has given a finite loss.
     void approve() { m_approved = true; }
-    /// Once no rank writes: rank 0 names an approved checkpoint and removes old ones.
+    /// Rank 0 names an approved checkpoint and removes old ones. No rank may still be writing.
     void publish();
-    /// Publishes the last one, or sets it aside.
+    /// Publishes the last checkpoint, or sets it aside.
     void finish();
 
 private:
@@ -37,7 +37,7 @@ private:
     const fs::path m_folder;
     const fs::path m_aside;
     RankReporter& m_reporter;
-    /// Of the checkpoint that is not yet published; empty if there is none.
+    /// The tag is empty unless a checkpoint waits to be published.
     std::string m_tag;
     Index m_step = 0;
     bool m_approved = false;

@@ -5,20 +5,19 @@
 
 namespace shardscope {
 
-/// What the worker was built against.
 struct WorkerBuild {
     std::string_view libtorch;
-    /// The CUDA version of that libtorch. Empty in a build for CPUs, which takes any.
+    /// This CUDA version is empty in a build for CPUs, which accepts any.
     std::string_view libtorchCuda;
     std::string_view mpi;
-    /// The versions of nvcc and NCCL, or why there are none.
+    /// These give the versions of nvcc and NCCL, or the reason why there are none.
     std::string_view cuda;
 };
 
-/// The build writes its definition.
+/// CMake generates the definition.
 extern const WorkerBuild workerBuild;
 
-/// What `shardscope-worker --version` prints. `libtorchPlace` says where libtorch is, or that it is missing.
+/// Returns the text of `shardscope-worker --version`. `libtorchPlace` says where libtorch is, or that it is missing.
 std::string describeWorker(std::string_view libtorchPlace);
 
 inline constexpr std::string_view workerUsage =

@@ -26,7 +26,7 @@ std::string wanted() {
         workerBuild.libtorchCuda.empty() ? "" : fmt::format(" for CUDA {}", majorOf(workerBuild.libtorchCuda)));
 }
 
-/// The one that `./dev` makes.
+/// Returns the Python environment that `./dev` makes.
 fs::path cachedEnvironment() {
     if (const std::string own = variable("SHARDSCOPE_CACHE"); !own.empty())
         return fs::path(own) / "venv";

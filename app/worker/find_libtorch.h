@@ -6,11 +6,11 @@
 
 namespace shardscope {
 
-/// The `torch` folder of a PyTorch on this machine that the worker can use. Refuses with what it saw, and how to get
-/// one.
+/// Returns the `torch` folder of a usable PyTorch on this machine. Otherwise it refuses, and says what it found and how
+/// to get one.
 fs::path findLibTorch();
 
-/// Where the worker's libraries are: that PyTorch's own, and the CUDA runtime and NCCL that it loads.
+/// Lists the folders of that PyTorch's libraries, and of the CUDA runtime and NCCL that it loads.
 std::vector<std::string> libraryFoldersOf(const fs::path& torch);
 
 } // namespace shardscope

@@ -1,4 +1,4 @@
-// One training rank: `mpirun shardscope-worker RUN_FOLDER`.
+// This program is one training rank: `mpirun shardscope-worker RUN_FOLDER`.
 
 #include "app/worker/build_facts.h"
 #include "app/worker/out_of_memory.h"
@@ -18,13 +18,12 @@ namespace {
 
 volatile std::sig_atomic_t stopSignal = 0;
 
-/// Without libtorch's C++ backtrace.
+/// Leaves out libtorch's C++ backtrace.
 std::string messageOf(const std::exception& error) {
     const auto* torchError = dynamic_cast<const c10::Error*>(&error);
     return torchError != nullptr ? torchError->what_without_backtrace() : printable(error.what());
 }
 
-/// The `torch` folder that this process has its libtorch from.
 fs::path loadedLibTorch() {
     link_map* library = nullptr;
     ::dlinfo(::dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD), RTLD_DI_LINKMAP, static_cast<void*>(&library));
@@ -43,7 +42,7 @@ void runRank(const RunFolder& folder) {
     world.traffic().observer = [&](std::string_view name) {
         name.empty() ? reporter.endCollective() : reporter.beginCollective(name);
     };
-    // Outside the try block, because unwinding it would wait for ranks and disks that may never answer.
+    // The run lives outside the try block, because unwinding it would wait for ranks and disks that may never answer.
     std::optional<TrainingRun> run;
     try {
         run.emplace(folder, attempt, config, cluster, reporter);

@@ -4,7 +4,7 @@
 
 namespace shardscope::training {
 
-/// An error's message as it is, unless it says that memory ran out: then where that was, and what would help.
+/// If the message says that memory ran out, adds where that was and what would help. Other messages pass unchanged.
 std::string explainOutOfMemory(const std::string& message, const RunConfig& config, std::string_view phase, Index step);
 
 } // namespace shardscope::training

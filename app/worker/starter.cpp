@@ -1,5 +1,5 @@
-// What is installed as `shardscope-worker`. It finds this machine's libtorch, and becomes the worker proper, which
-// holds no path of the machine that built it.
+// This program is installed as `shardscope-worker`. It finds this machine's libtorch and then executes the real worker,
+// which holds no path of the machine that built it.
 
 #include "app/worker/build_facts.h"
 #include "app/worker/find_libtorch.h"

@@ -9,7 +9,7 @@
 namespace shardscope::training {
 namespace {
 
-/// The place of `index` in a shuffle of `count` that needs no table: a Feistel network, repeated until it lands inside.
+/// Shuffles without a table: a Feistel network is applied to `index` until the result is below `count`.
 Index shuffled(Index index, Index count, std::uint64_t key) {
     const int half = (static_cast<int>(std::bit_width(static_cast<std::uint64_t>(count))) + 1) / 2;
     const Index low = (Index{1} << half) - 1;
@@ -35,7 +35,7 @@ TokenFile::TokenFile(const fs::path& path, int binTokenBytes, Index vocabulary)
     if (extension == ".bin") {
         m_width = binTokenBytes;
     } else {
-        // The text is trained on as bytes, and a byte-order mark is none of them.
+        // A text is trained on as bytes, without its byte-order mark.
         m_offset = bytes >= 3 && m_file->readAt(0, 3) == "\xEF\xBB\xBF" ? 3 : 0;
     }
     m_size = (bytes - m_offset) / m_width;

@@ -6,7 +6,7 @@
 
 namespace shardscope::training {
 
-/// A run of token ids in a file: the bytes of a text, or the ids of a `.bin` or `.npy` file. It is read on demand.
+/// The token ids in a file: the bytes of a text, or the ids of a `.bin` or `.npy` file. They are read on demand.
 class TokenFile {
 public:
     TokenFile(const fs::path& path, int binTokenBytes, Index vocabulary);
@@ -28,15 +28,15 @@ private:
     bool m_signed = false;
 };
 
-/// Which tokens each step sees. It depends on the seed and the position alone, so not on the number of ranks.
+/// Chooses each step's tokens from the seed and the position alone, so the number of ranks does not matter.
 class Batches {
 public:
     explicit Batches(const RunConfig& config);
 
-    /// `count` windows of length + 1 tokens, from the `first` of the whole run on. Each epoch visits every window of
-    /// the training data once, in its own order.
+    /// Returns `count` windows of length + 1 tokens, from the run's window number `first` on. Each epoch visits every
+    /// window of the training data once, in its own order.
     std::vector<Index> training(Index first, Index count) const;
-    /// They are spread evenly over the validation data.
+    /// The windows are spread evenly over the validation data.
     Index validationWindows() const { return m_validationWindows; }
     std::vector<Index> validation(Index first, Index count) const;
 

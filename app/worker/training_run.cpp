@@ -179,7 +179,7 @@ void TrainingRun::reportMemory() {
     m_reporter.record(memory);
 }
 
-TrainingRun::Orders TrainingRun::agree(bool signalled) {
+TrainingRun::AgreedRequests TrainingRun::agree(bool signalled) {
     const auto requested = [&](RunRequest request) {
         return m_world.rank() == 0 && m_folder.takeRequest(m_attempt.number, request) ? 1.0 : 0.0;
     };
@@ -208,15 +208,15 @@ EndEvent TrainingRun::trainToTheEnd(const volatile std::sig_atomic_t& stopSignal
     while (stepsDone() < m_config.steps && stopReason.empty()) {
         train();
         const Index step = stepsDone();
-        const Orders orders = agree(stopSignal != 0);
-        stopReason = step == m_attempt.until ? fmt::format("reached step {}, as asked", step) : orders.stopReason;
+        const AgreedRequests agreed = agree(stopSignal != 0);
+        stopReason = step == m_attempt.until ? fmt::format("reached step {}, as asked", step) : agreed.stopReason;
         const bool last = step == m_config.steps || !stopReason.empty();
-        if (last || orders.save || isMultiple(step, m_config.saveInterval)) {
+        if (last || agreed.save || isMultiple(step, m_config.saveInterval)) {
             enter("save", step);
             m_saver.start();
         }
         // After a signal, time may be short, so one window has to do as the proof of the last checkpoint.
-        if (!orders.stopReason.empty()) {
+        if (!agreed.stopReason.empty()) {
             validationLoss(1);
             finishSaving();
         }

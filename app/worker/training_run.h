@@ -14,27 +14,27 @@ public:
     TrainingRun(const RunFolder& folder, const Attempt& attempt, const RunConfig& config, const Cluster& cluster,
                 RankReporter& reporter);
 
-    /// Until the last step, a request, or `stopSignal` being set on any rank. The last step done is saved,
-    /// unless training has diverged.
+    /// Trains until the last step, a stop request, or `stopSignal` on any rank. The last step done is saved, unless
+    /// training has diverged.
     EndEvent run(const volatile std::sig_atomic_t& stopSignal);
     Index stepsDone() const { return m_engine.counters().steps; }
-    /// The phase that it entered last, and the step of that.
+    /// Returns the phase that this rank entered last, and its step.
     std::pair<std::string, Index> position() const { return {m_phase, m_phaseStep}; }
 
 private:
-    struct Orders {
+    struct AgreedRequests {
         bool save = false;
         std::string stopReason;
     };
 
     void load();
     void train();
-    /// The mean over the first `total` validation windows. Throws unless it is finite.
+    /// Returns the mean over the first `total` validation windows. Throws unless it is finite.
     double validationLoss(Index total);
     void validate();
     void finishSaving();
     EndEvent trainToTheEnd(const volatile std::sig_atomic_t& stopSignal);
-    Orders agree(bool signalled);
+    AgreedRequests agree(bool signalled);
     void report(OptimizerReport report, Index step);
     void reportMemory();
     void enter(std::string_view phase, Index step);
@@ -51,7 +51,7 @@ private:
     BackgroundSaver m_saver;
     std::string m_phase;
     Index m_phaseStep = 0;
-    /// Since the last MemoryEvent.
+    /// The peaks are reset with each MemoryEvent.
     std::map<std::string, Index> m_peaks;
 };
 

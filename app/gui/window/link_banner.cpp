@@ -10,7 +10,7 @@ LinkBanner::LinkBanner(Workspace& workspace) : Banner(true), m_workspace(workspa
     m_retry.setSingleShot(true);
     connect(&m_retry, &QTimer::timeout, this, [this] { reconnect(); });
     connect(&workspace.backend(), &Backend::died, this,
-            [this](const QString& reason, int status) { lost(reason, status); });
+            [this](const QString& reason, int status) { disconnected(reason, status); });
     connect(&workspace.backend(), &Backend::connected, this, [this](const QString& version) { connected(version); });
     connect(&workspace, &Workspace::connecting, this, [this](const QString& host) {
         m_retry.stop();
@@ -31,7 +31,7 @@ void LinkBanner::connected(const QString& version) {
                     tr("Copy This Version There"), [this] { copyProgram(); });
 }
 
-void LinkBanner::lost(const QString& reason, int status) {
+void LinkBanner::disconnected(const QString& reason, int status) {
     const QString host = m_workspace.host();
     const auto again = [this] { reconnect(); };
     const auto copy = [this] { copyProgram(); };

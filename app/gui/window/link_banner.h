@@ -9,17 +9,17 @@ namespace shardscope {
 class LinkBanner : public Banner {
 public:
     explicit LinkBanner(Workspace& workspace);
-    /// Whether it tells of a failure, rather than of waiting.
+    /// Returns true while the banner reports a failure, rather than a wait.
     bool failing() const { return !isHidden() && !m_workspace.backend().alive(); }
 
 private:
-    void lost(const QString& reason, int status);
+    void disconnected(const QString& reason, int status);
     void connected(const QString& version);
     void reconnect();
     void copyProgram();
 
     Workspace& m_workspace;
-    /// The host that has answered; a link that never worked is not tried again unasked.
+    /// Only a host that has answered once is tried again without asking.
     QString m_reached;
     int m_attempts = 0;
     QTimer m_retry;

@@ -47,7 +47,7 @@ MainWindow::MainWindow(QStringList serveCommand)
 }
 
 MainWindow::~MainWindow() {
-    // Pages and docks refer to the workspace, which would otherwise go first.
+    // Pages and docks refer to the workspace, so they must be destroyed before it.
     m_workspace.selection().blockSignals(true);
     qDeleteAll(findChildren<QDockWidget*>());
     delete takeCentralWidget();
@@ -127,7 +127,7 @@ void MainWindow::followBackend() {
         showActivity(tr("Opening %1").arg(printable(path).right(80)), -1);
     });
     connect(&m_workspace, &Workspace::failed, this, [this](const QString& text) {
-        // Otherwise the link's banner has the cause.
+        // If the link is down, its banner already shows the cause.
         if (m_workspace.backend().alive())
             m_banner->showMessage(Tone::Bad, text);
     });
@@ -154,7 +154,7 @@ void MainWindow::showView(const QString& name) {
             wanted = tab.page;
     const Page* before = currentPage();
     m_stack->setCurrentWidget(wanted ? wanted : page("start"));
-    // Otherwise the window is at least as wide as its widest page plus the docks, which no laptop's screen is.
+    // Hidden pages must not count, or the widest page and the docks would make the window too wide for a laptop.
     for (Page* page : m_stack->findChildren<Page*>(Qt::FindDirectChildrenOnly)) {
         const QSizePolicy::Policy policy = page == currentPage() ? QSizePolicy::Preferred : QSizePolicy::Ignored;
         page->setSizePolicy(policy, policy);
@@ -182,7 +182,7 @@ void MainWindow::updateTabs() {
     }
     m_tabStrip->setVisible(shown > 0);
     const Selection& selection = m_workspace.selection();
-    // Jobs is among the checkpoint's tabs, which must not move from under the pointer.
+    // The Jobs page is among the checkpoint's tabs, which must not move from under the pointer.
     const bool besideCheckpoint = selection.hasCheckpoint() && (dynamic_cast<CheckpointPage*>(currentPage()) ||
                                                                 currentPage()->objectName() == "jobs");
     for (const Dock& dock : m_docks)
@@ -222,7 +222,7 @@ void MainWindow::dragEnterEvent(QDragEnterEvent* event) {
 
 void MainWindow::dropEvent(QDropEvent* event) {
     m_workspace.openAddress(droppedPath(*event->mimeData()));
-    // Never a move: the file manager would delete what was dropped.
+    // After a move, the file manager would delete what was dropped.
     event->setDropAction(Qt::CopyAction);
     event->accept();
 }

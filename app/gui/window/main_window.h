@@ -21,14 +21,13 @@ public:
     ~MainWindow() override;
 
     Workspace& workspace() { return m_workspace; }
-    /// Null for an unknown name.
     Page* page(const QString& name) const;
     Page* currentPage() const;
     /// Without a name, the current page stays if it is available, or else the first available one comes.
     void showView(const QString& name);
-    /// The banner over the page, or nothing.
+    /// Returns the text of the banner over the page, if one is shown.
     QString message() const;
-    /// Takes the size and the docks of last time, and remembers them and what is opened from now on.
+    /// Restores the last size and docks, and from now on remembers them and what is opened.
     void useSavedSettings();
 
 protected:
@@ -45,7 +44,7 @@ private:
 
     struct Dock {
         QDockWidget* widget;
-        /// Whether the user wants it beside a checkpoint.
+        /// The user checks this action to have the dock beside a checkpoint.
         QAction* wanted;
     };
 
@@ -55,7 +54,7 @@ private:
     void followBackend();
     void updateTabs();
 
-    // In main_window_menus.cpp.
+    // These are defined in main_window_menus.cpp.
     QList<QAction*> addFileMenu();
     void addRecentMenu(QMenu& file);
     void addViewMenu();

@@ -4,7 +4,7 @@
 
 namespace shardscope {
 
-/// In the order of their tabs. The window takes them over.
+/// Returns the pages in the order of their tabs. The window takes ownership.
 std::vector<Page*> makePages(Workspace& workspace);
 
 } // namespace shardscope

@@ -9,7 +9,7 @@ namespace shardscope {
 class RecentItems : public QObject {
     Q_OBJECT
 public:
-    /// Those on other machines are "host:path".
+    /// A path on another machine has the form "host:path".
     QStringList paths() const;
     void add(const QString& path);
     void forget(const QString& path);

@@ -7,7 +7,6 @@ class QBoxLayout;
 
 namespace shardscope {
 
-/// What the window shows while nothing is open.
 class StartPage : public Page {
 public:
     /// Each of `tiles` becomes a large button with the action's icon text and status tip.
