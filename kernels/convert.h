@@ -1,6 +1,6 @@
 #pragma once
 
-// Vector forms of kernels/float16.h, with the same bits for every input. `out` is as long as `in`.
+// These vector forms of kernels/float16.h give the same bits for every input. `out` is as long as `in`.
 
 #include <cstdint>
 #include <span>

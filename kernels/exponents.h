@@ -8,7 +8,7 @@
 
 namespace shardscope::kernels {
 
-/// Whether any element has all the bits of its exponent set. `exponents` has those bits of 8 bytes of elements.
+/// Tells whether any element has all its exponent's bits set. `exponents` has those bits of 8 bytes of elements.
 bool anyFullExponent(std::span<const std::byte> elements, std::uint64_t exponents);
 
 namespace reference {

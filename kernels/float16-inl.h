@@ -1,5 +1,5 @@
-// Highway twins of kernels/float16.h, compiled once per target. A 16-bit value travels in the low half of a 32-bit
-// lane. Highway 1.0's own DemoteTo truncates, and its PromoteTo mishandles infinities on some targets.
+// These Highway twins of kernels/float16.h are compiled once per target. A 16-bit value travels in the low half of a
+// 32-bit lane. Highway 1.0's own DemoteTo truncates, and its PromoteTo mishandles infinities on some targets.
 
 #if defined(SHARDSCOPE_KERNELS_FLOAT16_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDSCOPE_KERNELS_FLOAT16_INL_H

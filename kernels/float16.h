@@ -1,6 +1,6 @@
 #pragma once
 
-// Scalar conversions between float and the two 16-bit formats, rounding to nearest even as PyTorch does.
+// These scalar conversions between float and the two 16-bit formats round to nearest even, as PyTorch does.
 
 #include <cstdint>
 #include <cstring>

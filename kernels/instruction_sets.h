@@ -4,7 +4,7 @@
 
 namespace shardscope::kernels {
 
-/// The instruction set that the Highway kernels use on this CPU, and all that they were built for.
+/// Names the instruction set that the Highway kernels use on this CPU, and all that they were built for.
 std::string describeInstructionSets();
 
 } // namespace shardscope::kernels

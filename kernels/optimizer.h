@@ -1,8 +1,8 @@
 #pragma once
 
-// The passes over training state, as plain values. Every pointer belongs to the device that runs the pass, and needs
-// only the alignment of its type. Results named `sums` are added to what is there, so they never visit the host.
-// Below, u = m / (sqrt(v) + epsilon) + weightDecay * w.
+// Each pass over training state is a plain value. Every pointer belongs to the device that runs the pass, and needs
+// only the alignment of its type. Results named `sums` are added to what is there, so they never visit the host. Below,
+// u = m / (sqrt(v) + epsilon) + weightDecay * w.
 
 #include <cstdint>
 #include <variant>
@@ -11,7 +11,7 @@ namespace shardscope::kernels {
 
 enum class FloatType : std::uint8_t { F32, F16, BF16 };
 
-/// Weights or gradients in training precision. Null where a pass calls them optional.
+/// Weights or gradients in training precision. They may be null where a pass calls them optional.
 struct Numbers {
     void* data = nullptr;
     FloatType type = FloatType::F32;
@@ -28,7 +28,7 @@ struct State {
     float* master = nullptr;
     float* expAvg = nullptr;
     float* expAvgSq = nullptr;
-    /// Optional: receives the new master weights, rounded.
+    /// These are optional, and receive the new master weights, rounded.
     Numbers weights;
 };
 
@@ -56,12 +56,12 @@ struct AdamStep {
     State state;
     /// Its weight decay is Adam's, which is added to the gradient.
     Rates rates;
-    /// AdamW's 1 - lr * weight decay.
+    /// AdamW sets this to 1 - lr * weight decay.
     float shrink = 1;
-    /// lr / (1 - beta1^step), and sqrt(1 - beta2^step).
+    /// These are lr / (1 - beta1^step), and sqrt(1 - beta2^step).
     float stepSize = 0;
     float varianceCorrection = 1;
-    /// Optional; a weight whose mask is 0 only decays.
+    /// The mask is optional. A weight whose mask is 0 only decays.
     const std::uint8_t* mask = nullptr;
 };
 
@@ -81,13 +81,13 @@ struct Update {
     State state;
     Rates rates;
     float stepSize = 0;
-    /// Optional.
+    /// The coefficient is optional.
     const float* coefficient = nullptr;
-    /// Optional: the momentum is first replaced by this message.
+    /// If a message is given, it first replaces the momentum.
     const std::uint8_t* message = nullptr;
-    /// Optional: the momentum is first set to zero where this is 0.
+    /// If a mask is given, the momentum is first set to zero where it is 0.
     const std::uint8_t* mask = nullptr;
-    /// Optional: also receives the change of the weights.
+    /// If an accumulator is given, it also receives the change of the weights.
     float* accumulator = nullptr;
 };
 
@@ -126,16 +126,16 @@ struct Compress {
 struct Decompress {
     std::int64_t count = 0;
     const std::uint8_t* message = nullptr;
-    /// Optional: gives zero where this is 0.
+    /// If a mask is given, the result is zero where it is 0.
     const std::uint8_t* mask = nullptr;
     float* values = nullptr;
 };
 
 using Pass = std::variant<SumSquares, AdamStep, LambMoments, Update, Compensate, Average, Compress, Decompress>;
 
-/// The reference. The other back ends give the same elements bit for bit, and sums that differ by rounding.
+/// This is the reference. The other back ends give the same elements bit for bit, and sums that differ by rounding.
 void runScalar(const Pass& pass);
-/// With the best instructions of this CPU.
+/// Uses the best instructions of this CPU.
 void runVectorized(const Pass& pass);
 
 } // namespace shardscope::kernels

@@ -22,7 +22,7 @@ constexpr int lanes = static_cast<int>(hn::MaxLanes(FloatTag()));
 constexpr int bytesOfSigns = (lanes + 7) / 8;
 static_assert(lanes <= 16);
 
-/// The bit of each lane in two bytes of a message, read as a little-endian word.
+/// Each lane has one of these bits in two bytes of a message, read as a little-endian word.
 constexpr std::int32_t laneBits[16] = {0x80,   0x40,   0x20,   0x10,   0x08,   0x04,   0x02,   0x01,
                                        0x8000, 0x4000, 0x2000, 0x1000, 0x0800, 0x0400, 0x0200, 0x0100};
 
@@ -46,7 +46,7 @@ public:
     explicit HWY_INLINE Cursor(std::int64_t count) : m_left(count) {}
     static bool leads() { return true; }
     HWY_INLINE bool more() const { return m_left > 0; }
-    HWY_INLINE bool whole() const { return HWY_LIKELY(m_left >= lanes); }
+    HWY_INLINE bool isFull() const { return HWY_LIKELY(m_left >= lanes); }
     HWY_INLINE std::size_t position() const { return m_at; }
     HWY_INLINE auto valid() const { return hn::FirstN(FloatTag(), static_cast<std::size_t>(m_left)); }
 
@@ -70,7 +70,7 @@ public:
 
     HWY_INLINE void store(Vec value, float* to) const {
         float rest[lanes];
-        hn::StoreU(value, FloatTag(), whole() ? to + m_at : rest);
+        hn::StoreU(value, FloatTag(), isFull() ? to + m_at : rest);
         finish(rest, to);
     }
 
@@ -80,9 +80,9 @@ public:
         std::uint16_t rest[lanes];
         auto* halves = static_cast<std::uint16_t*>(to.data);
         if (to.type == FloatType::F16)
-            storeFloat16(value, whole() ? halves + m_at : rest);
+            storeFloat16(value, isFull() ? halves + m_at : rest);
         else
-            storeBfloat16(value, whole() ? halves + m_at : rest);
+            storeBfloat16(value, isFull() ? halves + m_at : rest);
         finish(rest, halves);
     }
 
@@ -102,7 +102,7 @@ public:
 
     HWY_INLINE Vec pack(Vec value, std::uint8_t* bits, float scale) const {
         auto positive = hn::Ge(value, splat(0));
-        if (!whole())
+        if (!isFull())
             positive = hn::And(positive, valid());
         std::uint8_t lowFirst[8] = {};
         hn::StoreMaskBits(FloatTag(), positive, lowFirst);
@@ -118,7 +118,7 @@ private:
 
     template <class T>
     HWY_INLINE const T* source(const T* from, T (&rest)[lanes]) const {
-        if (whole())
+        if (isFull())
             return from + m_at;
         std::memset(rest, 0, sizeof rest);
         std::memcpy(rest, from + m_at, static_cast<std::size_t>(m_left) * sizeof(T));
@@ -127,7 +127,7 @@ private:
 
     template <class T>
     HWY_INLINE void finish(const T (&rest)[lanes], T* to) const {
-        if (!whole())
+        if (!isFull())
             std::memcpy(to + m_at, rest, static_cast<std::size_t>(m_left) * sizeof(T));
     }
 
@@ -141,7 +141,7 @@ public:
     HWY_INLINE Total() : m_run(splat(0)) {}
 
     HWY_INLINE void add(const Cursor& at, Vec value) {
-        m_run = m_run + (at.whole() ? value : hn::IfThenElseZero(at.valid(), value));
+        m_run = m_run + (at.isFull() ? value : hn::IfThenElseZero(at.valid(), value));
         if (HWY_UNLIKELY(at.position() % (lanes * 32) == 0))
             closeRun();
     }

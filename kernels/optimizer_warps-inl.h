@@ -2,21 +2,21 @@
 // included inside a namespace, after kernels/float16.h and these definitions:
 //
 //   SHARDSCOPE_THREAD            the functions' attributes
-//   threadIndex(), threadCount() within the grid, which is made of whole warps
+//   threadIndex(), threadCount() within the grid, which is made of full warps
 //   ballot(bool)                 one bit from each lane of the warp; all of them call it together
 //   widenHalf(), narrowHalf()    fp16 to float and back
 
 inline constexpr int warpLanes = 32;
 
-/// The elements that a thread has in flight. A sum reads only one buffer, so it needs more to fill the bus.
+/// A thread has this many elements in flight. A sum reads only one buffer, so it needs more to fill the bus.
 template <class Chosen>
 inline constexpr int elementsPerThread = std::is_same_v<Chosen, SumSquares> ? 16 : 8;
 
 /// The elements of a pass that a walk covers. A tile is what a warp takes at once.
 enum class Walk {
-    Tiles, ///< The whole tiles, by vectors of four.
-    Rest,  ///< What those leave, by single elements.
-    All,   ///< By single elements, where a buffer is not aligned for vectors.
+    Tiles, ///< This covers the full tiles, by vectors of four.
+    Rest,  ///< This covers what those leave, by single elements.
+    All,   ///< This covers all by single elements, where a buffer is not aligned for vectors.
 };
 
 template <class T, int Width>
@@ -136,7 +136,7 @@ struct Threads {
         }
 
     private:
-        /// Where this thread's element `i` lies.
+        /// Returns where this thread's element `i` lies.
         SHARDSCOPE_THREAD int inTile(int i) const { return (i / width * warpLanes + m_lane) * width + i % width; }
 
         template <class T, class Widen>
@@ -167,7 +167,7 @@ struct Threads {
         int m_lane;
     };
 
-    /// Of one thread. The caller sums those of the grid.
+    /// One thread's sum. The caller adds up those of the grid.
     class Total {
     public:
         SHARDSCOPE_THREAD void add(const Cursor& at, Vec values) {
@@ -188,7 +188,7 @@ struct Threads {
 #undef SHARDSCOPE_PASS
 };
 
-/// This thread's share of a pass.
+/// Runs this thread's share of a pass.
 template <bool Aligned, class Chosen>
 SHARDSCOPE_THREAD void runThread(const Chosen& pass) {
     constexpr int size = elementsPerThread<Chosen>;
@@ -216,7 +216,7 @@ inline bool takesVectors(const State& state) {
            takesVectors(state.weights);
 }
 
-/// Whether every buffer that the pass has is aligned for vectors. Messages are read by the byte.
+/// Tells whether every buffer that the pass has is aligned for vectors. Messages are read by the byte.
 template <class Chosen>
 bool isAligned(const Chosen& pass) {
     bool aligned = true;

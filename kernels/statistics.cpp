@@ -81,7 +81,7 @@ Tally tallyBlock(const float* values, std::size_t count) {
     return block;
 }
 
-/// `value` occurs in a whole vector at or after `from`.
+/// `value` must occur in a full vector at or after `from`.
 std::int64_t positionOf(float value, const float* values, std::int64_t from) {
     const Floats d;
     for (;; from += static_cast<std::int64_t>(hn::Lanes(d)))
@@ -118,14 +118,14 @@ Gap gapInBlock(const float* a, const float* b, std::size_t count, Tolerance tole
             0};
 }
 
-std::size_t inWholeVectors(std::size_t count) {
+std::size_t inFullVectors(std::size_t count) {
     return count - count % hn::Lanes(Floats());
 }
 
 } // namespace
 
 void tallyValues(std::span<const float> values, Tally& total) {
-    const std::size_t bulk = inWholeVectors(values.size());
+    const std::size_t bulk = inFullVectors(values.size());
     for (std::size_t i = 0; i < bulk; i += blockSize) {
         const std::size_t count = std::min(blockSize, bulk - i);
         const Tally block = tallyBlock<false>(&values[i], count);
@@ -145,7 +145,7 @@ void tallyValues(std::span<const float> values, Tally& total) {
 }
 
 void findGap(std::span<const float> a, const float* b, Tolerance tolerance, Gap& total) {
-    const std::size_t bulk = inWholeVectors(a.size());
+    const std::size_t bulk = inFullVectors(a.size());
     const auto exactGapFrom = [&](std::size_t begin, std::size_t count) {
         return reference::gapBetween(a.subspan(begin, std::min(count, a.size() - begin)), b + begin, tolerance);
     };
@@ -168,7 +168,7 @@ void findGap(std::span<const float> a, const float* b, Tolerance tolerance, Gap&
 
 void sumMovement(std::span<const float> before, const float* after, Movement& total) {
     const Doubles d;
-    const std::size_t bulk = inWholeVectors(before.size());
+    const std::size_t bulk = inFullVectors(before.size());
     auto change = hn::Zero(d);
     auto size = change;
     for (std::size_t i = 0; i < bulk; i += hn::Lanes(d)) {
@@ -185,7 +185,7 @@ void sumMovement(std::span<const float> before, const float* after, Movement& to
 
 void divideMoments(std::span<const float> m, const float* v, float eps, float* out) {
     const Floats d;
-    const std::size_t bulk = inWholeVectors(m.size());
+    const std::size_t bulk = inFullVectors(m.size());
     for (std::size_t i = 0; i < bulk; i += hn::Lanes(d)) {
         const auto mean = hn::LoadU(d, &m[i]);
         const auto update = hn::Div(mean, hn::Add(hn::Sqrt(hn::LoadU(d, v + i)), hn::Set(d, eps)));

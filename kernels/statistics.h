@@ -1,6 +1,6 @@
 #pragma once
 
-// Reductions over floats. Sums are kept in double precision, where no float's square overflows or vanishes.
+// These reductions over floats keep their sums in double precision, where no float's square overflows or vanishes.
 
 #include <cstdint>
 #include <limits>
@@ -37,10 +37,10 @@ struct Tolerance {
 /// NaN equals NaN, and 0 equals -0. Any other pair with a value that is not finite is infinitely far apart.
 struct Gap {
     std::int64_t differing = 0;
-    /// |a - b| > absolute + relative x |b|.
+    /// This counts the pairs with |a - b| > absolute + relative x |b|.
     std::int64_t beyondTolerance = 0;
     float absolute = 0;
-    /// |a - b| / max(|a|, |b|).
+    /// The relative difference is |a - b| / max(|a|, |b|).
     float relative = 0;
     std::int64_t absoluteAt = -1;
     std::int64_t relativeAt = -1;
@@ -48,11 +48,11 @@ struct Gap {
     void append(const Gap& later, std::int64_t offset);
 };
 
-/// Over the pairs in which both values are finite.
+/// Only pairs in which both values are finite count.
 struct Movement {
-    /// The sum of (after - before)^2.
+    /// This sums (after - before)^2.
     double change = 0;
-    /// The sum of before^2.
+    /// This sums before^2.
     double before = 0;
 };
 
@@ -62,7 +62,7 @@ Movement movement(std::span<const float> before, const float* after);
 /// out = m / (sqrt(v) + eps), and 0 where m is 0. `out` may be `m`.
 void adamUpdate(std::span<const float> m, const float* v, float eps, float* out);
 
-/// The same, one element at a time.
+/// The references do the same, one element at a time.
 namespace reference {
 Tally tally(std::span<const float> values);
 Gap gapBetween(std::span<const float> a, const float* b, Tolerance tolerance);
