@@ -1,4 +1,4 @@
-# As shardscope_library, for code that has signals.
+# Works like shardscope_library, for code that has Qt signals.
 function(shardscope_widgets target)
   shardscope_library(${target} ${ARGN})
   set_target_properties(${target} PROPERTIES AUTOMOC ON)

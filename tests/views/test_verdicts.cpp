@@ -122,7 +122,7 @@ private slots:
             session.click("optimizer");
         session.type("destination", (scratch / "out.safetensors").c_str());
         QVERIFY(!session.find<QPushButton>("run")->isEnabled());
-        session.clickButton("Accept the Loss");
+        session.clickButton("Allow Dropping");
         VERIFY_CONTAINS(session.find<QLineEdit>("command")->text().toStdString(), "--allow-loss");
         session.click("run");
         session.waitFor([&] { return session.window.workspace().jobs().runningCount() == 0; }, "the job");

@@ -22,15 +22,15 @@ public:
                 [this] { m_lastWords = (m_lastWords + m_process->readAllStandardError()).right(1000); });
         connect(m_process, &QProcess::finished, m_process, [this](int status, QProcess::ExitStatus how) {
             if (how == QProcess::CrashExit)
-                lose(tr("was killed or crashed"));
+                giveUp(tr("was killed or crashed"));
             else
-                lose(tr("exited with status %1").arg(status), status);
+                giveUp(tr("exited with status %1").arg(status), status);
         });
         m_thread.start();
         post([this, command = backend.m_command] {
             m_process->start(command.value(0), command.mid(1));
             if (!m_process->waitForStarted())
-                lose(tr("did not start (%1: %2)").arg(command.value(0), m_process->errorString()));
+                giveUp(tr("did not start (%1: %2)").arg(command.value(0), m_process->errorString()));
             m_processId = m_process->processId();
         });
     }
@@ -99,19 +99,19 @@ private:
     void skip(const std::string& reason) {
         // A login shell may print before the greeting; another version of the protocol is not such noise.
         if (m_greeted || reason.find("protocol version") != std::string::npos)
-            lose(tr("is not understood: %1").arg(QString::fromStdString(reason)));
+            giveUp(tr("is not understood: %1").arg(QString::fromStdString(reason)));
     }
 
-    void lose(const QString& reason, int status = -1) {
+    void giveUp(const QString& reason, int status = -1) {
         const QString words = QString::fromUtf8(m_lastWords).trimmed();
         toGui([&backend = m_backend, status, text = reason + (words.isEmpty() ? "." : ": " + words)] {
-            backend.lose(text, status);
+            backend.giveUp(text, status);
         });
     }
 
     Backend& m_backend;
     QThread m_thread;
-    /// Lives on the GUI thread. What is queued for it ends with the link.
+    /// The inbox lives on the GUI thread. What is queued for it ends with the link.
     QObject m_inbox;
     QProcess* m_process;
     std::atomic<qint64> m_processId = 0;
@@ -200,7 +200,7 @@ void Backend::deliverProgress(std::int64_t id, const ProgressBody& progress) {
     const auto call = m_calls.find(id);
     if (call == m_calls.end())
         return;
-    // A copy, because the handler may cancel its own request.
+    // The handler is copied, because it may cancel its own request.
     if (const OnProgress onProgress = call->second.onProgress)
         onProgress(progress);
     else
@@ -221,7 +221,7 @@ void Backend::deliver(std::int64_t id, void* reply, const QString& error) {
         emit becameIdle();
 }
 
-void Backend::lose(const QString& reason, int status) {
+void Backend::giveUp(const QString& reason, int status) {
     if (!std::exchange(m_alive, false))
         return;
     m_interrupted = true;

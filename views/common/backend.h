@@ -23,7 +23,7 @@ public:
     Pending& operator=(Pending&& other) noexcept;
     ~Pending();
 
-    /// Neither answered nor cancelled.
+    /// A request is active until it is answered or cancelled.
     bool active() const;
 
 private:
@@ -39,10 +39,9 @@ public:
     using OnError = std::function<void(const QString& message)>;
     using OnProgress = std::function<void(const ProgressBody&)>;
 
-    /// `command` is the program and its arguments.
     explicit Backend(QStringList command, QObject* parent = nullptr);
     ~Backend() override;
-    /// The `shardscope` beside this program.
+    /// Runs the `shardscope` beside this program.
     static QStringList localCommand();
 
     /// Without `onError`, a failure goes to failed().
@@ -70,7 +69,7 @@ public:
 signals:
     /// A request without a handler of its own has failed.
     void failed(const QString& message);
-    /// Progress of a request without a handler of its own.
+    /// A request without a handler of its own has made progress.
     void progressed(const shardscope::ProgressBody& progress);
     void becameIdle();
     /// Requests in flight fail, and so do new ones until restart().
@@ -97,7 +96,7 @@ private:
     /// Without a reply, it delivers the error.
     void deliver(std::int64_t id, void* reply, const QString& error);
     void greet(const QString& version);
-    void lose(const QString& reason, int status);
+    void giveUp(const QString& reason, int status);
 
     QStringList m_command;
     std::unique_ptr<Link> m_link;

@@ -7,20 +7,20 @@ class QWidget;
 
 namespace shardscope {
 
-/// Rows of cells, the headings first.
+/// Rows of cells, of which the first has the headings.
 using Table = QList<QStringList>;
 
-/// A cell's unformatted value, which sorting and export prefer to its text.
+/// This role holds a cell's unformatted value, which sorting and export prefer to its text.
 inline constexpr int rawValueRole = Qt::UserRole;
 
-/// All rows, those below others too.
+/// Includes all rows, also those below others.
 Table tableOf(const QAbstractItemModel& model);
-/// RFC 4180. Text that a spreadsheet would run as a formula gets an apostrophe before it.
+/// Follows RFC 4180. Text that a spreadsheet would run as a formula gets an apostrophe before it.
 QByteArray csvOf(const Table& table);
 
 // These throw Error, and leave no half-written file.
 void saveTable(const Table& table, const QString& path);
-/// PDF if the path ends so, or else PNG.
+/// Writes a PDF if the path ends in ".pdf", and otherwise a PNG.
 void savePicture(QWidget& widget, const QString& path);
 
 } // namespace shardscope

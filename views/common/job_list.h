@@ -15,9 +15,8 @@ class JobList : public QObject {
 public:
     explicit JobList(Backend& backend);
 
-    /// The newest first.
+    /// The newest comes first.
     const std::vector<JobStatus>& jobs() const { return m_jobs; }
-    /// Null for an unknown id.
     const JobStatus* find(const std::string& id) const;
     Index runningCount() const;
 

@@ -14,19 +14,19 @@ public:
     /// `name` is for `--view` and Workspace::viewRequested, and becomes the object's name. `title` is for its tab.
     Page(Workspace& workspace, const QString& name, const QString& title);
 
-    /// Whether it has a tab under the current selection. A page without one can still be requested by name.
+    /// An available page has a tab under the current selection. Any other can still be requested by name.
     virtual bool available() const { return selection().hasCheckpoint(); }
-    /// Whether it is ready for a screenshot. A page that polls says so once its first answer is drawn.
+    /// A loaded page is ready for a screenshot. One that polls says so once its first answer is drawn.
     virtual bool loaded() const { return backend().idle(); }
-    /// What "Export Picture" saves.
+    /// "Export Picture" saves this widget.
     virtual QWidget* picture() { return this; }
-    /// What "Export Table" saves; empty if there is nothing.
+    /// "Export Table" saves this, unless it is empty.
     virtual Table table() const { return {}; }
 
 protected:
     /// Follows the selection. While the page is hidden, changes add up; the first call has them all.
     virtual void refresh(Selection::Changes changes) = 0;
-    /// For colours that are not looked up while painting.
+    /// Override this for colours that are not looked up while painting.
     virtual void themeChanged() {}
 
     Workspace& workspace() const { return m_workspace; }

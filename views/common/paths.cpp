@@ -75,7 +75,7 @@ private:
 
     Backend& m_backend;
     PathChoice m_choice;
-    /// The new name, which goes along from folder to folder.
+    /// The new name goes along from folder to folder.
     QString m_name;
     ListFolderReply m_folder;
     QLineEdit* m_path = named("folder", new QLineEdit);

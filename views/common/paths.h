@@ -1,6 +1,6 @@
 #pragma once
 
-// Paths on the machine that serves the window.
+// These paths are on the machine that serves the window.
 
 #include <QLineEdit>
 
@@ -10,7 +10,7 @@ class Workspace;
 
 enum class PathChoice { Folder, File, NewName };
 
-/// Asks in a dialog; empty if the user gives up.
+/// Asks in a dialog, and returns nothing if the user gives up.
 QString choosePath(Workspace& workspace, QWidget* parent, const QString& title, PathChoice choice,
                    const QString& start);
 

@@ -16,10 +16,10 @@ struct PlaceFields {
 
     bool onHosts() const;
     bool onSlurm() const;
-    /// Empty for another choice.
+    /// Returns nothing if another place is chosen.
     std::string chosenHostfile() const;
     std::optional<SlurmOptions> chosenSlurm(int gpus = 0) const;
-    /// What must still be filled in, or nothing.
+    /// Says what must still be filled in, if anything.
     QString missing() const;
 
     QComboBox* choice;

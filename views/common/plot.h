@@ -13,7 +13,7 @@ public:
 
     /// Styles the background, the legend and all axes; call it again after adding axes.
     void restyle();
-    /// Called on a change of theme, before the replot, for the colours of graphs and items.
+    /// A change of theme calls this before the replot, to set the colours of graphs and items.
     std::function<void()> onThemeChanged;
     /// Replots once, however often it is called before the event loop runs.
     void replotSoon() { replot(rpQueuedReplot); }
@@ -28,7 +28,7 @@ private:
     bool m_dark = false;
 };
 
-/// Viridis, or blue to orange about zero.
+/// Returns viridis, or blue to orange about zero.
 QCPColorGradient colourGradient(bool diverging = false);
 
 } // namespace shardscope

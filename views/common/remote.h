@@ -11,19 +11,19 @@
 namespace shardscope {
 
 struct Address {
-    /// As `ssh` takes it, perhaps with "user@"; empty for this machine.
+    /// The host is written as `ssh` takes it, perhaps with "user@". It is empty for this machine.
     QString host;
     QString path;
 
-    /// As `scp` reads it: "host:path" has no slash before its colon. A local file of that name comes first.
+    /// As in `scp`, "host:path" has no slash before its colon. A local file of that name comes first.
     static Address parse(const QString& text);
     QString text() const;
 };
 
-/// How `ssh` reports that it could not connect, and a shell that it could not find the program.
+/// With these, `ssh` reports that it could not connect, and a shell that it could not find the program.
 inline constexpr int sshFailedStatus = 255;
 inline constexpr int programAbsentStatus = 127;
-/// Set for the `shardscope-gui` that `ssh` starts to ask the user something.
+/// This variable is set for the `shardscope-gui` that `ssh` starts to ask the user something.
 inline constexpr const char* askingVariable = "SHARDSCOPE_ASKPASS";
 
 /// Runs `shardscope serve` there. Throws Error for what is no host's name.
@@ -34,7 +34,7 @@ QStringList remoteServeCommand(const QString& host);
 void copyProgramTo(const QString& host, const QString& program, QObject* owner,
                    std::function<void(const QString& error)> onDone);
 
-/// Shows a prompt of `ssh` in a dialog. Nothing if the user declines.
+/// Shows a prompt of `ssh` in a dialog. Returns nothing if the user declines.
 std::optional<QString> askForSsh(const QString& prompt);
 
 } // namespace shardscope

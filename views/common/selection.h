@@ -13,7 +13,7 @@ class Selection : public QObject {
     Q_OBJECT
 public:
     enum Change {
-        /// Also set when the same checkpoint or run was read again.
+        /// This is also set when the same checkpoint or run was read again.
         Checkpoint = 1,
         Run = 2,
         Tensor = 4,
@@ -30,29 +30,29 @@ public:
 
     bool hasCheckpoint() const { return m_summary != nullptr; }
     const CheckpointRef& checkpoint() const { return m_checkpoint; }
-    /// Without its list of tensors; blank without a checkpoint.
+    /// The summary has no list of tensors, and is blank without a checkpoint.
     const InspectReply& summary() const;
-    /// Its tensors; empty without a checkpoint.
+    /// The catalog lists the checkpoint's tensors, and is empty without one.
     const CatalogReply& catalog() const { return *m_catalog; }
-    /// The selected tensor's place in the catalog.
+    /// Returns the selected tensor's place in the catalog.
     std::optional<int> tensorNumber() const { return m_tensorNumber; }
-    /// What is wrong with the checkpoint: by its headers and a sample of its weights, or by a check of every byte once
-    /// deepChecked().
+    /// The findings come from the checkpoint's headers and a sample of its weights, or from a check of every byte once
+    /// deepChecked() is true.
     const std::vector<Finding>& findings() const { return m_findings; }
     bool deepChecked() const { return m_deepChecked; }
-    /// A folder of several checkpoints, or empty.
+    /// Returns the open folder of several checkpoints, if there is one.
     const std::string& series() const { return m_series; }
-    /// A run's folder, or empty. One of its checkpoints may be open beside it.
+    /// Returns the open run's folder, if there is one. One of its checkpoints may be open beside it.
     const std::string& run() const { return m_run; }
     const std::string& tensor() const { return m_tensor; }
-    /// A role or a derived signal; empty for the weights.
+    /// This names a role or a derived quantity. It is empty for the weights.
     const std::string& role() const { return m_role; }
     std::optional<int> rank() const { return m_rank; }
-    /// Of the flattened tensor.
+    /// The element counts in the flattened tensor.
     std::optional<Index> element() const { return m_element; }
-    /// The checkpoint to compare with; its path may be empty.
+    /// Views compare with this checkpoint, unless its path is empty.
     const CheckpointRef& baseline() const { return m_baseline; }
-    /// The cursor on plots of a run.
+    /// The plots of a run have their cursor at this step.
     std::optional<Index> step() const { return m_step; }
 
     /// Views open a checkpoint through Workspace, which reads its summary first. The selected tensor stays if the

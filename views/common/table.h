@@ -9,9 +9,9 @@ namespace shardscope {
 
 struct Cell {
     QString text;
-    /// What it sorts and exports as, if not its text.
+    /// If this is set, the cell sorts and exports as it, instead of its text.
     QVariant raw = {};
-    /// The length of a bar behind the text, from 0 to 1.
+    /// A bar of this length, from 0 to 1, is drawn behind the text.
     std::optional<double> bar = {};
     std::optional<Tone> tone = {};
     QColor swatch = {};
@@ -19,13 +19,13 @@ struct Cell {
 
 Cell countCell(Index count);
 Cell bytesCell(Index bytes);
-/// Blank without a value. With `largest`, it has a bar of its share of that.
+/// The cell is blank without a value. With `largest`, it has a bar of its share of that.
 Cell numberCell(std::optional<double> value, double largest = 0);
 
 struct Column {
     enum Alignment { Left, Right };
     QString title;
-    /// In pixels; 0 takes the spare room.
+    /// The width is in pixels, and 0 takes the spare room.
     int width;
     Alignment alignment;
     std::function<Cell(int row)> cell;
@@ -40,15 +40,14 @@ public:
 
     /// Call it whenever the data behind the columns has changed.
     void setRowCount(int count);
-    /// Shown while there are no rows.
     void setPlaceholder(const QString& text);
     std::optional<int> currentRow() const;
     void setCurrentRow(std::optional<int> row);
     Table table() const { return tableOf(*model()); }
 
-    /// A click, or Enter.
+    /// A click or Enter calls this.
     std::function<void(int row)> onPicked;
-    /// A double click. If it is set, Enter comes here instead.
+    /// A double click calls this. If it is set, Enter comes here instead.
     std::function<void(int row)> onOpened;
 
 protected:

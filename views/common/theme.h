@@ -10,9 +10,9 @@ namespace shardscope {
 struct Theme {
     bool dark = false;
     QColor window;
-    /// Cards, plots and fields.
+    /// Cards, plots and fields have this background.
     QColor surface;
-    /// Tracks, and rows under the pointer.
+    /// Tracks, and rows under the pointer, have this one.
     QColor subtle;
     QColor border;
     QColor text;
@@ -22,13 +22,13 @@ struct Theme {
     QColor good;
     QColor warning;
     QColor bad;
-    /// Not-a-number and infinite values; neither is on a scale below.
+    /// These mark NaN and infinite values. Neither is on a scale below.
     QColor nan;
     QColor infinity;
 
-    /// For things that are only different, after Okabe and Ito. It repeats after eight.
+    /// Tells things apart with the palette of Okabe and Ito, which repeats after eight.
     QColor series(int index) const;
-    /// `colour` as a faint background.
+    /// Makes a faint background of `colour`.
     QColor tint(const QColor& colour, double strength = 0.14) const;
 };
 
@@ -36,15 +36,14 @@ const Theme& theme();
 /// Sets the application's style, font and palette.
 void applyTheme(bool dark);
 
-/// Viridis, for 0 to 1: it rises in lightness, so it reads without colour vision.
+/// Maps 0 to 1 to viridis, which rises in lightness and so reads without colour vision.
 QRgb sequentialColour(double fraction);
-/// Blue through the theme's neutral to orange, for -1 to 1.
+/// Maps -1 to 1 to blue, the theme's neutral and orange.
 QRgb divergingColour(double fraction);
 QColor blend(const QColor& from, const QColor& to, double fraction);
-/// Black or white.
 QColor readableOn(const QColor& background);
 
-/// For axis labels, legends and captions.
+/// Axis labels, legends and captions use this.
 QFont smallFont(bool bold = false);
 QFont fixedFont();
 

@@ -90,7 +90,7 @@ QString printable(const QString& text) {
 
 QString linesText(std::string_view text) {
     std::vector<std::string> lines = split(text, '\n');
-    // Tabs and the ends of Windows' lines forge nothing.
+    // Tabs and Windows line endings cannot forge a line, so they are not escaped.
     for (std::string& line : lines) {
         std::ranges::replace(line, '\t', ' ');
         line = printable(std::string_view(line).substr(0, line.find_last_not_of('\r') + 1));
@@ -154,7 +154,7 @@ QLabel* makeLabel(const QString& text, const char* look) {
 QLabel* makeParagraph(const QString& text, const char* look) {
     QLabel* label = makeLabel(text, look);
     label->setWordWrap(true);
-    // Or a long path, which has nowhere to break, would widen the window.
+    // Without this, a long path, which has nowhere to break, would widen the window.
     label->setMinimumWidth(40);
     label->setTextInteractionFlags(Qt::TextSelectableByMouse);
     return label;
@@ -258,7 +258,7 @@ QWidget* makeSplitter(Qt::Orientation direction, std::initializer_list<LayoutIte
     QList<int> sizes;
     for (const LayoutItem& item : widgets) {
         splitter->addWidget(std::get<QWidget*>(item.content));
-        // Far more than there is, so that they shrink in proportion.
+        // The sizes are far more than the room, so that they shrink in proportion.
         sizes << 1000 * item.stretch;
     }
     splitter->setSizes(sizes);
@@ -268,7 +268,7 @@ QWidget* makeSplitter(Qt::Orientation direction, std::initializer_list<LayoutIte
 void clearLayout(QLayout* layout) {
     while (QLayoutItem* item = layout->takeAt(0)) {
         if (QWidget* widget = item->widget()) {
-            // Later, because its own click may be what clears the layout.
+            // The widget is deleted later, because its own click may be what clears the layout.
             widget->hide();
             widget->deleteLater();
         } else if (item->layout()) {
@@ -305,7 +305,7 @@ QIcon iconOf(Tone tone) {
 }
 
 Banner::Banner(bool dismissible) : m_text(makeParagraph()) {
-    // Through a copy, because the action may show another message.
+    // The action is copied, because it may show another message.
     m_action = makeButton({}, [this] { std::invoke(std::function<void()>(m_onAction)); });
     QBoxLayout* content = row({{m_text, 1}, m_action});
     content->setContentsMargins(36, 8, 10, 8);

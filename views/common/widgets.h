@@ -1,6 +1,6 @@
 #pragma once
 
-// The small parts that pages are put together from. Text from files and users is never read as markup.
+// Pages are put together from these small parts. Text from files and users is never read as markup.
 
 #include "engine/support/finding.h"
 
@@ -19,23 +19,23 @@ class QTreeView;
 
 namespace shardscope {
 
-/// For showing, on one line: control characters are escaped, as in the terminal.
+/// Prepares text for showing on one line. Control characters are escaped, as in the terminal.
 QString qt(std::string_view text);
 QString printable(const QString& text);
-/// For text whose line breaks are its own, such as a program's output.
+/// Prepares text whose line breaks are its own, such as a program's output.
 QString linesText(std::string_view text);
 QString errorText(const std::exception& error);
-/// For what is edited, copied or sent back, and so must stay as it is.
+/// Leaves text as it is, so that it can be edited, copied or sent back.
 inline QString verbatim(std::string_view text) {
     return QString::fromUtf8(text.data(), static_cast<qsizetype>(text.size()));
 }
 QString bytesText(Index bytes);
 QString countText(Index count);
-/// "1.2 M".
+/// Returns a text such as "1.2 M".
 QString shortCountText(Index count);
-/// With NaN and Inf spelled out.
+/// Spells out NaN and Inf.
 QString numberText(double value, int digits = 4);
-/// A tooltip whose first line is a heading.
+/// The first line becomes a heading.
 QString toolTipText(const QStringList& lines);
 
 /// Names a widget, for tests and accessibility tools to find it.
@@ -47,20 +47,20 @@ Widget* named(const char* name, Widget* widget) {
 
 /// Picks a `look` of resources/theme/style.qss.
 void setLook(QWidget* widget, const char* look);
-/// Looks: display, title, heading, muted, caption, good, warning, bad.
+/// The looks are display, title, heading, muted, caption, good, warning and bad.
 QLabel* makeLabel(const QString& text = {}, const char* look = "");
-/// A label that wraps, and can be copied from.
+/// Makes a label that wraps, and can be copied from.
 QLabel* makeParagraph(const QString& text = {}, const char* look = "");
-/// Looks: primary, link.
+/// The looks are primary and link.
 QPushButton* makeButton(const QString& text, std::function<void()> onClick, const char* look = "");
-/// Flat, with whole-row selection and rows of one height. It serves for tables too.
+/// Makes a flat view whose rows have one height and are selected as a unit.
 QTreeView* makeTable(QAbstractItemModel* model);
 void styleAsTable(QTreeView& view);
 QScrollArea* makeScrolling(QLayout* content);
 
 /// `onChosen` hears only of the user's choices.
 QComboBox* makeChoice(const QString& name, const QStringList& items, std::function<void(int)> onChosen);
-/// A small square of colour, as a key.
+/// Draws a small square of colour, for a legend.
 QPixmap swatchOf(const QColor& colour);
 /// Says why a picture or a table is empty.
 void drawPlaceholder(QPainter& painter, const QRect& area, const QString& text);
@@ -99,7 +99,7 @@ public:
     void setTitle(const QString& title) { m_title->setText(title); }
     void setNote(const QString& note) { m_note->setText(note); }
     QString note() const { return m_note->text(); }
-    /// At the right end of the heading.
+    /// The controls go at the right end of the heading.
     void addControls(std::initializer_list<LayoutItem> controls);
     QBoxLayout* body() const { return m_body; }
 
@@ -113,14 +113,14 @@ private:
 enum class Tone { Note, Good, Warning, Bad };
 Tone toneOf(Severity severity);
 QColor colourOf(Tone tone);
-/// A disc or a triangle with a mark in it, so that colour is not the only signal.
+/// Draws a disc or a triangle with a mark in it, so that colour is not the only cue.
 QIcon iconOf(Tone tone);
 
 /// A message in place, hidden until it has one.
 class Banner : public QFrame {
 public:
     explicit Banner(bool dismissible = false);
-    /// With an action, a button beside the text.
+    /// An action adds a button beside the text.
     void showMessage(Tone tone, const QString& text, const QString& action = {}, std::function<void()> onAction = {});
     QString text() const { return isHidden() ? QString() : m_text->text(); }
 

@@ -15,13 +15,13 @@ public:
     Selection& selection() { return m_selection; }
     JobList& jobs() { return m_jobs; }
 
-    /// The machine that all paths below are on; empty for this one.
+    /// All paths below are on this host, which is empty for this machine.
     const QString& host() const { return m_host; }
-    /// The `shardscope` of this machine.
+    /// Returns the `shardscope` of this machine.
     QString localProgram() const { return m_localCommand.value(0); }
-    /// Closes what is open, unless that host serves already. False, after failed(), for what is no host's name.
+    /// Closes what is open, unless that host serves already. An invalid name emits failed() and returns false.
     bool connectTo(const QString& host);
-    /// A path on this machine, or "host:path".
+    /// Accepts a path on this machine, or "host:path".
     void openAddress(const QString& address, const QString& view = {});
 
     /// Opens whatever is there, in place of what is open, and shows `view` or else the one that suits it.
@@ -48,7 +48,7 @@ private:
     struct Loading {
         CheckpointRef checkpoint;
         QString view;
-        /// The path that was asked for.
+        /// The title is the path that was asked for.
         std::string title;
         InspectReply summary;
         CatalogReply catalog = {};
@@ -60,7 +60,7 @@ private:
 
     QStringList m_localCommand;
     QString m_host;
-    /// The path and view that open() was last asked for, until `serve` has answered.
+    /// This keeps the path and view that open() was last asked for, until `serve` has answered.
     std::optional<std::pair<std::string, QString>> m_unanswered;
     Backend m_backend;
     Selection m_selection;

@@ -12,7 +12,7 @@
 namespace shardscope {
 namespace {
 
-/// The least of 1, 2 and 5 times a power of ten that reaches `least`; never below 1.
+/// Returns the least of 1, 2 and 5 times a power of ten that reaches `least`, and never less than 1.
 double roundStep(double least) {
     const double power = std::pow(10, std::floor(std::log10(std::max(least, 1.0))));
     for (const double factor : {1, 2, 5})

@@ -25,18 +25,18 @@ public:
     QRectF plotArea() const;
     QPointF toPixel(QPointF point) const;
     QPointF toWorld(QPointF pixel) const;
-    /// At least `least` pixels each way, and cut off a little outside the plot.
+    /// The result is at least `least` pixels each way, and is cut off a little outside the plot.
     QRectF toPixel(const QRectF& area, double least = 0) const;
 
     std::function<void()> onViewChanged;
-    /// In world coordinates.
+    /// The points are in world coordinates.
     std::function<void(QPointF)> onClick;
     std::function<void(QPointF)> onDoubleClick;
-    /// Nothing once the pointer has left the plot.
+    /// This gets no point once the pointer has left the plot.
     std::function<void(std::optional<QPointF>)> onHover;
 
 protected:
-    /// Room for the axes, and the most pixels that one unit of height may take.
+    /// Sets the room for the axes, and the most pixels that one unit of height may take.
     void setFrame(QMargins margins, double maxUnitHeight);
     /// Labels the horizontal axis at multiples of `step`.
     void drawBottomAxis(QPainter& painter, double step, double offset,
@@ -68,7 +68,7 @@ private:
     bool m_dragged = false;
 };
 
-/// Buttons that zoom in, zoom out and show all.
+/// Makes buttons that zoom in, zoom out and show all.
 QLayout* zoomButtons(ZoomView& view);
 
 } // namespace shardscope

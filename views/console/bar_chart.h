@@ -11,9 +11,8 @@ class BarChart : public QWidget {
 public:
     struct Row {
         QString label;
-        /// One for each part.
         std::vector<double> values;
-        /// At the right; the sum, if it is empty.
+        /// The note stands at the right. Without one, the sum is shown.
         QString note = {};
         /// Predictions are drawn paler.
         bool pale = false;
@@ -46,14 +45,14 @@ private:
 };
 
 QString bytesLabel(double bytes);
-/// "0.42 ms", "3.1 s", "2 h 05 min".
+/// Returns a text such as "0.42 ms", "3.1 s" or "2 h 05 min".
 QString durationText(double seconds);
 
 QStringList memoryParts();
-/// The parts of memoryParts() at the prediction's peak, or in one phase.
+/// Returns the values for memoryParts() at the prediction's peak, or in one phase.
 std::vector<double> memoryValues(const MemoryPrediction& memory, std::string_view phase = {});
 std::vector<double> memoryValues(const MemoryEvent& memory, std::string_view phase = {});
-/// The phase's peak, or the highest of all if `phase` is empty.
+/// Returns the phase's peak, or the highest of all if `phase` is empty.
 std::optional<Index> peakOf(const std::vector<PhaseMemory>& phases, std::string_view phase);
 
 } // namespace shardscope

@@ -16,7 +16,7 @@ class Heatmap : public QCPLayerable {
 public:
     Heatmap(Plot& plot, const ErrorMap& map) : QCPLayerable(&plot, "main"), m_plot(plot), m_map(map) {}
 
-    /// Where a column starts on the horizontal axis; the one after the last gives the end.
+    /// Returns where a column starts on the horizontal axis. The one after the last gives the end.
     double edge(std::size_t column) const {
         const std::vector<Index>& at = m_map.columns;
         if (byRank)
@@ -130,7 +130,7 @@ public:
     }
 
     ~CompressionPage() override {
-        // They refer to the axes and the report.
+        // The children refer to the axes and the report, so they must be destroyed first.
         qDeleteAll(findChildren<QWidget*>(Qt::FindDirectChildrenOnly));
     }
 

@@ -19,7 +19,7 @@ constexpr int pretrained = 2;
 constexpr std::array modelTypes{"gpt2", "llama"};
 
 struct ModelSize {
-    /// In each family.
+    /// GPT-2 and Llama each have their own key.
     std::array<const char*, 2> keys;
     Index usual;
 };
@@ -36,8 +36,8 @@ constexpr int zeroOneAdam = 5;
 Json valueTyped(const QString& text) {
     const QString typed = text.trimmed();
     bool isNumber = false;
-    if (const qlonglong whole = typed.toLongLong(&isNumber); isNumber)
-        return Index{whole};
+    if (const qlonglong integer = typed.toLongLong(&isNumber); isNumber)
+        return Index{integer};
     if (const double real = typed.toDouble(&isNumber); isNumber && !typed.contains(','))
         return real;
     return typed.isEmpty() ? Json() : Json(typed.toStdString());

@@ -18,7 +18,7 @@ class Workspace;
 /// it.
 class ConfigForm : public QWidget {
 public:
-    /// Keys, as in "optimizer.params.lr", with their new values; null removes one.
+    /// Edits pair keys, as in "optimizer.params.lr", with their new values. Null removes a key.
     using Edits = Json::Object;
 
     ConfigForm(Workspace& workspace, std::function<void(const Edits&)> onEdit);
@@ -54,9 +54,9 @@ private:
                         Condition applies);
 
     const Json& value(std::string_view key) const;
-    /// In lower case; empty if it is no text.
+    /// Returns the key's value in lower case, or nothing if it is no text.
     std::string word(std::string_view key) const;
-    /// 0 for GPT-2, 1 for Llama, 2 for a pretrained folder.
+    /// Returns 0 for GPT-2, 1 for Llama, and 2 for a pretrained folder.
     int family() const;
     int optimizer() const;
     Edits changeFamily(int family) const;

@@ -1,6 +1,6 @@
 #pragma once
 
-// The pages that start and watch training runs.
+// These pages start and watch training runs.
 
 #include "views/common/page.h"
 

@@ -71,7 +71,7 @@ public:
         return spec;
     }
 
-    /// What must be filled in before a launch, or nothing.
+    /// Says what must be filled in before a launch, if anything.
     QString missing() const {
         if (m_out->path().empty())
             return tr("Choose a folder for the run.");
@@ -177,7 +177,7 @@ protected:
 private:
     std::string text() const { return m_editor->toPlainText().toStdString(); }
 
-    /// As one step that can be undone.
+    /// Replaces the text in one step that can be undone.
     void setText(const std::string& text) {
         const int scrolled = m_editor->verticalScrollBar()->value();
         QTextCursor cursor(m_editor->document());
@@ -249,7 +249,7 @@ private:
                          : missing);
         setLook(m_verdict, ready ? "muted" : "bad");
         m_start->setEnabled(ready && !m_starting.active());
-        m_start->setText(plan.script.empty() ? tr("Start Run") : tr("Submit Job"));
+        m_start->setText(plan.script.empty() ? tr("Start Run") : tr("Submit Slurm Job"));
         m_scriptCard->setVisible(!plan.script.empty());
         m_script->setPlainText(verbatim(plan.script));
         showPrediction(plan);
@@ -310,7 +310,7 @@ private:
             open(path, text());
     }
 
-    /// With `written`, saves that there first.
+    /// If `written` is given, it is saved there first.
     void open(const QString& path, std::optional<std::string> written = {}) {
         m_file = backend().send(ConfigFileRequest{path.toStdString(), std::move(written), folder()},
                                 [this](const ConfigText& file) {
@@ -328,11 +328,11 @@ private:
     Pending m_starting;
     Pending m_file;
     std::vector<ConfigText> m_presets;
-    /// Of the config that was opened or saved.
+    /// This is the path of the config that was opened or saved.
     QString m_path;
     CheckpointRef m_planned;
     bool m_checked = false;
-    /// Its folder is taken, so the next run needs another.
+    /// After a launch the folder is taken, so the next run needs another.
     bool m_launched = false;
 
     ConfigForm* m_form;
@@ -350,7 +350,7 @@ private:
     Figure* m_parameters = new Figure("predicted_parameters", tr("Parameters in all"));
     Figure* m_memory = new Figure("predicted_memory", tr("Peak memory"));
     Figure* m_traffic = new Figure("predicted_traffic", {});
-    Figure* m_checkpoint = new Figure("predicted_checkpoint", tr("A whole checkpoint"));
+    Figure* m_checkpoint = new Figure("predicted_checkpoint", tr("One checkpoint"));
     BarChart* m_stages = new BarChart("predicted_stages", bytesLabel);
 };
 

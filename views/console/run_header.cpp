@@ -11,8 +11,8 @@ namespace shardscope {
 namespace {
 
 QString capitalized(std::string_view text) {
-    const QString whole = linesText(text);
-    return whole.left(1).toUpper() + whole.mid(1);
+    const QString shown = linesText(text);
+    return shown.left(1).toUpper() + shown.mid(1);
 }
 
 QString optionalText(std::optional<double> value) {
@@ -116,7 +116,7 @@ void RunHeader::showState() {
     m_save->setVisible(ours && running && !stopping);
     m_save->setEnabled(status.activity == "training");
     m_stop->setVisible(ours && running && !stopping);
-    m_stop->setText(status.activity == "queued" ? tr("Cancel Job") : tr("Save and Stop"));
+    m_stop->setText(status.activity == "queued" ? tr("Cancel Slurm Job") : tr("Save and Stop"));
     m_kill->setVisible(ours && stopping);
     const bool resumable = ours && !running && status.state != RunState::Finished;
     m_ranks->setVisible(resumable);
@@ -131,7 +131,8 @@ void RunHeader::showState() {
 void RunHeader::steer(RunRequest action) {
     if (action == RunRequest::Kill &&
         QMessageBox::question(this, tr("Kill the Run"),
-                              tr("The steps since its last checkpoint will be lost. Kill it?")) != QMessageBox::Yes)
+                              tr("The steps since its last checkpoint will be discarded. Kill it?")) !=
+            QMessageBox::Yes)
         return;
     m_refusal->hide();
     m_pending = m_backend.send(

@@ -13,7 +13,7 @@ namespace shardscope {
 class Figure : public QWidget {
 public:
     Figure(const QString& name, const QString& caption);
-    /// A dash if it is empty.
+    /// An empty value is shown as a dash.
     void setValue(const QString& value);
     void setCaption(const QString& caption) { m_caption->setText(caption); }
 

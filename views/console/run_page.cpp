@@ -20,7 +20,7 @@ struct ChartKind {
     const char* title;
     StepChart::Unit unit = StepChart::Plain;
     bool fromZero = true;
-    /// Shown before there is data.
+    /// Such a chart is shown even before there is data.
     bool always = false;
 };
 
@@ -76,7 +76,7 @@ public:
     }
 
     ~RunPage() override {
-        // They refer to the axis and the report.
+        // The children refer to the axis and the report, so they must be destroyed first.
         qDeleteAll(findChildren<QWidget*>(Qt::FindDirectChildrenOnly));
     }
 
@@ -172,7 +172,7 @@ private:
                     showChips();
             },
             [this, &run](const QString& message) {
-                // The window has a banner for a lost link, and the runs stay for when it is back.
+                // The window has a banner for a dropped link, and the runs stay for when it is back.
                 if (!backend().alive())
                     return;
                 if (!run.answered)
@@ -267,7 +267,7 @@ private:
         return lines;
     }
 
-    /// The charts that have data: ours first, then the other scalars of another trainer.
+    /// Shows the charts that have data: ours first, then the other scalars of another trainer.
     void arrangeCharts() {
         std::vector<std::string> wanted;
         for (const ChartKind& kind : chartKinds)

@@ -1,6 +1,6 @@
 #pragma once
 
-// The parts of the run view that are not plots over the steps.
+// These panels are the parts of the run view that are not plots over the steps.
 
 #include "engine/messages/runs.h"
 #include "views/common/table.h"
@@ -43,7 +43,7 @@ public:
 private:
     struct Setting {
         QString key;
-        /// This run's, then those of the compared ones.
+        /// This run's value comes first, then those of the compared runs.
         QStringList values;
     };
     TableView* makeLogTable();
@@ -59,7 +59,7 @@ private:
     QWidget* m_settingsPage = new QWidget;
     QPlainTextEdit* m_output;
     std::vector<Setting> m_settings;
-    /// What the tables show, so that an unchanged one keeps its scroll position.
+    /// These remember what the tables show, so that an unchanged one keeps its scroll position.
     std::vector<Json> m_shownSettings;
     std::pair<std::size_t, double> m_shownLog;
     std::string m_shownOutput;

@@ -63,7 +63,7 @@ QVector<double> vectorOf(const std::vector<double>& values) {
     return {values.begin(), values.end()};
 }
 
-/// In the corner where it hides the fewest points.
+/// Puts the legend in the corner where it hides the fewest points.
 void placeLegend(QCustomPlot& plot) {
     const std::array<Qt::Alignment, 3> corners{Qt::AlignRight | Qt::AlignTop, Qt::AlignRight | Qt::AlignBottom,
                                                Qt::AlignLeft | Qt::AlignTop};
@@ -312,7 +312,7 @@ void StepChart::rebuild() {
             return graph;
         };
         if (!curve.low.empty()) {
-            // An upright stroke for each bucket: a filled band one pixel wide could fade a spike away.
+            // Each bucket gets an upright stroke, because a filled band one pixel wide could fade a spike away.
             QVector<double> steps;
             QVector<double> values;
             for (std::size_t at = 0; at < curve.steps.size(); ++at) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Plots over a run's steps, which share one axis. This header includes QCustomPlot.
+// These plots over a run's steps share one axis. This header includes QCustomPlot.
 
 #include "engine/messages/runs.h"
 #include "views/common/plot.h"
@@ -12,7 +12,7 @@ struct StepMark {
     enum Kind { Checkpoint, Damaged, Resume, Freeze };
     Kind kind;
     Index step;
-    /// Of a checkpoint.
+    /// Only a checkpoint's mark has a path.
     std::string path = {};
 };
 
@@ -20,25 +20,25 @@ struct StepMark {
 class StepAxis : public QObject {
     Q_OBJECT
 public:
-    /// While it follows, the range is the whole run, and grows with it.
+    /// While the axis follows, its range is the entire run, and grows with it.
     void setExtent(Index first, Index last);
     void moveTo(QCPRange range);
     void follow();
     bool following() const { return m_following; }
     QCPRange range() const { return m_range; }
-    /// What to ask for: with half a plot to spare on each side, for panning.
+    /// Returns the window to ask for, with half a plot to spare on each side for panning.
     StepWindow window(int pixels) const;
 
     void setCursor(std::optional<double> step);
     std::optional<double> cursor() const { return m_cursor; }
 
     std::vector<StepMark> marks;
-    /// "step" or "sample".
+    /// The unit is "step" or "sample".
     QString unit = tr("step");
 
 signals:
     void rangeChanged();
-    /// By the user, so that other data is needed.
+    /// The user has moved the range, so other data is needed.
     void moved();
     void cursorMoved();
     void checkpointClicked(const std::string& path);
@@ -54,16 +54,14 @@ private:
 class StepPlot : public Plot {
 public:
     explicit StepPlot(StepAxis& axis);
-    /// Where a checkpoint's mark is drawn.
     QPointF positionOf(const StepMark& mark) const;
 
-    /// Steps with a NaN or an infinity, which get a cross at the top.
+    /// These steps have a NaN or an infinity, and get a cross at the top.
     std::vector<Index> nonFinite;
     bool showsCheckpoints = false;
     bool labelsMarks = false;
-    /// Shown in the middle, if it is not empty.
     QString placeholder;
-    /// Called before each replot for a new range.
+    /// This is called before each replot for a new range.
     std::function<void()> onRangeChanged;
 
 protected:
@@ -85,7 +83,7 @@ private:
 struct ChartLine {
     Curve curve;
     QString label;
-    /// As in Theme::series.
+    /// This indexes Theme::series.
     int colour = 0;
     Qt::PenStyle style = Qt::SolidLine;
     bool dots = false;
@@ -116,10 +114,9 @@ private:
     std::vector<ChartLine> m_lines;
 };
 
-/// Null if there is none.
 const Curve* findCurve(const std::vector<Curve>& curves, std::string_view name);
 
-/// Visible only while the axis does not follow the run.
+/// The button is visible only while the axis does not follow the run.
 QWidget* makeFollowButton(StepAxis& axis);
 
 } // namespace shardscope

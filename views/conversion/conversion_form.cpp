@@ -12,7 +12,7 @@
 namespace shardscope {
 namespace {
 
-// In the order of the lists on screen.
+// These follow the order of the lists on screen.
 const QStringList endings{".safetensors", ".pt", ""};
 const QStringList dtypes{"", "bf16", "fp16"};
 
@@ -55,7 +55,7 @@ ConversionForm::ConversionForm(Workspace& workspace, std::function<void()> onCha
     m_reshape = makeMode("mode_reshape", tr("Reshape"));
     m_merge = makeMode("mode_merge", tr("Merge"));
     m_reshape->setToolTip(tr("A checkpoint that resumes on other ranks"));
-    m_merge->setToolTip(tr("Whole tensors, for inference or sharing"));
+    m_merge->setToolTip(tr("Full tensors, for inference or sharing"));
 
     m_rows->setVerticalSpacing(8);
     m_rows->setHorizontalSpacing(12);
@@ -148,7 +148,7 @@ QLineEdit* ConversionForm::makeField(const char* name, const QString& placeholde
 void ConversionForm::reset(const InspectReply& source) {
     m_source = source.topology;
     m_sourceFormat = source.format;
-    // Beside the save folder, not in it, where a loader would take the result for another step.
+    // The output goes beside the save folder. Inside it, a loader would take the result for another step.
     m_stem = verbatim(source.path).replace("/global_step", "-step");
     for (const QString& ending : endings)
         m_stem.chop(m_stem.endsWith(ending) ? ending.size() : 0);

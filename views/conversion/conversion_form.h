@@ -11,7 +11,6 @@ class QSpinBox;
 
 namespace shardscope {
 
-/// The options of `reshape` and `merge`.
 class ConversionForm : public QWidget {
 public:
     ConversionForm(Workspace& workspace, std::function<void()> onChanged);
@@ -43,7 +42,7 @@ private:
     std::string m_sourceFormat;
     std::vector<WritableFormat> m_formats;
     Pending m_loadingFormats;
-    /// The source's path, to which a suggestion adds its ending.
+    /// A suggested destination adds its ending to this path of the source.
     QString m_stem;
     bool m_destinationChosen = false;
 

@@ -10,7 +10,6 @@ public:
     FlowView();
 
     void setFlow(PlanFlowReply flow, const QString& sourceTitle, const QString& targetTitle);
-    /// In place of a flow.
     void setMessage(const QString& text);
     const PlanFlowReply& flow() const { return m_flow; }
     void setColours(MapColours colours);

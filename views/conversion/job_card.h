@@ -27,7 +27,7 @@ private:
     Pending m_proving;
 };
 
-/// Copies the text, and says so for a moment.
+/// The button copies the text, and says so for a moment.
 QPushButton* makeCopyButton(const QString& label, std::function<QString()> text);
 
 } // namespace shardscope

@@ -28,7 +28,7 @@ DiffRequest proofOf(const Conversion& conversion) {
                         .b = {.path = conversion.destination(), .rules = conversion.source().rules}};
     if (conversion.merge) {
         request.weightsOnly = !conversion.merge->optimizer;
-        // Half a unit in the last place, of normal and of subnormal numbers.
+        // The tolerances are half a unit in the last place, of normal and of subnormal numbers.
         if (conversion.merge->dtype == "bf16")
             std::tie(request.relativeTolerance, request.absoluteTolerance) = std::pair(0x1p-8, 0x1p-134);
         if (conversion.merge->dtype == "fp16")
@@ -48,7 +48,7 @@ std::pair<Tone, QString> verdictOn(const DiffReply& diff, const Conversion& conv
         return {Tone::Good, QObject::tr("Proved equal to the source, bit for bit: %1.").arg(compared)};
     if (diff.equal)
         return {Tone::Good, QObject::tr("Proved equal to the source but for rounding: %1.").arg(compared)};
-    // A merge keeps the tensors, and not the job's own keys.
+    // A merge keeps the tensors, and not the run's own keys.
     const auto isLeftOut = [&](const SettingDifference& setting) {
         return conversion.merge && setting.b == Json("<absent>");
     };

@@ -26,7 +26,7 @@ private:
     void formChanged();
     void preview();
     void showDryRun(const ConversionReply& reply);
-    bool allowsLoss() const;
+    bool allowsDropping() const;
     void showSourceHealth(bool ready);
     void showObstacle(const Finding& obstacle);
     void showRefusal(const QString& reason);
@@ -48,7 +48,7 @@ private:
     QPushButton* m_run = named("run", makeButton({}, [this] { run(); }, "primary"));
     QBoxLayout* m_job = column({});
 
-    /// The selection's, with the split rules that were given here.
+    /// This is the selected checkpoint, with the split rules that were given here.
     CheckpointRef m_source;
     QString m_host;
     Conversion m_conversion;
@@ -145,8 +145,8 @@ void ReshapePage::showRefusal(const QString& reason) {
     const InspectReply& source = selection().summary();
     if (!source.whole) {
         addRemark(Tone::Bad, reason, tr("Why?"), [this] { emit workspace().viewRequested("shards"); });
-        if (reason.contains("--allow-loss") && !allowsLoss())
-            addRemark(Tone::Warning, tr("What is left of it can be written."), tr("Accept the Loss"),
+        if (reason.contains("--allow-loss") && !allowsDropping())
+            addRemark(Tone::Warning, tr("What is left of it can be written."), tr("Allow Dropping"),
                       [this] { m_form->allowLoss(); });
     } else if (source.topology.tp > 1 || (m_conversion.reshape && m_conversion.reshape->tp)) {
         // Further lines are a rule file to fill in, which the editor asks for instead.
@@ -167,19 +167,19 @@ void ReshapePage::showDryRun(const ConversionReply& reply) {
                                (reply.ranks > 1 ? tr(" in each of %1 processes").arg(reply.ranks) : QString()));
     for (std::size_t obstacle = 0; obstacle < std::min(reply.obstacles.size(), maxRemarksOfAKind); ++obstacle)
         showObstacle(reply.obstacles[obstacle]);
-    const bool refusesLoss = !reply.losses.empty() && !allowsLoss();
-    if (refusesLoss)
-        addRemark(Tone::Bad, tr("This target cannot keep everything that the source holds."), tr("Accept the Loss"),
+    const bool refusesDropping = !reply.losses.empty() && !allowsDropping();
+    if (refusesDropping)
+        addRemark(Tone::Bad, tr("This target cannot keep everything that the source holds."), tr("Allow Dropping"),
                   [this] { m_form->allowLoss(); });
-    addRemarks(Tone::Warning, tr("Lost:"), reply.losses);
+    addRemarks(Tone::Warning, tr("Would drop:"), reply.losses);
     showSourceHealth(reply.obstacles.empty() && reply.losses.empty());
     addRemarks(Tone::Warning, {}, reply.warnings);
-    addRemarks(Tone::Note, tr("The job that loads it needs:"), reply.settings);
-    m_run->setEnabled(reply.obstacles.empty() && !refusesLoss);
+    addRemarks(Tone::Note, tr("The run that loads it needs:"), reply.settings);
+    m_run->setEnabled(reply.obstacles.empty() && !refusesDropping);
     loadFlow(reply);
 }
 
-bool ReshapePage::allowsLoss() const {
+bool ReshapePage::allowsDropping() const {
     return m_conversion.merge ? m_conversion.merge->write.allowLoss
                               : m_conversion.reshape && m_conversion.reshape->write.allowLoss;
 }
@@ -196,7 +196,7 @@ void ReshapePage::showSourceHealth(bool ready) {
     } else if (ready) {
         const QString text = m_conversion.merge
                                  ? tr("Ready. The source is only read.")
-                                 : tr("Ready. No weight, master or moment is lost, and the source is only read.");
+                                 : tr("Ready. No weight, master or moment is dropped, and the source is only read.");
         if (selection().deepChecked())
             addRemark(Tone::Good, text);
         else

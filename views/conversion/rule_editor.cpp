@@ -11,7 +11,7 @@ namespace {
 
 struct Choice {
     const char* text;
-    /// Keys of a rule.
+    /// This holds the keys of the rule, as JSON text.
     const char* json;
 };
 

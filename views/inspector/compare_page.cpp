@@ -14,7 +14,7 @@
 namespace shardscope {
 namespace {
 
-/// The first few, each on a line: they have commas of their own.
+/// Puts the first few items each on a line, because they have commas of their own.
 QString bulletsOf(const std::vector<std::string>& items) {
     constexpr Index most = 4;
     QStringList lines;

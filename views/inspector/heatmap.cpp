@@ -45,7 +45,7 @@ void traceOwners(Heatmap::Tile& tile, const std::vector<std::int32_t>& ranks) {
         if (ranks[cell] >= 0 && (cell == 0 || ranks[cell] != ranks[cell - 1]) &&
             std::ranges::count(tile.owners, ranks[cell], &std::pair<int, QRectF>::first) == 0)
             tile.owners.emplace_back(ranks[cell], tile.cellArea(cell));
-    // So many would hide the values.
+    // This many borders would hide the values.
     if (tile.borders.size() > maxBorders || tile.owners.size() > maxOwners) {
         tile.borders.clear();
         tile.owners.clear();
@@ -138,10 +138,10 @@ void Heatmap::addTile(TileReply reply) {
     }
     traceOwners(tile, ranks);
     colour(tile);
-    const bool whole = tile.area().size() == world();
+    const bool coversAll = tile.area().size() == world();
     m_detail.reset();
     // A preview never replaces the exact picture.
-    if (!whole)
+    if (!coversAll)
         m_detail = std::move(tile);
     else if (tile.reply.exact || !m_backdrop || !m_backdrop->reply.exact)
         m_backdrop = std::move(tile);
@@ -166,7 +166,7 @@ void Heatmap::colour(Tile& tile) const {
         palette[step] = m_scale.colourAt(static_cast<double>(step) / (palette.size() - 1));
     const QRgb nan = theme().nan.rgb();
     const QRgb infinity = theme().infinity.rgb();
-    const QRgb lost = colourOf(ByteUse::Lost).rgb();
+    const QRgb unreadable = colourOf(ByteUse::Lost).rgb();
     tile.image = QImage(static_cast<int>(tile.reply.width), static_cast<int>(tile.reply.height), QImage::Format_RGB32);
     auto* pixels = reinterpret_cast<QRgb*>(tile.image.bits());
     for (Index cell = 0; cell < std::ssize(tile.values); ++cell) {
@@ -174,7 +174,7 @@ void Heatmap::colour(Tile& tile) const {
         pixels[cell] = flags & cell_flag::nan        ? nan
                        : flags & cell_flag::infinity ? infinity
                        : flags & cell_flag::lost
-                           ? lost
+                           ? unreadable
                            : palette[std::lround(m_scale.fractionOf(tile.values[cell]) * (palette.size() - 1))];
     }
 }
@@ -244,7 +244,7 @@ void Heatmap::drawValues(QPainter& painter, const Tile& tile) const {
         const char flags = tile.flags.at(cell);
         const QString text = flags & cell_flag::nan        ? "NaN"
                              : flags & cell_flag::infinity ? "Inf"
-                             : flags & cell_flag::lost     ? tr("lost")
+                             : flags & cell_flag::lost     ? tr("missing")
                                                            : numberText(tile.values[cell], size.width() > 84   ? 5
                                                                                            : size.width() > 66 ? 3
                                                                                                                : 2);

@@ -7,15 +7,15 @@
 
 namespace shardscope {
 
-/// From values to colours. A linear scale that has zero inside it diverges from there.
+/// Maps values to colours. A linear scale that has zero inside it diverges from there.
 struct ColourScale {
-    /// Of magnitudes; both ends are then above zero.
+    /// A logarithmic scale shows magnitudes, so both ends are above zero.
     bool logarithmic = false;
     double low = 0;
     double high = 1;
 
     bool diverges() const { return !logarithmic && low < 0 && high > 0; }
-    /// From 0 to 1.
+    /// Returns a number from 0 to 1.
     double fractionOf(double value) const;
     QRgb colourAt(double fraction) const;
     bool operator==(const ColourScale&) const = default;
@@ -26,13 +26,13 @@ struct ColourScale {
 class Heatmap : public ZoomView {
 public:
     struct Tile {
-        /// Without its encoded cells.
+        /// The reply's encoded cells are removed.
         TileReply reply;
-        /// NaN where a cell has no finite value.
+        /// A cell without a finite value has NaN.
         std::vector<float> values;
         QByteArray flags;
         QImage image;
-        // In world coordinates.
+        // The borders are in world coordinates.
         QList<QLineF> borders;
         std::vector<std::pair<int, QRectF>> owners;
         std::vector<QRectF> alarms;
@@ -47,20 +47,20 @@ public:
 
     /// Forgets its tiles, and shows `message` until there is one.
     void clear(const QString& message);
-    /// The request for the present view, but for its values and axes.
+    /// Returns the request for the present view. The caller fills in its values and axes.
     TileRequest wanted() const;
-    /// Whether the exact picture of the whole matrix is on screen, at the resolution that it needs.
+    /// Tells whether the exact picture of the entire matrix is on screen, at the resolution that it needs.
     bool showsAllExactly() const;
-    /// One of the whole matrix stays, as a backdrop. Throws Error if the cells do not match their count.
+    /// A tile of the entire matrix stays as a backdrop. Throws Error if the cells do not match their count.
     void addTile(TileReply reply);
-    /// The finest, or null.
+    /// Returns the finest tile, or null.
     const Tile* tile() const { return m_detail ? &*m_detail : m_backdrop ? &*m_backdrop : nullptr; }
 
     void setScale(const ColourScale& scale);
     const ColourScale& scale() const { return m_scale; }
     void recolour();
     void setBordersShown(bool shown);
-    /// An element's column and row.
+    /// The point is an element's column and row.
     void setPicked(std::optional<QPointF> cell);
 
 protected:

@@ -1,6 +1,6 @@
 #pragma once
 
-// The views of a checkpoint. The window takes over what these return.
+// These make the views of a checkpoint. The window takes ownership of them.
 
 #include "views/common/page.h"
 

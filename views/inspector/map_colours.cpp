@@ -7,7 +7,7 @@
 namespace shardscope {
 namespace {
 
-/// Three eighths of the way to `ground`.
+/// Blends the colour three eighths of the way to `ground`.
 QRgb faded(QRgb colour, QRgb ground) {
     const auto eighths = [](QRgb rgb, unsigned count) { return (rgb >> 3 & 0x1f1f1f) * count; };
     return 0xff000000 | (eighths(colour, 5) + eighths(ground, 3));

@@ -14,10 +14,10 @@ public:
     static MapColours byGroup(const CatalogReply& catalog);
     static MapColours byRole(const std::vector<ContentKind>& kinds);
     static MapColours byType(const std::vector<ContentKind>& kinds);
-    /// On one logarithmic scale for each role.
+    /// Each role gets one logarithmic scale.
     static MapColours byMeasure(const std::vector<ContentKind>& kinds, const MeasuresReply& measures,
                                 std::vector<double> RoleMeasures::* measure);
-    /// One quiet colour, as a ground for marks.
+    /// Gives everything one quiet colour, as a ground for marks.
     static MapColours plain();
 
     /// With a tensor in the light, the others fade.
@@ -30,7 +30,7 @@ public:
     QStringList scale;
 
 private:
-    /// At m_offsetOfKind[kind] + m_stepOfTensor x tensor.
+    /// A colour is at m_offsetOfKind[kind] + m_stepOfTensor x tensor.
     std::vector<QRgb> m_table;
     std::vector<std::size_t> m_offsetOfKind;
     std::size_t m_stepOfTensor = 0;

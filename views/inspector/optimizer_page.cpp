@@ -214,7 +214,7 @@ private:
     std::vector<LayerStatistics> m_layers;
     std::array<double, statistics.size()> m_largest{};
     std::vector<GroupInfo> m_groups;
-    /// The folder whose steps are drawn or being read, and what was concluded.
+    /// These keep the folder whose steps are drawn or being read, and what was concluded.
     std::string m_seriesShown;
     QString m_seriesNote;
     Pending m_examining, m_examiningSeries;

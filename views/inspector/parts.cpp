@@ -162,12 +162,12 @@ QString elementsText(const PieceInfo& piece) {
 
 QString byteRangeText(const PieceInfo& piece) {
     return piece.byteOffset ? rangeText(*piece.byteOffset, *piece.byteOffset + piece.end - piece.begin)
-                            : QObject::tr("lost");
+                            : QObject::tr("unreadable");
 }
 
 QStringList pieceLines(const PieceInfo& piece) {
     const QStringList uses{qt(piece.tensor), QObject::tr("Headers and metadata"), QObject::tr("Padding"),
-                           QObject::tr("Storage that no tensor uses"), QObject::tr("Lost")};
+                           QObject::tr("Storage that no tensor uses"), QObject::tr("Unreadable")};
     QStringList lines{uses[static_cast<int>(piece.use)]};
     if (piece.use == ByteUse::Tensor)
         lines << qt(piece.role) + ", " + qt(piece.dtype) +

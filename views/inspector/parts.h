@@ -1,6 +1,6 @@
 #pragma once
 
-// Words, colours and small widgets that several views of a checkpoint share.
+// Several views of a checkpoint share these words, colours and small widgets.
 
 #include "engine/messages/maps.h"
 #include "views/common/widgets.h"
@@ -13,34 +13,32 @@ class Workspace;
 
 Index elementCount(const std::vector<Index>& shape);
 std::vector<Index> indexOfElement(Index element, const std::vector<Index>& shape);
-/// Negative positions count from the end. Nothing if it is no index into the shape.
+/// Negative positions count from the end. Returns nothing for an index outside the shape.
 std::optional<Index> elementAt(const std::vector<Index>& index, const std::vector<Index>& shape);
 
-/// "37 × 12", or "scalar".
+/// Returns a text such as "37 × 12", or "scalar".
 QString shapeText(const std::vector<Index>& shape);
-/// "[3, 7]".
+/// Returns a text such as "[3, 7]".
 QString indexText(const std::vector<Index>& index);
-/// "1 file", "2,000 files".
+/// Returns a text such as "1 file" or "2,000 files".
 QString countedText(Index count, std::string_view noun);
-/// "4 data × 2 tensor", leaving out degrees of 1.
+/// Returns a text such as "4 data × 2 tensor", without degrees of 1.
 QString topologyText(const Topology& topology);
-/// The last part of a path.
 QString leafText(const std::string& path);
-/// A value of a reply, short enough for a cell.
+/// Shortens a value of a reply to fit a cell.
 QString jsonText(const Json& value);
-/// Which elements a piece holds: a range of the flattened tensor, or rows and columns.
+/// Says which elements a piece holds: a range of the flattened tensor, or rows and columns.
 QString elementsText(const PieceInfo& piece);
-/// Where in its file.
+/// Says where the piece lies in its file.
 QString byteRangeText(const PieceInfo& piece);
-/// For a tooltip.
 QStringList pieceLines(const PieceInfo& piece);
 
-/// The first error about NaN or Inf; nullptr if there is none.
+/// Returns the first error about NaN or Inf, or null.
 const Finding* nonFiniteErrorIn(const std::vector<Finding>& findings);
 
 QColor roleColour(std::string_view role);
 QColor colourOf(ByteUse use);
-/// Stripes over an area, so that colour is not its only mark.
+/// Draws stripes over an area, so that colour is not its only mark.
 void hatch(QPainter& painter, const QRectF& area, const QColor& colour, Qt::BrushStyle style = Qt::BDiagPattern);
 
 /// One line of keys to a picture's colours.

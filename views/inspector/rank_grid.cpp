@@ -177,7 +177,7 @@ void RankGrid::keyPressEvent(QKeyEvent* event) {
         QWidget::keyPressEvent(event);
         return;
     }
-    // In small steps, to get over the gap between stages.
+    // The search takes small steps, to get over the gap between stages.
     const QPointF from = cellOf(m_selected.value_or(0)).center();
     for (int step = 2; step < 24; ++step) {
         if (const auto rank = rankAt(from + QPointF(right * m_cell.width(), down * m_cell.height()) * step / 2)) {

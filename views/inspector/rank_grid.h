@@ -14,10 +14,10 @@ public:
     const RanksReply& ranks() const { return m_ranks; }
     void setSelected(std::optional<int> rank);
     QRectF cellOf(int rank) const;
-    /// Whether cells have room for words and bars, rather than one colour.
+    /// Tells whether cells have room for words and bars, rather than one colour.
     bool roomy() const { return m_cell.width() >= 76 && m_cell.height() >= 50; }
 
-    /// A click, or an arrow key.
+    /// A click or an arrow key calls this.
     std::function<void(int rank)> onPicked;
     std::function<void()> onArranged;
 
@@ -62,7 +62,7 @@ private:
     void drawPiece(QPainter& painter, const PieceInfo& piece) const;
 
     std::vector<PieceInfo> m_pieces;
-    /// The ranks that hold the same elements in other replicas, by the first and last of them.
+    /// This maps a piece's first and last element to the ranks that hold the same elements in other replicas.
     std::map<std::pair<Index, Index>, QList<int>> m_copies;
     std::optional<int> m_rank;
 };

@@ -61,7 +61,7 @@ void ShardMap::setRows(ShardRowsReply rows) {
     const bool byFile = !m_rows.rows.front().file.empty();
     // A few files have their names above them.
     setFrame({byFile ? (lengths.size() > 6 ? 230 : 16) : lengths.size() > 1000 ? 92 : 76, 2, 12, 24}, maxPitch);
-    // Rank 0 of a large ZeRO job also holds the whole model, which would leave the others a sliver each.
+    // Rank 0 of a large ZeRO run also holds the entire model, which would leave the others a sliver each.
     const auto usual = static_cast<double>(lengths[lengths.size() / 2]);
     const bool lopsided = !byFile && usual > 0 && size.width() > 4 * usual;
     if (size != world())

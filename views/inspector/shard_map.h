@@ -12,20 +12,18 @@ namespace shardscope {
 /// has, until finer ones arrive.
 class ShardMap : public ZoomView {
 public:
-    /// `catalog` names the tensors.
     explicit ShardMap(std::function<const CatalogReply&()> catalog);
 
     /// Forgets all strips. The view stays if the rows have the same extent.
     void setRows(ShardRowsReply rows);
     const ShardRowsReply& rows() const { return m_rows; }
-    /// What is shown while there are no rows.
     void setMessage(const QString& text);
-    /// The request for the strips that the present view needs, but for its checkpoint.
+    /// Returns the request for the strips that the present view needs. The caller fills in its checkpoint.
     ShardMapRequest wanted() const;
     /// The first strips stay, as a backdrop for those that follow.
     void addStrips(ShardMapReply strips);
     const ShardMapReply& finestStrips() const { return m_detail.strips.empty() ? m_backdrop : m_detail; }
-    /// The row that is drawn at that height, which may stand for several.
+    /// Returns the row that is drawn at that height, which may stand for several.
     int rowShownAt(double y) const;
 
     void setColours(MapColours colours);
@@ -68,12 +66,12 @@ private:
     MapColours m_colours;
     std::optional<int> m_tensor;
     std::optional<int> m_rank;
-    // In world coordinates.
+    // The rectangles are in world coordinates.
     std::vector<QRectF> m_selected;
     std::vector<QRectF> m_alarms;
     std::vector<QRectF> m_hovered;
     QImage m_canvas;
-    /// Ever shorter endings of a tensor's name, laid out once for each direction.
+    /// This caches ever shorter endings of a tensor's name, laid out once for each direction.
     QHash<std::pair<int, bool>, QList<QStaticText>> m_names;
 };
 

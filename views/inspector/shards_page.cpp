@@ -142,7 +142,7 @@ void ShardsPage::loadRows() {
 }
 
 void ShardsPage::loadStrips() {
-    // One request at a time: cancelling at every turn of the wheel would leave the map coarse until the wheel rests.
+    // Requests go one at a time. Cancelling at every turn of the wheel would leave the map coarse until it rests.
     m_viewMoved = m_loadingStrips.active();
     if (m_viewMoved || m_map->rows().rows.empty() || !selection().hasCheckpoint())
         return;
@@ -248,7 +248,7 @@ void ShardsPage::hover(std::optional<QPointF> point) {
         show({});
 }
 
-/// By value, because selecting another tensor replaces the pieces.
+/// The piece is copied, because selecting another tensor replaces the pieces.
 void ShardsPage::select(PieceInfo chosen) {
     selection().setRank(chosen.rank);
     if (chosen.use == ByteUse::Tensor)

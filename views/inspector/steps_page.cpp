@@ -178,7 +178,7 @@ private:
     }
 
     LatestReply m_latest;
-    /// By path: verdicts that go beyond the headers.
+    /// These verdicts go beyond the headers. The key is the checkpoint's path.
     std::map<std::string, CheckpointVerdict> m_checked;
     std::string m_openPath;
     TableView* m_table = makeStepTable();

@@ -111,7 +111,7 @@ private:
         };
         const bool hasFlavour = !summary.flavour.empty() && summary.flavour != summary.format;
         const QString format = qt(summary.format) + (hasFlavour ? ", " + qt(summary.flavour) : "");
-        // Two rows, because a form clips a label that wraps.
+        // The format takes two rows, because a form clips a label that wraps.
         add(tr("Format"), format.section(", ", 0, 2));
         if (const QString rest = format.section(", ", 3); !rest.isEmpty())
             add(tr("With"), rest);

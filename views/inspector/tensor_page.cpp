@@ -19,11 +19,11 @@ namespace shardscope {
 namespace {
 
 constexpr int histogramBins = 160;
-/// Columns by rows: near enough to read the values.
+/// A view of this many columns and rows is near enough to read the values.
 constexpr QSizeF closeUp(13, 15);
 
 QString valueText(const Json& value) {
-    return value.isNull()                        ? QObject::tr("lost")
+    return value.isNull()                        ? QObject::tr("unreadable")
            : value.isInteger() || value.isBool() ? qt(toText(value))
                                                  : numberText(value.number(), 9);
 }
@@ -64,7 +64,7 @@ private:
     Legend* m_legend = named("legend", new Legend);
     QLabel* m_status = named("status", makeLabel({}, "muted"));
     SliceBar* m_slices = new SliceBar([this] { loadSlice(); });
-    QComboBox* m_signal =
+    QComboBox* m_quantity =
         makeChoice("signal", {}, [this](int chosen) { selection().setRole(m_tensor->signalNames[chosen]); });
     QSpinBox* m_replica = named("replica", new QSpinBox);
     QCheckBox* m_difference = named("difference", new QCheckBox);
@@ -80,7 +80,7 @@ private:
     TableView* m_table = makePickTable();
     Card* m_pickCard = named("pick_card", new Card(tr("Element"), {m_table}));
 
-    /// Empty while it loads.
+    /// This is empty while the tensor loads.
     std::optional<TensorPiecesReply> m_tensor;
     QuantityRef m_values;
     std::optional<QuantityStatistics> m_statistics;
@@ -94,7 +94,7 @@ private:
 
 TensorPage::TensorPage(Workspace& workspace) : CheckpointPage(workspace, "tensor", tr("Tensor")) {
     m_mapCard = named("map_card", new Card({}, {makeToolBar(), m_slices, {m_map, 1}, row({{m_legend, 1}, m_status})}));
-    m_mapCard->addControls({m_difference, m_replica, m_signal});
+    m_mapCard->addControls({m_difference, m_replica, m_quantity});
     m_replica->setPrefix(tr("copy "));
     m_replica->hide();
     m_autoRange = named("auto_range", makeButton(
@@ -212,7 +212,7 @@ void TensorPage::loadTensor() {
     m_tensor.reset();
     m_values = {};
     m_statistics.reset();
-    m_signal->clear();
+    m_quantity->clear();
     m_table->setRowCount(0);
     m_figures->clear();
     m_mapCard->setTitle(qt(selection().tensor()));
@@ -230,7 +230,7 @@ void TensorPage::loadTensor() {
                 return;
             }
             for (const std::string& name : reply.signalNames)
-                m_signal->addItem(qt(name));
+                m_quantity->addItem(qt(name));
             m_slices->setShape(reply.tensor.shape);
             m_map->setWorld(m_slices->matrixSize(), {6, 5});
             m_tensor = std::move(reply);
@@ -243,9 +243,10 @@ void TensorPage::loadTensor() {
 void TensorPage::chooseValues() {
     if (!m_tensor)
         return;
-    m_signal->setCurrentText(qt(m_tensor->tensor.source));
-    m_signal->setCurrentText(qt(selection().role()));
-    QuantityRef values{selection().checkpoint(), selection().tensor(), m_tensor->signalNames[m_signal->currentIndex()]};
+    m_quantity->setCurrentText(qt(m_tensor->tensor.source));
+    m_quantity->setCurrentText(qt(selection().role()));
+    QuantityRef values{selection().checkpoint(), selection().tensor(),
+                       m_tensor->signalNames[m_quantity->currentIndex()]};
     const auto role = std::ranges::find(m_tensor->tensor.roles, values.signal, &RoleInfo::role);
     const bool stored = role != m_tensor->tensor.roles.end();
     const QSignalBlocker quiet(m_replica);
@@ -325,7 +326,7 @@ void TensorPage::showLegend() {
     const TileReply& reply = tile->reply;
     std::vector<Legend::Key> keys{{"NaN", theme().nan}, {"Inf", theme().infinity}};
     if (std::ranges::any_of(tile->flags, [](char flags) { return flags & cell_flag::lost; }))
-        keys.push_back({tr("lost"), colourOf(ByteUse::Lost)});
+        keys.push_back({tr("unreadable"), colourOf(ByteUse::Lost)});
     if (reply.rowsPerCell * reply.columnsPerCell > 1)
         keys.push_back({tr("Each cell shows the largest magnitude of %1 × %2 elements; the largest in view is ringed.")
                             .arg(reply.rowsPerCell)
@@ -397,7 +398,7 @@ void TensorPage::hover(std::optional<QPointF> point) {
     if (!std::isnan(tile->values[*cell]))
         lines << (single ? "" : tr("largest near here: ")) + numberText(tile->values[*cell], 7);
     for (const auto& [flag, text] :
-         {std::pair{cell_flag::nan, "NaN"}, {cell_flag::infinity, "Inf"}, {cell_flag::lost, "lost"}})
+         {std::pair{cell_flag::nan, "NaN"}, {cell_flag::infinity, "Inf"}, {cell_flag::lost, "unreadable"}})
         if (tile->flags.at(*cell) & flag)
             lines << text;
     QToolTip::showText(m_map->mapToGlobal(m_map->toPixel(*point)).toPoint(), toolTipText(lines), m_map);

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the tensor view has around its heatmap.
+// The tensor view has these parts around its heatmap.
 
 #include "views/inspector/heatmap.h"
 
@@ -28,12 +28,12 @@ public:
     explicit SliceBar(std::function<void()> onChanged);
 
     void setShape(const std::vector<Index>& shape);
-    /// Columns by rows.
+    /// The width counts columns, and the height rows.
     QSizeF matrixSize() const;
     void describeIn(TileRequest& request) const;
-    /// The index of the element at a column and row.
+    /// Returns the index of the element at a column and row.
     std::vector<Index> indexAt(QPointF cell) const;
-    /// Nothing if the element lies in another slice.
+    /// Returns nothing if the element lies in another slice.
     std::optional<QPointF> cellOf(const std::vector<Index>& index) const;
     void moveTo(const std::vector<Index>& index);
 
@@ -42,7 +42,7 @@ private:
 
     std::function<void()> m_onChanged;
     std::vector<Index> m_shape;
-    /// Negative if the tensor has too few axes.
+    /// An axis is negative if the tensor has too few.
     int m_rowAxis = -2;
     int m_columnAxis = -1;
     std::vector<QSpinBox*> m_positions;

@@ -71,10 +71,10 @@ public:
         const std::string_view name = catalog().names[node.tensor];
         const bool leaf = node.children.empty();
         if (role == Qt::ToolTipRole)
-            return toolTipText({qt(name.substr(0, node.end)),
-                                countedText(node.elements, "element") + (node.lost ? tr(", partly lost") : "")});
+            return toolTipText({qt(name.substr(0, node.end)), countedText(node.elements, "element") +
+                                                                  (node.unreadable ? tr(", partly unreadable") : "")});
         if (index.column() == 0) {
-            if (role == Qt::DecorationRole && node.lost)
+            if (role == Qt::DecorationRole && node.unreadable)
                 return iconOf(Tone::Bad);
             return role == Qt::DisplayRole ? qt(name.substr(std::min(node.begin, name.size()), node.end - node.begin))
                                            : QVariant();
@@ -97,12 +97,12 @@ private:
     struct Node {
         int parent = 0;
         int row = 0;
-        /// The tensor itself, or the first below. The label is this range of its name.
+        /// This is the node's tensor, or the first below it. The label is this range of its name.
         int tensor = 0;
         std::size_t begin = 0;
         std::size_t end = 0;
         Index elements = 0;
-        bool lost = false;
+        bool unreadable = false;
         std::vector<int> children = {};
     };
 
@@ -137,7 +137,7 @@ private:
         const Index elements = elementCount(catalog().shapes[tensor]);
         for (int node = m_nodeOfTensor[tensor]; node != 0; node = m_nodes[node].parent) {
             m_nodes[node].elements += elements;
-            m_nodes[node].lost |= catalog().lost[tensor] != 0;
+            m_nodes[node].unreadable |= catalog().lost[tensor] != 0;
         }
     }
 
