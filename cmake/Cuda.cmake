@@ -42,11 +42,11 @@ endfunction()
 
 shardscope_find_cuda()
 if(NOT SHARDSCOPE_NO_CUDA)
-  # Machine code for both, and PTX of the second for newer cards.
+  # The default gives machine code for both, and PTX of the second for newer cards.
   set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPU architectures to build for")
   enable_language(CUDA)
   set(CMAKE_CUDA_STANDARD 20)
-  # CMake knows nvcc's flag for it only from 3.25.2 on.
+  # CMake knows nvcc's flag for C++20 only from 3.25.2 on.
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA_RUNTIME_LIBRARY None)

@@ -1,7 +1,7 @@
 # Imports the libraries of the PyTorch in the folder `root`, for this build and for users of the installed package. The
 # wheel's own TorchConfig.cmake insists on a CUDA toolkit and loads a gigabyte of CUDA libraries into every rank.
 
-# LibTorch::Cpu.
+# Defines LibTorch::Cpu.
 function(shardscope_import_libtorch root)
   # The wheel's include folder also has its own fmt, protobuf and more, which would hide the system's.
   set(headers ${PROJECT_BINARY_DIR}/libtorch)
@@ -29,7 +29,7 @@ function(shardscope_find_cuda_libraries root)
   return(PROPAGATE cudart nccl)
 endfunction()
 
-# Cuda::Runtime, Cuda::Nccl and LibTorch::Cuda, without headers.
+# Defines Cuda::Runtime, Cuda::Nccl and LibTorch::Cuda, without headers.
 function(shardscope_import_cuda_libraries root cudart nccl)
   add_library(Cuda::Runtime SHARED IMPORTED GLOBAL)
   set_target_properties(Cuda::Runtime PROPERTIES IMPORTED_LOCATION ${cudart})
@@ -37,7 +37,7 @@ function(shardscope_import_cuda_libraries root cudart nccl)
   add_library(Cuda::Nccl SHARED IMPORTED GLOBAL)
   set_target_properties(Cuda::Nccl PROPERTIES
     IMPORTED_LOCATION ${nccl} INTERFACE_LINK_OPTIONS LINKER:--disable-new-dtags)
-  # Only streams and the allocator. The operators are in libtorch_cuda, which is loaded when a GPU is asked for.
+  # This has only streams and the allocator. The operators are in libtorch_cuda, which loads when a GPU is asked for.
   add_library(LibTorch::Cuda SHARED IMPORTED GLOBAL)
   set_target_properties(LibTorch::Cuda PROPERTIES IMPORTED_LOCATION ${root}/lib/libc10_cuda.so)
 endfunction()

@@ -1,4 +1,4 @@
-# How our targets are compiled. tests/test_includes.py checks which folder may use which.
+# These functions define our targets. tests/test_includes.py checks which folder may use which.
 
 include(CheckLinkerFlag)
 check_linker_flag(CXX -fuse-ld=mold SHARDSCOPE_HAS_MOLD)
@@ -59,15 +59,15 @@ macro(shardscope_configure_sources target)
   endif()
 endmacro()
 
-# As target_precompile_headers. Clang's precompiled headers hold times, and so keep ccache from serving a new checkout.
+# Precompiles headers, except with Clang, whose headers hold times and so keep ccache from serving a new checkout.
 function(shardscope_precompile target)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     target_precompile_headers(${target} ${ARGN})
   endif()
 endfunction()
 
-# shardscope_embed(TARGET FUNCTION FILES...) compiles files of resources/ into TARGET, so that a copied program is whole.
-# It defines `std::vector<Resource> shardscope::FUNCTION()`; see engine/support/resource.h.
+# shardscope_embed(TARGET FUNCTION FILES...) compiles files of resources/ into TARGET, so that a program can be copied
+# alone. It defines `std::vector<Resource> shardscope::FUNCTION()`; see engine/support/resource.h.
 function(shardscope_embed target function)
   set(entries "")
   foreach(name IN LISTS ARGN)

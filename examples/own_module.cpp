@@ -5,7 +5,7 @@
 
 using namespace shardscope;
 
-/// Stages 0 to 2 take any module. At stage 3, a Block's parameters are whole only while it runs.
+/// Stages 0 to 2 take any module. At stage 3, a Block has its full parameters only while it runs.
 struct Residual : training::Block {
     at::Tensor forward(const at::Tensor& x) override { return x + down(up(x).tanh()); }
 
