@@ -59,7 +59,9 @@ bool isOneExchange(const Replacement& plan) {
 Replacement planReplacement(const Location& destination, const std::vector<fs::path>& files,
                             std::optional<Index> step) {
     const OutputFolder fresh(files);
-    const Listing old = Listing::of(destination);
+    Listing old = Listing::of(destination);
+    // A listing also has the files in FSDP's two folders, which are planned with those folders.
+    std::erase_if(old.files, [](const auto& file) { return file.first.find('/') != std::string::npos; });
     const auto isThere = [&](const std::string& name) { return old.has(name) || old.folders.contains(name); };
     // A link to a folder is replaced as a file is, so that nothing is written through it.
     std::set<std::string> ownFolders;

@@ -251,7 +251,9 @@ private:
             if (m_builder.copies(companion.location))
                 continue;
             const Purpose purpose = companion.location.isFolder() ? purposeOfFolder(companion)
-                                    : isModelCopy(m_source, companion) || randomStateRankOf(companion.name)
+                                    : isModelCopy(m_source, companion) ||
+                                            isUnusableModelCopy(m_source, companion.name) ||
+                                            randomStateRankOf(companion.name)
                                         ? Purpose::Bookkeeping
                                         : purposeOfFile(companion.location);
             if (purpose == Purpose::Weights || (purpose == Purpose::OptimizerState && m_keepsOptimizer))

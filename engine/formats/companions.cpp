@@ -56,10 +56,7 @@ public:
 
 private:
     void copy(const std::string& name, const Location& path) {
-        const bool isDamaged = std::ranges::any_of(m_source.findings, [&](const Finding& finding) {
-            return finding.code == finding::damagedModelCopy && finding.file == path.name();
-        });
-        if (path.isFile() && !isDamaged && m_taken.insert(name).second)
+        if (path.isFile() && !isUnusableModelCopy(m_source, path.name()) && m_taken.insert(name).second)
             m_builder.addCopy(name, path);
     }
 
@@ -128,6 +125,12 @@ void listCompanions(Layout& layout, const Listing& listing) {
 
 void carryCompanions(TargetBuilder& builder) {
     Carrier(builder).run();
+}
+
+bool isUnusableModelCopy(const Layout& layout, const std::string& name) {
+    return std::ranges::any_of(layout.findings, [&](const Finding& finding) {
+        return finding.code == finding::damagedModelCopy && finding.file == name;
+    });
 }
 
 bool isModelCopy(const Layout& layout, const Companion& companion) {

@@ -15,5 +15,6 @@ void carryCompanions(TargetBuilder& builder);
 
 /// Tells whether this file of a trainer's or model's folder holds the checkpoint's weights once more.
 bool isModelCopy(const Layout& layout, const Companion& companion);
+bool isUnusableModelCopy(const Layout& layout, const std::string& name);
 
 } // namespace shardscope

@@ -117,7 +117,7 @@ private slots:
         {
             Staging staging(m_out);
             put(staging.output(), written.toStdString(), "new");
-            staging.commit(replacingCheckpoint(std::nullopt), false);
+            staging.commit(replacingCheckpoint(3), false);
         }
         const auto listed = [](const fs::path& folder) {
             std::string text;

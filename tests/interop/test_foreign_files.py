@@ -126,7 +126,11 @@ def test_files_of_other_ranks_show_in_their_values(shardscope, tmp_path, case, f
     source = copy_of(CASES / case / "checkpoint", tmp_path)
     files = [next(file for file in source.rglob(name) if "expp" not in file.name) for name in (first, second)]
     exchange(*files, keep_names=False)
-    assert {file.name for file in files} <= caught(shardscope, source, tmp_path)
+    assert {file.name for file in files} & caught(shardscope, source, tmp_path)
+    # Where nothing vouches for either of two files that disagree, the finding names both.
+    findings = json.loads(shardscope("verify", source, "--deep", "--json", status=1).stdout)["findings"]
+    assert all(any(file.name in each["message"] for each in findings if each["code"] == "foreign_shard")
+               for file in files)
 
 
 @pytest.mark.parametrize("kind", ["optim", "model"])

@@ -139,6 +139,8 @@ def test_deepspeed_cuts_our_universal_tensors_like_the_model(shardscope, tmp_pat
         tmp_path / "out",
         "--format",
         "universal",
+        "--names",
+        json.dumps({"groups": [list(whole)]}),
     )
     for name, expected in slices_of(model, whole, 4)[3].items():
         parameter, loaded = torch.empty_like(expected), torch.empty(expected.numel())
@@ -217,7 +219,8 @@ def test_copies_that_deepspeeds_converter_joined(shardscope, tmp_path):
     model, router = FAMILIES["declared"], torch.randn(4, WIDTH)
     modules = [module | {"h.router": router} for module in slices_of(model, whole_model(model), 2)]
     rules = with_rules(tmp_path, {"pattern": ".*router", "split": 0, "equal_slices": True})
-    shardscope("reshape", save(tmp_path / "source", modules, model.client), tmp_path / "in", "--format", "universal", *rules)
+    source, names = save(tmp_path / "source", modules, model.client), json.dumps({"groups": [list(modules[0])]})
+    shardscope("reshape", source, tmp_path / "in", "--format", "universal", "--names", names, *rules)
     for file in tmp_path.glob("in/*/*model_states.pt"):
         root = torch.load(file, weights_only=False)
         del root["shardscope_rules"]

@@ -93,7 +93,7 @@ private slots:
                 const std::string number = fmt::format("{:<4}", entry.name.substr(entry.name.rfind('/') + 1));
                 return archive.substr(start.dataOffset, 4) == number && (entry.bytes > 4 || start.content == number);
             };
-            return std::ranges::equal(entries, zip::locate({file, 0, std::ssize(archive)}, entries), holdsItsNumber);
+            return std::ranges::equal(entries, zip::locate(ByteSource(*file), entries), holdsItsNumber);
         };
         const Index before = readCallsSoFar();
         QVERIFY(areFound());

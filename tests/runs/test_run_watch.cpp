@@ -307,6 +307,8 @@ private slots:
 
         QTest::qSleep(20);
         fs::copy_file(first / shard, second / shard, fs::copy_options::overwrite_existing);
+        VERIFY_CONTAINS(reportOn(scratch / "out").checkpoints.at(1).damage, "trainer_state.json is missing");
+        fs::copy_file(first / "trainer_state.json", second / "trainer_state.json");
         replaceFile(scratch / "out/trainer_state.json",
                     R"({"max_steps": 6, "log_history": [{"step": 6, "loss": 1.0}]})");
         const Json status = statusOfRun(scratch / "out");

@@ -19,12 +19,12 @@ class TestSupport : public QObject {
     Q_OBJECT
 private slots:
     void jsonAsPeopleWriteIt() {
-        const Json json =
-            parseJson("\xEF\xBB\xBF{\r\n// size\r\n\"a\": 1, \"a\": 5e8, \"b\": [0.1, NaN, -Infinity,],}", "x");
+        const Json json = parseJson(
+            decodeText("\xEF\xBB\xBF{\r\n// size\r\n\"a\": 1, \"a\": 5e8, \"b\": [0.1, NaN, -Infinity,],}"), "x");
         QCOMPARE(json["a"].integer(), 500'000'000);
         QVERIFY(json["b"].array()[0].number() == 0.1);
         QCOMPARE(toText(json["b"]), R"([0.1,"nan","-inf"])"s);
-        QCOMPARE(parseJson("\xFF\xFE[\0\x34\0\x32\0]\0"s, "UTF-16").array()[0].integer(), 42);
+        QCOMPARE(parseJson(decodeText("\xFF\xFE[\0\x34\0\x32\0]\0"s), "UTF-16").array()[0].integer(), 42);
     }
 
     void jsonErrorsSayWhere() {

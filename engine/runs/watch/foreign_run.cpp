@@ -1,6 +1,8 @@
 #include "engine/runs/watch/foreign_run.h"
 
+#include "engine/analysis/verify/non_finite.h"
 #include "engine/formats/open.h"
+#include "engine/formats/series.h"
 #include "engine/runs/watch/tensorboard.h"
 #include "engine/support/text.h"
 
@@ -183,13 +185,15 @@ void ForeignRun::verify(const fs::path& path, Verdict& verdict, Task& task) {
         return;
     const std::array fingerprints{fingerprintOf(path, true), fingerprintOf(path, false)};
     const std::string name = path.filename().string();
-    Verdict fresh{{parseIndex(name.substr(name.find_last_not_of("0123456789") + 1)).value_or(0), path.string()}};
+    Verdict fresh{{numberInName(name).value_or(0), path.string()}};
     try {
         const Layout layout = openCheckpoint(path, {}, task);
         fresh.checkpoint.step = layout.state.step.value_or(fresh.checkpoint.step);
         if (const std::optional<double> samples = py::scalarOf(layout.state.other["global_samples"]))
             fresh.samples = static_cast<Index>(*samples);
         requireWhole(layout);
+        if (const std::optional<Finding> diverged = sampleForNonFinite(layout))
+            fresh.checkpoint.damage = diverged->message;
     } catch (const Error& error) {
         task.checkCancelled();
         fresh.checkpoint.damage = error.what();

@@ -33,8 +33,8 @@ bool isCopiedByTensorRanks(const Tensor& tensor) {
 
 class TieJoiner {
 public:
-    TieJoiner(const Layout& layout, const std::set<std::string>& trainedKeys)
-        : m_trainedKeys(trainedKeys), m_files(layout), m_reader(m_files) {}
+    TieJoiner(Layout& layout, const std::set<std::string>& trainedKeys)
+        : m_layout(layout), m_trainedKeys(trainedKeys), m_files(layout), m_reader(m_files) {}
 
     /// Sets `areSeparate` if several stages train a copy of their own.
     Tensor join(std::vector<Tensor> copies, bool& areSeparate) {
@@ -76,7 +76,17 @@ private:
         return values.empty() || std::ranges::any_of(values, [](float value) { return value != 0; });
     }
 
-    static Tensor joined(std::vector<Tensor> copies, Combine combine, bool areSeparate) {
+    /// The layout keeps these weights as their stage's masters, so the ledger need not account for them.
+    void markDuplicate(const Content& weights) {
+        for (const Replica& replica : weights.replicas)
+            for (const Part& part : replica)
+                part.placement.forEachPiece([&](const Piece& piece) {
+                    if (const Address& at = piece.address; at.record >= 0)
+                        m_layout.files[at.file].records[at.record].slack = Record::Slack::Duplicate;
+                });
+    }
+
+    Tensor joined(std::vector<Tensor> copies, Combine combine, bool areSeparate) {
         Tensor tensor = std::move(copies.front());
         const bool lacksWeights = !tensor.find(role::weight) && tensor.find(role::master);
         for (Tensor& copy : std::span(copies).subspan(1)) {
@@ -86,6 +96,7 @@ private:
                 // A use with a forward function has no layer file, and the file of another use holds another copy.
                 if (content.role == role::weight && lacksWeights && combine == Combine::First) {
                     tensor.precision = content.dtype;
+                    markDuplicate(content);
                 } else if (!tensor.find(content.role)) {
                     tensor.contents.push_back(std::move(content));
                 } else if (areSeparate || !isCopiedByTensorRanks(tensor)) {
@@ -102,6 +113,7 @@ private:
         return tensor;
     }
 
+    Layout& m_layout;
     const std::set<std::string>& m_trainedKeys;
     SourceFiles m_files;
     TensorReader m_reader;
