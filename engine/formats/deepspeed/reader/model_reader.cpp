@@ -322,6 +322,9 @@ void readSideFiles(Reading& reading) {
             localMasters.add(read.metadata);
             for (std::int32_t record = 0; record < std::ssize(read.entries); ++record) {
                 const SafetensorsEntry& entry = read.entries[record];
+                // LocalMasters reports these if they hold anything that the shards do not.
+                if (entry.name.starts_with("local_") || entry.name.starts_with("momentum_accumulator."))
+                    builder.layout.files[file].records[record].slack = Record::Slack::Duplicate;
                 byName[entry.name].push_back(
                     {entry.name.substr(0, entry.name.find('.')), entry.dtype, elementsOf(entry.shape), {file, record}});
             }
