@@ -1,4 +1,4 @@
-# How our targets are compiled. tests/test_includes.py checks which folder may use which.
+# These functions define our targets. tests/test_includes.py checks which folder may use which.
 
 include(CheckLinkerFlag)
 check_linker_flag(CXX -fuse-ld=mold SHARDSCOPE_HAS_MOLD)
@@ -15,6 +15,8 @@ function(shardscope_configure_target target)
   # g++ 12 reports impossible overlaps inside std::string's operator+ (GCC bug 105329), and takes the anonymous
   # namespace of a source in a unity build for that of a header.
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict -Wno-subobject-linkage>)
+  # Collecting its own garbage costs g++ a fifth of its time, so it may take 1 GiB before it starts.
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:--param=ggc-min-heapsize=1048576>)
 endfunction()
 
 # Adds all sources in and below the folders. Those of one folder are compiled together, because most of a compiler's
@@ -59,15 +61,15 @@ macro(shardscope_configure_sources target)
   endif()
 endmacro()
 
-# As target_precompile_headers. Clang's precompiled headers hold times, and so keep ccache from serving a new checkout.
+# Precompiles headers, except with Clang, whose headers hold times and so keep ccache from serving a new checkout.
 function(shardscope_precompile target)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     target_precompile_headers(${target} ${ARGN})
   endif()
 endfunction()
 
-# shardscope_embed(TARGET FUNCTION FILES...) compiles files of resources/ into TARGET, so that a copied program is whole.
-# It defines `std::vector<Resource> shardscope::FUNCTION()`; see engine/support/resource.h.
+# shardscope_embed(TARGET FUNCTION FILES...) compiles files of resources/ into TARGET, so that a program can be copied
+# alone. It defines `std::vector<Resource> shardscope::FUNCTION()`; see engine/support/resource.h.
 function(shardscope_embed target function)
   set(entries "")
   foreach(name IN LISTS ARGN)

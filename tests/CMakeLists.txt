@@ -58,8 +58,10 @@ endfunction()
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 add_subdirectory(fuzz)
 
+add_test(NAME test_includes
+  COMMAND ${SHARDSCOPE_PYTHON} -B -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/test_includes.py)
 shardscope_tests(support)
-shardscope_tests(containers layout LIBRARIES PkgConfig::Highway LABELS checkpoint)
+shardscope_tests(containers edits layout storage LIBRARIES PkgConfig::Highway LABELS checkpoint)
 shardscope_tests(analysis conversion formats service LIBRARIES PkgConfig::Highway PROGRAMS shardscope LABELS checkpoint)
 add_test(NAME test_released_interface COMMAND ${SHARDSCOPE_PYTHON} -B
   ${CMAKE_CURRENT_SOURCE_DIR}/service/test_released_interface.py ${PROJECT_BINARY_DIR}/bin)

@@ -13,7 +13,7 @@ namespace {
 
 using Rows = std::vector<std::vector<std::string>>;
 
-/// What a table shows unless --all is given.
+/// A table shows this many rows unless --all is given.
 constexpr std::size_t mostRows = 20;
 
 template <class Request>
@@ -64,7 +64,7 @@ void print(const VerifyReply& reply) {
     if (!reply.resume)
         return;
     const Resumption verdict = reply.resume->verdict;
-    printLine(fmt::format("That job {}: {}.",
+    printLine(fmt::format("That run {}: {}.",
                           verdict == Resumption::AsIs           ? "resumes as is"
                           : verdict == Resumption::AfterReshape ? "resumes after a reshape"
                                                                 : "cannot resume",
@@ -211,27 +211,24 @@ Command verifyCommand() {
     };
     const auto given = std::make_shared<VerifyArguments>();
     VerifyRequest& request = given->request;
-    return {"verify", "Check that a checkpoint is whole, and whether a job would resume from it",
-            withOpenOptions(
-                {{"PATH", &given->paths, "The checkpoint; several folders are opened as one"},
-                 {"--deep", &request.deep, "Also read every byte: check CRCs, compare replicas, find NaN and Inf"},
-                 {"--dp", &request.dp, "The data-parallel size of a job that wants to resume"},
-                 {"--tp", &request.tp, "Its tensor-parallel size"},
-                 {"--pp", &request.pp, "Its pipeline stages"},
-                 {"--ep", &request.ep, "Its expert-parallel size"},
-                 {"--zero-stage", &request.zeroStage, "Its ZeRO stage"},
-                 {"--format", &request.format, "What it loads: deepspeed, universal, dcp or ort", "NAME"},
-                 jsonOption(given->json)},
-                request.checkpoint),
-            [given] {
-                CheckpointRef& checkpoint = given->request.checkpoint;
-                checkpoint.path = given->paths.front();
-                checkpoint.otherFolders.insert(checkpoint.otherFolders.end(), given->paths.begin() + 1,
-                                               given->paths.end());
-                const VerifyReply reply = perform(given->request);
-                given->json ? printJson(toJson(reply)) : print(reply);
-                return reply.whole && (!reply.resume || reply.resume->verdict == Resumption::AsIs) ? 0 : 1;
-            }};
+    return {
+        "verify", "Check that a checkpoint is whole, and whether a run would resume from it",
+        withOpenOptions(withDegrees({{"PATH", &given->paths, "The checkpoint; several folders are opened as one"},
+                                     {"--deep", &request.deep,
+                                      "Also read every byte: check CRCs, compare replicas, find NaN and Inf"},
+                                     {"--zero-stage", &request.zeroStage, "ZeRO stage of the run that is to resume"},
+                                     {"--format", &request.format, "The format that it loads, as for reshape", "NAME"},
+                                     jsonOption(given->json)},
+                                    request, "the run that is to resume"),
+                        request.checkpoint),
+        [given] {
+            CheckpointRef& checkpoint = given->request.checkpoint;
+            checkpoint.path = given->paths.front();
+            checkpoint.otherFolders.insert(checkpoint.otherFolders.end(), given->paths.begin() + 1, given->paths.end());
+            const VerifyReply reply = perform(given->request);
+            given->json ? printJson(toJson(reply)) : print(reply);
+            return reply.whole && (!reply.resume || reply.resume->verdict == Resumption::AsIs) ? 0 : 1;
+        }};
 }
 
 Command latestCommand() {

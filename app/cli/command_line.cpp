@@ -1,5 +1,6 @@
 #include "app/cli/command.h"
 #include "app/cli/terminal.h"
+#include "engine/messages/checkpoint.h"
 #include "engine/service/installation.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
@@ -24,7 +25,11 @@ struct OptionBinder {
                       name, [text](const std::string& given) { *text = given; }, help)
             ->expected(0, 1);
     }
-    // Through the JSON parser, so that 1e9 is a whole number here as it is in a config, and 010 is not octal.
+    CLI::Option* operator()(Attachment* attachment) const {
+        return app.add_option_function<std::string>(
+            name, [attachment](const std::string& given) { *attachment = given; }, help);
+    }
+    // The JSON parser reads it, so that 1e9 is an integer here as it is in a config, and 010 is not octal.
     template <class Number>
     CLI::Option* operator()(std::optional<Number>* number) const {
         const auto assign = [number, name = name](const std::string& given) {
@@ -32,7 +37,7 @@ struct OptionBinder {
                 const std::optional<Index> digits = parseIndex(given);
                 *number = fromJson<Number>(digits ? Json(*digits) : parseJson(given, name));
             } catch (const Error&) {
-                refuse("{} takes a {}number, not '{}'", name, std::is_integral_v<Number> ? "whole " : "", given);
+                refuse("{} takes {}, not '{}'", name, std::is_integral_v<Number> ? "an integer" : "a number", given);
             }
         };
         return app.add_option_function<std::string>(name, assign, help)->type_name("N");

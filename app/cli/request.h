@@ -1,7 +1,5 @@
 #pragma once
 
-// What the commands that run one service request share.
-
 #include "app/cli/command.h"
 #include "app/cli/terminal.h"
 #include "engine/messages/checkpoint.h"
@@ -21,7 +19,18 @@ inline Option jsonOption(bool& json) {
     return {"--json", &json, "Print the result as JSON"};
 }
 
-/// `options`, followed by those that say how to open a checkpoint.
+/// Puts a flag for each parallel axis after the positional arguments.
+template <class Request>
+std::vector<Option> withDegrees(std::vector<Option> options, Request& request, std::string_view ofWhat) {
+    auto place = std::ranges::find_if_not(options, &Option::isPositional);
+    forEachDegree(request, [&](const ParallelAxis& axis, std::optional<int>& degree) {
+        place =
+            options.insert(place, {axis.flag(), &degree, fmt::format("{} of {}", axis.description, ofWhat), "N"}) + 1;
+    });
+    return options;
+}
+
+/// Appends the options that say how to open a checkpoint.
 inline std::vector<Option> withOpenOptions(std::vector<Option> options, CheckpointRef& checkpoint) {
     options.push_back(
         {"--with", &checkpoint.otherFolders, "Another folder of the same checkpoint; may be repeated", "DIR"});

@@ -1,7 +1,6 @@
 #include "app/worker/token_file.h"
 
 #include "engine/containers/byte_source.h"
-#include "engine/support/byte_order_mark.h"
 #include "engine/support/text.h"
 #include "engine/training/state/seeds.h"
 
@@ -10,7 +9,7 @@
 namespace shardscope::training {
 namespace {
 
-/// The place of `index` in a shuffle of `count` that needs no table: a Feistel network, repeated until it lands inside.
+/// Shuffles without a table: a Feistel network is applied to `index` until the result is below `count`.
 Index shuffled(Index index, Index count, std::uint64_t key) {
     const int half = (static_cast<int>(std::bit_width(static_cast<std::uint64_t>(count))) + 1) / 2;
     const Index low = (Index{1} << half) - 1;
@@ -36,8 +35,8 @@ TokenFile::TokenFile(const fs::path& path, int binTokenBytes, Index vocabulary)
     if (extension == ".bin") {
         m_width = binTokenBytes;
     } else {
-        const std::string head = m_file->readAt(0, std::min<Index>(bytes, 8));
-        m_offset = std::ssize(head) - std::ssize(withoutByteOrderMark(head));
+        // A text is trained on as bytes, without its byte-order mark.
+        m_offset = bytes >= 3 && m_file->readAt(0, 3) == "\xEF\xBB\xBF" ? 3 : 0;
     }
     m_size = (bytes - m_offset) / m_width;
 }

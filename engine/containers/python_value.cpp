@@ -10,7 +10,7 @@ namespace {
 
 const Value none;
 
-/// Where an object keeps its attributes. Classes with __slots__ give a pair of dicts.
+/// Finds an object's attributes. Classes with __slots__ give a pair of dicts.
 const Value& attributesOf(const Node& node) {
     if (node.kind != Kind::Object || !node.call->state)
         return none;
@@ -166,15 +166,15 @@ bool Value::truth() const {
 }
 
 Index Value::integer() const {
-    if (const auto* whole = std::get_if<Index>(&m_value))
-        return *whole;
+    if (const auto* stored = std::get_if<Index>(&m_value))
+        return *stored;
     if (kind() == Kind::Object && node()->call->arguments.isSequence()) {
         const List& arguments = node()->call->arguments.elements();
         if (arguments.size() == 1 && arguments.front().kind() == Kind::Int)
             return arguments.front().integer();
     }
     if (node() || isNone() || std::trunc(number()) != number() || std::abs(number()) >= 0x1p63)
-        mismatch("a whole number");
+        mismatch("an integer");
     return static_cast<Index>(number());
 }
 
@@ -296,7 +296,7 @@ bool TensorView::contiguous() const {
 std::string contentOf(const Storage& storage) {
     if (storage.literal || storage.bytes == 0)
         return storage.literal.value_or("");
-    return FileHandle::openToRead(*storage.path).readAt(storage.offset, storage.bytes);
+    return storage.file->open()->readString(storage.offset, storage.bytes);
 }
 
 std::optional<double> scalarOf(const Value& value) {
@@ -307,9 +307,9 @@ std::optional<double> scalarOf(const Value& value) {
     const TensorView& view = value.tensor();
     const Index width = bytesOf(view.dtype, 1);
     const Storage& storage = *view.storage;
-    const std::string bytes =
-        storage.literal ? storage.literal->substr(view.offset * width, width)
-                        : FileHandle::openToRead(*storage.path).readAt(storage.offset + view.offset * width, width);
+    const std::string bytes = storage.literal
+                                  ? storage.literal->substr(view.offset * width, width)
+                                  : storage.file->open()->readString(storage.offset + view.offset * width, width);
     alignas(8) std::byte stored[8] = {};
     std::ranges::copy(std::as_bytes(std::span(bytes)), stored);
     double number = 0;

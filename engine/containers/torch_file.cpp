@@ -18,7 +18,7 @@ constexpr auto legacyMagicAsText = "L119547037146038801333356L"sv;
 /// Recognises storages and tensors as the parser meets them.
 class TensorRecogniser {
 public:
-    explicit TensorRecogniser(const ByteSource& source) : m_path(std::make_shared<const std::string>(source.path())) {}
+    explicit TensorRecogniser(const ByteSource& source) : m_file(std::make_shared<const Location>(source.location())) {}
 
     py::Value parse(std::string_view& bytes) {
         m_storages.clear();
@@ -48,7 +48,7 @@ private:
         std::shared_ptr<py::Storage>& storage = m_storages[fields[2].string()];
         if (!storage)
             storage = std::make_shared<py::Storage>(
-                py::Storage{.key = fields[2].string(), .dtype = dtype, .bytes = bytes, .path = m_path});
+                py::Storage{.key = fields[2].string(), .dtype = dtype, .bytes = bytes, .file = m_file});
         if (storage->bytes != bytes)
             refuse("it gives storage {} two sizes", storage->key);
         py::Value reference = py::makeNode(py::Kind::Storage, type);
@@ -70,7 +70,7 @@ private:
                    bytesOf(view.dtype, end), view.storage->bytes);
     }
 
-    /// Nothing for tensors that are not plain views, such as sparse, quantized and lazily negated ones.
+    /// Returns nothing for tensors that are not plain views, such as sparse, quantized and lazily negated ones.
     static std::optional<py::TensorView> viewOf(const py::Value& function, const py::List& arguments) {
         if (function.kind() != py::Kind::Global || !function.node()->text.starts_with("torch") || arguments.empty())
             return std::nullopt;
@@ -102,7 +102,7 @@ private:
             object.kind = py::Kind::Tensor;
     }
 
-    std::shared_ptr<const std::string> m_path;
+    std::shared_ptr<const Location> m_file;
     std::unordered_map<std::string, std::shared_ptr<py::Storage>> m_storages;
 };
 
@@ -157,7 +157,7 @@ private:
         std::optional<std::string> content;
     };
 
-    /// Without the archive's folder.
+    /// Strips the archive's folder.
     static std::string nameOf(const zip::Entry& entry) { return entry.name.substr(entry.name.find('/') + 1); }
 
     void add(const zip::Entry& entry, zip::EntryStart start) {

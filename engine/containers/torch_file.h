@@ -1,9 +1,10 @@
 #pragma once
 
-// Reading what torch.save wrote, in the zip form or the older one.
+// This reads what torch.save wrote, in the zip form or the older one.
 
 #include "engine/containers/byte_source.h"
-#include "engine/layout/layout.h"
+#include "engine/containers/python_value.h"
+#include "engine/containers/record.h"
 
 #include <deque>
 
@@ -11,16 +12,16 @@ namespace shardscope {
 
 struct TorchFile {
     py::Value root;
-    /// With offsets in the file. Storages index these; empty ones have no record.
+    /// Storages index these records, whose offsets are in the file. An empty storage has none.
     std::vector<Record> records;
 };
 
 /// Remembers the last few pickles, so that the identical ones of many ranks are parsed once. A root from here tells the
-/// records of its tensors and the values of its scalars, but a storage's `path` may be another file's.
+/// records of its tensors and the values of its scalars, but a storage's `file` may be another file's.
 struct PickleCache {
     struct Entry {
         std::string pickle;
-        /// The archive's entries and sizes.
+        /// This lists the archive's entries and their sizes.
         std::string contents;
         py::Value root;
     };

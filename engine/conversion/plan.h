@@ -8,16 +8,19 @@ namespace shardscope {
 /// Fills a run of one output record.
 struct Fill {
     std::int32_t record = 0;
-    /// In bytes, from the start of the record.
+    /// The offset counts bytes from the start of the record.
     Index offset = 0;
-    /// The source's values.
+    /// The values come from this tensor of the source.
     const Tensor* tensor = nullptr;
     const Content* content = nullptr;
     std::optional<std::size_t> replica;
-    /// Which of them, and as what.
+    /// The slice and the range select the elements.
     const Slice* slice = nullptr;
     Range range;
-    DType dtype = DType::F32;
+    /// This is what is written: `content` itself, or its cast to the output's type.
+    const Content* written = nullptr;
+
+    Index bytes() const { return bytesOf(written->dtype, range.size()); }
 };
 
 /// The bytes that one rank of the target takes from one rank of the source.
@@ -28,7 +31,7 @@ struct Flow {
     SHARDSCOPE_FIELDS(sourceRank, targetRank, bytes)
 };
 
-/// How to make a target from a source. Pure: it touches no file, and lists its entries on demand.
+/// Says how to make a target from a source. It touches no file, and lists its entries on demand.
 class Plan {
 public:
     /// Refuses a target that wants values which the source does not have.
@@ -40,18 +43,23 @@ public:
     const Target& target() const { return m_target; }
     Index outputBytes() const;
 
-    /// In file order, without overlap. Bytes of a record that no fill covers are zero.
+    /// Returns the fills in file order, without overlap. Bytes of a record that no fill covers are zero.
     std::vector<Fill> fillsOf(FileId targetFile) const;
-    /// Ordered by target rank, then source rank.
+    /// The flows are ordered by target rank, then by source rank.
     std::vector<Flow> flows() const;
-    /// The source contents that are read, each once.
+    /// Lists each source content that is read, once.
     std::vector<std::pair<const Tensor*, const Content*>> inputs() const;
 
 private:
     std::shared_ptr<const Layout> m_source;
     Target m_target;
     PiecesByFile m_pieces;
-    std::unordered_map<const Content*, std::pair<const Tensor*, const Content*>> m_origins;
+    struct Origin {
+        const Tensor* tensor;
+        const Content* content;
+        std::unique_ptr<const Content> cast;
+    };
+    std::unordered_map<const Content*, Origin> m_origins;
 };
 
 } // namespace shardscope

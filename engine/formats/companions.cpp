@@ -14,9 +14,9 @@ namespace shardscope {
 namespace {
 
 /// Another sharded checkpoint would stay cut for the old ranks.
-bool isShardedCheckpoint(const fs::path& folder) {
+bool isShardedCheckpoint(const Location& folder) {
     const Format* format = formatOf(Listing::of(folder));
-    return format && !format->consolidated;
+    return format && !format->isConsolidated();
 }
 
 class Carrier {
@@ -32,22 +32,21 @@ public:
         for (const auto& [name, path] : modelFilesOf(m_source))
             copy((m_source.trainer ? "" : m_amongShards) + name, path);
         // A model's folder also holds its weights for other frameworks, its licence and so on.
-        if (!m_source.trainer && formatNamed(m_source.format).consolidated)
+        if (!m_source.trainer && (m_source.companions.empty() || formatNamed(m_source.format).isConsolidated()))
             return;
-        std::map<int, fs::path> randomStates;
+        std::map<int, Location> randomStates;
         const bool keepsRanks = m_output.topology == m_source.topology;
         for (const Companion& companion : m_source.companions) {
             const bool isAround = m_source.trainer && !companion.liesInTag;
             const std::string name = (isAround ? "" : m_amongShards) + companion.name;
             if (const std::optional<int> rank = randomStateRankOf(companion.name); rank && isAround && !keepsRanks)
-                randomStates.emplace(*rank, companion.path);
-            else if (m_builder.copies(companion.path) || (!keepsRanks && namesOneRank(companion.name)))
+                randomStates.emplace(*rank, companion.location);
+            else if (m_builder.copies(companion.location) || (!keepsRanks && namesOneRank(companion.name)))
                 continue;
-            else if (!fs::is_directory(companion.path))
-                copy(name, companion.path);
-            else if (!isShardedCheckpoint(companion.path))
-                for (const fs::directory_entry& entry : fs::recursive_directory_iterator(companion.path))
-                    copy(name / entry.path().lexically_relative(companion.path), entry.path());
+            else if (!companion.location.isFolder())
+                copy(name, companion.location);
+            else if (!isShardedCheckpoint(companion.location))
+                copyFolder(name, companion.location);
         }
         if (!m_source.trainer)
             return;
@@ -56,16 +55,23 @@ public:
     }
 
 private:
-    void copy(const std::string& name, const fs::path& path) {
-        const bool isDamaged = std::ranges::any_of(m_source.findings, [&](const Finding& finding) {
-            return finding.code == finding::damagedModelCopy && finding.file == path.filename();
-        });
-        if (fs::is_regular_file(path) && !isDamaged && m_taken.insert(name).second)
+    void copy(const std::string& name, const Location& path) {
+        if (path.isFile() && !isUnusableModelCopy(m_source, path.name()) && m_taken.insert(name).second)
             m_builder.addCopy(name, path);
     }
 
+    /// A link to a folder is not followed, as it may lead in a circle.
+    void copyFolder(const std::string& name, const Location& folder) {
+        for (const FolderEntry& entry : folder.list()) {
+            if (!entry.isFolder)
+                copy(name + '/' + entry.name, folder / entry.name);
+            else if (!entry.isLink)
+                copyFolder(name + '/' + entry.name, folder / entry.name);
+        }
+    }
+
     /// Trainers seed all ranks alike by default, so a new rank can go on from an old one's state.
-    void dealRandomStates(const std::map<int, fs::path>& saved) {
+    void dealRandomStates(const std::map<int, Location>& saved) {
         if (saved.empty())
             return;
         const int ranks = m_output.topology.ranks();
@@ -79,7 +85,7 @@ private:
                                        counted(std::ssize(saved), "rank")));
     }
 
-    /// DeepSpeed keeps a scheduler of its own in the model file, and other jobs look for it in the trainer's folder.
+    /// DeepSpeed keeps its scheduler in the model file, and other runs look for it in the trainer's folder.
     void addScheduler() {
         const std::string name(schedulerFileName(m_source.trainer->kind));
         if (m_output.tag.empty() && !m_source.state.scheduler.isNone() && !m_taken.contains(name))
@@ -105,7 +111,7 @@ void listCompanions(Layout& layout, const Listing& listing) {
             read.insert(std::string_view(file.name).substr(0, file.name.find('/')));
     for (const TagMarker& marker : tagMarkers())
         read.insert(marker.file);
-    const auto add = [&](const std::string& name, const fs::path& path) {
+    const auto add = [&](const std::string& name, const Location& path) {
         // DCP leaves an empty data file for a rank that has nothing to save.
         if (!name.starts_with('.') && !read.contains(std::string_view(name).substr(0, name.find('/'))) &&
             !name.ends_with(".distcp"))
@@ -121,6 +127,12 @@ void carryCompanions(TargetBuilder& builder) {
     Carrier(builder).run();
 }
 
+bool isUnusableModelCopy(const Layout& layout, const std::string& name) {
+    return std::ranges::any_of(layout.findings, [&](const Finding& finding) {
+        return finding.code == finding::damagedModelCopy && finding.file == name;
+    });
+}
+
 bool isModelCopy(const Layout& layout, const Companion& companion) {
     static const RE2 names(R"(((diffusion_)?pytorch_model(_fsdp)?|model|consolidated)(\.(fp16|bf16|fp32))?)"
                            R"((-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?)");
@@ -128,16 +140,6 @@ bool isModelCopy(const Layout& layout, const Companion& companion) {
     const auto isOfPeft = [](const Tensor& tensor) { return tensor.name.starts_with("base_model."); };
     return RE2::FullMatch(companion.name, names) ||
            (companion.name.starts_with("adapter_model.") && std::ranges::any_of(layout.tensors, isOfPeft));
-}
-
-bool namesOneRank(const std::string& name) {
-    return withoutRank(name) != name;
-}
-
-std::string withoutRank(std::string name) {
-    static const RE2 number(R"((?i)((?:^|[^a-z])rank[-_.]?|^consolidated\.)\d+)");
-    RE2::GlobalReplace(&name, number, R"(\1)");
-    return name;
 }
 
 } // namespace shardscope

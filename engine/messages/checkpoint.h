@@ -1,6 +1,6 @@
 #pragma once
 
-// Requests and replies for looking at and converting one checkpoint.
+// These requests and replies look at and convert one checkpoint.
 
 #include "engine/messages/slurm_options.h"
 #include "engine/support/finding.h"
@@ -8,22 +8,50 @@
 
 namespace shardscope {
 
+/// A small JSON document that a request brings along: a file on the machine that serves it, or else the text itself.
+struct Attachment {
+    Attachment() = default;
+    /// On the command line and in `serve`'s frames it is one string, which is the text if it starts with a brace.
+    Attachment(const std::string& spelling);
+    Attachment(const char* spelling) : Attachment(std::string(spelling)) {}
+
+    std::string file;
+    std::string text;
+
+    const std::string& spelling() const { return text.empty() ? file : text; }
+    operator Json() const { return spelling(); }
+    bool empty() const { return spelling().empty(); }
+    /// Gives the text, and refuses a file that holds no JSON.
+    std::string read() const;
+    bool operator==(const Attachment&) const = default;
+};
+
+/// It stands for the checkpoint that a run of this config would save, in the requests that read no values.
+struct PlannedRun {
+    Json config;
+    int ranks = 1;
+    SHARDSCOPE_FIELDS(config, ranks)
+    bool operator==(const PlannedRun&) const = default;
+};
+
 /// Names a checkpoint on the machine that serves the request.
 struct CheckpointRef {
     std::string path;
-    /// More folders of the same checkpoint, as on node-local disks.
+    /// These hold more files of the same checkpoint, as on node-local disks.
     std::vector<std::string> otherFolders;
-    /// Split rules and parameter names: the path of a JSON file, or the JSON text itself if it starts with a brace.
-    std::string rules;
-    std::string names;
-    SHARDSCOPE_FIELDS(path, otherFolders, rules, names)
+    /// These are split rules, and the parameter names of each optimizer group.
+    Attachment rules;
+    Attachment names;
+    /// With this, `path` is only a title.
+    std::optional<PlannedRun> plannedRun;
+    SHARDSCOPE_FIELDS(path, otherFolders, rules, names, plannedRun)
     bool operator==(const CheckpointRef&) const = default;
 };
 
 struct RoleInfo {
     std::string role;
     std::string dtype;
-    /// Of one replica, without padding.
+    /// The bytes are those of one replica, without padding.
     Index bytes = 0;
     Index replicas = 1;
     SHARDSCOPE_FIELDS(role, dtype, bytes, replicas)
@@ -31,13 +59,13 @@ struct RoleInfo {
 
 struct TensorInfo {
     std::string name;
-    /// "trainable", "frozen", "buffer", "nameless" or "unknown".
+    /// The kind is "trainable", "frozen", "buffer", "nameless" or "unknown".
     std::string kind;
     std::vector<Index> shape;
     std::vector<std::string> aliases;
     std::optional<int> group;
     std::vector<RoleInfo> roles;
-    /// The role that `merge` takes the weights from.
+    /// `merge` takes the weights from this role.
     std::string source;
     SHARDSCOPE_FIELDS(name, kind, shape, aliases, group, roles, source)
 };
@@ -67,19 +95,18 @@ struct InspectReply {
     Index fileCount = 0;
     Index tensorCount = 0;
     Index parameters = 0;
-    /// The size of all files.
     Index storedBytes = 0;
-    /// What the tensors take in them, with every replica.
+    /// These count every replica.
     std::vector<RoleBytes> bytesByRole;
     Index paddingBytes = 0;
-    /// Saved because a small view keeps its whole storage, or state that is no part of the model.
+    /// These bytes were saved because a small view keeps its entire storage, or are state that is no part of the model.
     Index unusedBytes = 0;
     std::optional<double> lossScale;
     std::vector<GroupInfo> groups;
-    /// The scheduler, the loss scaler and the user's own keys.
+    /// The state holds the scheduler, the loss scaler and the user's own keys.
     Json state;
     std::vector<Finding> findings;
-    /// The page that was asked for.
+    /// Only the page that was asked for is listed.
     std::vector<TensorInfo> tensors;
     SHARDSCOPE_FIELDS(path, format, flavour, producer, step, topology, whole, fileCount, tensorCount, parameters,
                       storedBytes, bytesByRole, paddingBytes, unusedBytes, lossScale, groups, state, findings, tensors)
@@ -90,7 +117,6 @@ struct InspectRequest {
     using Reply = InspectReply;
     CheckpointRef checkpoint;
     Index firstTensor = 0;
-    /// All, if not given.
     std::optional<Index> tensorLimit;
     SHARDSCOPE_FIELDS(checkpoint, firstTensor, tensorLimit)
 };
@@ -105,9 +131,9 @@ struct WriteOptions {
     bool sync = true;
     bool allowLoss = false;
     ReplicaChoice replicas = ReplicaChoice::Stop;
-    /// For buffers, in bytes.
+    /// The buffers may take this many bytes.
     std::optional<Index> memory;
-    /// With any of these, copies of the program share the writing. By default one for each host or node.
+    /// With any of these, copies of the program share the writing. By default each host or node runs one.
     std::optional<int> ranks;
     std::string hostfile;
     std::optional<SlurmOptions> slurm;
@@ -121,25 +147,23 @@ struct OutputFile {
 };
 
 struct ConversionReply {
-    /// The checkpoint that was read.
     std::string source;
     std::string destination;
     std::string format;
     Topology topology;
-    /// False after a dry run.
     bool written = false;
     std::vector<OutputFile> files;
     Index diskBytes = 0;
     Index memoryBytes = 0;
-    /// What the loading job must be configured with.
+    /// The run that loads the output must have these settings.
     std::vector<std::string> settings;
-    /// Weights, masters or moments that are dropped; writing then needs `allow_loss`.
+    /// These weights, masters or moments are dropped, so writing needs `allow_loss`.
     std::vector<std::string> losses;
     std::vector<std::string> warnings;
-    /// What would stop the real run, such as an unproven order or an existing destination. Only a dry run returns any.
+    /// Only a dry run returns obstacles, such as an unproven order or an existing destination. They stop a real one.
     std::vector<Finding> obstacles;
     double seconds = 0;
-    /// The processes that write, each with `memory_bytes`.
+    /// This many processes write, each with `memory_bytes`.
     int ranks = 1;
     SHARDSCOPE_FIELDS(source, destination, format, topology, written, files, diskBytes, memoryBytes, settings, losses,
                       warnings, obstacles, seconds, ranks)
@@ -149,10 +173,10 @@ struct MergeRequest {
     static constexpr std::string_view operation = "merge";
     using Reply = ConversionReply;
     CheckpointRef source;
-    /// x.safetensors, x.pt, or a folder for Hugging Face shards.
+    /// The destination is x.safetensors, x.pt, or a folder for Hugging Face shards.
     std::string destination;
     bool optimizer = false;
-    /// Of floating tensors; fp32 if empty.
+    /// Floating tensors get this type, which is fp32 by default.
     std::string dtype;
     std::optional<Index> maxShardSize;
     bool trainableOnly = false;
@@ -167,7 +191,7 @@ struct ReshapeRequest {
     using Reply = ConversionReply;
     CheckpointRef source;
     std::string destination;
-    /// "deepspeed", "universal", "dcp" or "ort".
+    /// The format is "deepspeed", "universal", "dcp" or "ort".
     std::string format;
     std::optional<int> dp;
     std::optional<int> tp;
@@ -177,15 +201,59 @@ struct ReshapeRequest {
     std::optional<Index> subGroupSize;
     std::optional<Index> maxGroupSize;
     std::string partition;
-    /// Hyperparameters for a source that records none, as in "lr=1e-5".
+    /// These give hyperparameters to a source that records none, as in "lr=1e-5".
     std::vector<std::string> set;
     WriteOptions write;
     SHARDSCOPE_FIELDS(source, destination, format, dp, tp, pp, ep, zeroStage, subGroupSize, maxGroupSize, partition,
                       set, write)
 };
 
+/// It holds exactly one of the two requests.
+struct Conversion {
+    std::optional<MergeRequest> merge;
+    std::optional<ReshapeRequest> reshape;
+    SHARDSCOPE_FIELDS(merge, reshape)
+
+    /// Calls `action` with whichever it is.
+    template <class Action>
+    auto visit(Action action) const {
+        if (merge.has_value() == reshape.has_value())
+            refuse("a conversion has either \"merge\" or \"reshape\"");
+        return merge ? action(*merge) : action(*reshape);
+    }
+    WriteOptions write() const {
+        return visit([](const auto& request) { return request.write; });
+    }
+    std::string destination() const {
+        return visit([](const auto& request) { return request.destination; });
+    }
+    CheckpointRef source() const {
+        return visit([](const auto& request) { return request.source; });
+    }
+};
+
+/// What a format that `reshape` writes can hold. The checks of a request and the window's form follow from it.
+struct WritableFormat {
+    std::string name;
+    std::string title;
+    /// These are the keys of a ReshapeRequest that have a meaning for it, such as "tp" and "zero_stage".
+    std::vector<std::string> options;
+    SHARDSCOPE_FIELDS(name, title, options)
+};
+
+struct FormatsReply {
+    std::vector<WritableFormat> formats;
+    SHARDSCOPE_FIELDS(formats)
+};
+
+struct FormatsRequest {
+    static constexpr std::string_view operation = "formats";
+    using Reply = FormatsReply;
+    SHARDSCOPE_FIELDS()
+};
+
 struct RuleTemplateReply {
-    /// A rule file with an entry for every kind of tensor; `split` is "?" where no rule is known.
+    /// This rule file has an entry for every kind of tensor. Its `split` is "?" where no rule is known.
     std::string rules;
     bool complete = false;
     SHARDSCOPE_FIELDS(rules, complete)

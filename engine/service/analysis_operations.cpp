@@ -18,12 +18,12 @@ std::shared_ptr<const Layout> openIfGiven(const std::optional<CheckpointRef>& ch
 
 template <class Reply>
 Reply withOrigin(Reply reply, const Layout& layout) {
-    reply.path = pathOf(layout).string();
+    reply.path = layout.location().string();
     reply.findings = warningsOf(layout);
     return reply;
 }
 
-/// A explorer, and the layouts that it points into.
+/// An explorer, and the layouts that it points into.
 struct OpenExplorer {
     OpenExplorer(const QuantityRef& values, Context& context)
         : layout(context.open(values.checkpoint)), baseline(openIfGiven(values.baseline, context)),
@@ -47,8 +47,8 @@ VerifyReply handle(const VerifyRequest& request, Context& context) {
             Layout{.folder = request.checkpoint.path, .findings = {unreadableCheckpoint(error.what())}});
     }
     VerifyReply reply = verifyCheckpoint(*layout, request.deep, context.task);
-    reply.resume = judgeResumption(layout, reply.whole, request, jsonTextOf(request.checkpoint.rules));
-    // A job resumes from the shards, but whoever asks about this folder may be about to load the model in it.
+    reply.resume = judgeResumption(layout, reply.whole, request);
+    // A run resumes from the shards, but whoever asks about this folder may be about to load the model in it.
     for (Finding& finding : reply.findings)
         if (finding.code == finding::damagedModelCopy)
             finding.severity = Severity::Error;

@@ -1,9 +1,8 @@
 #include "engine/service/distributed_writer.h"
 
-#include "engine/analysis/verify/verify.h"
 #include "engine/conversion/distributed_write.h"
-#include "engine/conversion/staging.h"
 #include "engine/runs/launchers/slurm.h"
+#include "engine/storage/staging.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
 
@@ -15,21 +14,21 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int mostRanks = 4096;
-constexpr double lostHostSeconds = 120;
+constexpr double silentHostSeconds = 120;
 constexpr auto progressInterval = 500ms;
 
-struct Order {
-    Recipe recipe;
+struct WriteSpec {
+    PlanInputs recipe;
     std::string fingerprint;
     int ranks = 1;
-    /// Where the launcher tells a process its rank.
+    /// The launcher tells a process its rank in this environment variable.
     std::string rankVariable;
     SHARDSCOPE_FIELDS(recipe, fingerprint, ranks, rankVariable)
 };
 
-/// One of the two.
+/// A rank reports either its result or its error.
 struct Report {
-    std::optional<Receipt> receipt;
+    std::optional<WriteResult> receipt;
     std::string error;
     SHARDSCOPE_FIELDS(receipt, error)
 };
@@ -42,33 +41,30 @@ fs::path progressFile(const fs::path& folder, int rank) {
     return folder / fmt::format("{}.progress", rank);
 }
 
-/// In place, and closed: NFS shows that at once to whoever opens the file next, and a new name only after a minute.
+/// Writes in place and closes. NFS shows that at once to the next reader, and a new name only after a minute.
 void overwrite(const fs::path& path, std::string_view text) {
     FileHandle file = FileHandle::openToWrite(path);
     file.writeAt(0, text);
     file.close();
 }
 
-std::string fingerprintOf(const Plan& plan, const Recipe& recipe) {
-    const CheckpointRef source = recipe.conversion.source();
-    return fmt::format("{} {:08x}\n{}\n{}", programVersion(), fingerprintOf(plan), validUtf8(jsonTextOf(source.rules)),
-                       validUtf8(jsonTextOf(source.names)));
+std::string versionedFingerprintOf(const Plan& plan) {
+    return fmt::format("{} {:08x}", programVersion(), fingerprintOf(plan));
 }
 
 /// The ranks start later and elsewhere, when `latest` may have moved on and relative paths mean other files.
-Recipe pinned(Recipe recipe, const Layout& opened) {
+PlanInputs pinned(PlanInputs recipe, const Layout& opened) {
     Conversion& conversion = recipe.conversion;
     CheckpointRef& source = conversion.merge ? conversion.merge->source : conversion.reshape->source;
-    source.path = fs::absolute(pathOf(opened));
+    source.path = fs::absolute(opened.location().localPath());
     for (std::string& folder : source.otherFolders)
         folder = fs::absolute(folder);
-    for (std::string* pathOrText : {&source.rules, &source.names})
-        if (jsonTextOf(*pathOrText) != *pathOrText)
-            *pathOrText = fs::absolute(*pathOrText);
+    source.rules.text = opened.rules;
+    source.names.text = source.names.read();
     return recipe;
 }
 
-/// Nothing before any rank has begun.
+/// Returns nothing before any rank has begun.
 std::optional<Index> bytesWritten(const fs::path& folder, int ranks) {
     std::optional<Index> total;
     for (int rank = 0; rank < ranks; ++rank)
@@ -91,9 +87,9 @@ ExitStatus follow(ChildProcess& launcher, const fs::path& folder, int ranks, Ind
     }
 }
 
-std::vector<Receipt> collectReceipts(const fs::path& folder, int ranks, const ProcessOptions& launch,
-                                     ExitStatus status) {
-    std::vector<Receipt> receipts;
+std::vector<WriteResult> collectResults(const fs::path& folder, int ranks, const ProcessOptions& launch,
+                                        ExitStatus status) {
+    std::vector<WriteResult> results;
     std::vector<std::string> silent;
     for (int rank = 0; rank < ranks; ++rank) {
         const fs::path path = reportFile(folder, rank);
@@ -103,12 +99,12 @@ std::vector<Receipt> collectReceipts(const fs::path& folder, int ranks, const Pr
         if (!report.error.empty())
             fail("{}. Nothing was published", report.error);
         if (report.receipt)
-            receipts.push_back(std::move(*report.receipt));
+            results.push_back(std::move(*report.receipt));
         else
             silent.push_back(std::to_string(rank));
     }
     if (status.succeeded() && silent.empty())
-        return receipts;
+        return results;
     constexpr std::size_t mostShown = 2000;
     const std::string output = readFile(launch.output);
     failWithList(
@@ -120,7 +116,7 @@ std::vector<Receipt> collectReceipts(const fs::path& folder, int ranks, const Pr
         split(trimmed(output.substr(output.size() - std::min(output.size(), mostShown))), '\n'));
 }
 
-Receipt writeSpansOfRank(const Order& order, int rank, const fs::path& folder) {
+WriteResult writeSpansOfRank(const WriteSpec& spec, int rank, const fs::path& folder) {
     std::chrono::steady_clock::time_point reported;
     Task task([&](const Progress& progress) {
         const auto now = std::chrono::steady_clock::now();
@@ -132,16 +128,16 @@ Receipt writeSpansOfRank(const Order& order, int rank, const fs::path& folder) {
     Task unreported;
     CheckpointCache checkpoints;
     Context context{unreported, checkpoints};
-    const std::shared_ptr<const Plan> plan = planOf(order.recipe, context);
-    if (fingerprintOf(*plan, order.recipe) != order.fingerprint)
-        fail("the source, its rules or the program are not what they were when the job was planned");
-    const WriteOptions write = order.recipe.conversion.visit([](const auto& request) { return request.write; });
-    return writeSpans(*plan, spansOfRank(*plan, rank, order.ranks), folder / "output", executeOptionsOf(write), task);
+    const std::shared_ptr<const Plan> plan = planOf(spec.recipe, context.open(spec.recipe.conversion.source()));
+    if (versionedFingerprintOf(*plan) != spec.fingerprint)
+        fail("the source or the program is not what it was when the conversion was planned");
+    const WriteOptions write = spec.recipe.conversion.write();
+    return writeSpans(*plan, spansOfRank(*plan, rank, spec.ranks), folder / "output", write, task);
 }
 
 } // namespace
 
-DistributedWriter::DistributedWriter(const WriteOptions& write) : m_options(executeOptionsOf(write)) {
+DistributedWriter::DistributedWriter(const WriteOptions& write) : m_options(write) {
     if (write.slurm && !write.hostfile.empty())
         refuse("give --hostfile or --slurm, not both");
     if (!write.hostfile.empty())
@@ -159,7 +155,7 @@ DistributedWriter::DistributedWriter(const WriteOptions& write) : m_options(exec
 ProcessOptions DistributedWriter::launchIn(const fs::path& folder) const {
     ProcessOptions launch{.arguments = m_srun, .ownSession = true};
     if (m_srun.empty()) {
-        launch = mpirunFor({m_ranks, m_hosts, folder, lostHostSeconds});
+        launch = mpirunFor({m_ranks, m_hosts, folder, silentHostSeconds});
         // More hosts bring more bandwidth; more ranks on one do not.
         launch.arguments.insert(launch.arguments.end(), {"--map-by", "node"});
     }
@@ -168,13 +164,14 @@ ProcessOptions DistributedWriter::launchIn(const fs::path& folder) const {
     return launch;
 }
 
-void DistributedWriter::write(const Plan& plan, const Recipe& recipe, const fs::path& destination, Task& task) const {
+void DistributedWriter::write(const Plan& plan, const PlanInputs& recipe, const fs::path& destination,
+                              Task& task) const {
     Staging staging(destination);
     const fs::path folder = staging.scratch();
     fs::create_directories(folder);
     overwrite(folder / "order.json",
-              toText(toJson(Order{pinned(recipe, plan.source()), fingerprintOf(plan, recipe), m_ranks,
-                                  m_srun.empty() ? "OMPI_COMM_WORLD_RANK" : "SLURM_PROCID"})));
+              toText(toJson(WriteSpec{pinned(recipe, plan.source()), versionedFingerprintOf(plan), m_ranks,
+                                      m_srun.empty() ? "OMPI_COMM_WORLD_RANK" : "SLURM_PROCID"})));
     for (int rank = 0; rank < m_ranks; ++rank)
         for (const fs::path& path : {reportFile(folder, rank), progressFile(folder, rank)})
             overwrite(path, {});
@@ -193,24 +190,24 @@ void DistributedWriter::write(const Plan& plan, const Recipe& recipe, const fs::
         throw;
     }
     task.checkCancelled();
-    joinReceipts(plan, collectReceipts(folder, m_ranks, launch, status), folder / "output", m_options.sync, task);
+    joinResults(plan, collectResults(folder, m_ranks, launch, status), folder / "output", m_options.sync, task);
     fs::rename(folder / "output", staging.output());
-    staging.publish(m_options.force, m_options.sync);
+    commit(staging, plan, m_options);
 }
 
 void writeAsRank(const fs::path& folder) {
     const fs::path path = folder / "order.json";
     if (!fs::exists(path))
         refuse("{} cannot see {}", hostName(), folder.string());
-    const auto order = fromJson<Order>(parseJson(readFile(path), path.string()));
-    const char* variable = std::getenv(order.rankVariable.c_str());
-    const Index given = parseIndex(variable != nullptr ? variable : "").value_or(order.ranks);
-    if (given >= order.ranks)
-        refuse("{} names none of the {}", order.rankVariable, counted(order.ranks, "rank"));
+    const auto spec = fromJson<WriteSpec>(readJson(path));
+    const char* variable = std::getenv(spec.rankVariable.c_str());
+    const Index given = parseIndex(variable != nullptr ? variable : "").value_or(spec.ranks);
+    if (given >= spec.ranks)
+        refuse("{} names none of the {}", spec.rankVariable, counted(spec.ranks, "rank"));
     const auto rank = static_cast<int>(given);
     const auto send = [&](const Report& report) { overwrite(reportFile(folder, rank), toText(toJson(report)) + '\n'); };
     try {
-        send({writeSpansOfRank(order, rank, folder)});
+        send({writeSpansOfRank(spec, rank, folder)});
     } catch (const std::exception& error) {
         send({.error = fmt::format("rank {} on {}: {}", rank, hostName(), error.what())});
         throw;

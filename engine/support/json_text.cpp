@@ -2,7 +2,6 @@
 #include "engine/support/json.h"
 #include "engine/support/text.h"
 
-#include <rapidjson/encodedstream.h>
 #include <rapidjson/error/en.h>
 #include <rapidjson/memorystream.h>
 #include <rapidjson/prettywriter.h>
@@ -22,10 +21,10 @@ public:
     bool Bool(bool value) { return add(value); }
     // Numbers arrive as text, because RapidJSON 1.1's exact conversion reads out of bounds on extreme exponents.
     bool RawNumber(const char* text, rapidjson::SizeType length, bool) {
-        std::int64_t whole = 0;
-        if (const auto [end, error] = std::from_chars(text, text + length, whole);
+        std::int64_t integer = 0;
+        if (const auto [end, error] = std::from_chars(text, text + length, integer);
             error == std::errc() && end == text + length)
-            return add(whole);
+            return add(integer);
         double real = 0;
         if (std::from_chars(text, text + length, real).ec == std::errc())
             return add(real);
@@ -113,12 +112,11 @@ void write(Writer& writer, const Json& json) {
 
 Json parseJson(std::string_view text, std::string_view origin) {
     constexpr unsigned flags = rapidjson::kParseCommentsFlag | rapidjson::kParseTrailingCommasFlag |
-                               rapidjson::kParseNanAndInfFlag | rapidjson::kParseNumbersAsStringsFlag;
-    rapidjson::MemoryStream bytes(text.data(), text.size());
-    rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> stream(bytes);
+                               rapidjson::kParseNanAndInfFlag | rapidjson::kParseNumbersAsStringsFlag |
+                               rapidjson::kParseValidateEncodingFlag;
+    rapidjson::MemoryStream stream(text.data(), text.size());
     TreeBuilder builder;
-    rapidjson::GenericReader<rapidjson::AutoUTF<unsigned>, rapidjson::UTF8<>> reader;
-    const rapidjson::ParseResult result = reader.Parse<flags>(stream, builder);
+    const rapidjson::ParseResult result = rapidjson::Reader().Parse<flags>(stream, builder);
     if (result)
         return builder.takeRoot();
     const std::string_view before = text.substr(0, result.Offset());

@@ -43,7 +43,7 @@ private slots:
         std::ranges::generate(m_content, [this] { return static_cast<char>(m_random()); });
         const fs::path path = m_scratch / "records";
         replaceFile(path, m_content);
-        m_layout.files.push_back({.name = "records", .path = path, .stamp = stampOf(path)});
+        m_layout.files.push_back({.name = "records", .location = path, .stamp = stampOf(path)});
         for (int record = 0; record < records; ++record)
             m_layout.files.front().records.push_back({record * recordBytes, recordBytes});
     }
@@ -87,13 +87,13 @@ private slots:
             archive += zip::localHeader(entries.back(), 0) + fmt::format("{:<{}}", index, bytes);
         }
         replaceFile(m_scratch / "archive", archive);
-        const FileHandle file = FileHandle::openToRead(m_scratch / "archive");
+        const std::unique_ptr<Input> file = Location(m_scratch / "archive").open();
         const auto areFound = [&] {
             const auto holdsItsNumber = [&](const zip::Entry& entry, const zip::EntryStart& start) {
                 const std::string number = fmt::format("{:<4}", entry.name.substr(entry.name.rfind('/') + 1));
                 return archive.substr(start.dataOffset, 4) == number && (entry.bytes > 4 || start.content == number);
             };
-            return std::ranges::equal(entries, zip::locate({file, 0, std::ssize(archive)}, entries), holdsItsNumber);
+            return std::ranges::equal(entries, zip::locate(ByteSource(*file), entries), holdsItsNumber);
         };
         const Index before = readCallsSoFar();
         QVERIFY(areFound());

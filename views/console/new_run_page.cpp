@@ -1,5 +1,4 @@
-#include "engine/messages/planned_run.h"
-#include "engine/support/byte_order_mark.h"
+#include "engine/messages/checkpoint.h"
 #include "engine/support/json_edit.h"
 #include "engine/support/text.h"
 #include "views/common/place_fields.h"
@@ -72,7 +71,7 @@ public:
         return spec;
     }
 
-    /// What must be filled in before a launch, or nothing.
+    /// Says what must be filled in before a launch, if anything.
     QString missing() const {
         if (m_out->path().empty())
             return tr("Choose a folder for the run.");
@@ -153,7 +152,7 @@ public:
         });
     }
 
-    bool available() const override { return isPlannedRun(selection().checkpoint().path); }
+    bool available() const override { return selection().checkpoint().plannedRun.has_value(); }
     bool loaded() const override { return m_checked && backend().idle(); }
 
 protected:
@@ -178,7 +177,7 @@ protected:
 private:
     std::string text() const { return m_editor->toPlainText().toStdString(); }
 
-    /// As one step that can be undone.
+    /// Replaces the text in one step that can be undone.
     void setText(const std::string& text) {
         const int scrolled = m_editor->verticalScrollBar()->value();
         QTextCursor cursor(m_editor->document());
@@ -250,7 +249,7 @@ private:
                          : missing);
         setLook(m_verdict, ready ? "muted" : "bad");
         m_start->setEnabled(ready && !m_starting.active());
-        m_start->setText(plan.script.empty() ? tr("Start Run") : tr("Submit Job"));
+        m_start->setText(plan.script.empty() ? tr("Start Run") : tr("Submit Slurm Job"));
         m_scriptCard->setVisible(!plan.script.empty());
         m_script->setPlainText(verbatim(plan.script));
         showPrediction(plan);
@@ -258,7 +257,8 @@ private:
 
     void showPrediction(const RunPlan& plan) {
         const std::optional<Prediction>& chosen = plan.prediction;
-        m_planned = {m_path.isEmpty() ? plan.out : m_path.toStdString(), plan.config, plan.ranks};
+        m_planned = {.path = m_path.isEmpty() ? plan.out : m_path.toStdString(),
+                     .plannedRun = PlannedRun{plan.config, plan.ranks}};
         m_partitions->setEnabled(chosen.has_value());
         m_parameters->setValue(chosen ? shortCountText(chosen->parameters) : QString());
         m_memory->setValue(chosen ? bytesText(chosen->memory.peak) : QString());
@@ -280,7 +280,7 @@ private:
 
     void showPartitions() {
         selection().setRun({});
-        workspace().openCheckpoint({.path = pathOf(m_planned)}, "partitions");
+        workspace().openCheckpoint(m_planned, "partitions");
     }
 
     void start() {
@@ -310,14 +310,14 @@ private:
             open(path, text());
     }
 
-    /// With `written`, saves that there first.
+    /// If `written` is given, it is saved there first.
     void open(const QString& path, std::optional<std::string> written = {}) {
         m_file = backend().send(ConfigFileRequest{path.toStdString(), std::move(written), folder()},
                                 [this](const ConfigText& file) {
                                     m_path = verbatim(file.name);
                                     m_fileCard->setNote(printable(m_path));
                                     m_presetChoice->setCurrentIndex(-1);
-                                    setText(std::string(withoutByteOrderMark(file.text)));
+                                    setText(file.text);
                                     checkSoon();
                                 });
     }
@@ -328,11 +328,11 @@ private:
     Pending m_starting;
     Pending m_file;
     std::vector<ConfigText> m_presets;
-    /// Of the config that was opened or saved.
+    /// This is the path of the config that was opened or saved.
     QString m_path;
-    PlannedRun m_planned;
+    CheckpointRef m_planned;
     bool m_checked = false;
-    /// Its folder is taken, so the next run needs another.
+    /// After a launch the folder is taken, so the next run needs another.
     bool m_launched = false;
 
     ConfigForm* m_form;
@@ -350,7 +350,7 @@ private:
     Figure* m_parameters = new Figure("predicted_parameters", tr("Parameters in all"));
     Figure* m_memory = new Figure("predicted_memory", tr("Peak memory"));
     Figure* m_traffic = new Figure("predicted_traffic", {});
-    Figure* m_checkpoint = new Figure("predicted_checkpoint", tr("A whole checkpoint"));
+    Figure* m_checkpoint = new Figure("predicted_checkpoint", tr("One checkpoint"));
     BarChart* m_stages = new BarChart("predicted_stages", bytesLabel);
 };
 

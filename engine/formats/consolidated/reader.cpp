@@ -1,7 +1,6 @@
 #include "engine/containers/safetensors_file.h"
 #include "engine/formats/common/own_metadata.h"
 #include "engine/formats/common/state_dict.h"
-#include "engine/formats/companions.h"
 #include "engine/formats/consolidated/consolidated.h"
 #include "engine/formats/consolidated/ungathered.h"
 #include "engine/support/text.h"
@@ -12,8 +11,7 @@ namespace shardscope::consolidated {
 namespace {
 
 constexpr std::string_view indexSuffix = ".index.json";
-/// In the order in which loaders look: FSDP resumes from the first, and transformers takes a whole file before an
-/// index.
+/// Loaders look in this order: FSDP resumes from the first, and transformers takes a single file before an index.
 constexpr std::string_view modelFiles[] = {"pytorch_model_fsdp.bin", "model.safetensors",
                                            "pytorch_model.bin",      "adapter_model.safetensors",
                                            "adapter_model.bin",      "diffusion_pytorch_model.safetensors"};
@@ -35,12 +33,12 @@ std::optional<ShardName> shardNameOf(const std::string& name) {
                    : std::nullopt;
 }
 
-/// The index, lone file or one shard that stands for the folder's model; empty if there is none.
+/// Returns the index, lone file or one shard that stands for the folder's model, or nothing if there is none.
 std::string mainFileOf(const Listing& listing) {
     if (!listing.chosen.empty()) {
         const std::optional<ShardName> shard = shardNameOf(listing.chosen);
         const std::string index = shard ? shard->stem + shard->extension + std::string(indexSuffix) : "";
-        const bool isSideFile = listing.chosen == "config.json" || listing.chosen == "trainer_state.json";
+        const bool isSideFile = listing.chosen == "config.json" || listing.chosen == trainerStateFile;
         if (!isSideFile)
             return listing.has(index) ? index : shard || listing.chosen.ends_with(indexSuffix) ? listing.chosen : "";
     }
@@ -52,7 +50,7 @@ std::string mainFileOf(const Listing& listing) {
         if (name.ends_with(".safetensors" + std::string(indexSuffix)))
             return name;
     for (const auto& [name, path] : listing.files)
-        if (shardNameOf(name) && hasCheckpointExtension(name))
+        if (shardNameOf(name) && isCheckpointFileName(name))
             return name;
     return {};
 }
@@ -61,8 +59,7 @@ std::string firstBytesOf(const Listing& listing) {
     const auto file = listing.files.find(listing.chosen);
     if (file == listing.files.end())
         return {};
-    const FileHandle handle = FileHandle::openToRead(file->second);
-    return ByteSource(handle, 0, handle.stamp().size).readUpTo(0, 32);
+    return ByteSource(*file->second.open()).readUpTo(0, 32);
 }
 
 class Reader {
@@ -82,7 +79,7 @@ public:
         addEntries();
         if (!m_optimizer.stateDict.isNone())
             addOptimizer();
-        applyOwnMetadata(m_builder, m_note);
+        applyOwnMetadata(m_builder, m_ownMetadata);
         reportUngathered(m_builder);
         reportOtherRanks();
     }
@@ -125,11 +122,12 @@ private:
             return absent.erase(entry.first) == 0 && (surplus.push_back(entry.first), true);
         });
         const std::string& file = m_builder.layout.files[source.file].name;
-        if (std::vector<std::string> lost(absent.begin(), absent.end()); !lost.empty())
-            m_builder.report({.code = "missing_tensor",
-                              .message = fmt::format("{} lacks {}, which the index puts there", file, joinFirst(lost)),
-                              .file = file,
-                              .tensors = lost});
+        if (std::vector<std::string> missing(absent.begin(), absent.end()); !missing.empty())
+            m_builder.report(
+                {.code = "missing_tensor",
+                 .message = fmt::format("{} lacks {}, which the index puts there", file, joinFirst(missing)),
+                 .file = file,
+                 .tensors = missing});
         if (!surplus.empty())
             m_builder.report(
                 {.severity = Severity::Warning,
@@ -149,8 +147,8 @@ private:
     void readOne(FileId file) {
         m_builder.parse(file, [&](const ByteSource& source) {
             const std::string start = source.readUpTo(0, 32);
-            const bool isSafetensors =
-                startsSafetensors(start) || (!startsTorchFile(start) && source.path().ends_with(".safetensors"));
+            const bool isSafetensors = startsSafetensors(start) ||
+                                       (!startsTorchFile(start) && source.location().key().ends_with(".safetensors"));
             m_builder.layout.flavour = isSafetensors ? "safetensors" : "torch.save";
             m_sources.push_back(
                 {file, isSafetensors ? entriesOfSafetensors(file, source) : entriesOfTorch(file, source)});
@@ -167,7 +165,7 @@ private:
         for (const auto& [key, value] : read.metadata) {
             m_holdsPieces |= key == "DCP_SHARDING_INFO";
             if (key == ownMetadataKey)
-                m_note = parseOwnMetadata(value);
+                m_ownMetadata = parseOwnMetadata(value);
             else if (key == "step")
                 m_state.step = parseIndex(value);
             else if (key != "format")
@@ -202,7 +200,7 @@ private:
                        ? NamedValues{{"tensor", root}}
                        : flattenStateDict(root);
         if (root[ownMetadataKey].isString())
-            m_note = parseOwnMetadata(root[ownMetadataKey].string());
+            m_ownMetadata = parseOwnMetadata(root[ownMetadataKey].string());
         if (root["pytorch-lightning_version"].isString())
             m_builder.layout.producer = "Lightning " + root["pytorch-lightning_version"].string();
         root = takeTrainingState(file, root);
@@ -269,10 +267,10 @@ private:
             return;
         if (listing.has("scheduler.pt"))
             m_state.scheduler = load("scheduler.pt");
-        if (listing.has("trainer_state.json"))
+        if (listing.has(trainerStateFile))
             m_builder.parse(m_builder.expect("trainer_state.json"), [&](const ByteSource& source) {
                 m_state.step =
-                    fromJson<std::optional<Index>>(parseJson(readFile(source.path()), "the state")["global_step"]);
+                    fromJson<std::optional<Index>>(parseJson(source.location().readText(), "the state")["global_step"]);
             });
     }
 
@@ -286,7 +284,7 @@ private:
         const py::TensorView& view;
     };
 
-    /// Only if the model has that tensor.
+    /// Returns nothing unless the model has that tensor.
     static std::optional<Moment> momentOf(FileId file, std::string_view name, const py::Value& value,
                                           const ShapesByName& shapes) {
         const std::size_t dot = name.find('.', momentPrefix.size());
@@ -306,7 +304,7 @@ private:
                 if (value.isTensor())
                     shapes.emplace(name, &value.tensor().shape);
         std::unordered_map<std::string, std::string> tiedTo;
-        for (const std::vector<std::string>& tie : m_note.ties)
+        for (const std::vector<std::string>& tie : m_ownMetadata.ties)
             for (std::size_t i = 1; i < tie.size(); ++i)
                 if (shapes.contains(tie[0]) && shapes.contains(tie[i]) && tie[i] != tie[0])
                     tiedTo.emplace(tie[i], tie[0]);
@@ -333,7 +331,7 @@ private:
         }
     }
 
-    /// A replica, so that a copy which was changed since is noticed.
+    /// The copy becomes a replica, so that a later change to it is noticed.
     void addTiedCopy(FileId file, const std::string& alias, const std::string& name, const py::TensorView& view) {
         Tensor& tensor = m_builder.tensors.obtain(name, view.shape);
         m_builder.tensors.addAlias(alias, tensor);
@@ -352,7 +350,7 @@ private:
         addGroups(m_builder, addOptimizerState(m_builder, m_builder.tensors, m_optimizer));
     }
 
-    /// Whether one rank's file holds all of the model is not written in it.
+    /// One rank's file does not say whether it holds all of the model.
     void reportOtherRanks() {
         const std::string& name = m_builder.listing.chosen;
         if (!namesOneRank(name))
@@ -372,18 +370,12 @@ private:
     LayoutBuilder& m_builder;
     TrainingState& m_state;
     std::vector<Source> m_sources;
-    WholeOptimizer m_optimizer;
-    OwnMetadata m_note;
+    UnshardedOptimizer m_optimizer;
+    OwnMetadata m_ownMetadata;
     bool m_holdsPieces = false;
 };
 
 } // namespace
-
-bool hasCheckpointExtension(std::string_view name) {
-    const std::string extension = lowerCase(fs::path(name).extension().string());
-    return extension == ".safetensors" || extension == ".pt" || extension == ".pth" || extension == ".ckpt" ||
-           (extension == ".bin" && name.find("model") != std::string_view::npos);
-}
 
 bool recognisesFolder(const Listing& listing) {
     return !mainFileOf(listing).empty();
@@ -395,7 +387,7 @@ bool recognisesSafetensors(const Listing& listing) {
 }
 
 bool recognisesTorch(const Listing& listing) {
-    return hasCheckpointExtension(listing.chosen) || startsTorchFile(firstBytesOf(listing));
+    return isCheckpointFileName(listing.chosen) || startsTorchFile(firstBytesOf(listing));
 }
 
 void read(LayoutBuilder& builder) {

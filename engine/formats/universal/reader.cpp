@@ -12,13 +12,13 @@ namespace {
 /// One file in a parameter's folder.
 struct StateFile {
     std::string parameter;
-    /// The file's name without ".pt".
+    /// The key is the file's name without ".pt".
     std::string key;
     FileId file = 0;
     py::Value root;
 };
 
-/// The files that parameters have: whatever one has, all should.
+/// Lists the files that any parameter has, which all of them should have.
 std::set<std::string> stateKeysOf(const Listing& zero) {
     std::set<std::string> keys{"fp32"};
     for (const std::string& folder : zero.folders)
@@ -75,7 +75,7 @@ Split splitOf(const py::Value& root) {
     return split;
 }
 
-/// The tensor files are whole already, so they decide the shape where the model files had no rule to go by.
+/// The files hold full tensors, so they decide the shape where the model files had no rule to go by.
 void adoptShape(LayoutBuilder& builder, Tensor& tensor, const py::Value& root) {
     const Shape& shape = root["param"].tensor().shape;
     const bool isUnjoined = tensor.split && tensor.split->kind == SplitKind::Unknown;
@@ -97,7 +97,7 @@ void adoptShape(LayoutBuilder& builder, Tensor& tensor, const py::Value& root) {
             std::erase(finding.tensors, tensor.name);
 }
 
-/// For a file that has the ranks' tensors end to end, where they are copies or no rule says what they are.
+/// Reads a file that has the ranks' tensors end to end, where they are copies or no rule says what they are.
 bool attachJoinedRanks(LayoutBuilder& builder, Tensor& tensor, const std::string& role, FileId file,
                        const py::TensorView& view) {
     const Split* split = tensor.split.get();
@@ -112,7 +112,7 @@ bool attachJoinedRanks(LayoutBuilder& builder, Tensor& tensor, const std::string
     Address address = builder.addressOf(file, view);
     for (Index copy = 0; copy < elementsOf(joined) / count; ++copy, address.element += count)
         addFull(tensor, role, view.dtype, Placement::single(count, address));
-    tensor.content(role, view.dtype).combine = combineOf(split->kind, *tensor.find(role));
+    combineCopies(split->kind, tensor.content(role, view.dtype));
     return true;
 }
 
@@ -172,13 +172,13 @@ bool recognises(const Listing& listing) {
         return false;
     const deepspeed::Inventory inventory(listing);
     return inventory.shards.empty() && inventory.bf16Shards.empty() &&
-           (deepspeed::recognises(listing) || (listing.chosen.empty() && fs::exists(listing.folder / optimizerFile)));
+           (deepspeed::recognises(listing) || (listing.chosen.empty() && (listing.folder / optimizerFile).exists()));
 }
 
-fs::path enclosing(const fs::path& path) {
-    for (const fs::path& zero : {path, path.parent_path(), path.parent_path().parent_path()})
-        if (zero.filename() == "zero" && fs::exists(zero.parent_path() / optimizerFile))
-            return zero.parent_path();
+Location enclosing(const Location& path) {
+    for (const Location& zero : {path, path.parent(), path.parent().parent()})
+        if (zero.name() == "zero" && (zero.parent() / optimizerFile).exists())
+            return zero.parent();
     return path;
 }
 

@@ -5,7 +5,6 @@
 namespace shardscope {
 namespace {
 
-/// Removes the member and returns it.
 Json take(Json& object, std::string_view key) {
     Json value = object[key];
     std::erase_if(object.object(), [&](const auto& member) { return member.first == key; });
@@ -57,7 +56,7 @@ Json readModelDocument(const fs::path& folder, const Json& overrides) {
     const fs::path file = folder / "config.json";
     if (!fs::is_regular_file(file))
         refuse("{} is no folder with a config.json; models are not downloaded", folder.string());
-    Json document = parseJson(readFile(file, 16 << 20), file.string());
+    Json document = readJson(file, 16 << 20);
     if (!document.isObject())
         refuse("{} must hold one JSON object", file.string());
     if (document["model_type"] == Json("gpt2"))

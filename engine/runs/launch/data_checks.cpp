@@ -1,4 +1,4 @@
-// Whether a data file holds what its name and data.dtype say. Any bytes would train, so nothing later can tell.
+// This checks that a data file holds what its name and data.dtype say. Any bytes would train, so nothing later can.
 
 #include "engine/runs/launch/preflight.h"
 #include "engine/support/text.h"
@@ -29,7 +29,7 @@ bool isText(const fs::path& path) {
     return extensionOf(path) != ".bin" && extensionOf(path) != ".npy";
 }
 
-/// Whole blocks from the first to the last, so all of a small file.
+/// Takes blocks from the first to the last, and so all of a small file.
 std::string sampleOf(const FileHandle& file, Index size) {
     const Index blocks = ceilDiv(size, blockBytes);
     const Index taken = std::min(blocks, sampleBlocks);
@@ -56,7 +56,7 @@ bool readsAsText(std::string_view bytes) {
     return fewControls(bytes.substr(0, header)) && !bytes.starts_with("\xFF\xFE") && !bytes.starts_with("\xFE\xFF");
 }
 
-/// The largest of the ids in even places, and of those in odd places.
+/// Returns the largest of the ids in even places, and of those in odd places.
 std::array<std::uint64_t, 2> largestIds(std::string_view bytes, std::size_t width) {
     std::array<std::uint64_t, 2> largest{};
     for (std::size_t place = 0; place < bytes.size() / width; ++place) {
@@ -73,12 +73,12 @@ bool holdsWiderIds(std::string_view bytes, std::size_t width) {
     return width < 8 && bytes.size() >= 16 * width && (small == 0 ? large > 0 : small < 16 && large >= 256);
 }
 
-/// Whether the folder has a tokenizer that gives some letter another id than its byte.
+/// Tells whether the folder has a tokenizer that gives some letter another id than its byte.
 bool renumbersLetters(const fs::path& folder) {
     for (const char* name : {"tokenizer.json", "vocab.json"}) {
         if (!fs::is_regular_file(folder / name))
             continue;
-        const Json document = parseJson(readFile(folder / name), (folder / name).string());
+        const Json document = readJson(folder / name);
         const Json& vocabulary = document["model"].isObject() ? document["model"]["vocab"] : document;
         for (char letter = 'a'; letter <= 'z'; ++letter)
             if (const Json& id = vocabulary[std::string(1, letter)]; id.isInteger() && id.integer() != letter)
@@ -107,7 +107,7 @@ std::optional<Fault> faultOfIds(std::string_view sample, Index size, std::size_t
     if (sample.starts_with("PK\3\4") || sample.starts_with("\x1f\x8b\x08"))
         return Fault{"is an archive, as torch.save and gzip write them", "Save the bare ids with numpy.save."};
     if (size % static_cast<Index>(width) != 0)
-        return Fault{fmt::format("has {} bytes, which is no whole number of {}-byte ids", size, width),
+        return Fault{fmt::format("has {} bytes, which do not divide into {}-byte ids", size, width),
                      "data.dtype gives their type."};
     if (sample.size() >= 256 && readsAsText(sample) && validUtf8(sample).size() < sample.size() + sample.size() / 100)
         return Fault{"holds text, and not token ids", "Rename it to end in .txt, or tokenize it."};
@@ -149,13 +149,17 @@ std::optional<Fault> faultOf(const RunConfig& config, const fs::path& path, Inde
 
 void checkDataFile(const RunConfig& config, std::string_view key, const fs::path& path, Index shares,
                    std::vector<Finding>& findings) {
+    const auto report = [&](std::string_view message, std::string advice) {
+        findings.push_back({.code = "bad_data",
+                            .message = fmt::format("data.{}: {}", key, message),
+                            .advice = std::move(advice),
+                            .key = fmt::format("data.{}", key)});
+    };
     try {
         if (const std::optional<Fault> fault = faultOf(config, path, shares))
-            findings.push_back({Severity::Error, "bad_data",
-                                fmt::format("data.{}: {} {}", key, path.filename().string(), fault->message),
-                                fault->advice});
+            report(fmt::format("{} {}", path.filename().string(), fault->message), fault->advice);
     } catch (const Error& error) {
-        findings.push_back({Severity::Error, "bad_data", fmt::format("data.{}: {}", key, error.what())});
+        report(error.what(), {});
     }
 }
 
@@ -175,11 +179,13 @@ void checkResumedData(const RunConfig& config, const fs::path& checkpoint, const
         return;
     const bool hadIds = !trainedOn.empty() && !isText(trainedOn) && config.model.vocabulary > 256;
     if (hadIds || renumbersLetters(checkpoint) || renumbersLetters(checkpoint.parent_path()))
-        findings.push_back({Severity::Error, "bad_data",
-                            fmt::format("data.train: {} would be read as bytes, which are not the tokens that the "
-                                        "checkpoint was trained on",
-                                        config.data.train.filename().string()),
-                            tokenizeAdvice});
+        findings.push_back(
+            {.code = "bad_data",
+             .message = fmt::format("data.train: {} would be read as bytes, which are not the tokens that the "
+                                    "checkpoint was trained on",
+                                    config.data.train.filename().string()),
+             .advice = tokenizeAdvice,
+             .key = "data.train"});
 }
 
 } // namespace shardscope

@@ -1,6 +1,8 @@
 #include "engine/runs/watch/foreign_run.h"
 
+#include "engine/analysis/verify/non_finite.h"
 #include "engine/formats/open.h"
+#include "engine/formats/series.h"
 #include "engine/runs/watch/tensorboard.h"
 #include "engine/support/text.h"
 
@@ -16,7 +18,7 @@ constexpr double liveSeconds = 600;
 
 struct KnownSeries {
     const char* name;
-    /// The Trainer's in TensorBoard and in its state, Megatron's, Megatron-DeepSpeed's, and DeepSpeed's.
+    /// These are the Trainer's tags in TensorBoard and in its state, Megatron's, Megatron-DeepSpeed's, and DeepSpeed's.
     std::vector<std::string> tags;
 };
 
@@ -40,7 +42,7 @@ bool isRepeat(std::string_view tag) {
 }
 
 struct Contents {
-    /// Oldest first: their names start with the time.
+    /// The oldest comes first, because their names start with the time.
     std::vector<fs::path> eventFiles;
     fs::path trainerState;
     std::vector<fs::path> checkpoints;
@@ -145,9 +147,9 @@ void ForeignRun::readEventFile(const fs::path& path, EventFile& file, Task& task
                 fmt::format("{}: left out {} with a wrong checksum", name, counted(parsed.damagedRecords, "record")));
         if (file.lost = parsed.lost; file.lost)
             say(Severity::Warning, fmt::format("{} is damaged at byte {}, and is not read further", name, file.offset));
-        const bool nextIsWhole = parsed.nextRecordBytes > 0 && file.offset + parsed.nextRecordBytes <= stamp.size;
-        // What is this large is a graph or a picture.
-        if (nextIsWhole && parsed.nextRecordBytes > block)
+        const bool nextIsComplete = parsed.nextRecordBytes > 0 && file.offset + parsed.nextRecordBytes <= stamp.size;
+        // A record this large is a graph or a picture.
+        if (nextIsComplete && parsed.nextRecordBytes > block)
             file.offset += parsed.nextRecordBytes;
         else if (parsed.consumedBytes == 0)
             break;
@@ -160,7 +162,7 @@ void ForeignRun::readTrainerState(const fs::path& path) {
         return;
     m_lastWritten = std::max(m_lastWritten, secondsOf(stamp));
     try {
-        const Json state = parseJson(readFile(path), path.string());
+        const Json state = readJson(path);
         m_steps = state["max_steps"].isNull() ? 0 : state["max_steps"].integer();
         // The Trainer's TensorBoard files say the same, and sooner.
         if (m_series.contains("train/loss"))
@@ -183,13 +185,15 @@ void ForeignRun::verify(const fs::path& path, Verdict& verdict, Task& task) {
         return;
     const std::array fingerprints{fingerprintOf(path, true), fingerprintOf(path, false)};
     const std::string name = path.filename().string();
-    Verdict fresh{{parseIndex(name.substr(name.find_last_not_of("0123456789") + 1)).value_or(0), path.string()}};
+    Verdict fresh{{numberInName(name).value_or(0), path.string()}};
     try {
         const Layout layout = openCheckpoint(path, {}, task);
         fresh.checkpoint.step = layout.state.step.value_or(fresh.checkpoint.step);
         if (const std::optional<double> samples = py::scalarOf(layout.state.other["global_samples"]))
             fresh.samples = static_cast<Index>(*samples);
         requireWhole(layout);
+        if (const std::optional<Finding> diverged = sampleForNonFinite(layout))
+            fresh.checkpoint.damage = diverged->message;
     } catch (const Error& error) {
         task.checkCancelled();
         fresh.checkpoint.damage = error.what();

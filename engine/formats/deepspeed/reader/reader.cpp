@@ -1,4 +1,3 @@
-#include "engine/formats/consolidated/consolidated.h"
 #include "engine/formats/deepspeed/loss_scaler.h"
 #include "engine/formats/deepspeed/reader/reading.h"
 #include "engine/support/text.h"
@@ -6,7 +5,7 @@
 namespace shardscope::deepspeed {
 namespace {
 
-/// The keys of a model file that describe the layout, rather than the user's run.
+/// These keys of a model file describe the layout, rather than the user's run.
 const std::vector<std::string_view> layoutKeys{"module",
                                                "buffer_names",
                                                "optimizer",
@@ -37,7 +36,7 @@ int highest(const Inventory::Numbers& numbers, std::size_t position) {
     return count;
 }
 
-/// For the ZeRO-3 or the other kind of model file. An old save of the other kind may lie in the same folder.
+/// Tells whether the model files are ZeRO-3's. An old save of the other kind may lie in the same folder.
 bool hasRankModels(const Reading& reading) {
     const Inventory& inventory = reading.inventory;
     if (inventory.models.empty() || inventory.rankModels.empty() || reading.universal)
@@ -46,7 +45,7 @@ bool hasRankModels(const Reading& reading) {
         const auto name = std::ranges::find_if(inventory.names, [&](const std::string& each) {
             return each.starts_with(prefix) && each.ends_with("model_states.pt");
         });
-        return stampOf(reading.builder.listing.files.at(*name)).modifiedNs;
+        return reading.builder.listing.files.at(*name).stamp().modifiedNs;
     };
     return timeOf("zero_pp_rank_") > timeOf("mp_rank_");
 }
@@ -54,8 +53,8 @@ bool hasRankModels(const Reading& reading) {
 EarlyFile firstReadable(const Listing& listing, const std::vector<std::string>& names) {
     for (const std::string& name : names) {
         try {
-            const FileHandle file = FileHandle::openToRead(listing.has(name) ? listing.files.at(name) : fs::path());
-            EarlyFile early{name, file.stamp(), readTorchFile(ByteSource(file, 0, file.stamp().size))};
+            const std::unique_ptr<Input> file = (listing.has(name) ? listing.files.at(name) : Location()).open();
+            EarlyFile early{name, file->stamp(), readTorchFile(ByteSource(*file))};
             if (early.content.root.isMapping())
                 return early;
         } catch (const Error&) {
@@ -65,7 +64,7 @@ EarlyFile firstReadable(const Listing& listing, const std::vector<std::string>& 
     return {};
 }
 
-/// The first model file, and the first optimizer file without and with the prefix `bf16_`.
+/// Reads the first model file, and the first optimizer file without and with the prefix `bf16_`.
 std::array<EarlyFile, 3> readEarlyFiles(const Reading& reading) {
     const Inventory& inventory = reading.inventory;
     std::array<std::vector<std::string>, 3> names;
@@ -188,7 +187,7 @@ void rejectModelFilesOfOtherSaves(Reading& reading) {
     }
 }
 
-/// A rank without a readable model file borrows a neighbour's, so that its lost tensors can be named.
+/// A rank without a readable model file borrows a neighbour's, so that its unreadable tensors can be named.
 void chooseRoots(Reading& reading) {
     for (ModelRank& rank : reading.ranks) {
         const auto intact =
@@ -210,7 +209,7 @@ bool usesBf16(const Reading& reading) {
            reading.head["ds_config"]["bfloat16"]["enabled"].truth();
 }
 
-/// DeepSpeed writes the model file first, so a job that dies then leaves one that looks complete.
+/// DeepSpeed writes the model file first, so a run that dies then leaves one that looks complete.
 void reportAbsentShards(Reading& reading) {
     const std::string first = shardFileName(usesBf16(reading), 0, 0);
     reading.builder.report(
@@ -229,12 +228,12 @@ void readWrappedOptimizer(Reading& reading, ModelRank& rank) {
     const Wrapper wrapper = saved.find("fp32_groups_flat") ? Wrapper::Fused
                             : saved.find("fp32_groups")    ? Wrapper::Unfused
                                                            : Wrapper::None;
-    WholeOptimizer optimizer{.file = rank.file,
-                             .stateDict = wrapper == Wrapper::None ? saved : saved["optimizer_state_dict"],
-                             .masters = saved[wrapper == Wrapper::Fused ? "fp32_groups_flat" : "fp32_groups"],
-                             .module = reading.topology().pp == 1 ? rank.module : NamedValues(),
-                             .label =
-                                 reading.ranks.size() > 1 ? fmt::format("rank.{}.", reading.globalRank(rank)) : ""};
+    UnshardedOptimizer optimizer{.file = rank.file,
+                                 .stateDict = wrapper == Wrapper::None ? saved : saved["optimizer_state_dict"],
+                                 .masters = saved[wrapper == Wrapper::Fused ? "fp32_groups_flat" : "fp32_groups"],
+                                 .module = reading.topology().pp == 1 ? rank.module : NamedValues(),
+                                 .label =
+                                     reading.ranks.size() > 1 ? fmt::format("rank.{}.", reading.globalRank(rank)) : ""};
     if (!isOptimizerStateDict(optimizer.stateDict))
         return reading.builder.report({.severity = Severity::Warning,
                                        .code = std::string(finding::unreadState),
@@ -299,7 +298,7 @@ void describe(Reading& reading) {
         layout.flavour += applies ? fmt::format(", {}", text) : "";
     if (const py::Value& version = reading.head["ds_version"]; version.isString())
         layout.producer = version.string().ends_with("+shardscope") ? "Shardscope" : "DeepSpeed " + version.string();
-    layout.tag = layout.folder.filename();
+    layout.tag = layout.folder.name();
     layout.details = reading.details;
 }
 
@@ -379,8 +378,8 @@ bool EarlyFile::becomes(File& file) const {
     return true;
 }
 
-void Reading::blaming(FileId file, const std::function<void()>& step, bool evenIfLost) const try {
-    if (evenIfLost || builder.isIntact(file))
+void Reading::blaming(FileId file, const std::function<void()>& step, bool evenIfDamaged) const try {
+    if (evenIfDamaged || builder.isIntact(file))
         step();
 } catch (const Error& error) {
     if (error.kind() != Error::Kind::Input)
@@ -402,8 +401,8 @@ bool recognises(const Listing& listing) {
     const Inventory inventory(listing);
     const bool isOtherFile =
         !listing.chosen.empty() && std::ranges::find(inventory.names, listing.chosen) == inventory.names.end();
-    const bool isOwnCheckpoint = listing.chosen.starts_with("shardscope_rank_") ||
-                                 (isOtherFile && consolidated::hasCheckpointExtension(listing.chosen));
+    const bool isOwnCheckpoint =
+        listing.chosen.starts_with("shardscope_rank_") || (isOtherFile && isCheckpointFileName(listing.chosen));
     return inventory.names.size() > inventory.sideFiles.size() && !isOwnCheckpoint;
 }
 

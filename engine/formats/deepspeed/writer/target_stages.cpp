@@ -1,4 +1,4 @@
-// Which layers each pipeline stage gets. DeepSpeed stores no boundaries: they follow from the job's partition_method.
+// This deals the layers out to the stages. DeepSpeed stores no boundaries: they follow from the run's partition_method.
 
 #include "engine/formats/deepspeed/writer/target_run.h"
 #include "engine/support/text.h"
@@ -21,8 +21,7 @@ Boundaries uniformBoundaries(int layers, int stages) {
     return boundaries;
 }
 
-/// As DeepSpeed's partition_balanced chooses: each prefix keeps the cut with the least spread, and the latest of
-/// equals.
+/// Follows DeepSpeed's partition_balanced: each prefix keeps the cut with the least spread, and the latest of equals.
 Boundaries balancedBoundaries(const std::vector<Index>& weights, int stages) {
     const auto layers = static_cast<int>(weights.size());
     if (layers <= stages)
@@ -85,7 +84,7 @@ struct LayerList {
     std::map<std::string, std::set<int>> uses;
     int count = 0;
 
-    /// 1 for each transformer block: a layer with attention, or failing that, one of the commonest kind.
+    /// Gives 1 for each transformer block: a layer with attention, or failing that, one of the commonest kind.
     std::vector<Index> blocks() const {
         const auto hasAttention = [](const std::set<std::string>& names) {
             return std::ranges::any_of(names, [](const std::string& name) {
@@ -184,7 +183,7 @@ LayerList layerListOf(TargetRun& run) {
 
 Boundaries boundariesOf(TargetRun& run, const LayerList& list) {
     const int stages = run.topology.pp;
-    const std::string method = lowerCase(run.builder.options.partition);
+    const std::string method = lowerCase(run.builder.reshape.partition);
     if (stages > list.count)
         refuse("--pp {} is more than the model's {}", stages, counted(list.count, "layer"));
     if (method == "uniform") {
@@ -213,7 +212,7 @@ void TargetRun::chooseStages() {
     const bool hasTiedLayers = std::ranges::any_of(
         source.tensors, [](const Tensor& t) { return layerNameOf(t.name) && !layerNameOf(t.name)->number; });
     const bool wasPipeline = source.details ? saved.pipeline : hasTiedLayers;
-    pipeline = wasPipeline || topology.pp > 1 || !builder.options.partition.empty();
+    pipeline = wasPipeline || topology.pp > 1 || !builder.reshape.partition.empty();
     if (!pipeline)
         return;
     stageOfLayer = saved.stageOfLayer;
@@ -222,7 +221,7 @@ void TargetRun::chooseStages() {
     if (topology.zeroStage > 1 && !universal)
         refuse("DeepSpeed runs pipelines at ZeRO stage 0 or 1 only; give --zero-stage 0 or 1");
     builder.require(fmt::format("pipeline stages: {}", topology.pp));
-    if (wasPipeline && topology.pp == source.topology.pp && builder.options.partition.empty()) {
+    if (wasPipeline && topology.pp == source.topology.pp && builder.reshape.partition.empty()) {
         for (auto& [tie, tied] : tiedLayers) {
             for (const int layer : tied.files)
                 stageOfLayer.emplace(layer, 0);

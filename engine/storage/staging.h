@@ -1,0 +1,47 @@
+#pragma once
+
+#include "engine/storage/store.h"
+
+#include <thread>
+
+namespace shardscope {
+
+/// A hidden folder beside a destination, where the output is built so that a half-written one never looks whole.
+/// Each writer has its own, and they take turns to publish by renaming, so no lock has to hold across machines.
+class Staging : public Output {
+public:
+    /// Clears up after writers that were killed.
+    explicit Staging(const fs::path& destination);
+    /// Removes whatever was not published.
+    ~Staging() override;
+    Staging(const Staging&) = delete;
+    Staging& operator=(const Staging&) = delete;
+
+    /// The writer creates this file or folder, which does not exist yet.
+    fs::path output() const { return m_own / "output"; }
+    /// The writer's other files go here. It does not exist yet either, and is never published.
+    fs::path scratch() const { return m_own / "scratch"; }
+    Location location() const override { return output(); }
+    void commit(const ReplacementRule& replace, bool sync) override;
+
+    /// Returns the folder that holds the folders of all who write to a resolved destination.
+    static fs::path folderOf(const fs::path& destination);
+    /// Tells whether the path lies in any staging folder.
+    static bool contains(const fs::path& path);
+
+private:
+    void removeAbandoned() const;
+    void takeTurn() const;
+    bool settleAbandonedTurn() const;
+    void endTurn() const;
+    void removeOwn();
+
+    fs::path m_destination;
+    fs::path m_own;
+    /// This writer's output lies here during its turn to publish.
+    fs::path m_turn;
+    /// Shows writers on other hosts that this one is alive.
+    std::jthread m_heartbeat;
+};
+
+} // namespace shardscope
