@@ -44,8 +44,8 @@ def test_a_key_that_differs_between_ranks_is_not_taken_from_rank_0(shardscope, t
         root.update(same=torch.full((5,), 7.0), ema_shard=torch.full((5,), rank + 0.5))
 
     source = edited("zero3-fp16-dp2", tmp_path, "*model_states.pt", add)
-    losses = json.loads(shardscope("reshape", source, tmp_path / "out", "--dp", 3, "--dry-run", "--json").stdout)["losses"]
-    assert losses == ["1 tensor in zero_pp_rank_1_mp_rank_00_model_states.pt: ema_shard"]
+    reply = json.loads(shardscope("reshape", source, tmp_path / "out", "--dp", 3, "--dry-run", "--json").stdout)
+    assert reply["losses"] == ["1 tensor in zero_pp_rank_1_mp_rank_00_model_states.pt: ema_shard"]
 
 
 def test_a_key_that_no_reader_knows_is_a_loss(shardscope, tmp_path):

@@ -191,7 +191,7 @@ def test_undeclared_copies_are_not_joined(shardscope, tmp_path, copy, drift):
     model, out = FAMILIES["declared"], tmp_path / "out.safetensors"
     column = {"h.column.weight": torch.randn(6, WIDTH), "h.column.bias": torch.zeros(6)}
     modules = [
-        module | {"h.router": copy + rank * drift} | {name: value.chunk(2)[rank].clone() for name, value in column.items()}
+        module | {"h.router": copy + rank * drift} | {key: full.chunk(2)[rank].clone() for key, full in column.items()}
         for rank, module in enumerate(slices_of(model, whole_model(model), 2))
     ]
     source = save(tmp_path / "source", modules, model.client)

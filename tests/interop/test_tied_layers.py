@@ -50,7 +50,7 @@ def losses_of(engine, first):
 
 
 def masters_of(engine):
-    return {name: ds_oracle.ds_utils.safe_get_full_fp32_param(p).clone() for name, p in engine.module.named_parameters()}
+    return {key: ds_oracle.ds_utils.safe_get_full_fp32_param(p).clone() for key, p in engine.module.named_parameters()}
 
 
 def save(out):
@@ -112,6 +112,7 @@ def test_diff_sees_a_change_in_a_later_stage(shardscope, saves, tmp_path):
 def test_copies_that_are_equal_or_unused_are_no_loss(shardscope, saves, tmp_path):
     for name in ("head", "both-tied"):
         shardscope("merge", saves / name, tmp_path / f"{name}.safetensors")
-        assert torch.equal(load_file(tmp_path / f"{name}.safetensors")[BIAS], torch.load(saves / f"{name}-1.pt")[0][BIAS])
+        merged = load_file(tmp_path / f"{name}.safetensors")
+        assert torch.equal(merged[BIAS], torch.load(saves / f"{name}-1.pt")[0][BIAS])
         shardscope("reshape", saves / name, tmp_path / name, "--pp", 1)
     ds_jobs.launch(1, resume, saves, tmp_path, ("head", "both-tied"), 1)
