@@ -33,9 +33,8 @@ foreach(name messages runs)
   target_compile_options(shardscope_${name} PRIVATE -O1)
 endforeach()
 
-# The first family whose "detect" pattern matches a tensor applies.
-shardscope_embed(shardscope_models familyRuleFiles
-  rules/bloom.json rules/megatron-deepspeed.json rules/gpt-neox.json rules/megatron-core.json)
+file(GLOB families CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/resources ${PROJECT_SOURCE_DIR}/resources/families/*.json)
+shardscope_embed(shardscope_models familyFiles ${families})
 shardscope_embed(shardscope_runs exampleResources
   examples/zero2.json examples/onebit-adam.json examples/onebit-adam-zero1.json examples/onebit-lamb.json
   examples/zero-one-adam.json examples/llama-zero3.json examples/moe-zero2.json examples/corpus.txt)

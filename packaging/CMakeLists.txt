@@ -38,7 +38,7 @@ shardscope_install_printed(_shardscope ${data}/zsh/vendor-completions completion
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_shardscope DESTINATION ${data}/zsh/site-functions COMPONENT cli)
 install(FILES ../README.md ../CHANGELOG.md ../CONTRIBUTING.md ../LICENSE DESTINATION ${manual} COMPONENT cli)
 install(DIRECTORY ../docs ../examples DESTINATION ${manual} COMPONENT cli PATTERN regenerate EXCLUDE)
-install(DIRECTORY ../resources/examples ../resources/rules DESTINATION ${manual}/resources COMPONENT cli)
+install(DIRECTORY ../resources/examples ../resources/families DESTINATION ${manual}/resources COMPONENT cli)
 shardscope_install_copyright(cli shardscope libcli11-dev libhwy-dev)
 
 if(SHARDSCOPE_GUI)

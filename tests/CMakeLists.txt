@@ -48,7 +48,8 @@ endfunction()
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 add_subdirectory(fuzz)
 
-shardscope_tests(support/test_support.cpp)
+shardscope_tests(support/test_support.cpp models/test_family.cpp)
+shardscope_program(spec_probe SOURCES models/spec_probe.cpp HEADERS_OF shardscope_support LIBRARIES shardscope_models)
 shardscope_tests(containers/test_containers.cpp layout/test_read_ahead.cpp conversion/test_chains.cpp
   LIBRARIES PkgConfig::Highway LABELS checkpoint)
 shardscope_tests(analysis/test_bad_input.cpp analysis/test_doctor.cpp analysis/test_non_finite.cpp

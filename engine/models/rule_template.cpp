@@ -1,4 +1,4 @@
-// The rule file that a user fills in where no rule is known.
+// Where no rule is known, the user gets a rule file to fill in.
 
 #include "engine/models/split_rules.h"
 #include "engine/support/printable.h"

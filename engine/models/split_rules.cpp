@@ -1,7 +1,7 @@
 #include "engine/models/split_rules.h"
 
+#include "engine/models/family.h"
 #include "engine/support/printable.h"
-#include "engine/support/resource.h"
 #include "engine/support/text.h"
 
 #include <re2/re2.h>
@@ -10,9 +10,6 @@
 #include <unordered_map>
 
 namespace shardscope {
-
-std::vector<Resource> familyRuleFiles();
-
 namespace {
 
 constexpr std::string_view unsupportedKey = "autotp_unsupported_parameter_patterns";
@@ -29,9 +26,9 @@ Pattern compile(const std::string& text) {
 struct Entry {
     Pattern pattern;
     SplitRule rule;
-    /// Only if the tensor has twice as many rows as this sibling has columns.
+    /// If this names a sibling, the rule applies only to a tensor with twice as many rows as that has columns.
     std::string gatedBefore;
-    /// The sizes before the split axis, where the rule describes the tensor in another shape.
+    /// A rule that describes the tensor in another shape has this product of sizes before its split axis.
     std::optional<Index> leadingElements;
 };
 
@@ -61,13 +58,7 @@ bool holds(const Json& condition, const py::Value& clientState) {
            });
 }
 
-void refuseUnknownKeys(const Json& json, const std::vector<std::string>& known) {
-    for (const auto& [key, value] : json.object())
-        if (std::ranges::find(known, key) == known.end())
-            refuse("the key '{}' is unknown; the keys are {}", key, join(known, ", "));
-}
-
-/// Empty for a rule that is still to be filled in, or whose condition does not hold.
+/// Returns nothing for a rule that is still to be filled in, or whose condition does not hold.
 std::optional<Entry> entryOf(const Json& json, const py::Value& clientState) try {
     refuseUnknownKeys(json, {"pattern", "split", "parts", "vocabulary", "if", "if_gated", "equal_slices", "shape"});
     const Json& kind = json["split"];
@@ -201,7 +192,7 @@ SplitRule inStoredShape(const Entry& entry, const Shape& shape) {
 
 struct SplitRules::Sources {
     py::Value clientState;
-    /// The user's, which may be empty, and then the stored ones.
+    /// The user's rules, which may be empty, come before the stored ones.
     std::vector<RuleFile> given;
     std::vector<Entry> info;
     /// An info whose patterns match nothing is about other names, and implies nothing about these.
@@ -246,17 +237,17 @@ struct SplitRules::Sources {
             for (const py::Value& pattern : patterns.elements())
                 infoVocabulary.push_back(compileStart(pattern));
     } catch (const Error&) {
-        // Python's look-arounds, for one. Half of the rules would be worse than none, which asks the user.
+        // RE2 lacks Python's look-arounds. Half of the rules would be worse than none, which asks the user.
         info.clear();
         infoVocabulary.clear();
     }
 
     void chooseFamily() {
-        for (const Resource& resource : familyRuleFiles()) {
-            const Json json = parseJson(resource.content, resource.name);
-            const Pattern detect = compile(json["detect"].string());
-            if (std::ranges::any_of(all, [&](const Tensor* tensor) { return RE2::FullMatch(tensor->name, *detect); })) {
-                family = ruleFileOf(json, clientState).entries;
+        for (const Family& candidate : families()) {
+            const Pattern detect = candidate.detect.empty() ? nullptr : compile(candidate.detect);
+            const auto matches = [&](const Tensor* tensor) { return RE2::FullMatch(tensor->name, *detect); };
+            if (detect && std::ranges::any_of(all, matches)) {
+                family = ruleFileOf(candidate.ruleFile, clientState).entries;
                 return;
             }
         }
@@ -272,7 +263,7 @@ SplitRules::SplitRules(const py::Value& clientState, const std::string& userRule
     for (const std::string& text :
          {userRules, clientState[storedRulesKey].isString() ? clientState[storedRulesKey].string() : ""})
         m_sources->given.push_back(text.empty() ? RuleFile() : ruleFileOf(parseJson(text, "the rules"), clientState));
-    for (Entry& stored : m_sources->given.back().entries) // the checkpoint was cut by them
+    for (Entry& stored : m_sources->given.back().entries) // The checkpoint was cut by them.
         stored.rule.basis = SplitRule::Basis::Declared;
     m_sources->readInfo(clientState["universal_checkpoint_info"]);
     m_sources->infoApplies =

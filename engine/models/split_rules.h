@@ -1,42 +1,41 @@
 #pragma once
 
-// How tensor parallelism divides each tensor. docs/formats.md describes the rule files.
+// Split rules say how tensor parallelism divides each tensor.
 
 #include "engine/layout/layout.h"
 
 namespace shardscope {
 
-/// The key among the user's own under which a checkpoint that we wrote keeps the rules that it was cut by.
+/// A checkpoint that we wrote keeps the rules that it was cut by under this key of its client state.
 inline constexpr std::string_view storedRulesKey = "shardscope_rules";
 
 struct SplitRule {
     Split split;
-    /// Of each part on each rank, where the checkpoint records uneven ones.
+    /// A checkpoint that was cut unevenly records the width of each part on each rank.
     std::vector<std::vector<Index>> widths;
-    /// What the rule rests on: a statement that needs no proof, the user's word, the names or conventions of a known
+    /// A rule rests on a statement that needs no proof, the user's word, the names or conventions of a known
     /// kind of model, or only that nothing else was declared.
     enum class Basis : std::uint8_t { Declared, User, Convention, Implied } basis = Basis::Declared;
-    /// The pattern under which `universal_checkpoint_info` describes the tensor's parts.
+    /// `universal_checkpoint_info` describes the tensor's parts under this pattern.
     std::string partsPattern;
-    /// AutoTP's reason, if it cut the tensor in a way that it cannot describe.
+    /// AutoTP gives this reason if it cut the tensor in a way that it cannot describe.
     std::string undescribed;
 };
 
-/// In order of precedence: the user's rules, those stored by us, `universal_checkpoint_info`, and the model's family.
+/// The user's rules go first, then those stored by us, then `universal_checkpoint_info`, and then the model's family.
 class SplitRules {
 public:
-    /// `clientState` holds `args` and the like. The tensors may be whole or one rank's slices, and must outlive this.
+    /// `clientState` holds `args` and the like. The tensors may be full or one rank's slices, and must outlive this.
     SplitRules(const py::Value& clientState, const std::string& userRules, const std::vector<const Tensor*>& tensors);
     ~SplitRules();
 
     SplitRule ruleFor(const Tensor& tensor) const;
     /// Refuses a rule of the user's that decides no tensor.
     void checkUserRules() const;
-    /// Whether DeepSpeed's AutoTP cuts this model.
     bool isAutoTp() const;
-    /// Without padding, if known.
+    /// The size does not include padding.
     std::optional<Index> vocabularySize() const;
-    /// The rows that a job of that degree gives a vocabulary.
+    /// Returns the rows that a run of that degree gives a vocabulary.
     Index paddedVocabulary(Index rows, int tp) const;
     /// Refuses a degree that would cut an attention head.
     void checkHeads(int tp) const;
@@ -46,7 +45,7 @@ private:
     std::unique_ptr<Sources> m_sources;
 };
 
-/// As a rule file has it, without the pattern.
+/// Returns the split as a rule file spells it, without the pattern.
 Json describeSplit(const Split& split);
 
 // rule_template.cpp

@@ -94,7 +94,7 @@ Shape join(const std::string& name, Split& split, Widths widths, std::optional<I
     return logical;
 }
 
-/// From the start and the middle, as a first row may be all zeros.
+/// The sample comes from the start and the middle, as a first row may be all zeros.
 std::vector<float> sampleOf(const Tensor& slice, TensorReader& reader) {
     constexpr Index windowValues = 128;
     const Content* weights = slice.find(role::weight) ? slice.find(role::weight) : slice.bestWeights();

@@ -1,20 +1,20 @@
 #pragma once
 
-// Joining tensor-parallel slices into a logical tensor, and cutting one for another degree.
+// These functions join tensor-parallel slices into a logical tensor, and cut one for another degree.
 
 #include "engine/layout/tensor_reader.h"
 #include "engine/models/split_rules.h"
 
 namespace shardscope {
 
-/// Sizes along the split axis, by part and then by rank.
+/// The sizes along the split axis are indexed by part and then by rank.
 using Widths = std::vector<std::vector<Index>>;
 /// Divides each rank's size in the ratio of the parts.
 Widths widthsOf(const std::string& name, const Split& split, const std::vector<Index>& sizeByRank);
 
 /// Close values may be copies that drifted, or slices of one constant. Equal ones are more than one constant.
 enum class Likeness : std::uint8_t { Unknown, Distinct, Close, Equal };
-/// How much the first rank's values are like those of any other. It reads a few hundred of each.
+/// Compares a few hundred of the first rank's values with those of every other rank.
 Likeness likenessOf(const std::vector<const Tensor*>& slices, TensorReader& reader);
 
 /// How the ranks' whole copies of that content give its value.
@@ -23,9 +23,9 @@ Combine combineOf(SplitKind kind, const Content& content);
 /// `slices` are the ranks' own tensors, in rank order. Without a rule they are stacked, so that nothing is lost.
 Tensor joinSlices(const std::vector<const Tensor*>& slices, const SplitRule& rule, std::optional<Index> vocabularySize);
 
-/// The split with the `slices` and `shapes` of `tp` ranks. A vocabulary is first padded to `rows`.
+/// Returns the split with the `slices` and `shapes` of `tp` ranks. A vocabulary is first padded to `rows`.
 Split cutTensor(const Tensor& tensor, Split split, int tp, Index rows);
-/// The same into slices of the given widths, without padding.
+/// Cuts the tensor into slices of the given widths, without padding.
 Split cutTensor(const Tensor& tensor, Split split, const Widths& widths);
 
 } // namespace shardscope

@@ -1,5 +1,6 @@
 """A config means to us what it means to transformers and DeepSpeed."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from test_training import losses_of, merged, train_in_pytorch, write_config, write_inputs
 
+FAMILIES = Path(__file__).resolve().parents[2] / "resources/families"
 LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
@@ -90,6 +92,82 @@ def test_configs_that_transformers_writes_pass_inline(shardscope, inputs, tmp_pa
         config = json.loads(write_config(tmp_path / "config.json", inputs).read_text())
         (tmp_path / "config.json").write_text(json.dumps(config | {"model": model}))
         shardscope("train", tmp_path / "config.json", "--dry-run")
+
+
+GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 12, "n_head": 4, "n_positions": 7, "vocab_size": 19}
+LLAMA = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 24, "num_attention_heads": 4}
+LLAMA |= {"intermediate_size": 10, "vocab_size": 19}
+
+
+def model_of(config):
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config)).eval()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        GPT2,
+        GPT2 | {"n_inner": None, "hidden_size": 20, "num_hidden_layers": 3, "max_position_embeddings": 9},
+        GPT2 | {"n_inner": 5, "tie_word_embeddings": False},
+        LLAMA,
+        LLAMA | {"num_key_value_heads": 2, "tie_word_embeddings": True},
+        LLAMA | {"num_key_value_heads": 1, "head_dim": 8, "attention_bias": True},
+        LLAMA | {"mlp_bias": True},
+    ],
+)
+def test_a_family_lists_the_parameters_of_transformers(build, config):
+    probe = subprocess.run([build / "tests/bin/spec_probe", json.dumps(config)], capture_output=True, timeout=60)
+    assert probe.returncode == 0, probe.stderr
+    model = model_of(config)
+    uses = list(model.named_parameters(remove_duplicate=False))
+    assert json.loads(probe.stdout) == [
+        [name, list(weight.shape), [alias for alias, other in uses if other is weight and alias != name]]
+        for name, weight in model.named_parameters()
+    ]
+
+
+@pytest.mark.parametrize(
+    "config", [GPT2, LLAMA, LLAMA | {"num_key_value_heads": 2, "attention_bias": True, "mlp_bias": True}]
+)
+@torch.no_grad()
+def test_the_slices_of_a_familys_rules_compute_the_model(shardscope, tmp_path, config):
+    model = model_of(config)
+    for weight in model.parameters():
+        weight.normal_(0, 0.3)
+    model.save_pretrained(tmp_path / "model")
+    cutting = ("reshape", tmp_path / "model", tmp_path / "cut", "--format", "deepspeed", "--tp", 2)
+    assert "no split rule" in shardscope(*cutting, status=2).stderr
+    shardscope(*cutting, "--rules", FAMILIES / f"{config['model_type']}.json")
+
+    ranks = [copy.deepcopy(model), copy.deepcopy(model)]
+    for number, rank in enumerate(ranks):
+        slices = torch.load(next(tmp_path.glob(f"cut/*/mp_rank_0{number}_model_states.pt")), weights_only=False)
+        for name, weight in rank.named_parameters():
+            # The bias of a projection whose outputs are summed counts once.
+            skipped = number > 0 and name.endswith(("c_proj.bias", "o_proj.bias", "down_proj.bias"))
+            weight.data = slices["module"][name] * (not skipped)
+        for module in rank.modules():
+            if hasattr(module, "nf"):
+                module.nf = len(module.bias)
+            if hasattr(module, "split_size"):
+                module.split_size //= 2
+
+    expected = model(tokens := torch.randint(19, (2, 7))).logits
+    for name, module in ranks[0].named_modules():
+        if name.endswith(("attn", ".mlp")) and not name.endswith("c_attn"):
+            module.register_forward_hook(adding(ranks[1].get_submodule(name)), with_kwargs=True)
+    assert ranks[0].num_parameters() < model.num_parameters()
+    torch.testing.assert_close(ranks[0](tokens, use_cache=False).logits, expected)
+
+
+def adding(peer):
+    """Returns a hook that stands in for the all-reduce between two tensor-parallel ranks."""
+
+    def hook(module, args, kwargs, output):
+        other = peer(*args, **kwargs)
+        return (output[0] + other[0], *output[1:]) if isinstance(output, tuple) else output + other
+
+    return hook
 
 
 def test_unstated_keys_take_deepspeeds_defaults(shardscope, inputs, tmp_path):

@@ -2,7 +2,6 @@
 
 #include "engine/containers/safetensors_file.h"
 #include "engine/runs/config/config_reader.h"
-#include "engine/runs/config/model_shapes.h"
 #include "engine/runs/launch/model_match.h"
 #include "engine/runs/launch/preflight.h"
 #include "engine/support/text.h"
@@ -49,14 +48,14 @@ std::string repeated(std::string_view part, int times) {
 void writeWeights(const Scratch& folder, const RunConfig& config, const std::map<std::string, float>& more) {
     std::vector<SafetensorsEntry> entries;
     std::vector<float> values;
-    const std::vector<ParameterShape> parameters = parametersOf(config.model, {});
-    for (const ParameterShape& parameter : parameters) {
+    const std::vector<ParameterSpec> parameters = modelSpecOf(config).parameters;
+    for (const ParameterSpec& parameter : parameters) {
         entries.push_back({parameter.name, DType::F32, parameter.shape});
-        values.insert(values.end(), parameter.elements(), 0);
+        values.insert(values.end(), elementsOf(parameter.shape), 0);
     }
     for (const auto& [name, value] : more) {
         entries.push_back({name, DType::F32, parameters.front().shape});
-        values.insert(values.end(), parameters.front().elements(), value);
+        values.insert(values.end(), elementsOf(parameters.front().shape), value);
     }
     replaceFile(folder / "model.safetensors",
                 safetensorsHeader(entries, {}) +

@@ -9,11 +9,6 @@
 namespace shardscope::consolidated {
 namespace {
 
-/// transformers 5 stacks these families' experts in memory, and saves them one by one, as other loaders expect.
-constexpr std::string_view savedAsQwen[] = {"qwen2_moe",   "qwen3_moe",   "qwen3_next", "olmoe",
-                                            "deepseek_v2", "deepseek_v3", "glm4_moe"};
-constexpr std::string_view savedAsMixtral[] = {"mixtral", "minimax"};
-
 std::string firstPartOf(std::string_view name) {
     const std::size_t dot = name.find('.');
     return std::string(dot == std::string_view::npos ? "" : name.substr(0, dot + 1));
@@ -98,10 +93,8 @@ PretrainedNames::PretrainedNames(const Layout& source, const std::vector<const T
     if (!hasConfig || config.find("auto_map"))
         return;
     refuseNamesOfOtherFrameworks(source, names);
-    const std::string& family = config["model_type"].string();
-    m_experts = std::ranges::count(savedAsQwen, family) > 0      ? Experts::AsQwen
-                : std::ranges::count(savedAsMixtral, family) > 0 ? Experts::AsMixtral
-                                                                 : Experts::Fused;
+    if (const Family* family = familyOf(config["model_type"].string()))
+        m_experts = family->savedExperts;
 }
 
 void PretrainedNames::findAdapter(const std::vector<std::string>& names, const ModelFiles& files) {
@@ -145,8 +138,8 @@ std::string PretrainedNames::of(const std::string& own) const {
         RE2::Replace(&name, adapter, R"(\1)");
     }
     static const RE2 router(R"(\.mlp\.gate\.weight$)");
-    if (m_experts == Experts::AsMixtral)
-        RE2::Replace(&name, router, ".block_sparse_moe.gate.weight");
+    if (m_experts)
+        RE2::Replace(&name, router, "." + m_experts->module + ".gate.weight");
     return name;
 }
 
@@ -154,21 +147,18 @@ std::vector<ExpertPart> PretrainedNames::expertsIn(const std::string& own, const
     static const RE2 fused(R"((.*)\.mlp\.experts\.(gate_up|down)_proj)");
     std::string layer;
     std::string kind;
-    if (m_experts == Experts::Fused || shape.size() != 3 || !RE2::FullMatch(of(own), fused, &layer, &kind))
+    if (!m_experts || shape.size() != 3 || !RE2::FullMatch(of(own), fused, &layer, &kind))
         return {};
-    const bool isMixtral = m_experts == Experts::AsMixtral;
-    const std::vector<const char*> matrices = kind == "down" ? std::vector{isMixtral ? "w2" : "down_proj"}
-                                              : isMixtral    ? std::vector{"w1", "w3"}
-                                                             : std::vector{"gate_proj", "up_proj"};
+    const std::vector<std::string>& matrices = kind == "down" ? m_experts->down : m_experts->gateUp;
     const Index rows = shape[1] / std::ssize(matrices);
     if (rows * std::ssize(matrices) != shape[1] || shape[0] > maxTensors)
         refuse("{} has the shape {}, which is not that of stacked experts", own, formatShape(shape));
     std::vector<ExpertPart> parts;
     for (Index expert = 0; expert < shape[0]; ++expert)
         for (Index matrix = 0; matrix < std::ssize(matrices); ++matrix)
-            parts.push_back({fmt::format("{}.{}.experts.{}.{}.weight", layer, isMixtral ? "block_sparse_moe" : "mlp",
-                                         expert, matrices[matrix]),
-                             {{expert, matrix * rows, 0}, {1, rows, shape[2]}}});
+            parts.push_back(
+                {fmt::format("{}.{}.experts.{}.{}.weight", layer, m_experts->module, expert, matrices[matrix]),
+                 {{expert, matrix * rows, 0}, {1, rows, shape[2]}}});
     return parts;
 }
 

@@ -3,6 +3,7 @@
 // The names under which `from_pretrained` looks for a checkpoint's tensors. It fills what it does not find at random.
 
 #include "engine/formats/common/model_files.h"
+#include "engine/models/family.h"
 
 namespace shardscope::consolidated {
 
@@ -28,8 +29,6 @@ public:
     bool areOfAdapter() const { return m_isAdapter; }
 
 private:
-    enum class Experts : std::uint8_t { Fused, AsQwen, AsMixtral };
-
     std::string unwrapped(std::string name) const;
     void findAdapter(const std::vector<std::string>& names, const ModelFiles& files);
 
@@ -37,7 +36,7 @@ private:
     /// What every name of the model starts with, once the wrappers within it are gone.
     std::string m_prefix;
     bool m_isAdapter = false;
-    Experts m_experts = Experts::Fused;
+    std::optional<SavedExperts> m_experts;
 };
 
 } // namespace shardscope::consolidated

@@ -1,4 +1,5 @@
 #include "engine/runs/config/config_parts.h"
+#include "engine/runs/config/config_reader.h"
 #include "engine/runs/config/model_document.h"
 #include "engine/support/text.h"
 
@@ -269,6 +270,18 @@ void readMoe(ConfigSection& root, RunConfig& config) {
                                           config.ranks, moe.experts));
     if (!config.model.pretrained.empty())
         keys.error("num_experts", "a pretrained dense model has no weights for experts");
+}
+
+ModelSpec modelSpecOf(const RunConfig& config) {
+    const Family& family = *familyOf(nameOf(config.model.family));
+    Json keys = config.model.huggingFace;
+    // These keys stay as the user wrote them, which may be "auto" or a bad value.
+    for (const auto& [key, alias] : family.aliases.object())
+        keys.set(alias.string(), Json());
+    keys.set("n_inner", config.model.mlpWidth);
+    keys.set("moe.num_experts", config.moe.experts);
+    keys.set("moe.layer_interval", config.moe.experts > 0 ? config.moe.layerInterval : 0);
+    return family.specFor(std::move(keys));
 }
 
 } // namespace shardscope

@@ -1,5 +1,5 @@
 #include "engine/runs/config/config_parts.h"
-#include "engine/runs/config/model_shapes.h"
+#include "engine/runs/config/config_reader.h"
 #include "engine/support/text.h"
 
 #include <algorithm>
@@ -76,23 +76,23 @@ void readBackend(ConfigSection& params, RunConfig& config) {
     config.cudaAware = params.flag("cuda_aware", false);
 }
 
-NamePatterns readPatterns(ConfigSection& keys, const std::vector<ParameterShape>& parameters) {
+NamePatterns readPatterns(ConfigSection& keys, const std::vector<ParameterSpec>& parameters) {
     NamePatterns names{keys.texts("params")};
     if (names.patterns.empty())
         keys.error("params", "missing; give a pattern such as \"*.bias\", or a list of them");
     for (const std::string& pattern : names.patterns) {
         const NamePatterns one{{pattern}};
-        if (std::ranges::none_of(parameters, [&](const ParameterShape& shape) { return one.matches(shape.name); }))
+        if (std::ranges::none_of(parameters, [&](const ParameterSpec& shape) { return one.matches(shape.name); }))
             keys.error("params", fmt::format("'{}' matches no parameter", pattern),
                        fmt::format("Names look like {}.", parameters[parameters.size() / 2].name));
     }
     return names;
 }
 
-GroupConfig readGroup(ConfigSection& keys, const RunConfig& config, const std::vector<ParameterShape>& parameters) {
+GroupConfig readGroup(ConfigSection& keys, const RunConfig& config, const std::vector<ParameterSpec>& parameters) {
     GroupConfig group{readPatterns(keys, parameters)};
-    const auto matches = [&](const ParameterShape& shape) { return group.parameters.matches(shape.name); };
-    const auto joins = [&](const ParameterShape& shape) {
+    const auto matches = [&](const ParameterSpec& shape) { return group.parameters.matches(shape.name); };
+    const auto joins = [&](const ParameterSpec& shape) {
         return matches(shape) && std::ranges::none_of(config.optimizer.groups, [&](const GroupConfig& earlier) {
                    return earlier.parameters.matches(shape.name);
                });
@@ -116,14 +116,14 @@ GroupConfig readGroup(ConfigSection& keys, const RunConfig& config, const std::v
     return group;
 }
 
-MaskConfig readMask(ConfigSection& keys, const std::vector<ParameterShape>& parameters) {
+MaskConfig readMask(ConfigSection& keys, const std::vector<ParameterSpec>& parameters) {
     MaskConfig mask{readPatterns(keys, parameters)};
     const auto range = [&](const char* key, bool first) -> std::optional<std::pair<Index, Index>> {
         const auto ends = keys.pair(key);
         if (!ends)
             return std::nullopt;
         const auto [begin, end] = *ends;
-        for (const ParameterShape& parameter : parameters) {
+        for (const ParameterSpec& parameter : parameters) {
             const auto size = static_cast<double>(first ? parameter.shape.front() : parameter.shape.back());
             const bool fits =
                 0 <= begin && begin <= end && end <= size && begin == std::floor(begin) && end == std::floor(end);
@@ -205,7 +205,7 @@ void readOptimizer(ConfigSection& root, RunConfig& config) {
     readBackend(params, config);
     params.finish();
 
-    const std::vector<ParameterShape> parameters = parametersOf(config.model, config.moe);
+    const std::vector<ParameterSpec> parameters = modelSpecOf(config).parameters;
     for (ConfigSection& group : keys.sections("param_groups"))
         optimizer.groups.push_back(readGroup(group, config, parameters));
     if (optimizer.compresses()) {

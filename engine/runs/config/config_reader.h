@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/messages/run_config.h"
+#include "engine/models/family.h"
 
 namespace shardscope {
 
@@ -17,6 +18,9 @@ CheckedConfig checkConfig(const Json& document, int ranks, DeviceChoice device =
 
 /// The model that a folder's config.json describes; the rest of the config keeps its defaults.
 CheckedConfig checkModelFolder(const fs::path& folder);
+
+/// The config may have errors, but must come from one of the functions above.
+ModelSpec modelSpecOf(const RunConfig& config);
 
 /// An error after which the config lacks a value, or has values that do not fit together. After any other, it still
 /// describes the run well enough to predict its memory and draw its partitions.

@@ -1,5 +1,6 @@
 #include "engine/runs/config/model_document.h"
 
+#include "engine/models/family.h"
 #include "engine/runs/config/config_document.h"
 
 namespace shardscope {
@@ -13,13 +14,10 @@ Json take(Json& object, std::string_view key) {
 }
 
 void unifyGpt2Sizes(Json& document, const Json& overrides) {
-    for (const auto& [key, alias] : {std::pair("n_layer", "num_hidden_layers"),
-                                     {"n_embd", "hidden_size"},
-                                     {"n_head", "num_attention_heads"},
-                                     {"n_positions", "max_position_embeddings"}}) {
-        if (const Json value = take(document, alias); !value.isNull())
+    for (const auto& [key, alias] : familyOf("gpt2")->aliases.object()) {
+        if (const Json value = take(document, alias.string()); !value.isNull())
             document.set(key, value);
-        if (!overrides[alias].isNull())
+        if (!overrides[alias.string()].isNull())
             take(document, key);
     }
 }

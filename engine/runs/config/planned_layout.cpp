@@ -2,7 +2,6 @@
 
 #include "engine/formats/common/target.h"
 #include "engine/runs/config/config_reader.h"
-#include "engine/runs/config/model_shapes.h"
 
 #include <map>
 
@@ -22,7 +21,7 @@ RunConfig shapingConfigOf(const PlannedRun& run) {
     return std::move(checked.config);
 }
 
-/// 0 for those that no group of the config matches.
+/// A parameter that no group of the config matches is in group 0.
 std::size_t groupOf(const OptimizerConfig& optimizer, const std::string& name) {
     const auto found = std::ranges::find_if(optimizer.groups,
                                             [&](const GroupConfig& group) { return group.parameters.matches(name); });
@@ -38,16 +37,15 @@ Layout plannedLayout(std::string_view plannedRunPath) {
     Layout state{.topology = {.dp = config.ranks, .ep = config.moe.epSize, .zeroStage = config.zero.stage}};
     state.state.step = 0;
     std::map<std::size_t, std::vector<std::size_t>> groups;
-    for (const ParameterShape& parameter : parametersOf(config.model, config.moe)) {
+    for (const ModelSpec spec = modelSpecOf(config); const ParameterSpec& parameter : spec.parameters) {
         groups[groupOf(config.optimizer, parameter.name)].push_back(state.tensors.size());
-        Tensor& tensor = state.tensors.emplace_back(Tensor{parameter.name, TensorKind::Trainable, parameter.shape});
+        Tensor& tensor = state.tensors.emplace_back(
+            Tensor{parameter.name, TensorKind::Trainable, parameter.shape, parameter.aliases});
         for (const std::string_view kind : {role::weight, role::master, role::expAvg, role::expAvgSq})
             if (kind != role::master || config.zero.stage > 0 || weights != DType::F32)
                 tensor.content(kind, kind == role::weight ? weights : DType::F32).replicas = {
                     {{fullSlice(tensor.shape), Placement::listed({})}}};
     }
-    if (config.model.tiedEmbeddings)
-        state.tensors.front().aliases = {"lm_head.weight"};
     for (auto& [configured, members] : groups) {
         for (const std::size_t member : members)
             state.tensors[member].group = static_cast<int>(state.state.groups.size());

@@ -1,6 +1,6 @@
 #include "engine/runs/config/prediction.h"
 
-#include "engine/runs/config/model_shapes.h"
+#include "engine/runs/config/config_reader.h"
 
 #include <algorithm>
 #include <array>
@@ -11,24 +11,23 @@ namespace shardscope {
 namespace {
 
 /// Sizes are summed as doubles, so that an absurd config gives an absurd figure and no overflow.
-Index whole(double bytes) {
+Index rounded(double bytes) {
     return static_cast<Index>(std::min(bytes + 0.5, 9e18));
 }
 
-/// Elements, as one rank sees them.
+/// All counts are of elements, and all but `all` cover only the experts that one rank holds.
 struct ParameterCounts {
     double all = 0;
     double dense = 0;
-    /// Of the experts that it holds.
     double experts = 0;
     double largestTensor = 0;
     double largestBlock = 0;
     double lastBlock = 0;
-    /// What stage 3 keeps whole throughout a step: small parameters, and those of no block.
+    /// Stage 3 keeps small parameters, and those of no block, gathered throughout a step.
     double resident = 0;
-    /// In `non_freeze` groups, which are never compressed.
+    /// Parameters in `non_freeze` groups are never compressed.
     double uncompressed = 0;
-    /// What is compressed, with the padding of each unit, and the number of units.
+    /// The others are compressed in units, each of which is padded.
     double padded = 0;
     double units = 0;
 };
@@ -43,19 +42,20 @@ ParameterCounts countParameters(const RunConfig& config) {
     const Index alignment = config.ranks * std::lcm<Index>(config.ranks, 8);
     ParameterCounts counts;
     std::map<Index, double> blocks;
-    for (const ParameterShape& parameter : parametersOf(config.model, config.moe)) {
-        const auto elements = static_cast<double>(parameter.elements());
+    for (const ModelSpec spec = modelSpecOf(config); const ParameterSpec& parameter : spec.parameters) {
+        const auto elements = static_cast<double>(elementsOf(parameter.shape));
         counts.all += elements;
         if (parameter.expert >= config.moe.experts / config.moe.epSize)
             continue;
         (parameter.expert < 0 ? counts.dense : counts.experts) += elements;
-        const bool resident = parameter.layer < 0 || parameter.elements() <= config.zero.paramPersistenceThreshold;
+        const bool resident =
+            parameter.layer < 0 || elementsOf(parameter.shape) <= config.zero.paramPersistenceThreshold;
         (resident ? counts.resident : blocks[parameter.layer]) += elements;
         counts.largestTensor = std::max(counts.largestTensor, elements);
         if (neverFreezes(config.optimizer, parameter.name)) {
             counts.uncompressed += elements;
         } else {
-            counts.padded += static_cast<double>(roundUp(parameter.elements(), alignment));
+            counts.padded += static_cast<double>(roundUp(elementsOf(parameter.shape), alignment));
             ++counts.units;
         }
     }
@@ -63,13 +63,13 @@ ParameterCounts countParameters(const RunConfig& config) {
         counts.largestBlock = std::max(counts.largestBlock, elements);
     counts.lastBlock = blocks[config.model.layers - 1];
     if (config.optimizer.kind == OptimizerKind::OneBitLamb) {
-        counts.padded = static_cast<double>(roundUp(whole(counts.dense), alignment));
+        counts.padded = static_cast<double>(roundUp(rounded(counts.dense), alignment));
         counts.units = 1;
     }
     return counts;
 }
 
-/// What autograd keeps of one micro-batch.
+/// Returns what autograd keeps of one micro-batch.
 double activationBytes(const RunConfig& config) {
     const ModelConfig& model = config.model;
     const Index queries = model.heads * model.headWidth;
@@ -107,14 +107,14 @@ public:
         const double gradients = (m_stage >= 2 ? m_share : m_held) * m_gradient;
         const double state = weights + gradients + optimizerBytes() + errorBytes();
         const double activations = activationBytes(m_config);
-        MemoryPrediction memory{whole(weights), whole(gradients), whole(optimizerBytes()),
-                                whole(errorBytes() + gatheredBytes() + bucketBytes()), whole(activations)};
-        // Buckets fill as activations are freed, and the embedding's gradient comes whole.
+        MemoryPrediction memory{rounded(weights), rounded(gradients), rounded(optimizerBytes()),
+                                rounded(errorBytes() + gatheredBytes() + bucketBytes()), rounded(activations)};
+        // Buckets fill as activations are freed, and the embedding's gradient comes in full.
         const double gradient = m_counts.largestTensor * m_weight;
         const double backward = std::max(activations + gradient, activations / 2 + gradient + bucketBytes());
-        memory.phases = {{"forward", whole(state + gatheredBytes() + activations)},
-                         {"backward", whole(state + gatheredBytes() + backward)},
-                         {"step", whole(state + upcastBytes())}};
+        memory.phases = {{"forward", rounded(state + gatheredBytes() + activations)},
+                         {"backward", rounded(state + gatheredBytes() + backward)},
+                         {"step", rounded(state + upcastBytes())}};
         memory.peak = std::ranges::max(memory.phases, {}, &PhaseMemory::bytes).bytes;
         return memory;
     }
@@ -126,7 +126,7 @@ public:
         const double gradients = ring * m_gradient * (m_stage == 0 ? 2 : m_stage == 1 ? 1 : passes);
         if (m_stage < 3)
             return gradients + (m_stage == 0 ? 0 : ring * m_weight);
-        // Blocks are gathered for each pass, but the last stays whole from the forward pass into the backward one.
+        // Blocks are gathered for each pass, but the last stays gathered from the forward pass into the backward one.
         const double gathered = m_counts.resident + passes * (2 * (m_held - m_counts.resident) - m_counts.lastBlock);
         return gradients + gathered * m_weight * (m_ranks - 1) / m_ranks;
     }
@@ -168,7 +168,7 @@ private:
         return m_stage == 3 ? (m_counts.resident + 2 * m_counts.largestBlock) * m_weight : 0;
     }
 
-    /// Worker and server errors, and the packed bits.
+    /// Compression keeps worker errors, server errors and the packed bits.
     double errorBytes() const {
         return m_config.optimizer.compresses() ? m_counts.padded * (4 + 4 / m_ranks + 1.0 / 8) : 0;
     }
@@ -182,12 +182,12 @@ private:
     ParameterCounts m_counts;
     int m_stage;
     double m_ranks;
-    /// The ranks that hold the same experts.
+    /// This many ranks hold the same experts.
     double m_replicas;
-    /// Bytes of an element.
+    /// An element of a weight and of a gradient takes this many bytes.
     double m_weight;
     double m_gradient;
-    /// Elements that the rank computes with, and its partition of them.
+    /// The rank computes with `m_held` elements, and its partition has `m_share` of them.
     double m_held;
     double m_share;
 };
@@ -197,14 +197,14 @@ private:
 Prediction predict(const RunConfig& config) {
     const Predictor predictor(config);
     Prediction prediction{.zeroStage = config.zero.stage,
-                          .parameters = whole(predictor.parameters()),
-                          .tokensPerStep = whole(static_cast<double>(config.batch.total) *
-                                                 static_cast<double>(config.data.sequenceLength)),
+                          .parameters = rounded(predictor.parameters()),
+                          .tokensPerStep = rounded(static_cast<double>(config.batch.total) *
+                                                   static_cast<double>(config.data.sequenceLength)),
                           .memory = predictor.memory(),
-                          .bytesPerStep = whole(predictor.plainTraffic()),
-                          .checkpointBytes = whole(predictor.checkpointBytes())};
+                          .bytesPerStep = rounded(predictor.plainTraffic()),
+                          .checkpointBytes = rounded(predictor.checkpointBytes())};
     if (config.optimizer.compresses())
-        prediction.compressedBytesPerStep = whole(predictor.compressedTraffic());
+        prediction.compressedBytesPerStep = rounded(predictor.compressedTraffic());
     return prediction;
 }
 
@@ -212,7 +212,7 @@ std::string describe(const RunConfig& config) {
     constexpr std::array optimizers{"Adam", "AdamW", "LAMB", "1-bit Adam", "1-bit LAMB", "0/1 Adam"};
     const std::string experts =
         config.moe.experts > 0 ? fmt::format(" with {} experts at EP {}", config.moe.experts, config.moe.epSize) : "";
-    return fmt::format("{}{}, {}, ZeRO-{}, {}", config.model.family == ModelFamily::Gpt2 ? "GPT-2" : "Llama", experts,
+    return fmt::format("{}{}, {}, ZeRO-{}, {}", familyOf(nameOf(config.model.family))->name, experts,
                        optimizers[static_cast<std::size_t>(config.optimizer.kind)], config.zero.stage,
                        nameOf(config.precision));
 }

@@ -4,10 +4,10 @@
 
 namespace shardscope {
 
-/// Memory and traffic of one rank, from the config alone. docs/runs.md gives the formulas.
+/// Predicts the memory and traffic of one rank from the config alone.
 Prediction predict(const RunConfig& config);
 
-/// "GPT-2, AdamW, ZeRO-2, bf16".
+/// Returns a line such as "GPT-2, AdamW, ZeRO-2, bf16".
 std::string describe(const RunConfig& config);
 
 } // namespace shardscope

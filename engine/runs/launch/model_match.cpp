@@ -4,7 +4,6 @@
 #include "engine/layout/layout_index.h"
 #include "engine/layout/tensor_reader.h"
 #include "engine/runs/config/config_reader.h"
-#include "engine/runs/config/model_shapes.h"
 #include "engine/support/text.h"
 
 #include <algorithm>
@@ -14,18 +13,16 @@
 namespace shardscope {
 namespace {
 
-constexpr auto headName = "lm_head.weight";
-
 using Faults = std::vector<std::string>;
 
-/// How attention divides its weights.
+/// The heads decide how attention divides its weights.
 Json headsOf(const ModelConfig& model) {
     if (model.family == ModelFamily::Gpt2)
         return Json::Object{{"n_head", model.heads}};
     return Json::Object{{"num_attention_heads", model.heads}, {"num_key_value_heads", model.keyValueHeads}};
 }
 
-/// All that decides what the same weights compute, under the keys of a config.json.
+/// Returns all that decides what the same weights compute, under the keys of a config.json.
 Json architectureOf(const ModelConfig& model) {
     const bool gpt2 = model.family == ModelFamily::Gpt2;
     Json keys = headsOf(model);
@@ -50,19 +47,17 @@ void addDifferences(const Json& stored, const Json& wanted, Faults& faults) {
             faults.push_back(fmt::format("its {} is {}, not {}", key, toText(*other), toText(value)));
 }
 
-/// The stored tensors, as the parameters of a model claim them.
+/// Matches the stored tensors with the parameters of a model.
 class Claims {
 public:
-    Claims(const Layout& layout, const RunConfig& config) : m_layout(layout), m_byName(layout) {
-        const std::vector<ParameterShape> parameters = parametersOf(config.model, config.moe);
-        embedding = find(parameters.front().name);
-        head = find(headName);
-        if (config.model.tiedEmbeddings) {
-            embedding = embedding ? embedding : head;
-            m_claimed.insert(head);
-        }
-        for (const ParameterShape& parameter : parameters) {
-            const Tensor* tensor = &parameter == &parameters.front() ? embedding : find(parameter.name);
+    Claims(const Layout& layout, const RunConfig& config)
+        : spec(modelSpecOf(config)), m_layout(layout), m_byName(layout) {
+        for (const ParameterSpec& parameter : spec.parameters) {
+            const Tensor* tensor = find(parameter.name);
+            for (const std::string& alias : parameter.aliases) {
+                m_claimed.insert(find(alias));
+                tensor = tensor ? tensor : find(alias);
+            }
             if (tensor == nullptr)
                 faults.push_back("it lacks " + parameter.name);
             else if (tensor->shape != parameter.shape)
@@ -80,11 +75,15 @@ public:
         return left;
     }
 
-    /// From a sample; the ranks compare all values as they load them.
-    bool hasOwnHead() const {
-        if (!head || !embedding || head == embedding || !head->bestWeights() || !embedding->bestWeights())
+    /// Compares only a sample, as the ranks compare all values when they load them.
+    bool contradicts(const Tie& tie) const {
+        const Tensor* tied = find(tie.name);
+        const Tensor* source = find(tie.source);
+        if (!tie.holds)
+            return tied && tied == source;
+        if (!tied || !source || tied == source || !tied->bestWeights() || !source->bestWeights())
             return false;
-        if (head->shape != embedding->shape)
+        if (tied->shape != source->shape)
             return true;
         SourceFiles files(m_layout);
         TensorReader reader(files);
@@ -93,11 +92,10 @@ public:
             reader.read({tensor, *tensor.bestWeights()}, {0, std::ssize(values)}, values.data());
             return values;
         };
-        return sampleOf(*head) != sampleOf(*embedding);
+        return sampleOf(*tied) != sampleOf(*source);
     }
 
-    const Tensor* embedding = nullptr;
-    const Tensor* head = nullptr;
+    const ModelSpec spec;
     Faults faults;
 
 private:
@@ -122,12 +120,12 @@ std::optional<fs::path> folderWithModelConfig(const Layout& layout) {
     return std::nullopt;
 }
 
-/// Masks and rotations that older versions of transformers stored, and that follow from the config.
+/// Older versions of transformers stored masks and rotations, which follow from the config.
 bool isDerivedBuffer(std::string_view name) {
     return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq");
 }
 
-/// As opposed to a head for another task, such as a classifier's.
+/// A head for another task, such as a classifier's, is not part of the language model.
 bool isInLanguageModel(std::string_view name) {
     return std::ranges::any_of(std::array{"transformer.", "model.", "h.", "layers.", "lm_head."},
                                [&](const char* prefix) { return name.starts_with(prefix); });
@@ -141,9 +139,9 @@ void requireSameModel(const Layout& layout, const RunConfig& config, std::vector
     for (const Tensor* tensor : claims.unclaimed())
         if (tensor->kind == TensorKind::Trainable)
             faults.push_back("the model lacks its " + tensor->name);
-    if (config.model.tiedEmbeddings ? claims.hasOwnHead() : claims.head && claims.head == claims.embedding)
-        faults.push_back(fmt::format("its tie_word_embeddings is {}, not {}", !config.model.tiedEmbeddings,
-                                     config.model.tiedEmbeddings));
+    for (const Tie& tie : claims.spec.ties)
+        if (claims.contradicts(tie))
+            faults.push_back(fmt::format("its {} is {}, not {}", tie.key, !tie.holds, tie.holds));
     const std::optional<fs::path> folder = folderWithModelConfig(layout);
     if (folder && faults.empty()) {
         const CheckedConfig saved = checkModelFolder(*folder);
@@ -168,10 +166,10 @@ void checkPretrainedWeights(const RunConfig& config, std::vector<Finding>& findi
     const Layout layout = openCheckpoint(folder);
     requireWhole(layout);
     const Claims claims(layout, config);
-    if (config.model.tiedEmbeddings && claims.hasOwnHead())
-        refuse("{} has an {} of its own, which tie_word_embeddings would discard. Keep it with --set "
-               "model.tie_word_embeddings=false",
-               folder.string(), headName);
+    for (const Tie& tie : claims.spec.ties)
+        if (tie.holds && claims.contradicts(tie))
+            refuse("{0} has an {1} of its own, which {2} would discard. Keep it with --set model.{2}=false",
+                   folder.string(), tie.name, tie.key);
 
     Faults faults = claims.faults;
     const RunConfig original = checkModelFolder(folder).config;

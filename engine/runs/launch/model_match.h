@@ -1,7 +1,7 @@
 #pragma once
 
-// Whether stored weights are those of the config's model. Shapes do not prove it: heads, activations and rotations have
-// none of their own.
+// These functions check that stored weights are those of the config's model. Shapes do not prove it: heads,
+// activations and rotations have none of their own.
 
 #include "engine/layout/layout.h"
 #include "engine/messages/run_config.h"

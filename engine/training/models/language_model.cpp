@@ -1,5 +1,6 @@
 #include "engine/training/models/language_model.h"
 
+#include "engine/runs/config/config_reader.h"
 #include "engine/training/state/block.h"
 #include "engine/training/state/seeds.h"
 
@@ -12,16 +13,7 @@ namespace {
 
 using torch::nn::Module;
 
-/// Modules are only the tree of names here; the layers below are closures over their parameters.
-Module& child(Module& parent, const std::string& name) {
-    return *parent.register_module(name, std::make_shared<Module>());
-}
-
-at::Tensor parameter(Module& owner, const std::string& name, at::IntArrayRef shape) {
-    return owner.register_parameter(name, at::zeros({}).expand(shape).detach());
-}
-
-/// The angle of each position for each pair of a head's dimensions.
+/// Returns the angle of each position for each pair of a head's dimensions.
 at::Tensor rotaryAngles(const ModelConfig& model, Index positions) {
     const at::Tensor exponents = at::arange(0, model.headWidth, 2, at::kFloat) / model.headWidth;
     at::Tensor frequencies = at::pow(model.ropeTheta, exponents).reciprocal();
@@ -36,7 +28,7 @@ at::Tensor rotaryAngles(const ModelConfig& model, Index positions) {
     return at::outer(at::arange(positions, at::kFloat), frequencies);
 }
 
-/// Makes the layers of one model.
+/// Makes the layers of one model, as closures over the parameters that its family lists.
 class Layers {
 public:
     Layers(const RunConfig& config, const Cluster& cluster) : model(config.model), moe(config.moe) {
@@ -47,11 +39,16 @@ public:
     bool gpt2() const { return model.family == ModelFamily::Gpt2; }
     at::Tensor dropout(const at::Tensor& x, double rate) const { return at::dropout(x, rate, training); }
 
-    TensorFunction norm(Module& parent, const std::string& name) const {
-        Module& self = child(parent, name);
-        const at::Tensor weight = parameter(self, "weight", {model.width});
+    at::Tensor take(const std::string& name) {
+        if (!unused.contains(name))
+            fail("the built-in model needs {}, which its family does not list", name);
+        return unused.extract(name).mapped();
+    }
+
+    TensorFunction norm(const std::string& name) {
+        const at::Tensor weight = take(name + ".weight");
         if (gpt2())
-            return [this, weight, bias = parameter(self, "bias", {model.width})](const at::Tensor& x) {
+            return [this, weight, bias = take(name + ".bias")](const at::Tensor& x) {
                 return at::layer_norm(x, {model.width}, weight, bias, model.normEpsilon);
             };
         return
@@ -59,61 +56,48 @@ public:
     }
 
     /// GPT-2's Conv1D keeps its weight as [in, out].
-    TensorFunction linear(Module& parent, const std::string& name, Index in, Index out, bool biased) const {
-        Module& self = child(parent, name);
-        const at::Tensor weight = gpt2() ? parameter(self, "weight", {in, out}) : parameter(self, "weight", {out, in});
-        return [this, weight, bias = biased ? parameter(self, "bias", {out}) : at::Tensor()](const at::Tensor& x) {
+    TensorFunction linear(const std::string& name) {
+        const at::Tensor bias = unused.contains(name + ".bias") ? take(name + ".bias") : at::Tensor();
+        return [this, weight = take(name + ".weight"), bias](const at::Tensor& x) {
             return at::linear(x, gpt2() ? weight.t() : weight, bias);
         };
     }
 
-    TensorFunction attention(Module& self) {
-        if (gpt2()) {
-            const TensorFunction input = linear(self, "c_attn", model.width, 3 * model.width, true);
-            const TensorFunction output = linear(self, "c_proj", model.width, model.width, true);
-            return [this, input, output](const at::Tensor& x) {
+    TensorFunction attention(const std::string& name) {
+        if (gpt2())
+            return [this, input = linear(name + ".c_attn"), output = linear(name + ".c_proj")](const at::Tensor& x) {
                 const std::vector<at::Tensor> parts = input(x).chunk(3, -1);
                 return output(attend(heads(parts[0]), heads(parts[1]), heads(parts[2])));
             };
-        }
-        const Index queries = model.heads * model.headWidth;
-        const Index keys = model.keyValueHeads * model.headWidth;
-        const TensorFunction query = linear(self, "q_proj", model.width, queries, model.attentionBias);
-        const TensorFunction key = linear(self, "k_proj", model.width, keys, model.attentionBias);
-        const TensorFunction value = linear(self, "v_proj", model.width, keys, model.attentionBias);
-        const TensorFunction output = linear(self, "o_proj", queries, model.width, model.attentionBias);
-        return [this, query, key, value, output](const at::Tensor& x) {
+        return [this, query = linear(name + ".q_proj"), key = linear(name + ".k_proj"),
+                value = linear(name + ".v_proj"), output = linear(name + ".o_proj")](const at::Tensor& x) {
             const at::Tensor rotatedQueries = rotate(heads(query(x)));
             const at::Tensor rotatedKeys = rotate(heads(key(x)));
             return output(attend(rotatedQueries, rotatedKeys, heads(value(x))));
         };
     }
 
-    TensorFunction mlp(Module& self) const {
-        if (gpt2()) {
-            const TensorFunction up = linear(self, "c_fc", model.width, model.mlpWidth, true);
-            const TensorFunction down = linear(self, "c_proj", model.mlpWidth, model.width, true);
-            return [this, up, down](const at::Tensor& x) { return down(activate(up(x))); };
-        }
-        const TensorFunction gate = linear(self, "gate_proj", model.width, model.mlpWidth, model.mlpBias);
-        const TensorFunction up = linear(self, "up_proj", model.width, model.mlpWidth, model.mlpBias);
-        const TensorFunction down = linear(self, "down_proj", model.mlpWidth, model.width, model.mlpBias);
-        return [this, gate, up, down](const at::Tensor& x) { return down(activate(gate(x)) * up(x)); };
+    TensorFunction mlp(const std::string& name) {
+        if (gpt2())
+            return [this, up = linear(name + ".c_fc"), down = linear(name + ".c_proj")](const at::Tensor& x) {
+                return down(activate(up(x)));
+            };
+        return [this, gate = linear(name + ".gate_proj"), up = linear(name + ".up_proj"),
+                down = linear(name + ".down_proj")](const at::Tensor& x) { return down(activate(gate(x)) * up(x)); };
     }
 
-    /// With the names of DeepSpeed's MoE layer.
-    TensorFunction mixture(Module& parent, const BlockLink& link) {
-        Module& self = child(parent, "deepspeed_moe");
-        const at::Tensor gate = parameter(child(child(self, "gate"), "wg"), "weight", {moe.experts, model.width});
-        Module& list = child(child(self, "experts"), "deepspeed_experts");
+    TensorFunction mixture(const std::string& name, const BlockLink& link) {
         std::vector<TensorFunction> experts;
         for (int local = 0; local < router->localExperts(); ++local)
-            experts.push_back(mlp(child(list, std::to_string(router->firstExpert() + local))));
-        return [this, gate, experts, &link, layer = router->addLayer()](const at::Tensor& x) {
+            experts.push_back(mlp(fmt::format("{}.experts.deepspeed_experts.{}", name, router->firstExpert() + local)));
+        return [this, gate = take(name + ".gate.wg.weight"), experts, &link,
+                layer = router->addLayer()](const at::Tensor& x) {
             return router->mix(layer, x.flatten(0, 1), gate, experts, link).view(x.sizes());
         };
     }
 
+    /// No layer has taken these parameters yet.
+    std::map<std::string, at::Tensor> unused;
     const ModelConfig model;
     const MoeConfig moe;
     std::optional<Router> router;
@@ -153,23 +137,12 @@ private:
 
 class TransformerBlock final : public Block {
 public:
-    TransformerBlock(Layers& layers, Index layer) : m_layers(layers) {
-        const auto addMlp = [&] {
-            Module& self = child(*this, "mlp");
-            m_mlp = layers.moe.inLayer(layer) ? layers.mixture(self, link()) : layers.mlp(self);
-        };
-        if (layers.gpt2()) {
-            m_attentionNorm = layers.norm(*this, "ln_1");
-            m_attention = layers.attention(child(*this, "attn"));
-            m_mlpNorm = layers.norm(*this, "ln_2");
-            addMlp();
-        } else {
-            m_attention = layers.attention(child(*this, "self_attn"));
-            addMlp();
-            m_attentionNorm = layers.norm(*this, "input_layernorm");
-            m_mlpNorm = layers.norm(*this, "post_attention_layernorm");
-        }
-    }
+    TransformerBlock(Layers& layers, const std::string& name, Index layer)
+        : m_layers(layers), m_attentionNorm(layers.norm(name + (layers.gpt2() ? ".ln_1" : ".input_layernorm"))),
+          m_attention(layers.attention(name + (layers.gpt2() ? ".attn" : ".self_attn"))),
+          m_mlpNorm(layers.norm(name + (layers.gpt2() ? ".ln_2" : ".post_attention_layernorm"))),
+          m_mlp(layers.moe.inLayer(layer) ? layers.mixture(name + ".mlp.deepspeed_moe", link())
+                                          : layers.mlp(name + ".mlp")) {}
 
 private:
     at::Tensor forward(const at::Tensor& input) override {
@@ -189,22 +162,56 @@ private:
 
 struct LanguageModel::Network final : Module {
     Network(const RunConfig& config, const Cluster& cluster) : layers(config, cluster), seed(config.seed) {
-        const ModelConfig& model = layers.model;
+        ModelSpec spec = modelSpecOf(config);
+        std::erase_if(spec.parameters, [&](const ParameterSpec& each) {
+            return each.expert >= 0 && !layers.router->holds(each.expert);
+        });
+        for (const ParameterSpec& parameter : spec.parameters) {
+            const at::Tensor tensor = layers.unused[parameter.name] = at::zeros({}).expand(parameter.shape).detach();
+            for (const std::string& alias : parameter.aliases)
+                layers.unused[alias] = tensor;
+        }
+        const std::map<std::string, at::Tensor> tensors = layers.unused;
+
         const bool gpt2 = layers.gpt2();
-        Module& body = child(*this, gpt2 ? "transformer" : "model");
-        tokens = parameter(child(body, gpt2 ? "wte" : "embed_tokens"), "weight", {model.vocabulary, model.width});
-        if (gpt2)
-            positions = parameter(child(body, "wpe"), "weight", {model.positions, model.width});
-        Module& list = child(body, gpt2 ? "h" : "layers");
-        for (Index layer = 0; layer < model.layers; ++layer)
-            blocks.push_back(
-                list.register_module(std::to_string(layer), std::make_shared<TransformerBlock>(layers, layer)));
-        lastNorm = layers.norm(body, gpt2 ? "ln_f" : "norm");
-        Module& output = child(*this, "lm_head");
-        head = model.tiedEmbeddings ? output.register_parameter("weight", tokens)
-                                    : parameter(output, "weight", {model.vocabulary, model.width});
+        tokens = layers.take(gpt2 ? "transformer.wte.weight" : "model.embed_tokens.weight");
+        positions = gpt2 ? layers.take("transformer.wpe.weight") : at::Tensor();
+        for (Index layer = 0; layer < config.model.layers; ++layer) {
+            const std::string name = (gpt2 ? "transformer.h." : "model.layers.") + std::to_string(layer);
+            blocksByName[name] = blocks.emplace_back(std::make_shared<TransformerBlock>(layers, name, layer));
+        }
+        lastNorm = layers.norm(gpt2 ? "transformer.ln_f" : "model.norm");
+        head = layers.take("lm_head.weight");
+        if (!layers.unused.empty())
+            fail("the built-in model does not use {}, which its family lists", layers.unused.begin()->first);
+
+        for (const ParameterSpec& parameter : spec.parameters)
+            add(parameter.name, tensors.at(parameter.name));
+        for (const Tie& tie : spec.ties)
+            if (tie.holds)
+                add(tie.name, tensors.at(tie.name));
     }
 
+    /// Registers a parameter, and the modules on the way to it, so that libtorch lists them in the family's order.
+    void add(const std::string& name, const at::Tensor& tensor) {
+        Module* owner = this;
+        std::size_t begin = 0;
+        for (std::size_t dot = 0; (dot = name.find('.', begin)) != name.npos; begin = dot + 1) {
+            const std::string path = name.substr(0, dot);
+            Module*& child = registered[path];
+            if (child == nullptr)
+                child =
+                    owner
+                        ->register_module(path.substr(begin),
+                                          blocksByName.contains(path) ? blocksByName[path] : std::make_shared<Module>())
+                        .get();
+            owner = child;
+        }
+        owner->register_parameter(name.substr(begin), tensor);
+    }
+
+    std::map<std::string, std::shared_ptr<Module>> blocksByName;
+    std::map<std::string, Module*> registered;
     Layers layers;
     Index seed;
     at::Tensor tokens;

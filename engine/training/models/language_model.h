@@ -5,7 +5,7 @@
 
 namespace shardscope::training {
 
-/// GPT-2 or Llama, with Hugging Face's parameter names, shapes, order and ties. It holds only this rank's experts.
+/// This GPT-2 or Llama takes its parameters' names, shapes, order and ties from its family, with this rank's experts.
 /// Its parameters take no memory, and have no values, until an Engine is given module() and initializer().
 class LanguageModel {
 public:
@@ -13,16 +13,16 @@ public:
     ~LanguageModel();
 
     torch::nn::Module& module();
-    /// transformers' distributions. Each parameter's values depend only on the seed and its name.
+    /// The values follow transformers' distributions, and depend only on the seed and the parameter's name.
     Initializer initializer() const;
     /// Dropout and the balancing loss are for training only.
     void setTraining(bool training);
-    /// Null for a dense model.
+    /// A dense model has no router.
     Router* router();
 
     /// [sequences, length] token ids give [sequences, length, vocabulary].
     at::Tensor logits(const at::Tensor& tokens);
-    /// The mean cross-entropy of each of [sequences, length + 1] token ids after the first.
+    /// Returns the mean cross-entropy of each of [sequences, length + 1] token ids after the first.
     at::Tensor loss(const at::Tensor& windows);
 
 private:

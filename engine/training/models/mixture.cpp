@@ -88,7 +88,7 @@ at::Tensor Router::mix(std::size_t layer, const at::Tensor& tokens, const at::Te
     if (!training)
         return mixed;
 
-    // The Switch Transformer's loss, which is 1 when the load is even.
+    // This is the Switch Transformer's loss, which is 1 when the load is even.
     const at::Tensor balance =
         probabilities.mean(0).dot(load.to(at::kFloat)).mul(m_config.experts / static_cast<double>(count * k));
     if (!link.recomputing) {

@@ -6,7 +6,7 @@
 
 namespace shardscope::training {
 
-/// Top-k routing for the mixture layers of a model. No token is dropped, and every rank runs every one of its experts
+/// Routes each token to its top k experts. No token is dropped, and every rank runs every one of its experts
 /// and enters the same collectives, even with no token for them.
 class Router {
 public:
@@ -15,6 +15,7 @@ public:
     /// The global numbers of this rank's experts start here.
     int firstExpert() const { return m_peers.rank() * localExperts(); }
     int localExperts() const { return m_config.experts / m_config.epSize; }
+    bool holds(Index expert) const { return expert / localExperts() == m_peers.rank(); }
     /// Returns the number of a new layer.
     std::size_t addLayer();
 
@@ -22,7 +23,7 @@ public:
     at::Tensor mix(std::size_t layer, const at::Tensor& tokens, const at::Tensor& gate,
                    const std::vector<TensorFunction>& experts, const BlockLink& link);
 
-    /// The load of the training passes since the last call. With `wanted`, which all ranks agree on, it is summed.
+    /// Returns the load of the training passes since the last call. All ranks must agree on `wanted`.
     std::optional<ExpertEvent> takeLoad(bool wanted);
     /// Evaluation does not count as load.
     bool training = true;
@@ -33,7 +34,7 @@ private:
 
     MoeConfig m_config;
     Communicator m_world;
-    /// The ranks that together hold each expert once.
+    /// These ranks together hold each expert once.
     Communicator m_peers;
     std::vector<std::vector<Index>> m_load;
     std::vector<at::Tensor> m_losses;
