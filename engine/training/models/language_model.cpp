@@ -137,12 +137,15 @@ private:
 
 class TransformerBlock final : public Block {
 public:
-    TransformerBlock(Layers& layers, const std::string& name, Index layer)
-        : m_layers(layers), m_attentionNorm(layers.norm(name + (layers.gpt2() ? ".ln_1" : ".input_layernorm"))),
-          m_attention(layers.attention(name + (layers.gpt2() ? ".attn" : ".self_attn"))),
-          m_mlpNorm(layers.norm(name + (layers.gpt2() ? ".ln_2" : ".post_attention_layernorm"))),
-          m_mlp(layers.moe.inLayer(layer) ? layers.mixture(name + ".mlp.deepspeed_moe", link())
-                                          : layers.mlp(name + ".mlp")) {}
+    explicit TransformerBlock(Layers& layers) : m_layers(layers) {}
+
+    void connect(const std::string& name, Index layer) {
+        m_attentionNorm = m_layers.norm(name + (m_layers.gpt2() ? ".ln_1" : ".input_layernorm"));
+        m_attention = m_layers.attention(name + (m_layers.gpt2() ? ".attn" : ".self_attn"));
+        m_mlpNorm = m_layers.norm(name + (m_layers.gpt2() ? ".ln_2" : ".post_attention_layernorm"));
+        m_mlp = m_layers.moe.inLayer(layer) ? m_layers.mixture(name + ".mlp.deepspeed_moe", link())
+                                            : m_layers.mlp(name + ".mlp");
+    }
 
 private:
     at::Tensor forward(const at::Tensor& input) override {
@@ -151,7 +154,7 @@ private:
         return x + m_layers.dropout(m_mlp(m_mlpNorm(x)), rate);
     }
 
-    const Layers& m_layers;
+    Layers& m_layers;
     TensorFunction m_attentionNorm;
     TensorFunction m_attention;
     TensorFunction m_mlpNorm;
@@ -162,34 +165,26 @@ private:
 
 struct LanguageModel::Network final : Module {
     Network(const RunConfig& config, const Cluster& cluster) : layers(config, cluster), seed(config.seed) {
-        ModelSpec spec = modelSpecOf(config);
-        std::erase_if(spec.parameters, [&](const ParameterSpec& each) {
-            return each.expert >= 0 && !layers.router->holds(each.expert);
-        });
-        for (const ParameterSpec& parameter : spec.parameters) {
-            const at::Tensor tensor = layers.unused[parameter.name] = at::zeros({}).expand(parameter.shape).detach();
-            for (const std::string& alias : parameter.aliases)
-                layers.unused[alias] = tensor;
-        }
-        const std::map<std::string, at::Tensor> tensors = layers.unused;
+        const ModelSpec spec = modelSpecOf(config);
+        for (const ParameterSpec& parameter : spec.parameters)
+            if (parameter.expert < 0 || layers.router->holds(parameter.expert))
+                add(parameter.name, at::zeros({}).expand(parameter.shape).detach());
+        for (const Tie& tie : spec.ties)
+            if (tie.holds)
+                add(tie.name, layers.unused.at(tie.source));
 
-        const bool gpt2 = layers.gpt2();
-        tokens = layers.take(gpt2 ? "transformer.wte.weight" : "model.embed_tokens.weight");
-        positions = gpt2 ? layers.take("transformer.wpe.weight") : at::Tensor();
-        for (Index layer = 0; layer < config.model.layers; ++layer) {
-            const std::string name = (gpt2 ? "transformer.h." : "model.layers.") + std::to_string(layer);
-            blocksByName[name] = blocks.emplace_back(std::make_shared<TransformerBlock>(layers, name, layer));
-        }
-        lastNorm = layers.norm(gpt2 ? "transformer.ln_f" : "model.norm");
+        tokens = layers.take(layers.gpt2() ? "transformer.wte.weight" : "model.embed_tokens.weight");
+        positions = layers.gpt2() ? layers.take("transformer.wpe.weight") : at::Tensor();
+        for (Index layer = 0; layer < config.model.layers; ++layer)
+            blocks.at(layer)->connect(blockName(layer), layer);
+        lastNorm = layers.norm(layers.gpt2() ? "transformer.ln_f" : "model.norm");
         head = layers.take("lm_head.weight");
         if (!layers.unused.empty())
             fail("the built-in model does not use {}, which its family lists", layers.unused.begin()->first);
+    }
 
-        for (const ParameterSpec& parameter : spec.parameters)
-            add(parameter.name, tensors.at(parameter.name));
-        for (const Tie& tie : spec.ties)
-            if (tie.holds)
-                add(tie.name, tensors.at(tie.name));
+    std::string blockName(Index layer) const {
+        return (layers.gpt2() ? "transformer.h." : "model.layers.") + std::to_string(layer);
     }
 
     /// Registers a parameter, and the modules on the way to it, so that libtorch lists them in the family's order.
@@ -197,21 +192,19 @@ struct LanguageModel::Network final : Module {
         Module* owner = this;
         std::size_t begin = 0;
         for (std::size_t dot = 0; (dot = name.find('.', begin)) != name.npos; begin = dot + 1) {
-            const std::string path = name.substr(0, dot);
-            Module*& child = registered[path];
-            if (child == nullptr)
-                child =
-                    owner
-                        ->register_module(path.substr(begin),
-                                          blocksByName.contains(path) ? blocksByName[path] : std::make_shared<Module>())
-                        .get();
-            owner = child;
+            std::shared_ptr<Module>& child = submodules[name.substr(0, dot)];
+            if (!child) {
+                child = name.substr(0, dot) == blockName(std::ssize(blocks))
+                            ? blocks.emplace_back(std::make_shared<TransformerBlock>(layers))
+                            : std::make_shared<Module>();
+                owner->register_module(name.substr(begin, dot - begin), child);
+            }
+            owner = child.get();
         }
-        owner->register_parameter(name.substr(begin), tensor);
+        layers.unused[name] = owner->register_parameter(name.substr(begin), tensor);
     }
 
-    std::map<std::string, std::shared_ptr<Module>> blocksByName;
-    std::map<std::string, Module*> registered;
+    std::map<std::string, std::shared_ptr<Module>> submodules;
     Layers layers;
     Index seed;
     at::Tensor tokens;
