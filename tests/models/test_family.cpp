@@ -48,7 +48,7 @@ private slots:
         for (const auto& [keys, message] :
              std::map<std::string, std::string>{{R"("model_type": "toy")", "toy.json: the key 'model_type' is unknown"},
                                                 {R"("model_types": "toy")", "model_types: expected a list"},
-                                                {R"("detect": "(")", R"("detect" cannot be used)"},
+                                                {R"("detect": "*")", R"("detect" cannot be used)"},
                                                 {R"("saved_experts": {"module": "mlp"})", R"("saved_experts" needs)"},
                                                 {R"("modules": {"mlp": [], "mlp": []})", "'mlp' is defined twice"},
                                                 {R"("modules": {"mlp": []})", "lists no parameters"}})
