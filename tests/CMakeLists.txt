@@ -53,7 +53,8 @@ add_subdirectory(fuzz)
 
 add_test(NAME test_includes
   COMMAND ${SHARDSCOPE_PYTHON} -B -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/test_includes.py)
-shardscope_tests(support/test_support.cpp)
+shardscope_tests(support/test_support.cpp models/test_family.cpp)
+shardscope_program(spec_probe SOURCES models/spec_probe.cpp HEADERS_OF shardscope_support LIBRARIES shardscope_models)
 shardscope_tests(containers/test_containers.cpp layout/test_read_ahead.cpp conversion/test_chains.cpp
   edits/test_expressions.cpp storage/test_stores.cpp
   LIBRARIES PkgConfig::Highway LABELS checkpoint)
