@@ -5,6 +5,8 @@
 #include "engine/messages/checkpoint.h"
 #include "engine/service/context.h"
 
+#include <algorithm>
+
 namespace shardscope::cli {
 
 template <class Request>
