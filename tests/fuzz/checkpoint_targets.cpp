@@ -89,8 +89,8 @@ const Layout& pipeline() {
     return layout;
 }
 
-void planFor(const Layout& source, const TargetOptions& options) {
-    Plan(std::make_shared<const Layout>(source), proposeTarget(source, options)).fillsOf(0);
+void planFor(const Layout& source, const ReshapeRequest& request) {
+    Plan(std::make_shared<const Layout>(source), proposeReshape(source, request)).fillsOf(0);
 }
 
 void applySplitRules(std::string_view input) {
@@ -99,14 +99,14 @@ void applySplitRules(std::string_view input) {
     Task task;
     const Layout layout = openCheckpoint(pipeline().folder, {.rules = std::string(input)}, task);
     requireWhole(layout);
-    planFor(layout, {.dp = 1, .tp = 4, .rules = std::string(input)});
+    planFor(layout, {.source = {.rules = std::string(input)}, .dp = 1, .tp = 4});
 }
 
 std::vector<std::string> splitRuleSeeds() {
     std::vector<std::string> seeds{R"({"version": 1, "rules": [
         {"pattern": ".*query_key_value.*", "split": 0, "parts": [1, 1, 1]}, {"pattern": ".*norm.*", "split": "average"},
         {"pattern": ".*embeddings.*", "split": 0, "vocabulary": true}, {"pattern": ".*dense.weight", "split": 1}]})"};
-    for (const fs::directory_entry& entry : fs::directory_iterator(seedPath("../../resources/rules")))
+    for (const fs::directory_entry& entry : fs::directory_iterator(seedPath("../../resources/families")))
         seeds.push_back(readFile(entry.path()));
     return seeds;
 }
@@ -133,8 +133,8 @@ std::vector<std::string> nameSeeds() {
 
 void applyTargetOption(std::string_view input) {
     const std::string text(input);
-    proposeTarget(pipeline(), text.find('=') == std::string::npos ? TargetOptions{.pp = 3, .partition = text}
-                                                                  : TargetOptions{.set = {text}});
+    proposeReshape(pipeline(), text.find('=') == std::string::npos ? ReshapeRequest{.pp = 3, .partition = text}
+                                                                   : ReshapeRequest{.set = {text}});
 }
 
 std::vector<std::string> targetOptionSeeds() {
