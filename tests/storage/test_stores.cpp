@@ -4,6 +4,8 @@
 #include "engine/storage/memory_store.h"
 #include "tests/fixtures/testing.h"
 
+#include <set>
+
 using namespace shardscope;
 using namespace shardscope::testing;
 
