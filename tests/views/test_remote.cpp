@@ -107,7 +107,7 @@ private slots:
                                                {"./a:b", "", "./a:b"},
                                                {"me@[fd00::1]:~/x", "me@fd00::1", "~/x"},
                                                {"login:", "login", ""}}) {
-            const Address address = Address::parse(text);
+            const RemoteAddress address = RemoteAddress::parse(text);
             QCOMPARE(address.host, host);
             QCOMPARE(address.path, path);
             QCOMPARE(address.text(), text);

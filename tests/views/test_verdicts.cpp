@@ -129,6 +129,25 @@ private slots:
         QVERIFY(fs::exists(scratch / "out.safetensors"));
     }
 
+    void theFormFollowsTheFormatAndTakesWhatWeightsAloneLack() {
+        const Scratch scratch;
+        const fs::path weights = scratch / "model.safetensors";
+        QCOMPARE(runShardscope({"merge", checkpointCase("zero2-bf16-dp3"), weights}).status, 0);
+        replaceFile(scratch / "names.json", R"({"groups": [["embed.weight"]]})");
+        Driver session(weights, "reshape");
+        session.click("mode_reshape");
+        session.choose("format", "PyTorch DCP");
+        QVERIFY(session.textIn({}).find("ZeRO stage") == std::string::npos);
+        session.choose("format", "DeepSpeed");
+        session.choose("zero_stage", "2");
+        QVERIFY(!session.find<QPushButton>("run")->isEnabled());
+        session.click("more");
+        session.type("names", (scratch / "names.json").c_str());
+        session.type("set", "lr=1e-5 betas=0.9,0.99 eps=1e-8 weight_decay=0");
+        QVERIFY(session.find<QPushButton>("run")->isEnabled());
+        VERIFY_CONTAINS(session.find<QLineEdit>("command")->text().toStdString(), "--set 'lr=1e-5'");
+    }
+
     void aNameStaysOnItsLine() {
         const Scratch scratch;
         Driver session(writeStep(scratch / "run\nforged" / "step\nforged", 0));

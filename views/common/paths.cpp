@@ -119,7 +119,7 @@ PathField::PathField(Workspace& workspace, const QString& name, const QString& t
 }
 
 std::string PathField::path() const {
-    const Address address = Address::parse(m_edit->text().trimmed());
+    const RemoteAddress address = RemoteAddress::parse(m_edit->text().trimmed());
     return (address.host == m_workspace.host() ? address.path : address.text()).toStdString();
 }
 

@@ -42,7 +42,7 @@ QStringList sshCommand(const QString& host, std::string_view script) {
 
 } // namespace
 
-Address Address::parse(const QString& text) {
+RemoteAddress RemoteAddress::parse(const QString& text) {
     static const QRegularExpression remote(R"(\A([^/:\[]*@)?(?:\[([^/\]]+)\]|([^/:]+)):(.*)\z)",
                                            QRegularExpression::DotMatchesEverythingOption);
     const QRegularExpressionMatch parts = remote.match(text);
@@ -51,7 +51,7 @@ Address Address::parse(const QString& text) {
     return {parts.captured(1) + parts.captured(2) + parts.captured(3), parts.captured(4)};
 }
 
-QString Address::text() const {
+QString RemoteAddress::text() const {
     const QString machine = host.section('@', -1);
     return host.isEmpty()
                ? path

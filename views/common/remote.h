@@ -10,13 +10,13 @@
 
 namespace shardscope {
 
-struct Address {
+struct RemoteAddress {
     /// The host is written as `ssh` takes it, perhaps with "user@". It is empty for this machine.
     QString host;
     QString path;
 
     /// As in `scp`, "host:path" has no slash before its colon. A local file of that name comes first.
-    static Address parse(const QString& text);
+    static RemoteAddress parse(const QString& text);
     QString text() const;
 };
 

@@ -93,10 +93,6 @@ void Selection::setBaseline(CheckpointRef checkpoint) {
     announce(assign(m_baseline, std::move(checkpoint), Baseline));
 }
 
-void Selection::setStep(std::optional<Index> step) {
-    announce(assign(m_step, step, Step));
-}
-
 void Selection::announce(Changes changes) {
     if (changes)
         emit changed(changes);

@@ -21,10 +21,9 @@ public:
         Rank = 16,
         Element = 32,
         Baseline = 64,
-        Step = 128,
-        Series = 256,
-        Findings = 512,
-        Everything = 1023,
+        Series = 128,
+        Findings = 256,
+        Everything = 511,
     };
     Q_DECLARE_FLAGS(Changes, Change)
 
@@ -52,8 +51,6 @@ public:
     std::optional<Index> element() const { return m_element; }
     /// Views compare with this checkpoint, unless its path is empty.
     const CheckpointRef& baseline() const { return m_baseline; }
-    /// The plots of a run have their cursor at this step.
-    std::optional<Index> step() const { return m_step; }
 
     /// Views open a checkpoint through Workspace, which reads its summary first. The selected tensor stays if the
     /// checkpoint has it; otherwise the largest is selected.
@@ -69,7 +66,6 @@ public:
     void setRank(std::optional<int> rank);
     void setElement(std::string tensor, std::string role, std::optional<Index> element);
     void setBaseline(CheckpointRef checkpoint);
-    void setStep(std::optional<Index> step);
     /// Makes views ask for everything again.
     void invalidate() { emit changed(Everything); }
 
@@ -93,7 +89,6 @@ private:
     std::optional<int> m_rank;
     std::optional<Index> m_element;
     CheckpointRef m_baseline;
-    std::optional<Index> m_step;
 };
 
 Q_DECLARE_OPERATORS_FOR_FLAGS(Selection::Changes)

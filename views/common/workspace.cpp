@@ -44,7 +44,7 @@ bool Workspace::connectTo(const QString& host) try {
 }
 
 void Workspace::openAddress(const QString& text, const QString& view) {
-    if (const Address address = Address::parse(text); connectTo(address.host))
+    if (const RemoteAddress address = RemoteAddress::parse(text); connectTo(address.host))
         open(address.path.toStdString(), view);
 }
 

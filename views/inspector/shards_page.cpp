@@ -113,7 +113,7 @@ void ShardsPage::refresh(Selection::Changes changes) {
                                  : refused ? tr("This checkpoint is not whole")
                                            : tr("Findings"));
         m_findingsCard->setNote(diverged  ? tr("Training cannot go on from it.")
-                                : refused ? tr("It can be looked at, but not merged or reshaped.")
+                                : refused ? tr("You can still look at it. Merge says whether its weights can be saved.")
                                           : QString());
         m_findings->setFindings(findings);
     }

@@ -188,7 +188,8 @@ void MainWindow::updateTabs() {
     for (const Dock& dock : m_docks)
         dock.widget->setVisible(besideCheckpoint && dock.wanted->isChecked());
     const QString subject = qt(selection.hasCheckpoint() ? selection.summary().path : selection.run());
-    setWindowTitle(subject.isEmpty() ? "Shardscope" : Address{m_workspace.host(), subject}.text() + " – Shardscope");
+    setWindowTitle(subject.isEmpty() ? "Shardscope"
+                                     : RemoteAddress{m_workspace.host(), subject}.text() + " – Shardscope");
 }
 
 void MainWindow::useSavedSettings() {
@@ -201,7 +202,7 @@ void MainWindow::useSavedSettings() {
         dock.wanted->setChecked(settings.value("window/" + dock.widget->objectName(), true).toBool());
     updateTabs();
     connect(&m_workspace, &Workspace::opened, this,
-            [this](const QString& path) { m_recent.add(Address{m_workspace.host(), path}.text()); });
+            [this](const QString& path) { m_recent.add(RemoteAddress{m_workspace.host(), path}.text()); });
 }
 
 void MainWindow::closeEvent(QCloseEvent* event) {

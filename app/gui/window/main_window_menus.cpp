@@ -97,7 +97,7 @@ void MainWindow::addHelpMenu() {
 }
 
 void MainWindow::chooseAndOpen(const QString& title, bool folder) {
-    const Address last = Address::parse(m_recent.paths().value(0));
+    const RemoteAddress last = RemoteAddress::parse(m_recent.paths().value(0));
     const QString start = last.host == m_workspace.host() ? last.path.section('/', 0, -2) : QString();
     const QString path = choosePath(m_workspace, this, title, folder ? PathChoice::Folder : PathChoice::File, start);
     if (!path.isEmpty())
@@ -107,7 +107,7 @@ void MainWindow::chooseAndOpen(const QString& title, bool folder) {
 void MainWindow::chooseHost() {
     QStringList hosts;
     for (const QString& path : m_recent.paths())
-        hosts << Address::parse(path).host;
+        hosts << RemoteAddress::parse(path).host;
     hosts.removeAll("");
     hosts.removeDuplicates();
     bool chosen = false;

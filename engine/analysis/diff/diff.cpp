@@ -221,7 +221,7 @@ void compareValues(const Layout& a, const Layout& b, std::vector<Comparison>& pa
     const auto bytesIn = [](const Comparison& pair, Index count) {
         return checkedAdd(bytesOf(pair.a->source.second->dtype, count), bytesOf(pair.b->source.second->dtype, count));
     };
-    std::vector<Stretch> stretches;
+    std::vector<SweepRange> stretches;
     Index bytes = 0;
     for (const Comparison& pair : pairs) {
         stretches.push_back({stretches.size(), {0, elementsOf(pair.a->source.first->shape)}});
@@ -231,7 +231,7 @@ void compareValues(const Layout& a, const Layout& b, std::vector<Comparison>& pa
     SourceFiles filesOfA(a);
     SourceFiles filesOfB(b);
     auto comparers = perWorker<Comparer>(filesOfA, filesOfB, request);
-    sweep(stretches, [&](const Stretch& chunk, int worker) -> Fold {
+    sweep(stretches, [&](const SweepRange& chunk, int worker) -> Fold {
         Comparison& pair = pairs[chunk.item];
         const Distance distance = comparers[worker].compare(pair, chunk.range);
         task.advance(bytesIn(pair, chunk.range.size()));

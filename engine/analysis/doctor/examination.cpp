@@ -285,7 +285,7 @@ std::string_view expertOf(std::string_view tensorName) {
 
 Examination examine(const Layout& layout, const Layout* earlier, Task& task) {
     std::vector<Subject> subjects = subjectsOf(layout, earlier);
-    std::vector<Stretch> stretches;
+    std::vector<SweepRange> stretches;
     Index bytes = 0;
     for (const Subject& subject : subjects) {
         stretches.push_back({stretches.size(), {0, elementsOf(subject.evidence.tensor->shape)}});
@@ -298,7 +298,7 @@ Examination examine(const Layout& layout, const Layout* earlier, Task& task) {
     auto examiners = perWorker<Examiner>(files, earlierFiles);
     std::map<int, bool> trainedRanks;
     // The chunks are smaller than elsewhere, because six buffers must fit the cache together.
-    const auto examineChunk = [&](const Stretch& chunk, int worker) -> Fold {
+    const auto examineChunk = [&](const SweepRange& chunk, int worker) -> Fold {
         Subject& subject = subjects[chunk.item];
         ChunkEvidence found{{subject.evidence.tensor}};
         found.evidence.readError = damageIn(whole, [&] { examiners[worker].examine(subject, chunk.range, found); });

@@ -21,7 +21,7 @@ ReplicaReport checkReplicas(const Layout& layout, std::vector<TensorContent> con
     if (contents.empty())
         return {};
     Index bytes = 0;
-    std::vector<Stretch> stretches;
+    std::vector<SweepRange> stretches;
     for (const auto& [tensor, content] : contents) {
         const Index copy = bytesOf(content->dtype, elementsOf(tensor->shape));
         bytes = checkedAdd(bytes, checkedMultiply(copy, std::ssize(content->replicas)));
@@ -32,7 +32,7 @@ ReplicaReport checkReplicas(const Layout& layout, std::vector<TensorContent> con
     auto readers = perWorker<TensorReader>(files);
     const bool whole = layout.whole();
     ReplicaReport report;
-    sweep(stretches, [&](const Stretch& chunk, int worker) -> Fold {
+    sweep(stretches, [&](const SweepRange& chunk, int worker) -> Fold {
         const TensorContent& entry = contents[chunk.item];
         std::optional<Finding> finding;
         const std::string readError = damageIn(

@@ -201,7 +201,7 @@ StatisticsReply computeStatistics(const Layout& layout, const Layout* baseline, 
     std::vector<Subject> subjects = selectSubjects(layout, request);
     if (baseline)
         attachBaselines(subjects, *baseline);
-    std::vector<Stretch> stretches;
+    std::vector<SweepRange> stretches;
     Index bytes = 0;
     for (const Subject& subject : subjects) {
         const Index count = elementsOf(subject.quantities.front().tensor->shape);
@@ -215,7 +215,7 @@ StatisticsReply computeStatistics(const Layout& layout, const Layout* baseline, 
     const bool whole = layout.whole() && baselineFiles.layout().whole();
     auto workers = perWorker<Worker>(files, baselineFiles);
     task.begin("Measuring", bytes);
-    sweep(stretches, [&](const Stretch& chunk, int index) -> Fold {
+    sweep(stretches, [&](const SweepRange& chunk, int index) -> Fold {
         Subject& subject = subjects[chunk.item];
         Worker& worker = workers[index];
         worker.reader.moveTo(chunk.range);

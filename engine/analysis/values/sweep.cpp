@@ -4,10 +4,10 @@
 
 namespace shardscope {
 
-void sweep(const std::vector<Stretch>& stretches, const std::function<Fold(const Stretch&, int)>& work,
+void sweep(const std::vector<SweepRange>& stretches, const std::function<Fold(const SweepRange&, int)>& work,
            Index chunkSize) {
     std::vector<Index> firstChunk{0};
-    for (const Stretch& stretch : stretches)
+    for (const SweepRange& stretch : stretches)
         firstChunk.push_back(checkedAdd(firstChunk.back(), ceilDiv(stretch.range.size(), chunkSize)));
 
     std::mutex mutex;
@@ -15,7 +15,7 @@ void sweep(const std::vector<Stretch>& stretches, const std::function<Fold(const
     Index next = 0;
     parallelFor(firstChunk.back(), [&](Index chunk, int worker) {
         const auto index = std::ranges::upper_bound(firstChunk, chunk) - firstChunk.begin() - 1;
-        const Stretch& stretch = stretches[index];
+        const SweepRange& stretch = stretches[index];
         const Index begin = stretch.range.begin + (chunk - firstChunk[index]) * chunkSize;
         Fold fold = work({stretch.item, {begin, begin + std::min(chunkSize, stretch.range.end - begin)}}, worker);
 

@@ -14,7 +14,7 @@ namespace shardscope {
 inline constexpr Index chunkElements = Index{1} << 16;
 
 /// A range of elements of the caller's item number `item`.
-struct Stretch {
+struct SweepRange {
     std::size_t item = 0;
     Range range;
 };
@@ -23,8 +23,8 @@ struct Stretch {
 using Fold = std::function<void()>;
 
 /// Cuts each stretch into chunks and calls `work(chunk, worker)` for each, with `worker` below workerCount().
-void sweep(const std::vector<Stretch>& stretches, const std::function<Fold(const Stretch& chunk, int worker)>& work,
-           Index chunkSize = chunkElements);
+void sweep(const std::vector<SweepRange>& stretches,
+           const std::function<Fold(const SweepRange& chunk, int worker)>& work, Index chunkSize = chunkElements);
 
 /// Makes one `T(arguments...)` for each worker.
 template <class T, class... Arguments>

@@ -123,7 +123,7 @@ std::optional<Index> flippedBit(std::uint32_t expected, std::uint32_t found, Ind
 ChecksumReport checkChecksums(const Layout& layout, NonFiniteScreen& screen, Task& task) {
     ChecksumReport report;
     std::vector<RecordCheck> checks;
-    std::vector<Stretch> stretches;
+    std::vector<SweepRange> stretches;
     for (FileId id = 0; id < std::ssize(layout.files); ++id) {
         const File& file = layout.files[id];
         if (file.status == FileStatus::Missing || file.status == FileStatus::Stray)
@@ -143,7 +143,7 @@ ChecksumReport checkChecksums(const Layout& layout, NonFiniteScreen& screen, Tas
     task.begin("Checking CRCs", report.bytesRead);
     SourceFiles files(layout);
     auto buffers = perWorker<std::vector<std::byte>>(std::size_t{chunkBytes});
-    const auto checkChunk = [&](const Stretch& chunk, int worker) -> Fold {
+    const auto checkChunk = [&](const SweepRange& chunk, int worker) -> Fold {
         RecordCheck& check = checks[chunk.item];
         const std::span bytes = std::span(buffers[worker]).first(chunk.range.size());
         task.advance(chunk.range.size());

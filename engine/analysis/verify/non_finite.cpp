@@ -188,7 +188,7 @@ std::vector<Finding> NonFiniteScreen::findings(Task& task) const {
         kernels::Tally tally = {};
     };
     std::vector<Subject> subjects;
-    std::vector<Stretch> stretches;
+    std::vector<SweepRange> stretches;
     Index bytes = 0;
     for (const auto& [tensor, content] : contentsOf(m_layout)) {
         // A copy that differs from the first is a finding of its own.
@@ -205,7 +205,7 @@ std::vector<Finding> NonFiniteScreen::findings(Task& task) const {
     SourceFiles files(m_layout);
     auto readers = perWorker<TallyReader>(files);
     const bool whole = m_layout.whole();
-    sweep(stretches, [&](const Stretch& chunk, int worker) -> Fold {
+    sweep(stretches, [&](const SweepRange& chunk, int worker) -> Fold {
         Subject& subject = subjects[chunk.item];
         kernels::Tally tally;
         damageIn(whole, [&] { tally = readers[worker].read(subject.values, chunk.range); });
