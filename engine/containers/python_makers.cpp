@@ -42,10 +42,6 @@ Value makeOrderedDict(Items items) {
     return dict;
 }
 
-Value makeSet(List elements) {
-    return makeCall(makeGlobal("__builtin__", "set"), {makeList(std::move(elements))});
-}
-
 Value makeGlobal(std::string_view module, std::string_view name) {
     return makeNode(Kind::Global, fmt::format("{}\n{}", module, name));
 }

@@ -143,7 +143,6 @@ Value makeTuple(List elements);
 Value makeList(List elements);
 Value makeDict(Items items = {});
 Value makeOrderedDict(Items items);
-Value makeSet(List elements);
 Value makeGlobal(std::string_view module, std::string_view name);
 /// Makes the object that `callable(*arguments)` would give.
 Value makeCall(Value callable, List arguments);
