@@ -226,14 +226,14 @@ private slots:
     }
 
     void zeroOneAdamsLocalMastersAreALoss() {
-        // The ranks synchronise at steps 7 and 8, and then not before 12.
+        // The ranks synchronise at step 7, and then not before step 11.
         const Run run({"optimizer.type=ZeroOneAdam", "optimizer.params.var_freeze_step=5", "save_interval=1",
                        "optimizer.params.local_step_scaler=1"});
-        run.train(2, {"--until", "9"});
+        run.train(2, {"--until", "8"});
         const Scratch scratch;
-        QCOMPARE(runShardscope({"merge", run.checkpoint(8), scratch / "equal.safetensors"}).status, 0);
+        QCOMPARE(runShardscope({"merge", run.checkpoint(7), scratch / "equal.safetensors"}).status, 0);
         for (const char* command : {"merge", "reshape"}) {
-            const Settings words{command, run.checkpoint(9), scratch / command};
+            const Settings words{command, run.checkpoint(8), scratch / command};
             VERIFY_CONTAINS(runShardscope(words).errors, "between two synchronisations");
             QCOMPARE(runShardscope(words + Settings{"--allow-loss"}).status, 0);
         }
