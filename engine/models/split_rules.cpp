@@ -262,7 +262,9 @@ SplitRules::SplitRules(const py::Value& clientState, const std::string& userRule
         m_sources->tensors.emplace(tensor->name, tensor);
     for (const std::string& text :
          {userRules, clientState[storedRulesKey].isString() ? clientState[storedRulesKey].string() : ""})
-        m_sources->given.push_back(text.empty() ? RuleFile() : ruleFileOf(parseJson(text, "the rules"), clientState));
+        // Stored rules are a copy of the user's file, which may begin with a byte-order mark.
+        m_sources->given.push_back(text.empty() ? RuleFile()
+                                                : ruleFileOf(parseJson(decodeText(text), "the rules"), clientState));
     for (Entry& stored : m_sources->given.back().entries) // The checkpoint was cut by them.
         stored.rule.basis = SplitRule::Basis::Declared;
     m_sources->readInfo(clientState["universal_checkpoint_info"]);

@@ -48,8 +48,9 @@ void overwrite(const fs::path& path, std::string_view text) {
     file.close();
 }
 
-std::string versionedFingerprintOf(const Plan& plan) {
-    return fmt::format("{} {:08x}", programVersion(), fingerprintOf(plan));
+std::string fingerprintOf(const Plan& plan, const CheckpointRef& source) {
+    return fmt::format("{} {:08x}\n{}\n{}", programVersion(), fingerprintOf(plan), validUtf8(plan.source().rules),
+                       validUtf8(source.names.read()));
 }
 
 /// The ranks start later and elsewhere, when `latest` may have moved on and relative paths mean other files.
@@ -59,8 +60,9 @@ PlanInputs pinned(PlanInputs recipe, const Layout& opened) {
     source.path = fs::absolute(opened.location().localPath());
     for (std::string& folder : source.otherFolders)
         folder = fs::absolute(folder);
-    source.rules.text = opened.rules;
-    source.names.text = source.names.read();
+    for (Attachment* attachment : {&source.rules, &source.names})
+        if (!attachment->file.empty())
+            attachment->file = fs::absolute(attachment->file);
     return recipe;
 }
 
@@ -129,8 +131,8 @@ WriteResult writeSpansOfRank(const WriteSpec& spec, int rank, const fs::path& fo
     CheckpointCache checkpoints;
     Context context{unreported, checkpoints};
     const std::shared_ptr<const Plan> plan = planOf(spec.recipe, context.open(spec.recipe.conversion.source()));
-    if (versionedFingerprintOf(*plan) != spec.fingerprint)
-        fail("the source or the program is not what it was when the conversion was planned");
+    if (fingerprintOf(*plan, spec.recipe.conversion.source()) != spec.fingerprint)
+        fail("the source, its rules or the program are not what they were when the conversion was planned");
     const WriteOptions write = spec.recipe.conversion.write();
     return writeSpans(*plan, spansOfRank(*plan, rank, spec.ranks), folder / "output", write, task);
 }
@@ -170,8 +172,8 @@ void DistributedWriter::write(const Plan& plan, const PlanInputs& recipe, const 
     const fs::path folder = staging.scratch();
     fs::create_directories(folder);
     overwrite(folder / "order.json",
-              toText(toJson(WriteSpec{pinned(recipe, plan.source()), versionedFingerprintOf(plan), m_ranks,
-                                      m_srun.empty() ? "OMPI_COMM_WORLD_RANK" : "SLURM_PROCID"})));
+              toText(toJson(WriteSpec{pinned(recipe, plan.source()), fingerprintOf(plan, recipe.conversion.source()),
+                                      m_ranks, m_srun.empty() ? "OMPI_COMM_WORLD_RANK" : "SLURM_PROCID"})));
     for (int rank = 0; rank < m_ranks; ++rank)
         for (const fs::path& path : {reportFile(folder, rank), progressFile(folder, rank)})
             overwrite(path, {});

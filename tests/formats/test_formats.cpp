@@ -109,6 +109,20 @@ class TestFormats : public QObject {
     }
 
 private slots:
+    void ranksThatShareTheWritingReadAFileOfNamesWithAComment() {
+        replaceFile(at("names.json"), std::string("\xEF\xBB\xBF// These are the groups.\r\n") + zero0Names);
+        const Words flags{"--optimizer", "--names", at("names.json"), "--ranks", "2"};
+        QCOMPARE(differences(merged(checkpointCase("zero0-fp32-dp2"), flags), expectedOf("zero0-fp32-dp2")), "");
+    }
+
+    void anIndexMayBeginWithAByteOrderMark() {
+        VERIFY_STATUS(runShardscope({"merge", checkpointCase("zero2-bf16-dp3"), at("model"), "--max-shard-size", "4K"}),
+                      0);
+        const fs::path index = at("model/model.safetensors.index.json");
+        replaceFile(index, "\xEF\xBB\xBF" + readFile(index));
+        VERIFY_STATUS(runShardscope({"diff", checkpointCase("zero2-bf16-dp3"), at("model"), "--weights-only"}), 0);
+    }
+
     void init() { m_scratch = std::make_unique<Scratch>(); }
 
     void mergesBitForBit_data() {

@@ -215,6 +215,14 @@ def test_no_rule_joins_equal_values_unless_it_says_so(shardscope, tmp_path):
     assert_same(load_file(tmp_path / "out.safetensors")[name], modules[0][name].repeat(2, 1))
 
 
+def test_stored_rules_may_begin_with_a_byte_order_mark(shardscope, tmp_path):
+    weight = torch.randn(4, 6)
+    client = {"shardscope_rules": '\ufeff{"rules": [{"pattern": "a.weight", "split": 1}]}'}
+    source = save(tmp_path / "source", [{"a.weight": part.clone()} for part in weight.chunk(2, 1)], client)
+    shardscope("merge", source, tmp_path / "out.safetensors")
+    assert_same(load_file(tmp_path / "out.safetensors")["a.weight"], weight)
+
+
 def test_copies_that_deepspeeds_converter_joined(shardscope, tmp_path):
     model, router = FAMILIES["declared"], torch.randn(4, WIDTH)
     modules = [module | {"h.router": router} for module in slices_of(model, whole_model(model), 2)]

@@ -93,7 +93,7 @@ private:
     void readIndexed(const std::string& index) {
         std::map<std::string, std::vector<std::string>> promised;
         m_builder.parse(m_builder.expect(index), [&](const ByteSource& source) {
-            const Json json = parseJson(source.read(0, std::min<Index>(source.size(), Index{1} << 30)), "the index");
+            const Json json = parseJson(source.location().readText(Index{1} << 30), "the index");
             for (const auto& [name, file] : json["weight_map"].object()) {
                 if (!isPlainName(file.string()))
                     refuse("it points outside its folder, to {}", file.string());
