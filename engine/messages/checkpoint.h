@@ -13,13 +13,14 @@ struct Attachment {
     Attachment() = default;
     /// On the command line and in `serve`'s frames it is one string, which is the text if it starts with a brace.
     Attachment(const std::string& spelling);
-    Attachment(const char* spelling) : Attachment(std::string(spelling)) {}
+    template <std::convertible_to<std::string> Text>
+    Attachment(const Text& spelling) : Attachment(std::string(spelling)) {}
 
     std::string file;
     std::string text;
 
     const std::string& spelling() const { return text.empty() ? file : text; }
-    operator Json() const { return spelling(); }
+    operator std::string() const { return spelling(); }
     bool empty() const { return spelling().empty(); }
     /// Gives the text, and refuses a file that holds no JSON.
     std::string read() const;

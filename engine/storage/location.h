@@ -27,9 +27,9 @@ class Location {
 public:
     Location() = default;
     /// These name a local file or folder.
-    Location(const fs::path& path) : m_key(path.native()) {}
+    template <std::convertible_to<fs::path> Path>
+    Location(const Path& path) : m_key(fs::path(path).native()) {}
     Location(std::string path) : m_key(std::move(path)) {}
-    Location(const char* path) : m_key(path) {}
     Location(std::shared_ptr<Store> store, std::string key) : m_store(std::move(store)), m_key(std::move(key)) {}
 
     Store& store() const;

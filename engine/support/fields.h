@@ -92,6 +92,8 @@ Json toJson(const T& value) {
         return json;
     } else if constexpr (std::is_convertible_v<T, Json>) {
         return value;
+    } else if constexpr (std::is_convertible_v<T, std::string>) {
+        return std::string(value);
     } else {
         Json::Array items;
         items.reserve(value.size());

@@ -1,5 +1,7 @@
 // These tests check which checkpoint a path means, and read the folders that the real Trainer saved around its shards.
 
+#include "engine/formats/open.h"
+#include "engine/messages/checkpoint.h"
 #include "tests/fixtures/testing.h"
 
 #include <set>
@@ -131,6 +133,17 @@ private slots:
         VERIFY_CONTAINS(runShardscope({"reshape", at("saved"), at("out"), "--dp", "2"}).errors,
                         "weights in pytorch_model_1");
         QCOMPARE(runShardscope({"reshape", at("saved/pytorch_model_1"), at("out"), "--dp", "3"}).status, 0);
+    }
+
+    void theLibraryTakesAnyKindOfPath() {
+        const fs::path folder = trainerFolder("zero3", "checkpoint-3");
+        QCOMPARE(openCheckpoint(fs::directory_entry(folder)).state.step, 3);
+        QCOMPARE(openCheckpoint(std::string_view(folder.native())).state.step, 3);
+        QCOMPARE(openCheckpoint(folder.c_str()).state.step, 3);
+        const CheckpointRef checkpoint{.path = folder, .rules = folder / "rules.json", .names = "{}"};
+        const std::string rules = checkpoint.rules;
+        QCOMPARE(rules, (folder / "rules.json").string());
+        QVERIFY(fromJson<CheckpointRef>(toJson(checkpoint)) == checkpoint);
     }
 
     void fragmentsAreNotOffered() {
