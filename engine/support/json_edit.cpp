@@ -94,8 +94,11 @@ void insertMember(std::string& text, std::size_t brace, const std::vector<Member
     const std::string gap = gapBefore(text, last);
     std::size_t at = last.comma == none ? last.valueEnd : last.comma + 1;
     // A comment at the end of the line stays with its key.
-    if (const std::size_t next = text.find_first_not_of(" \t", at); gap != " " && text.compare(next, 2, "//") == 0)
-        at = text.find_first_of("\r\n", next);
+    if (const std::size_t next = text.find_first_not_of(" \t", at); gap != " " && text.compare(next, 2, "//") == 0) {
+        // Only a line feed ends the comment, although a carriage return may stand inside it.
+        at = text.find('\n', next);
+        at -= text[at - 1] == '\r' ? 1 : 0;
+    }
     text.insert(at, gap + entry);
     if (last.comma == none)
         text.insert(last.valueEnd, ",");
