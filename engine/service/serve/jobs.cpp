@@ -179,9 +179,10 @@ std::jthread cancelOnRequest(const fs::path& folder, Task& task) {
 
 ConversionReply handle(const DryRunRequest& request, Context& context) {
     Conversion conversion = request.conversion;
-    WriteOptions write = conversion.write();
-    write.dryRun = true;
-    (conversion.merge ? conversion.merge->write : conversion.reshape->write) = write;
+    if (conversion.merge)
+        conversion.merge->write.dryRun = true;
+    if (conversion.reshape)
+        conversion.reshape->write.dryRun = true;
     return convert(conversion, context);
 }
 
