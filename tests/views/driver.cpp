@@ -1,5 +1,7 @@
 #include "tests/views/driver.h"
 
+#include "views/common/theme.h"
+
 #include "tests/fixtures/testing.h"
 
 #include <QAbstractButton>
@@ -129,6 +131,13 @@ void Driver::press(const char* keys) {
 void Driver::turnWheel(QWidget* widget, QPointF point, int notches) {
     QWheelEvent event(point, widget->mapToGlobal(point), {}, {0, 120 * notches}, {}, {}, Qt::NoScrollPhase, false);
     QApplication::sendEvent(widget, &event);
+}
+
+void useHome(const fs::path& home) {
+    qputenv("XDG_STATE_HOME", home.c_str());
+    qputenv("XDG_CONFIG_HOME", home.c_str());
+    QApplication::setOrganizationName("shardscope");
+    applyTheme(false);
 }
 
 } // namespace shardscope::testing

@@ -45,4 +45,7 @@ private:
     QWidget* findShown(const QString& name, const std::function<bool(QWidget*)>& fits);
 };
 
+/// Keeps the window's settings and jobs in this folder, and applies the light theme.
+void useHome(const fs::path& home);
+
 } // namespace shardscope::testing

@@ -36,12 +36,7 @@ class TestVerdicts : public QObject {
     Scratch m_home;
 
 private slots:
-    void initTestCase() {
-        qputenv("XDG_STATE_HOME", m_home.path().c_str());
-        qputenv("XDG_CONFIG_HOME", m_home.path().c_str());
-        QApplication::setOrganizationName("shardscope");
-        applyTheme(false);
-    }
+    void initTestCase() { useHome(m_home.path()); }
 
     void greenIsForWhatWasRead() {
         const Scratch scratch;

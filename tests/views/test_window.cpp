@@ -68,12 +68,7 @@ class TestWindow : public QObject {
     Scratch m_home;
 
 private slots:
-    void initTestCase() {
-        qputenv("XDG_STATE_HOME", m_home.path().c_str());
-        qputenv("XDG_CONFIG_HOME", m_home.path().c_str());
-        QApplication::setOrganizationName("shardscope");
-        applyTheme(false);
-    }
+    void initTestCase() { useHome(m_home.path()); }
 
     void opensATypedPathAndRemembersIt() {
         const Scratch scratch;
