@@ -38,6 +38,8 @@ inline std::vector<Option> withOpenOptions(std::vector<Option> options, Checkpoi
         {"--with", &checkpoint.otherFolders, "Another folder of the same checkpoint; may be repeated", "DIR"});
     options.push_back({"--rules", &checkpoint.rules, "How tensors are split between tensor-parallel ranks", "FILE"});
     options.push_back({"--names", &checkpoint.names, "The parameter names of each optimizer group, in order", "FILE"});
+    options.push_back(
+        {"--model", &checkpoint.model, "The model's config.json or its folder, if none lies beside it", "PATH"});
     return options;
 }
 

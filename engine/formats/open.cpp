@@ -1,6 +1,7 @@
 #include "engine/formats/open.h"
 
 #include "engine/formats/common/layout_builder.h"
+#include "engine/formats/common/model_files.h"
 #include "engine/formats/common/parameter_order.h"
 #include "engine/formats/companions.h"
 #include "engine/formats/consolidated/ungathered.h"
@@ -32,6 +33,7 @@ Layout read(const Located& located, const OpenOptions& options, Task& task) {
         builder.report(std::move(*newer));
     if (located.trainer)
         builder.layout.trainer = TrainerFolder{*located.trainer, located.around->folder};
+    findModel(builder, located.around);
     located.format->read(builder);
     if (!options.names.empty())
         regroup(builder, parseGroupNames(options.names));

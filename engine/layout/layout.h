@@ -172,7 +172,9 @@ struct FormatDetails {
     virtual ~FormatDetails() = default;
 };
 
-SHARDSCOPE_ENUM(TrainerKind, Trainer, Accelerate);
+struct Model;
+
+SHARDSCOPE_ENUM(TrainerKind, Trainer, Accelerate, Lightning, Verl);
 
 /// The folder that a trainer saved around the checkpoint, and resumes from.
 struct TrainerFolder {
@@ -211,6 +213,8 @@ struct Layout {
     std::shared_ptr<const FormatDetails> details;
     /// It was opened with these split rules of the user's, as JSON text.
     std::string rules;
+    /// The model is null unless a config.json lies beside the checkpoint, or the user gave one.
+    std::shared_ptr<const Model> model;
 
     /// A checkpoint is whole if no finding is an error. Only a whole one can be converted.
     bool whole() const;

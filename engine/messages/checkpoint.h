@@ -45,7 +45,11 @@ struct CheckpointRef {
     Attachment names;
     /// With this, `path` is only a title.
     std::optional<PlannedRun> plannedRun;
-    SHARDSCOPE_FIELDS(path, otherFolders, rules, names, plannedRun)
+    /// This is the model's config.json or its folder, where none lies beside the checkpoint.
+    std::string model;
+    /// This checkpoint supplies the frozen weights that were not saved.
+    std::string base;
+    SHARDSCOPE_FIELDS(path, otherFolders, rules, names, plannedRun, model, base)
     bool operator==(const CheckpointRef&) const = default;
 };
 
@@ -192,7 +196,7 @@ struct ReshapeRequest {
     using Reply = ConversionReply;
     CheckpointRef source;
     std::string destination;
-    /// The format is "deepspeed", "universal", "dcp" or "ort".
+    /// The format is one of those that a FormatsRequest lists, such as "deepspeed" or "dcp".
     std::string format;
     std::optional<int> dp;
     std::optional<int> tp;
@@ -205,8 +209,12 @@ struct ReshapeRequest {
     /// These give hyperparameters to a source that records none, as in "lr=1e-5".
     std::vector<std::string> set;
     WriteOptions write;
+    /// The loading run saved this checkpoint. It gives the parameter groups, and all that the request leaves open.
+    std::string like;
+    /// The loading run trains in this precision: "fp32", "bf16" or "fp16".
+    std::string precision;
     SHARDSCOPE_FIELDS(source, destination, format, dp, tp, pp, ep, zeroStage, subGroupSize, maxGroupSize, partition,
-                      set, write)
+                      set, write, like, precision)
 };
 
 /// It holds exactly one of the two requests.

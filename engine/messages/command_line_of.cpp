@@ -27,6 +27,8 @@ public:
             add("--with", folder);
         add("--rules", source.rules.spelling());
         add("--names", source.names.spelling());
+        add("--model", source.model);
+        add("--base", source.base);
         add("--replicas", write.replicas == ReplicaChoice::Stop ? std::string() : nameOf(write.replicas));
         add("--memory", write.memory);
         add("--ranks", write.ranks);
@@ -65,7 +67,9 @@ std::string spell(const MergeRequest& merge) {
 
 std::string spell(const ReshapeRequest& reshape) {
     Words words("reshape", reshape.source.path, reshape.destination);
+    words.add("--like", reshape.like);
     words.add("--format", reshape.format);
+    words.add("--precision", reshape.precision);
     forEachDegree(reshape,
                   [&](const ParallelAxis& axis, std::optional<int> degree) { words.add(axis.flag(), degree); });
     words.add("--zero-stage", reshape.zeroStage);

@@ -97,7 +97,9 @@ CheckpointCache::~CheckpointCache() = default;
 std::shared_ptr<const Layout> CheckpointCache::open(const CheckpointRef& checkpoint, Task& task) {
     const OpenOptions options{{checkpoint.otherFolders.begin(), checkpoint.otherFolders.end()},
                               checkpoint.rules.read(),
-                              checkpoint.names.read()};
+                              checkpoint.names.read(),
+                              checkpoint.model,
+                              checkpoint.base};
     CheckpointRef key = checkpoint;
     key.rules.text = options.rules;
     key.names.text = options.names;

@@ -20,6 +20,10 @@ struct OpenOptions {
     /// These are split rules, and the parameter names of each optimizer group in order, both as JSON text.
     std::string rules;
     std::string names;
+    /// This is the model's config.json or its folder, where none lies beside the checkpoint.
+    fs::path model;
+    /// This checkpoint supplies the frozen weights that were not saved.
+    fs::path base;
 };
 
 /// The names in a checkpoint's folder, listed once. The files of FSDP's two folders count too, as "folder/name".

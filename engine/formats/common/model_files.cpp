@@ -1,6 +1,7 @@
 #include "engine/formats/common/model_files.h"
 
-#include "engine/formats/common/format.h"
+#include "engine/formats/common/layout_builder.h"
+#include "engine/models/model.h"
 #include "engine/support/text.h"
 
 #include <re2/re2.h>
@@ -75,10 +76,41 @@ ModelFiles modelFilesIn(const Location& folder) {
     return files;
 }
 
+void findModel(LayoutBuilder& builder, const std::optional<Listing>& around) {
+    const std::string name = "config.json";
+    if (!builder.options.model.empty()) {
+        const Location given(builder.options.model);
+        const Location file = given.isFolder() ? given / name : given;
+        if (!file.isFile())
+            refuse("--model takes a config.json or its folder, and there is no {}", file.string());
+        builder.layout.model = std::make_shared<const Model>(readModel(file.resolved()));
+        return;
+    }
+    const Location& own = builder.listing.folder;
+    // verl keeps the model's files in a folder of their own.
+    std::vector folders{own, own / "huggingface"};
+    if (around)
+        folders.push_back(around->folder);
+    else if (builder.layout.format == "deepspeed" || builder.layout.format == "universal")
+        folders.push_back(own.parent());
+    const auto found = std::ranges::find_if(folders, [&](const Location& folder) { return (folder / name).isFile(); });
+    try {
+        if (found != folders.end())
+            builder.layout.model = std::make_shared<const Model>(readModel(*found / name));
+    } catch (const Error& error) {
+        builder.report({.severity = Severity::Warning, .code = "damaged_config", .message = error.what()});
+    }
+}
+
 ModelFiles modelFilesOf(const Layout& layout) {
     if (layout.folder.empty())
         return {};
-    ModelFiles files = modelFilesIn(layout.folder);
+    ModelFiles files;
+    if (const Location config = layout.model ? layout.model->configFile : Location(); !config.empty()) {
+        files = modelFilesIn(config.parent());
+        files["config.json"] = config;
+    }
+    files.merge(modelFilesIn(layout.folder));
     if (!layout.tag.empty())
         files.merge(modelFilesIn(layout.folder.parent()));
     return files;

@@ -2,7 +2,7 @@
 
 // Model files make a folder of weights a Hugging Face model: its config, tokenizer, chat templates and code.
 
-#include "engine/layout/layout.h"
+#include "engine/formats/common/format.h"
 
 #include <map>
 
@@ -15,7 +15,11 @@ using ModelFiles = std::map<std::string, Location>;
 /// refers to.
 ModelFiles modelFilesIn(const Location& folder);
 
-/// Lists the model files in the checkpoint's own folder, and then those in the save folder above a tag.
+/// Sets Layout::model from `--model`, or else from a config.json among the shards or in the folder around them.
+void findModel(LayoutBuilder& builder, const std::optional<Listing>& around);
+
+/// Lists the model files beside the model's config, then those in the checkpoint's own folder, and then those in the
+/// save folder above a tag.
 ModelFiles modelFilesOf(const Layout& layout);
 
 /// Sets every floating-point `dtype` and `torch_dtype` in the text of a config.json.

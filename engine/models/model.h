@@ -1,0 +1,24 @@
+#pragma once
+
+// A model is a config.json, together with what its family derives from it.
+
+#include "engine/models/family.h"
+#include "engine/storage/location.h"
+
+namespace shardscope {
+
+struct Model {
+    Location configFile;
+    Json config;
+    /// The family is null if none lists the config's `model_type`, or if the config brings code of its own.
+    const Family* family = nullptr;
+    /// The spec is empty unless the family describes this config.
+    std::optional<ModelSpec> spec;
+    /// This says why there is no spec.
+    std::string whyUnknown;
+};
+
+/// Refuses a file that holds no JSON object.
+Model readModel(const Location& configFile);
+
+} // namespace shardscope
