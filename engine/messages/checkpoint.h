@@ -213,8 +213,12 @@ struct ReshapeRequest {
     std::string like;
     /// The loading run trains in this precision: "fp32", "bf16" or "fp16".
     std::string precision;
+    /// Under MiCS, this many of the data-parallel ranks share one copy of the ZeRO-3 state.
+    std::optional<int> micsShardSize;
+    /// The loading run does without the source's MiCS, ZeRO++ and AutoEP.
+    bool plain = false;
     SHARDSCOPE_FIELDS(source, destination, format, dp, tp, pp, ep, zeroStage, subGroupSize, maxGroupSize, partition,
-                      set, write, like, precision)
+                      set, write, like, precision, micsShardSize, plain)
 };
 
 /// It holds exactly one of the two requests.
