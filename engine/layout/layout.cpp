@@ -36,7 +36,7 @@ const Tensor* Layout::find(std::string_view name) const {
 
 Location Layout::location() const {
     const bool isLoneFile = files.size() == 1 && tag.empty() && !files.front().location.empty();
-    return trainer ? trainer->location : isLoneFile ? files.front().location : folder;
+    return trainer ? trainer->location : !entry.empty() ? entry : isLoneFile ? files.front().location : folder;
 }
 
 Index Layout::byteOffsetOf(const Address& address, DType dtype) const {

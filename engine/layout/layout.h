@@ -182,6 +182,8 @@ struct TrainerFolder {
     Location location;
     /// This holds trainer_state.json, if there is one.
     Json progress;
+    /// A trainer that saves several models numbers them from 0.
+    int modelNumber = 0;
 };
 
 /// A file or folder that belongs to the checkpoint, and that its format does not read.
@@ -215,6 +217,10 @@ struct Layout {
     std::string rules;
     /// The model is null unless a config.json lies beside the checkpoint, or the user gave one.
     std::shared_ptr<const Model> model;
+    /// If a trainer saved several models in one folder, this file or folder names this one, as "critic" does.
+    Location entry;
+    /// The trainer's folder opens as its first model, and these are the others.
+    std::vector<std::shared_ptr<const Layout>> otherModels;
 
     /// A checkpoint is whole if no finding is an error. Only a whole one can be converted.
     bool whole() const;
