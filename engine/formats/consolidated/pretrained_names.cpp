@@ -1,5 +1,6 @@
 #include "engine/formats/consolidated/pretrained_names.h"
 
+#include "engine/formats/consolidated/adapter_names.h"
 #include "engine/support/text.h"
 
 #include <re2/re2.h>
@@ -49,11 +50,6 @@ bool isWrapper(const std::vector<std::string>& names, const std::string& prefix)
            std::ranges::any_of(names, isOfModel);
 }
 
-bool isOfAdapter(const std::string& name) {
-    static const RE2 part(R"(\.(lora_\w+|modules_to_save)(\.|$))");
-    return RE2::PartialMatch(name, part);
-}
-
 void refuseNamesOfOtherFrameworks(const Layout& source, const std::vector<std::string>& names) {
     static const RE2 foreign(R"(^(\d+|tied_modules)\.|\.deepspeed_moe\.)");
     const auto found = std::ranges::find_if(names, [&](const std::string& name) {
@@ -66,6 +62,14 @@ void refuseNamesOfOtherFrameworks(const Layout& source, const std::vector<std::s
 }
 
 } // namespace
+
+std::string withoutWrappers(std::string name) {
+    for (const std::string_view wrapper :
+         {"_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.", "_forward_module."})
+        for (std::size_t at = name.find(wrapper); at != name.npos; at = name.find(wrapper, at))
+            at == 0 || name[at - 1] == '.' ? void(name.erase(at, wrapper.size())) : void(++at);
+    return name;
+}
 
 PretrainedNames::PretrainedNames(const Layout& source, const std::vector<const Tensor*>& tensors,
                                  const ModelFiles& files)
@@ -89,37 +93,16 @@ PretrainedNames::PretrainedNames(const Layout& source, const std::vector<const T
     std::erase_if(names, [&](const std::string& name) { return !name.starts_with(m_prefix); });
     for (std::string& name : names)
         name.erase(0, m_prefix.size());
-    findAdapter(names, files);
-    if (!hasConfig || config.find("auto_map"))
+    m_isAdapter = areOfPeft(names);
+    if (m_isAdapter || !hasConfig || config.find("auto_map"))
         return;
     refuseNamesOfOtherFrameworks(source, names);
     if (const Family* family = familyOf(config["model_type"].string()))
         m_experts = family->savedExperts;
 }
 
-void PretrainedNames::findAdapter(const std::vector<std::string>& names, const ModelFiles& files) {
-    const auto isOfPeft = [](const std::string& name) { return name.starts_with("base_model.model."); };
-    const auto isOfBase = [](const std::string& name) { return name.find(".base_layer.") != std::string::npos; };
-    if (std::ranges::none_of(names, isOfPeft))
-        return;
-    if (const auto base = std::ranges::find_if(names, isOfBase);
-        base != names.end() && std::ranges::any_of(names, isOfAdapter))
-        refuse("this is a PEFT model with its base weights, such as {}, which transformers does not find under these "
-               "names. Give --trainable-only for the adapter, or merge to x.safetensors, which keeps them all",
-               *base);
-    if (!files.contains("adapter_config.json"))
-        refuse("this is a PEFT adapter, and its folder would not load without an adapter_config.json. Put that file "
-               "beside the source, or merge to x.safetensors");
-    m_isAdapter = true;
-}
-
-std::string PretrainedNames::unwrapped(std::string name) const {
-    // These are what torch.compile, activation checkpointing, FSDP and Lightning add, at any depth.
-    for (const std::string_view wrapper :
-         {"_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.", "_forward_module."})
-        for (std::size_t at = m_unwraps ? name.find(wrapper) : name.npos; at != name.npos; at = name.find(wrapper, at))
-            at == 0 || name[at - 1] == '.' ? void(name.erase(at, wrapper.size())) : void(++at);
-    return name;
+std::string PretrainedNames::unwrapped(const std::string& name) const {
+    return m_unwraps ? withoutWrappers(name) : name;
 }
 
 bool PretrainedNames::keeps(const std::string& name) const {
@@ -130,13 +113,8 @@ std::string PretrainedNames::of(const std::string& own) const {
     std::string name = unwrapped(own);
     if (name.starts_with(m_prefix))
         name.erase(0, m_prefix.size());
-    if (m_isAdapter) {
-        // PEFT saves an adapter without the name that it has in the model.
-        static const RE2 magnitude(R"((\.lora_magnitude_vector)\.default\.weight$)");
-        static const RE2 adapter(R"((\.lora_\w+)\.default\b|\.modules_to_save\.default\b)");
-        RE2::Replace(&name, magnitude, R"(\1)");
-        RE2::Replace(&name, adapter, R"(\1)");
-    }
+    if (m_isAdapter)
+        return savedAdapterName(std::move(name));
     static const RE2 router(R"(\.mlp\.gate\.weight$)");
     if (m_experts)
         RE2::Replace(&name, router, "." + m_experts->module + ".gate.weight");

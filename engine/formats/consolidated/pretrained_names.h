@@ -7,6 +7,9 @@
 
 namespace shardscope::consolidated {
 
+/// Removes what torch.compile, activation checkpointing, FSDP and Lightning add to a name, at any depth.
+std::string withoutWrappers(std::string name);
+
 /// One expert's matrix within a tensor that stacks all experts of a layer.
 struct ExpertPart {
     std::string name;
@@ -25,12 +28,11 @@ public:
     std::string of(const std::string& name) const;
     /// Lists the matrices that `save_pretrained` splits this tensor into, or none if it is not split.
     std::vector<ExpertPart> expertsIn(const std::string& name, const Shape& shape) const;
-    /// Tells whether the tensors are a PEFT adapter, without its base model.
+    /// Tells whether the tensors are those of a PEFT model.
     bool areOfAdapter() const { return m_isAdapter; }
 
 private:
-    std::string unwrapped(std::string name) const;
-    void findAdapter(const std::vector<std::string>& names, const ModelFiles& files);
+    std::string unwrapped(const std::string& name) const;
 
     bool m_unwraps = false;
     /// Every name of the model starts with this, once the wrappers within it are gone.

@@ -2,6 +2,7 @@
 #include "engine/formats/common/own_metadata.h"
 #include "engine/formats/common/quantization.h"
 #include "engine/formats/common/target_builder.h"
+#include "engine/formats/consolidated/adapter_names.h"
 #include "engine/formats/consolidated/consolidated.h"
 #include "engine/formats/consolidated/pretrained_names.h"
 #include "engine/support/text.h"
@@ -203,6 +204,10 @@ void writeFolder(TargetBuilder& builder) {
     const PretrainedNames names(builder.source, tensors, files);
     const std::vector<Output> outputs = outputsOf(builder, tensors, names);
     if (names.areOfAdapter()) {
+        std::vector<std::string> own;
+        for (const Tensor* tensor : tensors)
+            own.push_back(tensor->name);
+        requireAdapter(own, files);
         addSafetensors(builder, "adapter_model.safetensors", outputs, metadataOf(builder, names));
     } else {
         addShards(builder, outputs, metadataOf(builder, names));
