@@ -8,6 +8,8 @@ namespace {
 
 /// Tells whether writing there would replace a file of the source, or add one that its loader might pick up.
 bool touchesSource(const Layout& source, const Location& destination) {
+    if (std::ranges::any_of(source.otherModels, [&](const auto& other) { return touchesSource(*other, destination); }))
+        return true;
     if (!source.tag.empty() && destination.parent() == source.folder.parent() && isTagMarker(destination.name()))
         return true;
     std::set<Location> folders;
@@ -129,10 +131,12 @@ ReplacementRule replacingCheckpoint(std::optional<Index> step) {
     };
 }
 
-std::vector<std::string> entriesDeletedBy(const Layout& output, const Location& destination) {
+std::vector<std::string> entriesDeletedBy(const Plan& plan, const Location& destination) {
+    const Layout& output = plan.target().layout;
     std::vector<fs::path> files;
-    for (const File& file : output.files)
-        files.emplace_back(file.name);
+    for (const Plan* each : plan.withOthers())
+        for (const File& file : each->target().layout.files)
+            files.emplace_back(file.name);
     std::vector<std::string> deleted;
     if (destination.isFolder())
         for (const fs::path& stale : planReplacement(destination, files, output.state.step).stale)

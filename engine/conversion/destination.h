@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/layout/layout.h"
+#include "engine/conversion/plan.h"
 #include "engine/storage/store.h"
 
 namespace shardscope {
@@ -15,6 +15,6 @@ std::vector<Finding> destinationObstacles(const Layout& source, const Location& 
 ReplacementRule replacingCheckpoint(std::optional<Index> step);
 
 /// Lists what replacing the checkpoint in a destination folder would delete, and the output has no successor for.
-std::vector<std::string> entriesDeletedBy(const Layout& output, const Location& destination);
+std::vector<std::string> entriesDeletedBy(const Plan& plan, const Location& destination);
 
 } // namespace shardscope

@@ -150,12 +150,14 @@ WriteResult writeSpans(const Plan& plan, const std::vector<FileSpan>& spans, con
 void execute(const Plan& plan, const Location& destination, const WriteOptions& options, Task& task) {
     for (const Finding& obstacle : plan.target().obstacles)
         refuse("{}. {}", obstacle.message, obstacle.advice);
-    for (const Finding& obstacle : destinationObstacles(plan.source(), destination, plan.outputBytes(), options.force))
+    for (const Finding& obstacle : destinationObstacles(plan.source(), destination, plan.totalBytes(), options.force))
         refuse("{}. {}", obstacle.message, obstacle.advice);
     const std::unique_ptr<Output> output = destination.store().beginOutput(destination);
-    std::vector<FileId> files(plan.target().layout.files.size());
-    std::iota(files.begin(), files.end(), 0);
-    writeFiles(plan, files, output->location(), options, task);
+    for (const Plan* each : plan.withOthers()) {
+        std::vector<FileId> files(each->target().layout.files.size());
+        std::iota(files.begin(), files.end(), 0);
+        writeFiles(*each, files, output->location(), options, task);
+    }
     task.checkCancelled();
     commit(*output, plan, options);
 }

@@ -3,6 +3,9 @@
 #include "engine/formats/common/stored_tensors.h"
 #include "engine/formats/companions.h"
 #include "engine/formats/registry.h"
+#include "engine/formats/several_models.h"
+#include "engine/formats/trainers/full_state.h"
+#include "engine/formats/trainers/saved_models.h"
 #include "engine/formats/trainers/trainer_folder.h"
 #include "engine/layout/replicas.h"
 #include "engine/support/text.h"
@@ -24,15 +27,25 @@ public:
           m_keepsOptimizer(keepsOptimizer), m_settled(builder.copiedStorages()) {}
 
     void run() {
-        accountForTensors();
-        accountForStageCopies();
+        if (!copiesEveryFile()) {
+            accountForTensors();
+            accountForStageCopies();
+        }
         accountForFindings();
-        accountForOtherState();
-        accountForRecords();
+        if (!copiesEveryFile()) {
+            accountForOtherState();
+            accountForRecords();
+        }
         accountForCompanions();
+        accountForOtherModels();
     }
 
 private:
+    bool copiesEveryFile() const {
+        return !m_source.files.empty() &&
+               std::ranges::all_of(m_source.files, [&](const File& file) { return m_builder.copies(file.location); });
+    }
+
     void drop(Purpose purpose, std::string what) {
         if (purpose == Purpose::Weights || (purpose == Purpose::OptimizerState && m_keepsOptimizer))
             m_dropped.push_back(std::move(what));
@@ -122,6 +135,8 @@ private:
                 continue;
             // The output records the same gap, so nothing more is dropped.
             if (std::ranges::count(m_builder.target.layout.findings, finding.message, &Finding::message) > 0)
+                continue;
+            if (finding.code == finding::unreadState && copiesEveryFile())
                 continue;
             if (finding.code == finding::unreadState)
                 drop(Purpose::OptimizerState, finding.message);
@@ -225,7 +240,8 @@ private:
 
     static Purpose purposeOfFile(const Location& path) {
         const std::string name = path.name();
-        if (lowerCase(name).find("optim") != std::string::npos && isCheckpointFileName(name))
+        if (namesSavedOptimizer(name) ||
+            (lowerCase(name).find("optim") != std::string::npos && isCheckpointFileName(name)))
             return Purpose::OptimizerState;
         const std::optional<StoredFile> stored = readStoredFile(path);
         if (!stored)
@@ -245,10 +261,26 @@ private:
                                                         : Purpose::Bookkeeping;
     }
 
+    /// A plain folder has its weights where the source had a copy of them.
+    bool isWrittenAnew(const Companion& companion) const {
+        return m_builder.target.layout.format == plainFormat && companion.name == "model.safetensors";
+    }
+
+    /// A conversion that has room for them plans each by itself.
+    void accountForOtherModels() {
+        if (holdsOtherModels(m_source, m_builder.target.layout.format))
+            return;
+        for (const auto& other : m_source.otherModels)
+            m_dropped.push_back(
+                fmt::format("the weights in {}, which is another model. To convert one model by itself, "
+                            "name it, as in {}",
+                            other->entry.name(), m_source.entry.string()));
+    }
+
     void accountForCompanions() {
         std::vector<std::string> others;
         for (const Companion& companion : m_source.companions) {
-            if (m_builder.copies(companion.location))
+            if (m_builder.copies(companion.location) || isWrittenAnew(companion))
                 continue;
             const Purpose purpose = companion.location.isFolder() ? purposeOfFolder(companion)
                                     : isModelCopy(m_source, companion) ||

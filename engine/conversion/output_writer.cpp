@@ -41,7 +41,7 @@ void writeChecksums(const Plan& plan, FileId file, OutputStream& stream, const s
     for (const PartialCrc& part : parts)
         crcs.at(part.record) = combineCrc32(crcs.at(part.record), part.crc, part.bytes);
     for (const FileImage::Copy& copy : image.copies)
-        if (copy.storage->crc && !image.crcFields.empty() && *copy.storage->crc != crcs[copy.record])
+        if (copy.storage->crc && *copy.storage->crc != crcs[copy.record])
             fail("{} is damaged: the bytes from {} do not match their CRC", copy.storage->file->string(),
                  copy.storage->offset);
     for (const FileImage::CrcField& field : image.crcFields)
@@ -72,6 +72,9 @@ OutputWriter::OutputWriter(const Plan& plan, FileSpan span, const Location& path
     }
     for (const FileImage::CrcField& field : image.crcFields)
         m_checksummed.push_back(field.record);
+    for (const FileImage::Copy& copy : image.copies)
+        if (copy.storage->crc)
+            m_checksummed.push_back(copy.record);
     std::ranges::sort(m_checksummed, {}, [this](std::int32_t record) { return m_file.records[record].offset; });
     m_checksummed.erase(std::unique(m_checksummed.begin(), m_checksummed.end()), m_checksummed.end());
 }

@@ -27,8 +27,8 @@ const Replica& firstStoredInput(const Values& values) {
 
 } // namespace
 
-Plan::Plan(std::shared_ptr<const Layout> source, Target target)
-    : m_source(std::move(source)), m_target(std::move(target)), m_pieces(m_target.layout) {
+Plan::Plan(std::shared_ptr<const Layout> source, Target target, std::vector<std::shared_ptr<const Plan>> others)
+    : m_source(std::move(source)), m_target(std::move(target)), m_others(std::move(others)), m_pieces(m_target.layout) {
     const TensorsByName sourceTensors(*m_source);
     for (const Tensor& tensor : m_target.layout.tensors) {
         const Tensor* origin = sourceTensors.find(tensor.name);
@@ -44,6 +44,20 @@ Plan::Plan(std::shared_ptr<const Layout> source, Target target)
                 from.cast = std::make_unique<const Content>(castTo(content.dtype, *origin, *values));
         }
     }
+}
+
+std::vector<const Plan*> Plan::withOthers() const {
+    std::vector plans{this};
+    for (const auto& other : m_others)
+        plans.push_back(other.get());
+    return plans;
+}
+
+Index Plan::totalBytes() const {
+    Index bytes = 0;
+    for (const Plan* plan : withOthers())
+        bytes = checkedAdd(bytes, plan->outputBytes());
+    return bytes;
 }
 
 Index Plan::outputBytes() const {

@@ -35,13 +35,17 @@ struct Flow {
 class Plan {
 public:
     /// Refuses a target that wants values which the source does not have.
-    Plan(std::shared_ptr<const Layout> source, Target target);
+    Plan(std::shared_ptr<const Layout> source, Target target, std::vector<std::shared_ptr<const Plan>> others = {});
     Plan(const Plan&) = delete;
     Plan& operator=(const Plan&) = delete;
 
     const Layout& source() const { return *m_source; }
     const Target& target() const { return m_target; }
+    /// Lists this plan, and then those for the other models of the source's folder. All write into one output.
+    std::vector<const Plan*> withOthers() const;
+    /// The first counts this plan's files, and the second those of the others too.
     Index outputBytes() const;
+    Index totalBytes() const;
 
     /// Returns the fills in file order, without overlap. Bytes of a record that no fill covers are zero.
     std::vector<Fill> fillsOf(FileId targetFile) const;
@@ -53,6 +57,7 @@ public:
 private:
     std::shared_ptr<const Layout> m_source;
     Target m_target;
+    std::vector<std::shared_ptr<const Plan>> m_others;
     PiecesByFile m_pieces;
     struct Origin {
         const Tensor* tensor;

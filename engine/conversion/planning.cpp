@@ -8,6 +8,8 @@
 #include "engine/formats/deepspeed/intact_weights.h"
 #include "engine/formats/open.h"
 #include "engine/formats/registry.h"
+#include "engine/formats/several_models.h"
+#include "engine/formats/trainers/handover.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
 
@@ -97,13 +99,50 @@ void refuseDamaged(const Layout& source) {
     }
 }
 
+/// Plans another model of the source's folder. `first` takes over what the user must be told about it.
+std::shared_ptr<const Plan> planOtherModel(ReshapeRequest request, const std::shared_ptr<const Layout>& model,
+                                           Target& first) {
+    request.format = first.layout.format;
+    request.dp = first.layout.topology.dp;
+    // ZeRO's stages are about an optimizer, which a frozen model does not have.
+    if (model->state.groups.empty()) {
+        request.zeroStage.reset();
+        request.set.clear();
+    }
+    std::shared_ptr<const Plan> plan;
+    try {
+        plan = planConversion({.reshape = request}, model);
+    } catch (const Error& error) {
+        throw Error(error.kind(), aboutModel(*model, error.what()));
+    }
+    const Target& target = plan->target();
+    for (const auto& [from, to] : {std::pair(&target.settings, &first.settings), {&target.warnings, &first.warnings}})
+        for (const std::string& line : *from)
+            if (std::ranges::count(*to, line) == 0)
+                to->push_back(aboutModel(*model, line));
+    for (const std::string& line : target.dropped)
+        first.dropped.push_back(aboutModel(*model, line));
+    for (Finding obstacle : target.obstacles) {
+        obstacle.message = aboutModel(*model, obstacle.message);
+        first.obstacles.push_back(std::move(obstacle));
+    }
+    std::set<std::string_view> taken;
+    for (const File& file : first.layout.files)
+        taken.insert(file.name);
+    for (const File& file : target.layout.files)
+        if (taken.contains(file.name))
+            refuse("two of the models would write {}; convert them one by one", file.name);
+    return plan;
+}
+
 } // namespace
 
 Target proposeReshape(const Layout& source, const ReshapeRequest& request) {
     const Format& format = shardedWriterOf(request.format.empty() ? source.format : lowerCase(request.format));
     checkOptions(request, format);
     checkGivenHyperparameters(source, request);
-    return propose(format, source, request, {});
+    const std::optional<Layout> fitted = handedOver(source, format.name, request);
+    return propose(format, fitted ? *fitted : source, request, {});
 }
 
 Target proposeMerge(const Layout& source, const MergeRequest& request) {
@@ -126,8 +165,13 @@ std::shared_ptr<const Plan> planConversion(const Conversion& conversion, std::sh
     };
     if (!std::ranges::all_of(source->findings, isHarmless))
         refuseDamaged(*source);
-    return std::make_shared<const Plan>(source, conversion.merge ? proposeMerge(*source, *conversion.merge)
-                                                                 : proposeReshape(*source, *conversion.reshape));
+    Target target =
+        conversion.merge ? proposeMerge(*source, *conversion.merge) : proposeReshape(*source, *conversion.reshape);
+    std::vector<std::shared_ptr<const Plan>> others;
+    if (conversion.reshape && holdsOtherModels(*source, target.layout.format))
+        for (const std::shared_ptr<const Layout>& other : source->otherModels)
+            others.push_back(planOtherModel(*conversion.reshape, other, target));
+    return std::make_shared<const Plan>(source, std::move(target), std::move(others));
 }
 
 std::vector<WritableFormat> writableFormats() {

@@ -3,7 +3,11 @@
 #include "engine/formats/common/model_files.h"
 #include "engine/formats/common/target_builder.h"
 #include "engine/formats/registry.h"
+#include "engine/formats/trainers/full_state.h"
+#include "engine/formats/trainers/resume_files.h"
+#include "engine/formats/trainers/saved_models.h"
 #include "engine/formats/trainers/trainer_folder.h"
+#include "engine/formats/trainers/training_arguments.h"
 #include "engine/support/text.h"
 
 #include <re2/re2.h>
@@ -16,7 +20,7 @@ namespace {
 /// Another sharded checkpoint would stay cut for the old ranks.
 bool isShardedCheckpoint(const Location& folder) {
     const Format* format = formatOf(Listing::of(folder));
-    return format && !format->isConsolidated();
+    return format && isSharded(*format);
 }
 
 class Carrier {
@@ -29,10 +33,11 @@ public:
     }
 
     void run() {
-        for (const auto& [name, path] : modelFilesOf(m_source))
+        const bool isFirst = !m_source.trainer || m_source.trainer->modelNumber == 0;
+        for (const auto& [name, path] : isFirst ? modelFilesOf(m_source) : ModelFiles())
             copy((m_source.trainer ? "" : m_amongShards) + name, path);
         // A model's folder also holds its weights for other frameworks, its licence and so on.
-        if (!m_source.trainer && (m_source.companions.empty() || formatNamed(m_source.format).isConsolidated()))
+        if (!m_source.trainer && (m_source.companions.empty() || !isSharded(formatNamed(m_source.format))))
             return;
         std::map<int, Location> randomStates;
         const bool keepsRanks = m_output.topology == m_source.topology;
@@ -41,20 +46,31 @@ public:
             const std::string name = (isAround ? "" : m_amongShards) + companion.name;
             if (const std::optional<int> rank = randomStateRankOf(companion.name); rank && isAround && !keepsRanks)
                 randomStates.emplace(*rank, companion.location);
-            else if (m_builder.copies(companion.location) || (!keepsRanks && namesOneRank(companion.name)))
+            else if (m_builder.copies(companion.location) || (!keepsRanks && namesOneRank(companion.name)) ||
+                     isInOldForm(companion))
                 continue;
             else if (!companion.location.isFolder())
                 copy(name, companion.location);
             else if (!isShardedCheckpoint(companion.location))
                 copyFolder(name, companion.location);
         }
-        if (!m_source.trainer)
+        if (!isOfHuggingFace(m_source))
             return;
-        dealRandomStates(randomStates);
-        addScheduler();
+        dealRandomStates(m_builder, randomStates);
+        addSchedulerAndScaler(m_builder);
+        requireTrainerSettings(m_builder);
     }
 
 private:
+    /// The new loader would take such a file for its own.
+    bool isInOldForm(const Companion& companion) const {
+        if (!m_source.trainer || m_source.format == m_output.format)
+            return false;
+        return namesSavedOptimizer(companion.name) ||
+               (m_output.format == plainFormat && isModelCopy(m_source, companion) &&
+                !companion.name.starts_with("adapter_model."));
+    }
+
     void copy(const std::string& name, const Location& path) {
         if (path.isFile() && !isUnusableModelCopy(m_source, path.name()) && m_taken.insert(name).second)
             m_builder.addCopy(name, path);
@@ -68,28 +84,6 @@ private:
             else if (!entry.isLink)
                 copyFolder(name + '/' + entry.name, folder / entry.name);
         }
-    }
-
-    /// Trainers seed all ranks alike by default, so a new rank can go on from an old one's state.
-    void dealRandomStates(const std::map<int, Location>& saved) {
-        if (saved.empty())
-            return;
-        const int ranks = m_output.topology.ranks();
-        auto next = saved.begin();
-        for (int rank = 0; rank < ranks; ++rank) {
-            copy(randomStateFileName(m_source.trainer->kind, rank, ranks), next->second);
-            next = std::next(next) == saved.end() ? saved.begin() : std::next(next);
-        }
-        if (ranks > std::ssize(saved))
-            m_builder.warn(fmt::format("random states were saved for {}, and the further ranks repeat them in turn",
-                                       counted(std::ssize(saved), "rank")));
-    }
-
-    /// DeepSpeed keeps its scheduler in the model file, and other runs look for it in the trainer's folder.
-    void addScheduler() {
-        const std::string name(schedulerFileName(m_source.trainer->kind));
-        if (m_output.tag.empty() && !m_source.state.scheduler.isNone() && !m_taken.contains(name))
-            m_builder.appendArchive(m_builder.addFile(name), m_source.state.scheduler);
     }
 
     TargetBuilder& m_builder;
@@ -124,6 +118,8 @@ void listCompanions(Layout& layout, const Listing& listing) {
 }
 
 void carryCompanions(TargetBuilder& builder) {
+    if (builder.source.trainer && builder.source.trainer->kind == TrainerKind::Accelerate)
+        nameFilesAsAccelerate(builder);
     Carrier(builder).run();
 }
 

@@ -14,8 +14,6 @@ namespace {
 
 /// The deepest search passes a run folder, its checkpoints, a Trainer's step, and the tag.
 constexpr int deepestSearch = 3;
-/// Accelerate gives DeepSpeed this tag for its first model, and numbers the others. `latest` names the last of them.
-constexpr std::string_view firstModelTag = "pytorch_model";
 
 std::vector<std::string> naturallySorted(std::vector<std::string> names) {
     std::ranges::sort(names, naturalLess);
@@ -48,7 +46,7 @@ bool isListable(const Location& folder) {
 
 void collect(const Listing& listing, int depth, std::vector<Location>& found) {
     const Format* format = formatOf(listing);
-    if ((format && !format->isConsolidated()) || trainerOf(listing) || isLightningFolder(listing) ||
+    if ((format && isSharded(*format)) || trainerOf(listing) || isLightningFolder(listing) ||
         (!format && hasFileForEachRank(listing)))
         return found.push_back(listing.folder);
     const std::size_t before = found.size();
@@ -77,6 +75,9 @@ std::string describeContents(const Listing& listing) {
 
 [[noreturn]] void refuseUnknown(const Location& path, const Listing& listing) {
     std::string found = describeForeign(listing);
+    if (listing.has("pytorch_model_fsdp_rank0.bin"))
+        found = "FSDP1's LOCAL_STATE_DICT, whose flat parameters have no names or shapes. Resume it on as many ranks, "
+                "and save with FULL_STATE_DICT";
     if (found.empty() && listing.chosen.empty() && hasFileForEachRank(listing))
         found = fmt::format("a torch.save file for each rank ({})", joinFirst(rankFilesIn(listing), 3));
     std::vector<std::string> supported;
@@ -93,8 +94,8 @@ Located withTrainer(Located located) {
     const bool isTag = located.format->name == "deepspeed" || located.format->name == "universal";
     const bool isLoneFile = located.format->isConsolidated() && !own.chosen.empty();
     const std::string name = own.folder.name();
-    if (isLoneFile || (isTag && !name.starts_with("global_step") && !name.starts_with(firstModelTag)) ||
-        matchNumbers(name, std::string(firstModelTag) + "_{}"))
+    if (isLoneFile || (isTag && !name.starts_with("global_step") && !name.starts_with(acceleratesTag)) ||
+        matchNumbers(name, std::string(acceleratesTag) + "_{}"))
         return located;
     if (isTag && !isListable(own.folder.parent()))
         return located;
@@ -106,8 +107,8 @@ Located withTrainer(Located located) {
 
 /// Finds the tag of the shards in a trainer's folder. A save that died may not have written `latest`.
 std::optional<std::string> tagInTrainerFolder(const Listing& listing) {
-    if (listing.folders.contains(firstModelTag))
-        return std::string(firstModelTag);
+    if (listing.folders.contains(acceleratesTag))
+        return std::string(acceleratesTag);
     if (const std::optional<std::string> tag = markedTagOf(listing); tag && listing.folders.contains(*tag))
         return tag;
     const auto tag =
@@ -116,6 +117,8 @@ std::optional<std::string> tagInTrainerFolder(const Listing& listing) {
 }
 
 Located locateInTrainerFolder(const Listing& listing) {
+    if (const TrainerKind trainer = *trainerOf(listing); savedModelsIn(listing, trainer))
+        return locateSavedModel(listing, trainer, 0);
     const std::optional<std::string> tag = tagInTrainerFolder(listing);
     Listing own = tag ? Listing::of(listing.folder / *tag) : listing;
     if (tag && !formatOf(own))
@@ -128,6 +131,21 @@ Located locateInTrainerFolder(const Listing& listing) {
         fail("the save in {} did not finish: it has no weights, only {}", listing.folder.string(),
              describeContents(own));
     return {std::move(own), format, listing, trainerOf(listing)};
+}
+
+/// Returns nothing unless the path names one of several models in a trainer's folder.
+std::optional<Located> locateModelAlone(const Location& path) {
+    if (!namesSavedModel(path.name()) || !isListable(path.parent()))
+        return std::nullopt;
+    const Listing folder = Listing::of(path.parent());
+    const std::optional<TrainerKind> trainer = trainerOf(folder);
+    const std::optional<SavedModels> models = trainer ? savedModelsIn(folder, *trainer) : std::nullopt;
+    if (!models || std::ranges::count(models->entries, path.name()) == 0)
+        return std::nullopt;
+    const auto number = std::ranges::find(models->entries, path.name()) - models->entries.begin();
+    Located located = locateSavedModel(folder, *trainer, static_cast<int>(number));
+    located.isAlone = true;
+    return located;
 }
 
 /// Our trainer moves `latest` after it has published a checkpoint, so a run that dies in between leaves it stale.
@@ -185,7 +203,29 @@ Location resolvedSource(const Location& path) {
     return path.resolved();
 }
 
+Located locateSavedModel(const Listing& folder, TrainerKind trainer, int number) {
+    Located located{.listing = folder,
+                    .around = folder,
+                    .trainer = trainer,
+                    .models = savedModelsIn(folder, trainer),
+                    .modelNumber = number};
+    const std::string& entry = located.models->entries.at(number);
+    if (folder.folders.contains(entry) && located.models->format.empty()) {
+        located.listing = Listing::of(folder.folder / entry);
+        located.format = formatOf(located.listing);
+    } else if (!located.models->format.empty() && (folder.has(entry) || isListable(folder.folder / entry))) {
+        located.listing.chosen = entry;
+        located.format = &formatNamed(located.models->format);
+    }
+    if (!located.format)
+        fail("{} was saved with {}, and {} is missing or holds no checkpoint", folder.folder.string(),
+             counted(std::ssize(located.models->entries), "model"), entry);
+    return located;
+}
+
 Located locate(const Location& path, Task& task) {
+    if (std::optional<Located> alone = locateModelAlone(path))
+        return std::move(*alone);
     const bool isFolder = path.isFolder();
     Listing listing = Listing::of(isFolder ? path : path.parent());
     listing.chosen = isFolder ? "" : path.name();

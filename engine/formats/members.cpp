@@ -18,9 +18,10 @@ bool isModelFile(const std::string& name) {
 
 /// Matches the files that the Trainer and Accelerate resume from, beside the model.
 bool isTrainerState(const std::string& name) {
-    static const RE2 pattern(R"(rng_state(_\d+)?\.pth|random_states_\d+\.pkl|custom_checkpoint_\d+\.pkl|scaler\.pt|)"
-                             R"((optimizer|scheduler|sampler)(_\d+)?\.(pt|bin)|optimizer_\d+(_rank\d+\.bin)?|)"
-                             R"(pytorch_model_fsdp(_\d+)?(_rank\d+)?(\.bin)?|(pytorch_)?model_\d+\.(safetensors|bin))");
+    static const RE2 pattern(
+        R"(rng_state(_\d+)?\.pth|random_states_\d+\.pkl|custom_checkpoint_\d+\.pkl|scaler\.pt|)"
+        R"((optimizer|scheduler|sampler)(_\d+)?\.(pt|bin)|optimizer_\d+(_rank\d+\.bin)?|)"
+        R"(pytorch_model(_\d+)?|pytorch_model_fsdp(_\d+)?(_rank\d+)?(\.bin)?|(pytorch_)?model_\d+\.(safetensors|bin))");
     return RE2::FullMatch(name, pattern);
 }
 
@@ -90,7 +91,8 @@ std::set<std::string> staleMembers(const Listing& old, const Listing& fresh, std
     std::set<std::string> members;
     addShards(old, fresh, members);
     // Otherwise a model beside shards is an export, which no loader mixes with them.
-    if (anyFile(fresh, isModelFile) || fresh.has(trainerStateFile) || isTrainerCheckpoint(old))
+    if (anyFile(fresh, isModelFile) || fresh.has(trainerStateFile) || fresh.has("random_states_0.pkl") ||
+        fresh.has("pytorch_model_fsdp.bin") || isTrainerCheckpoint(old))
         addModelAndState(old, members);
     // A Trainer's folder is one step, so its tag is no other step but the same one in its former layout.
     if (step && fresh.has(trainerStateFile) && isTrainerCheckpoint(old))
@@ -108,7 +110,7 @@ bool isTensorFolder(const Listing& fresh, std::string_view name) {
 }
 
 int precedenceOf(std::string_view name, bool isFolder) {
-    if (name == trainerStateFile)
+    if (name == trainerStateFile || name == "random_states_0.pkl")
         return 5;
     if (isTagMarker(name))
         return 4;

@@ -7,6 +7,7 @@
 #include "engine/formats/consolidated/ungathered.h"
 #include "engine/formats/locate.h"
 #include "engine/formats/registry.h"
+#include "engine/formats/several_models.h"
 #include "engine/formats/trainers/trainer_folder.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
@@ -32,14 +33,15 @@ Layout read(const Located& located, const OpenOptions& options, Task& task) {
     if (std::optional<Finding> newer = findNewerCheckpoint(located))
         builder.report(std::move(*newer));
     if (located.trainer)
-        builder.layout.trainer = TrainerFolder{*located.trainer, located.around->folder};
+        builder.layout.trainer = TrainerFolder{*located.trainer, located.around->folder, {}, located.modelNumber};
     findModel(builder, located.around);
     located.format->read(builder);
     if (!options.names.empty())
         regroup(builder, parseGroupNames(options.names));
     if (located.trainer) {
         readTrainerFolder(builder, *located.around);
-        consolidated::checkModelCopies(builder, *located.around);
+        if (located.modelNumber == 0)
+            consolidated::checkModelCopies(builder, *located.around);
     }
     Layout layout = builder.finish();
     // A lone file shares its folder with anything, and so does a set of ONNX Runtime's files.
@@ -54,10 +56,13 @@ Layout read(const Located& located, const OpenOptions& options, Task& task) {
 } // namespace
 
 Layout openCheckpoint(const Location& path, const OpenOptions& options, Task& task) {
-    Located located = locate(enclosingCheckpoint(resolvedSource(path)), task);
-    includeOtherFolders(located, options, task);
+    const Located located = locate(enclosingCheckpoint(resolvedSource(path)), task);
+    const auto readModel = [&](Located model, const OpenOptions& own) {
+        includeOtherFolders(model, own, task);
+        return read(model, own, task);
+    };
     try {
-        return read(located, options, task);
+        return located.models ? readSavedModels(located, options, readModel) : readModel(located, options);
     } catch (const Error& error) {
         if (error.kind() != Error::Kind::Input)
             throw;

@@ -5,6 +5,7 @@
 #include "engine/formats/deepspeed/deepspeed.h"
 #include "engine/formats/deepspeed/names.h"
 #include "engine/formats/ort/ort.h"
+#include "engine/formats/trainers/full_state.h"
 #include "engine/formats/universal/universal.h"
 #include "engine/support/text.h"
 
@@ -22,6 +23,8 @@ const std::vector<Format>& formats() {
         {"dcp", "PyTorch DCP", dcp::recognises, dcp::read, dcp::write, {"dp"}},
         {"ort", "ONNX Runtime", ort::recognises, ort::read, ort::write, {"dp"}},
         {"deepspeed", "DeepSpeed", deepspeed::recognises, deepspeed::read, deepspeed::write, deepSpeedOptions()},
+        {fsdpFullFormat, "FSDP's full state", recognisesFsdpFull, consolidated::read, writeFullState, {"dp"}},
+        {plainFormat, "One process or DDP", recognisesPlain, consolidated::read, writeFullState, {"dp"}},
         {"huggingface", "Hugging Face folders", consolidated::recognisesFolder, consolidated::read,
          consolidated::writeFolder},
         {"safetensors", "safetensors", consolidated::recognisesSafetensors, consolidated::read,
@@ -42,6 +45,10 @@ const Format& formatNamed(std::string_view name) {
     if (found == formats().end())
         refuse("there is no format '{}'", name);
     return *found;
+}
+
+bool isSharded(const Format& format) {
+    return !format.isConsolidated() && !isFullState(format.name);
 }
 
 Location enclosingCheckpoint(const Location& path) {

@@ -11,6 +11,8 @@ const std::vector<Format>& formats();
 /// Gives the first that recognises the listing, or null.
 const Format* formatOf(const Listing& listing);
 const Format& formatNamed(std::string_view name);
+/// Tells whether the format cuts tensors into pieces for its ranks.
+bool isSharded(const Format& format);
 
 /// Returns the checkpoint's folder for a path deep inside it, and otherwise the path itself.
 Location enclosingCheckpoint(const Location& path);

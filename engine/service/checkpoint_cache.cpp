@@ -31,6 +31,15 @@ std::vector<std::optional<FileStamp>> folderStamps(const CheckpointRef& checkpoi
     return stamps;
 }
 
+bool hasSameFiles(const Layout& layout) {
+    const auto isSame = [](const File& file) {
+        return stampIfAny(file.location) ==
+               (file.status == FileStatus::Missing ? std::nullopt : std::optional(file.stamp));
+    };
+    return std::ranges::all_of(layout.files, isSame) &&
+           std::ranges::all_of(layout.otherModels, [](const auto& other) { return hasSameFiles(*other); });
+}
+
 } // namespace
 
 struct CheckpointCache::Entries {
@@ -52,10 +61,7 @@ struct CheckpointCache::Entries {
             if (layout->files.size() > 256 && Clock::now() - checked < std::chrono::seconds(2))
                 return true;
             checked = Clock::now();
-            return std::ranges::all_of(layout->files, [](const File& file) {
-                return stampIfAny(file.location) ==
-                       (file.status == FileStatus::Missing ? std::nullopt : std::optional(file.stamp));
-            });
+            return hasSameFiles(*layout);
         }
     };
 
@@ -76,7 +82,8 @@ struct CheckpointCache::Entries {
     void shareWithItsFolder(const Entry& opened) {
         CheckpointRef step = opened.checkpoint;
         step.path = opened.layout->folder.string();
-        if (opened.layout->tag.empty() || !step.otherFolders.empty() || step == opened.checkpoint)
+        if (opened.layout->tag.empty() || !opened.layout->entry.empty() || !step.otherFolders.empty() ||
+            step == opened.checkpoint)
             return;
         const auto entry = obtain(step);
         if (const std::unique_lock lock(entry->opening, std::try_to_lock); lock && !entry->layout) {

@@ -4,6 +4,7 @@
 #include "engine/conversion/planning.h"
 #include "engine/edits/replica_sum.h"
 #include "engine/formats/deepspeed/foreign_files.h"
+#include "engine/formats/several_models.h"
 #include "engine/layout/replicas.h"
 #include "engine/service/checkpoint_operations.h"
 #include "engine/service/distributed_writer.h"
@@ -32,15 +33,16 @@ ConversionReply describePlan(const Plan& plan, const Location& destination, cons
                           .destination = destination.string(),
                           .format = target.layout.format,
                           .topology = target.layout.topology,
-                          .diskBytes = plan.outputBytes(),
+                          .diskBytes = plan.totalBytes(),
                           .memoryBytes = bufferBytes(write),
                           .settings = target.settings,
                           .losses = target.dropped,
                           .warnings = target.warnings,
                           .obstacles = target.obstacles};
-    for (const File& file : target.layout.files)
-        reply.files.push_back({target.singleFile ? destination.name() : file.name, file.stamp.size});
-    std::ranges::move(destinationObstacles(plan.source(), destination, plan.outputBytes(), write.force),
+    for (const Plan* each : plan.withOthers())
+        for (const File& file : each->target().layout.files)
+            reply.files.push_back({target.singleFile ? destination.name() : file.name, file.stamp.size});
+    std::ranges::move(destinationObstacles(plan.source(), destination, plan.totalBytes(), write.force),
                       std::back_inserter(reply.obstacles));
     return reply;
 }
@@ -51,6 +53,31 @@ void refuseObstacles(const std::vector<Finding>& obstacles) {
         reasons.push_back(fmt::format("{}{}. {}", reasons.empty() ? "" : "Also, ", obstacle.message, obstacle.advice));
     if (!reasons.empty())
         refuseInLines(std::move(reasons));
+}
+
+/// A finding about another model than the first has that model's entry as its key.
+std::vector<Finding> compareReplicasOf(const Plan& plan, Task& task) {
+    std::vector<Finding> differences;
+    for (const Plan* each : plan.withOthers()) {
+        for (Finding& finding : compareReplicas(each->source(), each->inputs(), task)) {
+            if (each != &plan) {
+                finding.key = each->source().entry.name();
+                finding.message = aboutModel(each->source(), finding.message);
+            }
+            differences.push_back(std::move(finding));
+        }
+    }
+    return differences;
+}
+
+std::shared_ptr<const Layout> withMeans(const Layout& model, const std::vector<Finding>& means,
+                                        const std::string& key) {
+    std::vector<Finding> own = means;
+    std::erase_if(own, [&](const Finding& finding) { return finding.key != key; });
+    Layout averaged = withAveragedReplicas(model, own);
+    for (std::shared_ptr<const Layout>& other : averaged.otherModels)
+        other = withMeans(*other, means, other->entry.name());
+    return std::make_shared<const Layout>(std::move(averaged));
 }
 
 /// A second checkpoint of the same step in a save folder could be taken for the latest.
@@ -77,19 +104,21 @@ ConversionReply convert(const Conversion& conversion, Context& context) {
         refuseObstacles(reply.obstacles);
 
     // Masters that the plan leaves out as damaged can still show that a model file is another run's.
-    const std::vector<Finding> foreign = deepspeed::findForeignFiles(*source, context.task).findings;
-    if (!write.dryRun)
-        deepspeed::requireOneSave(*source, foreign);
-    reply.obstacles.insert(reply.obstacles.end(), foreign.begin(), foreign.end());
+    for (const Plan* each : plan->withOthers()) {
+        const Layout& model = each == plan.get() ? *source : each->source();
+        const std::vector<Finding> foreign = deepspeed::findForeignFiles(model, context.task).findings;
+        if (!write.dryRun)
+            deepspeed::requireOneSave(model, foreign);
+        reply.obstacles.insert(reply.obstacles.end(), foreign.begin(), foreign.end());
+    }
     if (!write.dryRun && !write.allowLoss && !reply.losses.empty())
         refuseWithList("the output would drop:", listed(reply.losses), "Give --allow-loss to write it all the same.");
     if (write.force)
-        if (const std::vector<std::string> deleted = entriesDeletedBy(plan->target().layout, destination);
-            !deleted.empty())
+        if (const std::vector<std::string> deleted = entriesDeletedBy(*plan, destination); !deleted.empty())
             reply.warnings.push_back(
                 fmt::format("replacing {} deletes its {}", destination.string(), joinFirst(deleted)));
 
-    const std::vector<Finding> differences = compareReplicas(plan->source(), plan->inputs(), context.task);
+    const std::vector<Finding> differences = compareReplicasOf(*plan, context.task);
     std::vector<std::string> messages;
     for (const Finding& finding : differences) {
         messages.push_back(finding.message);
@@ -114,9 +143,7 @@ ConversionReply convert(const Conversion& conversion, Context& context) {
 }
 
 std::shared_ptr<const Plan> planOf(const PlanInputs& recipe, const std::shared_ptr<const Layout>& source) {
-    return planConversion(
-        recipe.conversion,
-        recipe.means.empty() ? source : std::make_shared<const Layout>(withAveragedReplicas(*source, recipe.means)));
+    return planConversion(recipe.conversion, recipe.means.empty() ? source : withMeans(*source, recipe.means, ""));
 }
 
 ConversionReply handle(const MergeRequest& request, Context& context) {

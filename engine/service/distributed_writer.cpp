@@ -26,9 +26,9 @@ struct WriteSpec {
     SHARDSCOPE_FIELDS(recipe, fingerprint, ranks, rankVariable)
 };
 
-/// A rank reports either its result or its error.
+/// A rank reports either its error, or a result for each model.
 struct Report {
-    std::optional<WriteResult> receipt;
+    std::vector<WriteResult> receipt;
     std::string error;
     SHARDSCOPE_FIELDS(receipt, error)
 };
@@ -49,7 +49,10 @@ void overwrite(const fs::path& path, std::string_view text) {
 }
 
 std::string fingerprintOf(const Plan& plan, const CheckpointRef& source) {
-    return fmt::format("{} {:08x}\n{}\n{}", programVersion(), fingerprintOf(plan), validUtf8(plan.source().rules),
+    std::string plans;
+    for (const Plan* each : plan.withOthers())
+        plans += fmt::format(" {:08x}", fingerprintOf(*each));
+    return fmt::format("{}{}\n{}\n{}", programVersion(), plans, validUtf8(plan.source().rules),
                        validUtf8(source.names.read()));
 }
 
@@ -60,6 +63,9 @@ PlanInputs pinned(PlanInputs recipe, const Layout& opened) {
     source.path = fs::absolute(opened.location().localPath());
     for (std::string& folder : source.otherFolders)
         folder = fs::absolute(folder);
+    for (std::string* path : {&source.model, &source.base})
+        if (!path->empty())
+            *path = fs::absolute(*path);
     for (Attachment* attachment : {&source.rules, &source.names})
         if (!attachment->file.empty())
             attachment->file = fs::absolute(attachment->file);
@@ -89,9 +95,10 @@ ExitStatus follow(ChildProcess& launcher, const fs::path& folder, int ranks, Ind
     }
 }
 
-std::vector<WriteResult> collectResults(const fs::path& folder, int ranks, const ProcessOptions& launch,
-                                        ExitStatus status) {
-    std::vector<WriteResult> results;
+/// The results are indexed by model and by rank.
+std::vector<std::vector<WriteResult>> collectResults(const fs::path& folder, int ranks, const ProcessOptions& launch,
+                                                     ExitStatus status) {
+    std::vector<std::vector<WriteResult>> results;
     std::vector<std::string> silent;
     for (int rank = 0; rank < ranks; ++rank) {
         const fs::path path = reportFile(folder, rank);
@@ -100,9 +107,10 @@ std::vector<WriteResult> collectResults(const fs::path& folder, int ranks, const
         Report report = text.ends_with('\n') ? fromJson<Report>(parseJson(text, path.string())) : Report();
         if (!report.error.empty())
             fail("{}. Nothing was published", report.error);
-        if (report.receipt)
-            results.push_back(std::move(*report.receipt));
-        else
+        results.resize(std::max(results.size(), report.receipt.size()));
+        for (std::size_t model = 0; model < report.receipt.size(); ++model)
+            results[model].push_back(std::move(report.receipt[model]));
+        if (report.receipt.empty())
             silent.push_back(std::to_string(rank));
     }
     if (status.succeeded() && silent.empty())
@@ -118,12 +126,13 @@ std::vector<WriteResult> collectResults(const fs::path& folder, int ranks, const
         split(trimmed(output.substr(output.size() - std::min(output.size(), mostShown))), '\n'));
 }
 
-WriteResult writeSpansOfRank(const WriteSpec& spec, int rank, const fs::path& folder) {
+std::vector<WriteResult> writeSpansOfRank(const WriteSpec& spec, int rank, const fs::path& folder) {
     std::chrono::steady_clock::time_point reported;
+    Index finished = 0;
     Task task([&](const Progress& progress) {
         const auto now = std::chrono::steady_clock::now();
         if (progress.done == progress.total || now - reported >= progressInterval) {
-            overwrite(progressFile(folder, rank), fmt::format("{:018}", progress.done));
+            overwrite(progressFile(folder, rank), fmt::format("{:018}", finished + progress.done));
             reported = now;
         }
     });
@@ -134,7 +143,12 @@ WriteResult writeSpansOfRank(const WriteSpec& spec, int rank, const fs::path& fo
     if (fingerprintOf(*plan, spec.recipe.conversion.source()) != spec.fingerprint)
         fail("the source, its rules or the program are not what they were when the conversion was planned");
     const WriteOptions write = spec.recipe.conversion.write();
-    return writeSpans(*plan, spansOfRank(*plan, rank, spec.ranks), folder / "output", write, task);
+    std::vector<WriteResult> results;
+    for (const Plan* each : plan->withOthers()) {
+        results.push_back(writeSpans(*each, spansOfRank(*each, rank, spec.ranks), folder / "output", write, task));
+        finished += results.back().bytes;
+    }
+    return results;
 }
 
 } // namespace
@@ -177,14 +191,16 @@ void DistributedWriter::write(const Plan& plan, const PlanInputs& recipe, const 
     for (int rank = 0; rank < m_ranks; ++rank)
         for (const fs::path& path : {reportFile(folder, rank), progressFile(folder, rank)})
             overwrite(path, {});
-    createSharedFiles(plan, m_ranks, folder / "output");
+    const std::vector<const Plan*> plans = plan.withOthers();
+    for (const Plan* each : plans)
+        createSharedFiles(*each, m_ranks, folder / "output");
 
     task.begin("Waiting for " + counted(m_ranks, "rank"));
     const ProcessOptions launch = launchIn(folder);
     ChildProcess launcher(launch);
     ExitStatus status;
     try {
-        status = follow(launcher, folder, m_ranks, plan.outputBytes(), task);
+        status = follow(launcher, folder, m_ranks, plan.totalBytes(), task);
     } catch (...) {
         // Unlike a kill, this lets it end its ranks and leave Slurm's queue.
         launcher.signal(SIGTERM);
@@ -192,7 +208,9 @@ void DistributedWriter::write(const Plan& plan, const PlanInputs& recipe, const 
         throw;
     }
     task.checkCancelled();
-    joinResults(plan, collectResults(folder, m_ranks, launch, status), folder / "output", m_options.sync, task);
+    const std::vector<std::vector<WriteResult>> results = collectResults(folder, m_ranks, launch, status);
+    for (std::size_t model = 0; model < plans.size(); ++model)
+        joinResults(*plans[model], results.at(model), folder / "output", m_options.sync, task);
     fs::rename(folder / "output", staging.output());
     commit(staging, plan, m_options);
 }

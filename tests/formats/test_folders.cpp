@@ -121,7 +121,7 @@ private slots:
         QCOMPARE(runShardscope({"diff", folder, at("out")}).status, 0);
     }
 
-    void aSecondEngineIsALoss() {
+    void aSecondEngineIsConvertedToo() {
         const fs::path tag = checkpointCase("zero2-bf16-dp3") / "global_step3";
         m_scratch->copy(tag, "saved/pytorch_model");
         m_scratch->copy(checkpointCase("zero3-fp16-dp2") / "global_step3", "saved/pytorch_model_1");
@@ -130,9 +130,13 @@ private slots:
             m_scratch->copy(dataPath("trainers/zero3/rng_state_0.pth"),
                             fmt::format("saved/random_states_{}.pkl", rank));
         QCOMPARE(runShardscope({"inspect", at("saved"), "--json"}).json()["topology"]["dp"].integer(), 3);
-        VERIFY_CONTAINS(runShardscope({"reshape", at("saved"), at("out"), "--dp", "2"}).errors,
-                        "weights in pytorch_model_1");
-        QCOMPARE(runShardscope({"reshape", at("saved/pytorch_model_1"), at("out"), "--dp", "3"}).status, 0);
+        VERIFY_CONTAINS(runShardscope({"merge", at("saved"), at("model")}).errors, "weights in pytorch_model_1");
+        QCOMPARE(runShardscope({"reshape", at("saved"), at("out"), "--dp", "2"}).status, 0);
+        QCOMPARE(namesIn(at("out")), "latest pytorch_model pytorch_model_1 random_states_0.pkl random_states_1.pkl");
+        QCOMPARE(runShardscope({"diff", at("saved"), at("out")}).status, 0);
+        QCOMPARE(runShardscope({"reshape", at("saved/pytorch_model_1"), at("one"), "--dp", "3"}).status, 0);
+        fs::remove_all(at("out/pytorch_model_1"));
+        VERIFY_CONTAINS(runShardscope({"verify", at("out")}).output, "pytorch_model_1 is missing");
     }
 
     void theLibraryTakesAnyKindOfPath() {

@@ -60,4 +60,5 @@ def test_a_second_model_of_accelerate_is_never_dropped_unasked(shardscope, tmp_p
 
     reply = json.loads(shardscope("reshape", tmp_path / "saved", tmp_path / "out", "--format", "dcp", "--json").stdout)
     assert reply["losses"] == []
-    assert torch.equal(load_file(tmp_path / "out/model_1.safetensors")["weight"], second.weight)
+    shardscope("merge", tmp_path / "out/pytorch_model_fsdp_1", tmp_path / "second.safetensors")
+    assert torch.equal(load_file(tmp_path / "second.safetensors")["weight"], second.weight)

@@ -5,6 +5,7 @@
 #include "engine/analysis/verify/verify.h"
 #include "engine/formats/consolidated/own_names.h"
 #include "engine/formats/open.h"
+#include "engine/formats/several_models.h"
 #include "engine/layout/layout_index.h"
 #include "engine/layout/replicas.h"
 #include "engine/support/text.h"
@@ -279,6 +280,35 @@ void noteLayouts(const Layout& a, const Layout& b, const std::vector<Comparison>
                                               nameOf(both.second)));
 }
 
+/// Two folders of several models are compared model by model.
+void compareOtherModels(const Layout& a, const Layout& b, const DiffRequest& request, DiffReply& reply, Task& task) {
+    const std::size_t pairs = std::min(a.otherModels.size(), b.otherModels.size());
+    for (const auto& [side, only] : {std::pair(&a, &reply.onlyInA), {&b, &reply.onlyInB}}) {
+        for (const auto& model : std::span(side->otherModels).subspan(pairs)) {
+            only->push_back(aboutModel(*model, "the entire model"));
+            reply.equal = false;
+        }
+    }
+    for (std::size_t index = 0; index < pairs; ++index) {
+        const Layout& model = *a.otherModels[index];
+        DiffReply other = compareCheckpoints(model, *b.otherModels[index], request, task);
+        const auto append = [&](auto& from, auto& to, auto text) {
+            for (auto& each : from) {
+                std::invoke(text, each) = aboutModel(model, std::invoke(text, each));
+                to.push_back(std::move(each));
+            }
+        };
+        append(other.differences, reply.differences, &TensorDifference::name);
+        append(other.onlyInA, reply.onlyInA, std::identity());
+        append(other.onlyInB, reply.onlyInB, std::identity());
+        append(other.settings, reply.settings, &SettingDifference::name);
+        append(other.findings, reply.findings, &Finding::message);
+        reply.equal = reply.equal && other.equal;
+        reply.tensorsCompared += other.tensorsCompared;
+        reply.elementsCompared += other.elementsCompared;
+    }
+}
+
 } // namespace
 
 DiffReply compareCheckpoints(const Layout& first, const Layout& second, const DiffRequest& request, Task& task) {
@@ -321,6 +351,7 @@ DiffReply compareCheckpoints(const Layout& first, const Layout& second, const Di
     }
     std::ranges::stable_sort(reply.differences.begin() + mismatches, reply.differences.end(), std::greater(),
                              &TensorDifference::maxAbsolute);
+    compareOtherModels(first, second, request, reply, task);
     reply.identical = reply.equal && reply.differences.empty();
     return reply;
 }

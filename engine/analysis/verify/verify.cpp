@@ -4,6 +4,8 @@
 #include "engine/analysis/verify/checksums.h"
 #include "engine/conversion/planning.h"
 #include "engine/formats/deepspeed/foreign_files.h"
+#include "engine/formats/several_models.h"
+#include "engine/formats/trainers/full_state.h"
 #include "engine/messages/jobs.h"
 #include "engine/support/text.h"
 #include "engine/support/topology_text.h"
@@ -45,10 +47,29 @@ void examineASample(const Layout& layout, VerifyReply& reply) {
         "the tensors' bytes: their CRCs, whether replicas agree, and NaN and Inf beyond a sample (--deep reads them)");
 }
 
+/// The first model's findings already have the errors in the other's headers.
+void addOtherModel(const Layout& model, VerifyReply other, VerifyReply& reply) {
+    reply.fileCount += other.fileCount;
+    reply.tensorCount += other.tensorCount;
+    reply.bytesRead += other.bytesRead;
+    reply.checksumsChecked += other.checksumsChecked;
+    reply.replicasCompared += other.replicasCompared;
+    for (Finding& finding : other.findings) {
+        finding.message = aboutModel(model, finding.message);
+        if (std::ranges::count(reply.findings, finding.message, &Finding::message) == 0)
+            reply.findings.push_back(std::move(finding));
+    }
+    for (const std::string& question : other.unexamined)
+        if (std::ranges::count(reply.unexamined, question) == 0)
+            reply.unexamined.push_back(aboutModel(model, question));
+}
+
 /// Says why the format's own loader takes these files at another data-parallel size, or nothing if it does not.
 std::string_view whyAnySizeLoads(const Layout& layout) {
     if (layout.format == "dcp" || layout.format == "megatron")
         return "PyTorch cuts the tensors anew as it loads them";
+    if (isFullState(layout.format))
+        return "its files hold full tensors";
     if (layout.format == "universal")
         return "DeepSpeed cuts the tensors anew if the run sets checkpoint.load_universal";
     const auto isShard = [](const File& file) { return file.name.find("zero_pp_rank_") != std::string::npos; };
@@ -110,6 +131,8 @@ VerifyReply verifyCheckpoint(const Layout& layout, bool deep, Task& task) {
         others.push_back(companion.name);
     if (!others.empty())
         reply.unexamined.push_back(fmt::format("{}: {}", counted(std::ssize(others), "other file"), joinFirst(others)));
+    for (const auto& other : layout.otherModels)
+        addOtherModel(*other, verifyCheckpoint(*other, deep, task), reply);
     rankFindings(reply.findings);
     reply.whole = !hasError(reply.findings);
     return reply;
@@ -138,8 +161,8 @@ std::optional<ResumeVerdict> judgeResumption(const std::shared_ptr<const Layout>
     }
     try {
         ReshapeRequest reshape = reshapeFor(request);
-        const Plan plan(layout, proposeReshape(*layout, reshape));
-        const Target& target = plan.target();
+        const std::shared_ptr<const Plan> plan = planConversion({.reshape = reshape}, layout);
+        const Target& target = plan->target();
         for (const Finding& obstacle : target.obstacles)
             refuse("{}. {}", obstacle.message, obstacle.advice);
         reshape.write.allowLoss = !target.dropped.empty();

@@ -15,11 +15,14 @@ void Listing::include(const Location& other) {
         else
             files.emplace(entry.name, other / entry.name);
     }
-    if (!folders.contains(fsdpModelFolder.substr(0, fsdpModelFolder.size() - 1)))
-        return;
-    for (const std::string_view part : {fsdpModelFolder, fsdpOptimizerFolder})
-        for (const FolderEntry& entry : (other / part).listIfReadable())
-            files.emplace(std::string(part) + entry.name, other / part / entry.name);
+    for (const std::string& name : folders) {
+        const auto number = matchNumbers(name, "pytorch_model_fsdp_{}");
+        if (!number)
+            continue;
+        for (const std::string& part : {name, fmt::format("optimizer_{}", number->front())})
+            for (const FolderEntry& entry : (other / part).listIfReadable())
+                files.emplace(part + '/' + entry.name, other / part / entry.name);
+    }
 }
 
 } // namespace shardscope

@@ -127,6 +127,31 @@ void TargetBuilder::addCopy(std::string name, const Location& path) {
     m_copied.insert(path);
 }
 
+void TargetBuilder::addCheckedCopy(const File& original) {
+    const FileId file = addFile(original.name);
+    const auto path = std::make_shared<const Location>(original.location);
+    Index& size = target.layout.files[file].stamp.size;
+    const auto copyUpTo = [&](Index end, std::optional<std::uint32_t> crc) {
+        if (end <= size)
+            return;
+        const Slot slot = addSlot(file, DType::U8, end - size, Record::Slack::Header);
+        slot.storage->file = path;
+        slot.storage->crc = crc;
+        target.layout.files[file].records.back().offset = slot.storage->offset = std::exchange(size, end);
+        target.images[file].copies.push_back({slot.address.record, slot.storage});
+    };
+    std::vector<Record> records = original.records;
+    std::ranges::sort(records, {}, &Record::offset);
+    for (const Record& record : records) {
+        if (record.crc && record.offset >= size) {
+            copyUpTo(record.offset, std::nullopt);
+            copyUpTo(record.offset + record.bytes, record.crc);
+        }
+    }
+    copyUpTo(original.stamp.size, std::nullopt);
+    m_copied.insert(original.location);
+}
+
 void TargetBuilder::addRewritten(std::string name, const Location& path, std::string content) {
     appendBytes(addFile(std::move(name)), std::move(content));
     m_copied.insert(path);

@@ -43,6 +43,8 @@ public:
     void appendSafetensors(FileId file, const std::vector<SafetensorsEntry>& entries, const Metadata& metadata);
     /// Adds a file that is copied as it is.
     void addCopy(std::string name, const Location& path);
+    /// Copies a file of the source under its own name, and checks the CRCs of its records on the way.
+    void addCheckedCopy(const File& original);
     /// Adds a file that stands for the one at `path`, with other content.
     void addRewritten(std::string name, const Location& path, std::string content);
     /// Tells whether the output copies or rewrites that file, or a file in that folder.

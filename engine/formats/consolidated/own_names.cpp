@@ -42,7 +42,7 @@ std::optional<PretrainedNames> namesOf(const Layout& source, const Layout& expor
 } // namespace
 
 std::optional<Layout> withNamesOf(const Layout& source, const Layout& exported) {
-    if (exported.format != "safetensors")
+    if (exported.format != "safetensors" && exported.format != "plain")
         return std::nullopt;
     const TensorsByName byName(exported);
     const auto isMatched = [&](const Tensor& own) { return own.kind == TensorKind::Nameless || byName.find(own.name); };

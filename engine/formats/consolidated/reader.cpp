@@ -3,6 +3,8 @@
 #include "engine/formats/common/state_dict.h"
 #include "engine/formats/consolidated/consolidated.h"
 #include "engine/formats/consolidated/ungathered.h"
+#include "engine/formats/trainers/full_state.h"
+#include "engine/formats/trainers/saved_models.h"
 #include "engine/support/text.h"
 
 #include <unordered_set>
@@ -74,7 +76,7 @@ public:
             readNumbered(*shard);
         else
             readOne(m_builder.expect(main.empty() ? m_builder.listing.chosen : main));
-        if (!main.empty())
+        if (!main.empty() || isFullState(m_builder.layout.format))
             readTrainerFiles();
         addEntries();
         if (!m_optimizer.stateDict.isNone())
@@ -260,7 +262,8 @@ private:
             m_builder.layout.files[m_builder.expect(name)].onlyForResuming = true;
             return m_builder.loadTorch(m_builder.expect(name));
         };
-        const std::string optimizer = listing.has("optimizer.pt") ? "optimizer.pt" : "optimizer.bin";
+        const std::string optimizer =
+            listing.has("optimizer.pt") ? "optimizer.pt" : nameForModel("optimizer.bin", modelNumberIn(listing.chosen));
         if (const py::Value root = load(optimizer); isOptimizerStateDict(root))
             m_optimizer = {m_builder.expect(optimizer), root};
         if (m_builder.layout.trainer)

@@ -4,6 +4,7 @@
 #include "engine/formats/common/parameter_order.h"
 #include "engine/formats/consolidated/ungathered.h"
 #include "engine/formats/dcp/entries.h"
+#include "engine/formats/trainers/saved_models.h"
 #include "engine/support/text.h"
 
 #include <unordered_set>
@@ -293,12 +294,16 @@ void read(LayoutBuilder& builder) {
         const auto first = builder.listing.files.lower_bound(folder);
         return first != builder.listing.files.end() && first->first.starts_with(folder);
     };
-    const bool isInTwoFolders = holds(fsdpModelFolder) || holds(fsdpOptimizerFolder);
-    std::vector<Entry> entries = readEntries(builder, std::string(isInTwoFolders ? fsdpModelFolder : ""));
-    if (holds(fsdpOptimizerFolder)) {
-        std::ranges::move(readEntries(builder, std::string(fsdpOptimizerFolder)), std::back_inserter(entries));
+    const int number =
+        builder.listing.folders.contains(builder.listing.chosen) ? modelNumberIn(builder.listing.chosen) : 0;
+    const std::string modelFolder = nameForModel(fsdpModelFolder, number);
+    const std::string optimizerFolder = nameForModel(fsdpOptimizerFolder, number);
+    const bool isInTwoFolders = number > 0 || holds(modelFolder) || holds(optimizerFolder);
+    std::vector<Entry> entries = readEntries(builder, isInTwoFolders ? modelFolder : "");
+    if (holds(optimizerFolder)) {
+        std::ranges::move(readEntries(builder, optimizerFolder), std::back_inserter(entries));
         for (File& file : builder.layout.files)
-            file.onlyForResuming = file.name.starts_with(fsdpOptimizerFolder);
+            file.onlyForResuming = file.name.starts_with(optimizerFolder);
     }
     if (builder.layout.format == "megatron")
         readMegatron(builder, entries);

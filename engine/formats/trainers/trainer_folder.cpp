@@ -1,6 +1,8 @@
 #include "engine/formats/trainers/trainer_folder.h"
 
 #include "engine/formats/common/state_dict.h"
+#include "engine/formats/trainers/full_state.h"
+#include "engine/formats/trainers/saved_models.h"
 #include "engine/support/text.h"
 
 namespace shardscope {
@@ -41,27 +43,56 @@ public:
         : m_builder(builder), m_layout(builder.layout), m_trainer(*builder.layout.trainer), m_listing(listing) {}
 
     void run() {
+        describe();
+        const bool isFirst = m_trainer.modelNumber == 0;
         const std::string last = lastFileOf(m_trainer.kind);
-        if (!m_listing.has(last))
+        if (isFirst && !m_listing.has(last))
             return reportUnfinished(last, fmt::format("is missing, and {} writes it last", who()));
         if (m_trainer.kind == TrainerKind::Trainer)
             readProgress();
-        const std::string scheduler(schedulerFileName(m_trainer.kind));
-        if (const py::Value saved = load(scheduler); m_layout.state.scheduler.isNone())
-            m_layout.state.scheduler = saved;
-        const bool hasRandomState = checkRandomStates();
-        if (m_trainer.kind != TrainerKind::Trainer || !m_layout.whole())
+        TrainingState& state = m_layout.state;
+        // Accelerate leaves counting steps to the script.
+        if (!state.step && !state.groups.empty())
+            state.step = state.groups.front().step;
+        const std::string scheduler = schedulerFileName(m_trainer);
+        if (const py::Value saved = load(scheduler); !isOfDeepSpeed(m_layout.format) || state.scheduler.isNone())
+            state.scheduler = saved.isNone() && !isInTwoFolders() ? state.scheduler : saved;
+        const bool hasRandomState = isFirst && checkRandomStates();
+        if (!m_layout.whole())
             return;
         // Without either of these the Trainer starts a new optimizer, and says nothing.
-        const bool hasOptimizer = !m_layout.state.groups.empty();
-        if (!hasOptimizer && (hasRandomState || m_listing.has(scheduler)))
-            reportUnresumable("", "the optimizer's state is missing, although the Trainer saved one");
-        else if (hasOptimizer && m_layout.state.scheduler.isNone())
+        const bool isTrainer = m_trainer.kind == TrainerKind::Trainer;
+        if (!hasOptimizer() && (isTrainer ? hasRandomState || m_listing.has(scheduler) : lacksOptimizerFor(scheduler)))
+            reportUnresumable("", fmt::format("the optimizer's state is missing, although {} saved one", who()));
+        else if (isTrainer && hasOptimizer() && state.scheduler.isNone())
             reportUnresumable(scheduler, scheduler + " is missing");
     }
 
 private:
     std::string_view who() const { return nameOfTrainer(m_trainer.kind); }
+
+    void describe() {
+        const std::string_view form = m_layout.format == fsdpFullFormat ? "FSDP's full state"
+                                      : isInTwoFolders()                ? "FSDP's sharded state"
+                                                                        : std::string_view(m_layout.flavour);
+        m_layout.flavour = fmt::format("{}{}saved by {}", form, form.empty() ? "" : ", ", who());
+    }
+
+    bool isInTwoFolders() const {
+        return m_layout.format == "dcp" && m_listing.folders.contains("pytorch_model_fsdp_0");
+    }
+
+    /// Our own metadata repeats the groups in the model's folder.
+    bool hasOptimizer() const {
+        return !m_layout.state.groups.empty() &&
+               (!isInTwoFolders() || std::ranges::any_of(m_layout.files, &File::onlyForResuming));
+    }
+
+    /// There is no scheduler without an optimizer.
+    bool lacksOptimizerFor(const std::string& scheduler) const {
+        return m_listing.has(scheduler) && !isOfDeepSpeed(m_layout.format) &&
+               !m_listing.has(nameForModel("optimizer.bin", m_trainer.modelNumber));
+    }
 
     void reportUnfinished(const std::string& file, const std::string& fault) {
         m_builder.report({.code = std::string(finding::unfinishedSave),
@@ -117,6 +148,9 @@ private:
         if (saved.empty())
             return false;
         const int ranks = std::max(m_layout.topology.ranks(), *saved.rbegin() + 1);
+        // Nothing else in such a folder shows how many ranks there were.
+        if (isFullState(m_layout.format))
+            m_layout.topology.dp = ranks;
         std::vector<std::string> missing;
         for (int rank = 0; rank < ranks; ++rank)
             if (!saved.contains(rank))
@@ -145,7 +179,7 @@ std::optional<TrainerKind> trainerOf(const Listing& listing) {
     for (const auto& [name, path] : listing.files)
         if (randomStateRankOf(name))
             return name.ends_with(".pth") ? TrainerKind::Trainer : TrainerKind::Accelerate;
-    if (listing.has(schedulerFileName(TrainerKind::Accelerate)))
+    if (listing.has(schedulerFileName({.kind = TrainerKind::Accelerate})))
         return TrainerKind::Accelerate;
     const Location folder = listing.folder.resolved();
     if (!isStepFolder(folder.name()))
@@ -172,8 +206,17 @@ std::string randomStateFileName(TrainerKind trainer, int rank, int ranks) {
     return ranks == 1 ? "rng_state.pth" : fmt::format("rng_state_{}.pth", rank);
 }
 
-std::string_view schedulerFileName(TrainerKind trainer) {
-    return trainer == TrainerKind::Trainer ? "scheduler.pt" : "scheduler.bin";
+std::string schedulerFileName(const TrainerFolder& trainer) {
+    return trainer.kind == TrainerKind::Trainer ? "scheduler.pt" : nameForModel("scheduler.bin", trainer.modelNumber);
+}
+
+bool isOfHuggingFace(const Layout& layout) {
+    return layout.trainer &&
+           (layout.trainer->kind == TrainerKind::Trainer || layout.trainer->kind == TrainerKind::Accelerate);
+}
+
+bool isOfDeepSpeed(std::string_view format) {
+    return format == "deepspeed" || format == "universal";
 }
 
 } // namespace shardscope

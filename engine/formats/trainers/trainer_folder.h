@@ -16,6 +16,12 @@ void readTrainerFolder(LayoutBuilder& builder, const Listing& listing);
 /// Returns the rank whose random state a file of this name holds, if it holds one.
 std::optional<int> randomStateRankOf(std::string_view name);
 std::string randomStateFileName(TrainerKind trainer, int rank, int ranks);
-std::string_view schedulerFileName(TrainerKind trainer);
+std::string schedulerFileName(const TrainerFolder& trainer);
+inline constexpr std::string_view scalerFile = "scaler.pt";
+
+/// Tells whether the Trainer or Accelerate saved the folder around this checkpoint.
+bool isOfHuggingFace(const Layout& layout);
+/// Tells whether DeepSpeed loads a format, rather than PyTorch itself.
+bool isOfDeepSpeed(std::string_view format);
 
 } // namespace shardscope
