@@ -1,16 +1,19 @@
 #include "engine/models/family.h"
 
-#include "engine/layout/layout.h"
 #include "engine/support/resource.h"
 #include "engine/support/text.h"
 
 #include <re2/re2.h>
+
+#include <utility>
 
 namespace shardscope {
 
 std::vector<Resource> familyFiles();
 
 namespace {
+
+constexpr Index maxExperts = 100'000;
 
 /// A misspelt key would otherwise be ignored, and so change the model.
 template <class T>
@@ -34,117 +37,93 @@ ModuleMember parseMember(const Json& json, const Family& family) try {
     refuse("the member {}: {}", toText(json), error.what());
 }
 
-class SpecBuilder {
-public:
-    SpecBuilder(const Family& family, Json config) : m_family(family), m_config(std::move(config)) {
-        for (const auto& [key, alias] : family.aliases.object())
-            if (const Json value = m_config[alias.string()]; !value.isNull())
-                m_config.set(key, value);
-        for (const auto& [key, value] : family.defaults.object())
-            if (m_config[key].isNull())
-                m_config.set(key, value.isString() ? sizeOf(value.string()) : value);
+std::shared_ptr<const RE2> patternOf(std::string_view key, const std::string& text) {
+    auto pattern = std::make_shared<const RE2>(text, RE2::Quiet);
+    if (!pattern->ok())
+        refuse(R"("{}" cannot be used: {})", key, pattern->error());
+    return pattern;
+}
+
+/// A module that replaces one of the parent's takes its place, after the new modules that are listed above it.
+Json modulesOf(const Json& parent, const Json& own) {
+    Json modules = Json::Object();
+    auto next = own.object().begin();
+    for (const auto& [name, members] : parent.object()) {
+        if (!own.find(name))
+            modules.set(name, members);
+        while (!modules.find(name))
+            modules.object().push_back(*next++);
     }
+    modules.object().insert(modules.object().end(), next, own.object().end());
+    return modules;
+}
 
-    void addModule(const std::string& module, const std::string& prefix, Index layer, Index expert) {
-        for (const ModuleMember& member : m_family.membersByModule.at(module)) {
-            if ((!member.onlyIf.empty() && !isMet(member.onlyIf, layer)) ||
-                (!member.unless.empty() && isMet(member.unless, layer)))
-                continue;
-            const std::string name = prefix + member.name;
-            const bool isLayer = !member.layers.empty();
-            if (member.shape)
-                addParameter(member, {name, {}, layer, expert});
-            else if (!isLayer && member.experts.empty())
-                addModule(member.module, name + '.', layer, expert);
-            else
-                for (Index at = 0, count = sizeOf(isLayer ? member.layers : member.experts); at < count; ++at)
-                    addModule(member.module, fmt::format("{}.{}.", name, at), isLayer ? at : layer,
-                              isLayer ? expert : at);
-        }
-    }
-
-    ModelSpec spec;
-
-private:
-    void addParameter(const ModuleMember& member, ParameterSpec parameter) {
-        for (const std::string& size : *member.shape)
-            parameter.shape.push_back(sizeOf(size));
-        if (!member.tiedTo.empty()) {
-            const auto source = std::ranges::find(spec.parameters, member.tiedTo, &ParameterSpec::name);
-            if (source == spec.parameters.end() || source->shape != parameter.shape)
-                refuse("{} is tied to {}, which is no earlier parameter of its shape", parameter.name, member.tiedTo);
-            spec.ties.push_back({parameter.name, member.tiedTo, member.tiedIf, isMet(member.tiedIf, parameter.layer)});
-            if (spec.ties.back().holds)
-                return source->aliases.push_back(parameter.name);
-        }
-        if (std::ssize(spec.parameters) == maxTensors)
-            refuse("it has more than {} parameters", formatCount(maxTensors));
-        spec.parameters.push_back(std::move(parameter));
-    }
-
-    bool isMet(const std::string& condition, Index layer) {
-        if (constexpr std::string_view every = "every "; condition.starts_with(every)) {
-            const Index interval = sizeOf(condition.substr(every.size()));
-            return interval > 0 && (layer + 1) % interval == 0;
-        }
-        if (!m_config[condition].isBool())
-            refuse("'{}' must be true or false, not {}", condition, toText(m_config[condition]));
-        return m_config[condition].boolean();
-    }
-
-    /// Every layer and expert asks for the same few sizes, so they are remembered.
-    Index sizeOf(const std::string& expression) {
-        const auto known = m_sizes.find(expression);
-        return known != m_sizes.end() ? known->second : m_sizes[expression] = evaluate(expression);
-    }
-
-    Index evaluate(std::string_view text) const {
-        const std::size_t at = text.find('+') != text.npos ? text.rfind('+') : text.find_last_of("*/");
-        if (at != text.npos) {
-            const Index left = evaluate(text.substr(0, at));
-            const Index right = evaluate(text.substr(at + 1));
-            if (text[at] == '/' && right == 0)
-                refuse("'{}' divides by zero", text);
-            return text[at] == '+'   ? checkedAdd(left, right)
-                   : text[at] == '*' ? checkedMultiply(left, right)
-                                     : left / right;
-        }
-        const std::optional<Index> number = parseIndex(text = trimmed(text));
-        if (!number && (!m_config[text].isInteger() || m_config[text].integer() < 0))
-            refuse("'{}' must be a size, not {}", text, toText(m_config[text]));
-        return number ? *number : m_config[text].integer();
-    }
-
-    const Family& m_family;
-    Json m_config;
-    std::map<std::string, Index> m_sizes;
-};
+void inherit(Family& family, const Family& parent) {
+    for (const auto keys : {&Family::aliases, &Family::defaults, &Family::fixed})
+        for (const Json own = std::exchange(family.*keys, parent.*keys); const auto& [key, value] : own.object())
+            (family.*keys).set(key, value);
+    family.modules = modulesOf(parent.modules, family.modules);
+    family.recomputed = family.recomputed.empty() ? parent.recomputed : family.recomputed;
+    auto rules = fromJson<std::optional<Json::Array>>(family.ruleFile["rules"]).value_or(Json::Array());
+    if (const Json* inherited = parent.ruleFile.find("rules"))
+        rules.insert(rules.end(), inherited->array().begin(), inherited->array().end());
+    family.ruleFile.set("rules", std::move(rules));
+}
 
 } // namespace
 
-ModelSpec Family::specFor(Json config) const try {
-    if (!membersByModule.contains("model"))
-        refuse("its family lists no parameters");
-    SpecBuilder builder(*this, std::move(config));
-    builder.addModule("model", "", -1, -1);
-    return std::move(builder.spec);
-} catch (const Error& error) {
-    refuse("the {} model cannot be described: {}", name, error.what());
+Renaming::Renaming(const Json& replacements) {
+    for (const auto& [pattern, replacement] : replacements.object())
+        m_replacements.emplace_back(patternOf(pattern, pattern), replacement.string());
 }
 
-Family parseFamily(std::string_view text, std::string_view origin) {
+std::string Renaming::operator()(std::string name) const {
+    for (const auto& [pattern, replacement] : m_replacements)
+        RE2::Replace(&name, *pattern, replacement);
+    return name;
+}
+
+std::vector<ExpertPart> Family::expertsIn(const std::string& name, const Shape& shape) const {
+    static const RE2 fused(R"((.*)\.mlp\.experts\.(gate_up|down)_proj)");
+    std::string layer;
+    std::string kind;
+    if (!savedExperts || shape.size() != 3 || !RE2::FullMatch(name, fused, &layer, &kind))
+        return {};
+    const std::vector<std::string>& matrices = kind == "down" ? savedExperts->down : savedExperts->gateUp;
+    const Index rows = shape[1] / std::ssize(matrices);
+    if (rows * std::ssize(matrices) != shape[1] || shape[0] > maxExperts)
+        refuse("{} has the shape {}, which is not that of up to {} stacked experts", name, formatShape(shape),
+               formatCount(maxExperts));
+    std::vector<ExpertPart> parts;
+    for (Index expert = 0; expert < shape[0]; ++expert)
+        for (Index matrix = 0; matrix < std::ssize(matrices); ++matrix)
+            parts.push_back(
+                {fmt::format("{}.{}.experts.{}.{}.weight", layer, savedExperts->module, expert, matrices[matrix]),
+                 {{expert, matrix * rows, 0}, {1, rows, shape[2]}}});
+    return parts;
+}
+
+Family parseFamily(std::string_view text, std::string_view origin, const std::vector<Family>& others) {
     const Json file = parseJson(text, origin);
     try {
         refuseUnknownKeys(file, {"version", "family", "rules"});
         if (file["version"] != Json(1) || !file["family"]["name"].isString())
             refuse(R"(a family file needs "version": 1, and a "family" section with a "name")");
         auto family = parseStrictly<Family>(file["family"]);
-        if (const RE2 detect(family.detect, RE2::Quiet); !detect.ok())
-            refuse(R"("detect" cannot be used: {})", detect.error());
+        patternOf("detect", family.detect);
+        patternOf("recomputed", family.recomputed);
+        patternOf("unused", family.unused);
+        family.savedNameOf = Renaming(family.savedNames);
+        for (const Json& names : family.olderNames.array())
+            family.olderNamesOf.emplace_back(names);
         if (const auto& experts = family.savedExperts;
             experts && (experts->module.empty() || experts->gateUp.empty() || experts->down.empty()))
             refuse(R"("saved_experts" needs "module", "gate_up" and "down")");
         family.ruleFile = file;
+        if (const auto parent = std::ranges::find(others, family.extends, &Family::name); parent != others.end())
+            inherit(family, *parent);
+        else if (!family.extends.empty())
+            refuse("it extends '{}', and no family has that name", family.extends);
         for (const auto& [name, members] : family.modules.object()) {
             std::vector<ModuleMember> parsed;
             for (const Json& member : members.array())
@@ -161,8 +140,20 @@ Family parseFamily(std::string_view text, std::string_view origin) {
 const std::vector<Family>& families() {
     static const std::vector<Family> all = [] {
         std::vector<Family> parsed;
+        std::multimap<std::string, Resource> byParent;
         for (const Resource& file : familyFiles())
-            parsed.push_back(parseFamily(file.content, file.name));
+            byParent.emplace(
+                fromJson<std::optional<std::string>>(parseJson(file.content, file.name)["family"]["extends"])
+                    .value_or(""),
+                file);
+        const auto parseChildrenOf = [&](const std::string& parent) {
+            while (const auto child = byParent.extract(parent))
+                parsed.push_back(parseFamily(child.mapped().content, child.mapped().name, parsed));
+        };
+        parseChildrenOf("");
+        // A file that is still left at the end extends no family, which parsing it says.
+        for (std::size_t next = 0; !byParent.empty(); ++next)
+            parseChildrenOf(std::string(next < parsed.size() ? parsed[next].name : byParent.begin()->first));
         std::ranges::sort(parsed, std::greater(), &Family::priority);
         return parsed;
     }();

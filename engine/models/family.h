@@ -7,6 +7,11 @@
 #include "engine/support/fields.h"
 
 #include <map>
+#include <memory>
+
+namespace re2 {
+class RE2;
+}
 
 namespace shardscope {
 
@@ -18,6 +23,8 @@ struct ParameterSpec {
     Index expert = -1;
     /// A tied parameter is listed once, and has its other names here.
     std::vector<std::string> aliases;
+    /// A buffer is saved with the parameters, but no optimizer holds it.
+    bool isBuffer = false;
 };
 
 /// The parameter `name` is the parameter `source` if the config sets `key`.
@@ -32,10 +39,12 @@ struct ModelSpec {
     /// They are in the order of PyTorch's `named_parameters()`, and include all experts.
     std::vector<ParameterSpec> parameters;
     std::vector<Tie> ties;
+    /// This is the config with the family's defaults, and with each key under the family's spelling.
+    Json settings;
 };
 
-/// A member is a parameter if it has a `shape`, and a submodule if it names a `module`. A size is arithmetic over the
-/// config's keys, such as "2 * a + b / c". A condition is a key, or "every KEY" for the last of each KEY layers.
+/// A member is a parameter or buffer if it has a `shape`, and a submodule if it names a `module`. docs/models.md has the
+/// forms of sizes and conditions.
 struct ModuleMember {
     std::string name;
     std::optional<std::vector<std::string>> shape;
@@ -44,7 +53,8 @@ struct ModuleMember {
     std::string layers, experts;
     std::string onlyIf, unless;
     std::string tiedTo, tiedIf;
-    SHARDSCOPE_FIELDS(name, shape, module, layers, experts, onlyIf, unless, tiedTo, tiedIf)
+    bool buffer = false;
+    SHARDSCOPE_FIELDS(name, shape, module, layers, experts, onlyIf, unless, tiedTo, tiedIf, buffer)
 };
 
 /// transformers 5 stacks a layer's experts in memory, but saves them one by one under these names.
@@ -54,8 +64,28 @@ struct SavedExperts {
     SHARDSCOPE_FIELDS(module, gateUp, down)
 };
 
+/// One expert's matrix within a tensor that stacks all experts of a layer.
+struct ExpertPart {
+    std::string name;
+    Box box;
+};
+
+/// Turns the names that transformers has in memory into others, by replacing patterns in turn.
+class Renaming {
+public:
+    Renaming() = default;
+    /// The object maps each pattern to its replacement.
+    explicit Renaming(const Json& replacements);
+    std::string operator()(std::string name) const;
+
+private:
+    std::vector<std::pair<std::shared_ptr<const re2::RE2>, std::string>> m_replacements;
+};
+
 struct Family {
     std::string name;
+    /// The family with this name supplies the config keys, modules and rules that this one does not give.
+    std::string extends;
     /// A config.json belongs to the family if its `model_type` is one of these.
     std::vector<std::string> modelTypes;
     /// The split rules apply unasked only if a tensor's name matches this, and no family of higher priority has a
@@ -63,20 +93,31 @@ struct Family {
     std::string detect;
     int priority = 0;
     /// `aliases` maps a config key to another spelling, which wins, and `defaults` to its value when it is absent.
-    Json aliases = Json::Object(), defaults = Json::Object();
+    /// `fixed` gives keys that the model's code does not read from the config.
+    Json aliases = Json::Object(), defaults = Json::Object(), fixed = Json::Object();
+    /// These are the replacements of a Renaming: to what `save_pretrained` writes, and a list of them to older names.
+    Json savedNames = Json::Object(), olderNames = Json::Array();
     std::optional<SavedExperts> savedExperts;
+    /// Stored tensors that match these are no part of the model: it computes the first kind itself, and skips the other.
+    std::string recomputed, unused;
     /// Each module lists its members in the order of registration, and may use those above it. "model" is the root.
     Json modules = Json::Object();
-    SHARDSCOPE_FIELDS(name, modelTypes, detect, priority, aliases, defaults, savedExperts, modules)
+    SHARDSCOPE_FIELDS(name, extends, modelTypes, detect, priority, aliases, defaults, fixed, savedNames, olderNames,
+                      savedExperts, recomputed, unused, modules)
 
+    Renaming savedNameOf;
+    std::vector<Renaming> olderNamesOf;
     std::map<std::string, std::vector<ModuleMember>> membersByModule;
     Json ruleFile;
 
     /// `config` has the keys of a config.json.
     ModelSpec specFor(Json config) const;
+    /// Lists the matrices that `save_pretrained` splits this tensor into, or none if it is not split.
+    std::vector<ExpertPart> expertsIn(const std::string& name, const Shape& shape) const;
 };
 
-Family parseFamily(std::string_view text, std::string_view origin);
+/// A family that extends another finds it among `others`.
+Family parseFamily(std::string_view text, std::string_view origin, const std::vector<Family>& others = {});
 /// The built-in families are sorted by falling priority.
 const std::vector<Family>& families();
 /// Returns null for a `model_type` that no family lists.

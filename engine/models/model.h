@@ -10,7 +10,7 @@ namespace shardscope {
 struct Model {
     Location configFile;
     Json config;
-    /// The family is null if none lists the config's `model_type`, or if the config brings code of its own.
+    /// The family is null if none lists the config's `model_type`.
     const Family* family = nullptr;
     /// The spec is empty unless the family describes this config.
     std::optional<ModelSpec> spec;
