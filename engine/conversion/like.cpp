@@ -1,0 +1,170 @@
+#include "engine/conversion/like.h"
+
+#include "engine/conversion/like_names.h"
+#include "engine/edits/precision.h"
+#include "engine/edits/tensor_list.h"
+#include "engine/formats/common/optimizer_defaults.h"
+#include "engine/formats/dcp/dcp.h"
+#include "engine/formats/deepspeed/deepspeed.h"
+#include "engine/formats/open.h"
+#include "engine/formats/registry.h"
+#include "engine/layout/layout_index.h"
+#include "engine/models/model_order.h"
+#include "engine/support/text.h"
+
+namespace shardscope {
+namespace {
+
+bool hasNamelessState(const Layout& layout) {
+    return std::ranges::count(layout.tensors, TensorKind::Nameless, &Tensor::kind) > 0;
+}
+
+Layout openExample(const std::string& path, Layout& source) {
+    Layout example;
+    try {
+        example = openCheckpoint(path);
+    } catch (const Error& error) {
+        refuse("--like: {}", error.what());
+    }
+    if (const auto fault = std::ranges::find(example.findings, Severity::Error, &Finding::severity);
+        fault != example.findings.end())
+        refuse("the checkpoint of --like is not whole: {}", fault->message);
+    // The two are of one model, so a config beside either describes both.
+    Layout& other = example.model ? source : example;
+    if (!other.model) {
+        other.model = example.model ? example.model : source.model;
+        nameOptimizerState(other);
+    }
+    if (hasNamelessState(example))
+        refuse("the checkpoint of --like does not name the parameters of its optimizer's groups. Give the model's "
+               "config with --model, or the names with --names instead of --like");
+    orderAsModel(example);
+    return example;
+}
+
+/// The same script made both optimizers, if their groups hold the same shapes in the same order.
+void nameStateAs(const Layout& example, Layout& source) {
+    const std::vector<ParameterGroup>& groups = example.state.groups;
+    if (example.state.groupEvidence != GroupEvidence::Order || groups.size() != source.state.groups.size())
+        return;
+    const TensorsByName byName(source);
+    std::map<std::size_t, std::size_t> parameterOfState;
+    for (std::size_t group = 0; group < groups.size(); ++group) {
+        const auto fits = [&](std::size_t position, std::size_t theirs) {
+            const Tensor& state = source.tensors[position];
+            const Tensor* parameter = byName.find(example.tensors[theirs].name);
+            parameterOfState.emplace(position, parameter - source.tensors.data());
+            return state.kind == TensorKind::Nameless && (state.contents.empty() || state.shape == parameter->shape);
+        };
+        if (!std::ranges::equal(source.state.groups[group].members, groups[group].members, fits))
+            return;
+    }
+    attachStates(source, parameterOfState);
+}
+
+/// Takes the example's groups, with the source's progress.
+class Regrouper {
+public:
+    Regrouper(const Layout& example, Layout& source, ReshapeRequest& request)
+        : m_example(example), m_source(source), m_request(request), m_saved(source.state.groups) {}
+
+    std::vector<std::string> run() {
+        const TensorsByName byName(m_source);
+        std::vector<ParameterGroup> groups;
+        for (const ParameterGroup& theirs : m_example.state.groups) {
+            ParameterGroup& group = groups.emplace_back();
+            for (const std::size_t member : theirs.members)
+                group.members.push_back(byName.find(m_example.tensors[member].name) - m_source.tensors.data());
+            settle(group, theirs.hyperparameters, groups.size() - 1);
+        }
+        // Each of the scheduler's lists has an entry for each group.
+        py::Value& scheduler = m_source.state.scheduler;
+        for (const auto& [key, value] : scheduler.isMapping() && !m_saved.empty() ? scheduler.items() : py::Items()) {
+            if (value.kind() != py::Kind::List || value.elements().size() != m_saved.size())
+                continue;
+            py::List entries;
+            for (const std::size_t origin : m_origins)
+                entries.push_back(value.elements()[origin]);
+            scheduler = scheduler.with(key.string(), py::makeList(std::move(entries)));
+        }
+        if (m_saved.empty() || !m_saved.front().hyperparameters.find("lr"))
+            m_request.set.clear();
+        setGroups(m_source, std::move(groups));
+        m_source.state.groupEvidence = m_example.state.groupEvidence;
+        return m_warnings;
+    }
+
+private:
+    void settle(ParameterGroup& group, const py::Value& theirs, std::size_t index) {
+        std::set<int> origins;
+        for (const std::size_t member : group.members)
+            if (const std::optional<int> own = m_source.tensors[member].group)
+                origins.insert(*own);
+        m_origins.push_back(origins.empty() ? (index < m_saved.size() ? index : 0) : *origins.begin());
+        const ParameterGroup saved = m_saved.empty() ? ParameterGroup() : m_saved[m_origins.back()];
+        group.step = saved.step;
+        group.hyperparameters = theirs;
+        if (!saved.hyperparameters.find("lr")) {
+            // The example's scheduler has already moved its rate.
+            const py::Value rate = theirs["initial_lr"];
+            group.hyperparameters = withSettings(rate.isNone() ? theirs : theirs.with("lr", rate), m_request.set, index);
+            return;
+        }
+        // A run that groups its parameters otherwise does so to decay them otherwise.
+        const auto isSameGroup = origins.size() == 1 && m_saved.size() == m_example.state.groups.size();
+        for (const auto& [key, value] : saved.hyperparameters.items())
+            if (isSameGroup || key.string() != "weight_decay" || !theirs.find("weight_decay"))
+                group.hyperparameters = group.hyperparameters.with(key.string(), value);
+        for (const int origin : origins)
+            for (const auto& [key, value] : m_saved[origin].hyperparameters.items())
+                if (const py::Value& now = group.hyperparameters[key.string()]; py::describe(value) != py::describe(now))
+                    m_warnings.push_back(fmt::format("in group {}, parameters of the source's group {} change their {} "
+                                                     "from {} to {}",
+                                                     index, origin, key.string(), toText(py::describe(value)),
+                                                     toText(py::describe(now))));
+    }
+
+    const Layout& m_example;
+    Layout& m_source;
+    ReshapeRequest& m_request;
+    const std::vector<ParameterGroup> m_saved;
+    /// Each new group continues the schedule of this saved one.
+    std::vector<std::size_t> m_origins;
+    std::vector<std::string> m_warnings;
+};
+
+void takeSettingsOf(const Layout& example, Layout& source, ReshapeRequest& request) {
+    if (request.format.empty())
+        request.format = example.format;
+    const auto format = std::ranges::find(formats(), request.format, &Format::name);
+    const auto takes = [&](std::string_view key) {
+        return format != formats().end() && std::ranges::count(format->options, key) > 0;
+    };
+    forEachDegree(request, [&](const ParallelAxis& axis, std::optional<int>& degree) {
+        if (!degree && takes(axis.key))
+            degree = example.topology.*axis.degree;
+    });
+    if (!request.zeroStage && takes("zero_stage"))
+        request.zeroStage = example.topology.zeroStage;
+    if (request.precision.empty())
+        request.precision = nameOf(trainingPrecisionOf(example));
+    if (request.format == example.format && takes("zero_stage"))
+        deepspeed::takeSettingsOf(example, source, request);
+    else if (request.format == example.format && example.format == "dcp")
+        source.details = example.details;
+}
+
+} // namespace
+
+std::vector<std::string> followExample(Layout& source, ReshapeRequest& request) {
+    const Layout example = openExample(request.like, source);
+    takeNamesOf(example, source);
+    if (hasNamelessState(source))
+        nameStateAs(example, source);
+    const bool regroups = !example.state.groups.empty() && !hasNamelessState(source) && request.source.names.empty();
+    std::vector<std::string> warnings = regroups ? Regrouper(example, source, request).run() : std::vector<std::string>();
+    takeSettingsOf(example, source, request);
+    return warnings;
+}
+
+} // namespace shardscope

@@ -1,0 +1,38 @@
+// This takes from a checkpoint what DeepSpeed's writer otherwise takes from the source, about the run that will load.
+
+#include "engine/formats/deepspeed/deepspeed.h"
+#include "engine/messages/checkpoint.h"
+#include "engine/support/text.h"
+
+namespace shardscope::deepspeed {
+
+void takeSettingsOf(const Layout& example, Layout& source, ReshapeRequest& request) {
+    const auto* theirs = dynamic_cast<const Details*>(example.details.get());
+    if (!theirs)
+        return;
+    const auto* ours = dynamic_cast<const Details*>(source.details.get());
+    const auto details = std::make_shared<Details>(ours ? *ours : Details());
+    details->bf16Optimizer = theirs->bf16Optimizer;
+    details->roundRobin = theirs->roundRobin;
+    details->wrapper = theirs->wrapper;
+    details->gradientClipping = theirs->gradientClipping;
+    details->subGroupSizes = theirs->subGroupSizes;
+    details->maxGroupSizes = theirs->maxGroupSizes;
+    details->groupOrder = theirs->groupOrder;
+    source.topology.dataBeforeExperts = example.topology.dataBeforeExperts;
+    if (const py::Value config = example.state.other["ds_config"]; config.isMapping()) {
+        source.state.other = source.state.other.with("ds_config", config);
+        for (py::Value& state : details->clientStates)
+            state = state.with("ds_config", config);
+    }
+    source.details = details;
+    if (request.partition.empty() && example.topology.pp > 1 && request.pp == example.topology.pp) {
+        std::vector<std::string> firstLayers{"0"};
+        for (const auto& [layer, stage] : theirs->stageOfLayer)
+            if (stage == std::ssize(firstLayers))
+                firstLayers.push_back(std::to_string(layer));
+        request.partition = join(firstLayers, ",");
+    }
+}
+
+} // namespace shardscope::deepspeed
