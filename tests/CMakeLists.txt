@@ -61,7 +61,6 @@ add_subdirectory(fuzz)
 add_test(NAME test_includes
   COMMAND ${SHARDSCOPE_PYTHON} -B -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/test_includes.py)
 shardscope_tests(models support)
-shardscope_program(spec_probe SOURCES models/spec_probe.cpp HEADERS_OF shardscope_support LIBRARIES shardscope_models)
 shardscope_tests(containers edits layout storage LIBRARIES PkgConfig::Highway LABELS checkpoint)
 shardscope_tests(analysis conversion formats service LIBRARIES PkgConfig::Highway PROGRAMS shardscope LABELS checkpoint)
 add_test(NAME test_released_interface COMMAND ${SHARDSCOPE_PYTHON} -B

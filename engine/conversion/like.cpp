@@ -4,8 +4,7 @@
 #include "engine/edits/precision.h"
 #include "engine/edits/tensor_list.h"
 #include "engine/formats/common/optimizer_defaults.h"
-#include "engine/formats/dcp/dcp.h"
-#include "engine/formats/deepspeed/deepspeed.h"
+#include "engine/formats/deepspeed/example_settings.h"
 #include "engine/formats/open.h"
 #include "engine/formats/registry.h"
 #include "engine/layout/layout_index.h"
@@ -107,7 +106,8 @@ private:
         if (!saved.hyperparameters.find("lr")) {
             // The example's scheduler has already moved its rate.
             const py::Value rate = theirs["initial_lr"];
-            group.hyperparameters = withSettings(rate.isNone() ? theirs : theirs.with("lr", rate), m_request.set, index);
+            group.hyperparameters =
+                withSettings(rate.isNone() ? theirs : theirs.with("lr", rate), m_request.set, index);
             return;
         }
         // A run that groups its parameters otherwise does so to decay them otherwise.
@@ -117,7 +117,8 @@ private:
                 group.hyperparameters = group.hyperparameters.with(key.string(), value);
         for (const int origin : origins)
             for (const auto& [key, value] : m_saved[origin].hyperparameters.items())
-                if (const py::Value& now = group.hyperparameters[key.string()]; py::describe(value) != py::describe(now))
+                if (const py::Value& now = group.hyperparameters[key.string()];
+                    py::describe(value) != py::describe(now))
                     m_warnings.push_back(fmt::format("in group {}, parameters of the source's group {} change their {} "
                                                      "from {} to {}",
                                                      index, origin, key.string(), toText(py::describe(value)),
@@ -162,9 +163,22 @@ std::vector<std::string> followExample(Layout& source, ReshapeRequest& request) 
     if (hasNamelessState(source))
         nameStateAs(example, source);
     const bool regroups = !example.state.groups.empty() && !hasNamelessState(source) && request.source.names.empty();
-    std::vector<std::string> warnings = regroups ? Regrouper(example, source, request).run() : std::vector<std::string>();
+    std::vector<std::string> warnings =
+        regroups ? Regrouper(example, source, request).run() : std::vector<std::string>();
     takeSettingsOf(example, source, request);
     return warnings;
+}
+
+std::vector<std::string> otherExamplesIn(const std::string& like, std::size_t count) {
+    if (like.empty())
+        return std::vector<std::string>(count);
+    const Layout example = openCheckpoint(like);
+    if (example.otherModels.size() != count)
+        refuse("the source holds {} models, and the checkpoint of --like {}", count + 1, example.otherModels.size() + 1);
+    std::vector<std::string> paths;
+    for (const std::shared_ptr<const Layout>& other : example.otherModels)
+        paths.push_back(other->entry.string());
+    return paths;
 }
 
 } // namespace shardscope

@@ -11,4 +11,7 @@ namespace shardscope {
 /// Returns warnings. Refuses an example of another model.
 std::vector<std::string> followExample(Layout& source, ReshapeRequest& request);
 
+/// Gives an example for each further model of the source's folder. They are empty if `like` is.
+std::vector<std::string> otherExamplesIn(const std::string& like, std::size_t count);
+
 } // namespace shardscope

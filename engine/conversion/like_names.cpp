@@ -86,7 +86,8 @@ void takeNamesOf(const Layout& example, Layout& source) {
         if (!placed.insert(positions.front()).second) {
             // A format that stores a tied weight under each name does not show the tie.
             if (theirs.kind == TensorKind::Trainable)
-                refuse("the source ties {} to {}, and the checkpoint of --like trains it by itself", theirs.name, ours.name);
+                refuse("the source ties {} to {}, and the checkpoint of --like trains it by itself", theirs.name,
+                       ours.name);
             ours.aliases.push_back(theirs.name);
             continue;
         }

@@ -1,6 +1,8 @@
 #include "engine/conversion/planning.h"
 
 #include "engine/conversion/ledger.h"
+#include "engine/conversion/like.h"
+#include "engine/conversion/loading_run.h"
 #include "engine/formats/common/optimizer_defaults.h"
 #include "engine/formats/common/quantization.h"
 #include "engine/formats/companions.h"
@@ -135,6 +137,21 @@ std::shared_ptr<const Plan> planOtherModel(ReshapeRequest request, const std::sh
     return plan;
 }
 
+std::shared_ptr<const Plan> planReshape(const std::shared_ptr<const Layout>& source, ReshapeRequest request) {
+    const FittedSource fitted = fitToLoadingRun(source, request);
+    Target target = proposeReshape(*fitted.layout, fitted.request);
+    target.warnings.insert(target.warnings.end(), fitted.warnings.begin(), fitted.warnings.end());
+    std::vector<std::shared_ptr<const Plan>> others;
+    const bool hasOthers = holdsOtherModels(*source, target.layout.format) && !source->otherModels.empty();
+    const std::vector<std::string> examples =
+        hasOthers ? otherExamplesIn(request.like, source->otherModels.size()) : std::vector<std::string>();
+    for (std::size_t index = 0; index < examples.size(); ++index) {
+        request.like = examples[index];
+        others.push_back(planOtherModel(request, source->otherModels[index], target));
+    }
+    return std::make_shared<const Plan>(fitted.layout, std::move(target), std::move(others));
+}
+
 } // namespace
 
 Target proposeReshape(const Layout& source, const ReshapeRequest& request) {
@@ -165,13 +182,9 @@ std::shared_ptr<const Plan> planConversion(const Conversion& conversion, std::sh
     };
     if (!std::ranges::all_of(source->findings, isHarmless))
         refuseDamaged(*source);
-    Target target =
-        conversion.merge ? proposeMerge(*source, *conversion.merge) : proposeReshape(*source, *conversion.reshape);
-    std::vector<std::shared_ptr<const Plan>> others;
-    if (conversion.reshape && holdsOtherModels(*source, target.layout.format))
-        for (const std::shared_ptr<const Layout>& other : source->otherModels)
-            others.push_back(planOtherModel(*conversion.reshape, other, target));
-    return std::make_shared<const Plan>(source, std::move(target), std::move(others));
+    if (conversion.reshape)
+        return planReshape(source, *conversion.reshape);
+    return std::make_shared<const Plan>(source, proposeMerge(*source, *conversion.merge));
 }
 
 std::vector<WritableFormat> writableFormats() {

@@ -59,6 +59,34 @@ void setGroups(Layout& layout, std::vector<ParameterGroup> groups) {
     layout.state.groupEvidence = GroupEvidence::Order;
 }
 
+void attachStates(Layout& layout, const std::map<std::size_t, std::size_t>& parameterOfState) {
+    std::vector<ParameterGroup> groups = layout.state.groups;
+    for (ParameterGroup& group : groups) {
+        for (std::size_t& member : group.members) {
+            const Tensor& state = layout.tensors[member];
+            member = parameterOfState.at(member);
+            std::ranges::copy(state.contents, std::back_inserter(layout.tensors[member].contents));
+            layout.tensors[member].scalars = state.scalars;
+        }
+    }
+    setGroups(layout, std::move(groups));
+    std::vector<std::size_t> kept;
+    for (std::size_t position = 0; position < layout.tensors.size(); ++position)
+        if (!parameterOfState.contains(position))
+            kept.push_back(position);
+    keepTensors(layout, kept);
+    std::erase_if(layout.findings, [](const Finding& finding) { return finding.code == "nameless_state"; });
+}
+
+void addTiedCopy(Tensor& tensor, const Tensor& copy) {
+    const Content* ours = tensor.find(role::weight);
+    const Content* theirs = copy.find(role::weight);
+    if (!ours || !theirs || copy.group || tensor.shape != copy.shape || ours->dtype != theirs->dtype)
+        refuse("{} should be tied to {}, and is a parameter of its own", copy.name, tensor.name);
+    std::ranges::copy(theirs->replicas, std::back_inserter(tensor.content(role::weight, ours->dtype).replicas));
+    tensor.aliases.push_back(copy.name);
+}
+
 void markRedundant(Layout& layout, const Content& content) {
     for (const Replica& replica : content.replicas)
         for (const Part& part : replica)

@@ -9,6 +9,8 @@
 #include "engine/formats/registry.h"
 #include "engine/formats/several_models.h"
 #include "engine/formats/trainers/trainer_folder.h"
+#include "engine/models/model_form.h"
+#include "engine/models/model_order.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
 
@@ -44,6 +46,8 @@ Layout read(const Located& located, const OpenOptions& options, Task& task) {
             consolidated::checkModelCopies(builder, *located.around);
     }
     Layout layout = builder.finish();
+    nameOptimizerState(layout);
+    tieAsInConfig(layout);
     // A lone file shares its folder with anything, and so does a set of ONNX Runtime's files.
     if (layout.trainer ||
         (layout.format != "ort" && (!located.format->isConsolidated() || located.listing.chosen.empty())))

@@ -43,8 +43,8 @@ struct ModelSpec {
     Json settings;
 };
 
-/// A member is a parameter or buffer if it has a `shape`, and a submodule if it names a `module`. docs/models.md has the
-/// forms of sizes and conditions.
+/// A member is a parameter or buffer if it has a `shape`, and a submodule if it names a `module`. docs/models.md has
+/// the forms of sizes and conditions.
 struct ModuleMember {
     std::string name;
     std::optional<std::vector<std::string>> shape;
@@ -98,7 +98,8 @@ struct Family {
     /// These are the replacements of a Renaming: to what `save_pretrained` writes, and a list of them to older names.
     Json savedNames = Json::Object(), olderNames = Json::Array();
     std::optional<SavedExperts> savedExperts;
-    /// Stored tensors that match these are no part of the model: it computes the first kind itself, and skips the other.
+    /// Stored tensors that match these are no part of the model: it computes the first kind itself, and skips the
+    /// other.
     std::string recomputed, unused;
     /// Each module lists its members in the order of registration, and may use those above it. "model" is the root.
     Json modules = Json::Object();

@@ -39,15 +39,17 @@ public:
             (m_kinds.contains(withoutNumbers(tensor->name)) ? m_surplus : m_foreign).push_back(tensor->name);
     }
 
-    std::vector<Finding> findings(bool isExplicit) const {
+    std::vector<Finding> findings(bool isBinding) const {
         // A model's own code, or a script that replaces modules, gives other tensors than its family has. And a lone
         // file need not be the model that a config beside it describes.
-        const bool isAltered = m_model.config.find("auto_map") || (!m_missing.empty() && !m_foreign.empty());
-        const bool isStray = m_layout.location() != m_layout.folder && !m_layout.trainer;
-        const Severity severity = isExplicit || !(isAltered || isStray) ? Severity::Error : Severity::Warning;
-        const std::string model =
-            fmt::format("the {} model of {}", m_model.family->name, m_model.configFile.name());
-        const std::string advice = "If the config is not this checkpoint's, correct it or name the right one with --model.";
+        static const RE2 modelFile(R"((pytorch_)?model\.(safetensors|bin))");
+        const bool isStray = m_layout.files.size() == 1 && !RE2::FullMatch(m_layout.files.front().name, modelFile);
+        const bool hasOwnCode = !m_foreign.empty() && m_model.config.find("auto_map");
+        const bool isInDoubt = !isBinding && (isStray || (!m_foreign.empty() && !m_missing.empty()));
+        const Severity severity = hasOwnCode || isInDoubt ? Severity::Warning : Severity::Error;
+        const std::string model = fmt::format("the {} model of {}", m_model.family->name, m_model.configFile.name());
+        const std::string advice =
+            "If the config is not this checkpoint's, correct it or name the right one with --model.";
         std::vector<Finding> findings;
         const auto add = [&](Severity level, const char* code, const std::vector<std::string>& names,
                              const std::string& what, const std::string& detail, const std::string& remedy) {
@@ -75,7 +77,8 @@ private:
     void compare(const std::string& name, const Tensor* tensor, const Shape& shape) {
         m_kinds.insert(withoutNumbers(name));
         // Quantizers store a weight under names and shapes of their own.
-        const bool isPacked = tensor && (!isFloating(tensor->weightType()) || tensor->shape == Shape{elementsOf(tensor->shape), 1});
+        const bool isPacked =
+            tensor && (!isFloating(tensor->weightType()) || tensor->shape == Shape{elementsOf(tensor->shape), 1});
         if (m_isQuantized && (isPacked || (!tensor && m_otherModules.contains(moduleOf(name)))))
             return;
         if (!tensor)
@@ -90,7 +93,9 @@ private:
 
     /// An adapter comes without its base model, and a reader has already said what else it could not find.
     bool holdsAllParameters() const {
-        const auto isBareAdapter = [](const ModelMatch::Entry& entry) { return !entry.tensor && !entry.adapter.empty(); };
+        const auto isBareAdapter = [](const ModelMatch::Entry& entry) {
+            return !entry.tensor && !entry.adapter.empty();
+        };
         return m_layout.whole() && std::ranges::none_of(m_match.entries, isBareAdapter) &&
                std::ranges::count(m_layout.findings, finding::unreadWeights, &Finding::code) == 0;
     }
@@ -108,12 +113,12 @@ private:
 
 } // namespace
 
-ModelCheck checkAgainstModel(const Layout& layout, bool isExplicit) {
+ModelCheck checkAgainstModel(const Layout& layout, bool isBinding) {
     if (!layout.model)
         return {};
     const auto unexamined = [&](const std::string& reason) {
-        return ModelCheck{
-            .unexamined = fmt::format("whether the tensors fit {}: {}", layout.model->configFile.name(), reason)};
+        return ModelCheck{.unexamined =
+                              fmt::format("whether the tensors fit {}: {}", layout.model->configFile.name(), reason)};
     };
     if (!layout.model->spec)
         return unexamined(layout.model->whyUnknown);
@@ -123,7 +128,7 @@ ModelCheck checkAgainstModel(const Layout& layout, bool isExplicit) {
     const std::optional<ModelMatch> match = matchModel(layout);
     if (!match)
         return unexamined(fmt::format("they do not have the names of a {} model", layout.model->family->name));
-    return {Checker(layout, *match).findings(isExplicit)};
+    return {Checker(layout, *match).findings(isBinding)};
 }
 
 } // namespace shardscope

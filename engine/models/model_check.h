@@ -11,7 +11,8 @@ struct ModelCheck {
     std::string unexamined;
 };
 
-/// `isExplicit` says that the user named the config, rather than that it was found beside the checkpoint.
-ModelCheck checkAgainstModel(const Layout& layout, bool isExplicit);
+/// The config is binding if the user named it, or if it goes into an output, and not if it merely lies beside the
+/// files.
+ModelCheck checkAgainstModel(const Layout& layout, bool isBinding);
 
 } // namespace shardscope

@@ -46,7 +46,8 @@ std::optional<Tensor> stackOf(const Model& model, const ModelMatch::Entry& entry
 } // namespace
 
 void tieAsInConfig(Layout& layout) {
-    const bool hasTies = layout.model && layout.model->spec && std::ranges::any_of(layout.model->spec->ties, &Tie::holds);
+    const bool hasTies =
+        layout.model && layout.model->spec && std::ranges::any_of(layout.model->spec->ties, &Tie::holds);
     const std::optional<ModelMatch> match = hasTies && layout.whole() ? matchModel(layout) : std::nullopt;
     if (!match)
         return;
@@ -55,11 +56,7 @@ void tieAsInConfig(Layout& layout) {
         for (const Tensor* copy : entry.tiedCopies) {
             if (copy->group || copy->contents.size() > 1 || copy->split || !startsAlike(layout, *entry.tensor, *copy))
                 continue;
-            // The copy becomes a replica, so that a conversion compares all of it.
-            Tensor& tensor = layout.tensors[entry.tensor - layout.tensors.data()];
-            const Content& weight = copy->contents.front();
-            std::ranges::copy(weight.replicas, std::back_inserter(tensor.content(role::weight, weight.dtype).replicas));
-            tensor.aliases.push_back(copy->name);
+            addTiedCopy(layout.tensors[entry.tensor - layout.tensors.data()], *copy);
             gone.insert(copy - layout.tensors.data());
         }
     }
@@ -70,7 +67,8 @@ void tieAsInConfig(Layout& layout) {
 
 bool isSavedModel(const Layout& layout) {
     return (layout.format == "safetensors" || layout.format == "torch") &&
-           std::ranges::none_of(layout.tensors, [](const Tensor& t) { return t.group && t.kind != TensorKind::Nameless; });
+           std::ranges::none_of(layout.tensors,
+                                [](const Tensor& t) { return t.group && t.kind != TensorKind::Nameless; });
 }
 
 Layout inMemoryForm(Layout layout) {

@@ -21,7 +21,8 @@ public:
     StateNamer(const Layout& layout, const ModelMatch& match) : m_layout(layout), m_groups(layout.state.groups) {
         m_parameters = match.parametersInOrder();
         // PEFT freezes the base model, whose shapes could otherwise be taken for the adapter's.
-        const bool hasAdapter = std::ranges::any_of(match.entries, [](const auto& each) { return !each.adapter.empty(); });
+        const bool hasAdapter =
+            std::ranges::any_of(match.entries, [](const auto& each) { return !each.adapter.empty(); });
         std::erase_if(m_parameters, [&](const Tensor* tensor) {
             return !isParameter(*tensor) || (hasAdapter && tensor->name.find(".base_layer.") != std::string::npos);
         });
@@ -59,8 +60,8 @@ private:
     bool place(const Tensor& state, std::size_t group, std::vector<std::size_t>& states) {
         if (state.kind != TensorKind::Nameless)
             return false;
-        const bool isUnique = m_unknown.count(state.shape) == 1 &&
-                              std::ranges::count(m_parameters, state.shape, &Tensor::shape) == 0;
+        const bool isUnique =
+            m_unknown.count(state.shape) == 1 && std::ranges::count(m_parameters, state.shape, &Tensor::shape) == 0;
         // The family does not place a further head, but a shape that nothing else has does.
         if (isUnique && !state.contents.empty())
             return m_pairs.emplace(positionOf(state), positionOf(*m_unknown.extract(state.shape).mapped())).second;
@@ -73,7 +74,8 @@ private:
     std::optional<std::size_t> groupOf(const Tensor& parameter) const {
         if (const auto found = m_groupOfShape.find(parameter.shape); found != m_groupOfShape.end())
             return found->second;
-        return m_hasIdle ? std::optional<std::size_t>(m_groups.size() == 2 && parameter.shape.size() < 2) : std::nullopt;
+        return m_hasIdle ? std::optional<std::size_t>(m_groups.size() == 2 && parameter.shape.size() < 2)
+                         : std::nullopt;
     }
 
     const Layout& m_layout;
@@ -105,22 +107,7 @@ void nameOptimizerState(Layout& layout) {
     for (const ModelMatch::Entry& entry : match->entries)
         if (entry.tensor && !entry.spec->isBuffer)
             named.tensors[entry.tensor - named.tensors.data()].kind = TensorKind::Frozen;
-    std::vector<ParameterGroup> groups = named.state.groups;
-    for (ParameterGroup& group : groups) {
-        for (std::size_t& member : group.members) {
-            const Tensor& state = named.tensors[member];
-            Tensor& parameter = named.tensors[member = pairs->at(member)];
-            std::ranges::copy(state.contents, std::back_inserter(parameter.contents));
-            parameter.scalars = state.scalars;
-        }
-    }
-    setGroups(named, std::move(groups));
-    std::vector<std::size_t> kept;
-    for (std::size_t position = 0; position < named.tensors.size(); ++position)
-        if (!pairs->contains(position))
-            kept.push_back(position);
-    keepTensors(named, kept);
-    std::erase_if(named.findings, [](const Finding& finding) { return finding.code == "nameless_state"; });
+    attachStates(named, *pairs);
     named.findings.push_back({.severity = Severity::Note,
                               .code = "named_by_model",
                               .message = fmt::format("the optimizer's state was saved by position, and is named by the "

@@ -7,7 +7,8 @@
 
 namespace shardscope {
 
-/// Gives optimizer state that was saved by position to its parameters, if their order and shapes leave one way to do so.
+/// Gives optimizer state that was saved by position to its parameters, if their order and shapes leave one way to do
+/// so.
 void nameOptimizerState(Layout& layout);
 
 /// Puts the members of each group in the model's order, if they are listed as FSDP1 lists its flat parameters.

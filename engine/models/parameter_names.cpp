@@ -13,9 +13,8 @@ std::string withoutWrappers(std::string name) {
 }
 
 BaseName baseNameOf(std::string name) {
-    constexpr std::array<std::string_view, 6> parts{".lora_A",           ".lora_B",
-                                                    ".lora_embedding_A", ".lora_embedding_B",
-                                                    ".lora_magnitude_vector", ".modules_to_save."};
+    constexpr std::array<std::string_view, 6> parts{
+        ".lora_A", ".lora_B", ".lora_embedding_A", ".lora_embedding_B", ".lora_magnitude_vector", ".modules_to_save."};
     for (std::size_t part = 0; part < parts.size(); ++part)
         if (const std::size_t at = name.find(parts[part]); at != name.npos)
             return {name.substr(0, at) + ".weight", static_cast<int>(part) + 1};

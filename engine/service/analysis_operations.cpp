@@ -8,6 +8,7 @@
 #include "engine/analysis/values/values.h"
 #include "engine/analysis/verify/latest.h"
 #include "engine/analysis/verify/verify.h"
+#include "engine/models/model_check.h"
 
 namespace shardscope {
 namespace {
@@ -52,6 +53,10 @@ VerifyReply handle(const VerifyRequest& request, Context& context) {
     for (Finding& finding : reply.findings)
         if (finding.code == finding::damagedModelCopy)
             finding.severity = Severity::Error;
+    const ModelCheck model = checkAgainstModel(*layout, !request.checkpoint.model.empty());
+    reply.findings.insert(reply.findings.end(), model.findings.begin(), model.findings.end());
+    if (!model.unexamined.empty())
+        reply.unexamined.push_back(model.unexamined);
     rankFindings(reply.findings);
     reply.whole = !hasError(reply.findings);
     return reply;

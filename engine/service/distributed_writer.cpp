@@ -69,6 +69,9 @@ PlanInputs pinned(PlanInputs recipe, const Layout& opened) {
     for (Attachment* attachment : {&source.rules, &source.names})
         if (!attachment->file.empty())
             attachment->file = fs::absolute(attachment->file);
+    for (std::string* path : {&source.model, &source.base, conversion.reshape ? &conversion.reshape->like : nullptr})
+        if (path && !path->empty())
+            *path = fs::absolute(*path);
     return recipe;
 }
 

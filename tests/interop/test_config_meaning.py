@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import defaults_oracle
@@ -101,29 +100,6 @@ LLAMA |= {"intermediate_size": 10, "vocab_size": 19}
 
 def model_of(config):
     return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config)).eval()
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        GPT2,
-        GPT2 | {"n_inner": None, "hidden_size": 20, "num_hidden_layers": 3, "max_position_embeddings": 9},
-        GPT2 | {"n_inner": 5, "tie_word_embeddings": False},
-        LLAMA,
-        LLAMA | {"num_key_value_heads": 2, "tie_word_embeddings": True},
-        LLAMA | {"num_key_value_heads": 1, "head_dim": 8, "attention_bias": True},
-        LLAMA | {"mlp_bias": True},
-    ],
-)
-def test_a_family_lists_the_parameters_of_transformers(build, config):
-    probe = subprocess.run([build / "tests/bin/spec_probe", json.dumps(config)], capture_output=True, timeout=60)
-    assert probe.returncode == 0, probe.stderr
-    model = model_of(config)
-    uses = list(model.named_parameters(remove_duplicate=False))
-    assert json.loads(probe.stdout) == [
-        [name, list(weight.shape), [alias for alias, other in uses if other is weight and alias != name]]
-        for name, weight in model.named_parameters()
-    ]
 
 
 @pytest.mark.parametrize(

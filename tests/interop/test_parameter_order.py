@@ -53,7 +53,8 @@ def as_torchtitan(model):
 
 def test_the_order_of_flat_parameters_is_not_the_models(shardscope, names, tmp_path):
     ds_oracle.launch(2, train_and_save, tmp_path, with_flat_parameters, False)
-    # The doubt survives every format that can hold the state.
+    # Without a config, the doubt survives every format that can hold the state.
+    (tmp_path / "config.json").rename(config := tmp_path / "llama.json")
     shardscope("merge", tmp_path / "dcp", tmp_path / "merged.safetensors", "--optimizer")
     for kind in ("dcp", "universal", "ort"):
         shardscope("reshape", tmp_path / "dcp", tmp_path / f"as-{kind}", "--format", kind)
@@ -61,7 +62,10 @@ def test_the_order_of_flat_parameters_is_not_the_models(shardscope, names, tmp_p
         assert "--names" in shardscope("reshape", tmp_path / source, tmp_path / "out", *TO_ZERO, status=2).stderr
 
     shardscope("reshape", tmp_path / "dcp", tmp_path / "out", *TO_ZERO, "--names", names)
-    hf_oracle.resume_in_deepspeed(Job(tmp_path, tmp_path / "out", rate=0.01))
+    shardscope("reshape", tmp_path / "dcp", tmp_path / "by-model", *TO_ZERO, "--model", config)
+    config.rename(tmp_path / "config.json")
+    for output in ("out", "by-model"):
+        hf_oracle.resume_in_deepspeed(Job(tmp_path, tmp_path / output, rate=0.01))
 
 
 def test_a_flattened_group_is_one_group_in_the_models_order(shardscope, names, tmp_path):
@@ -74,6 +78,7 @@ def test_a_flattened_group_is_one_group_in_the_models_order(shardscope, names, t
 def test_weights_alone_get_no_order_or_hyperparameters_from_us(shardscope, names, tmp_path):
     model = hf_oracle.new_model(tmp_path, seed=0)
     model.save_pretrained(tmp_path / "model")
+    (tmp_path / "model/config.json").unlink()
     save_file(model.state_dict(), tmp_path / "expected.safetensors")
     reshape = ("reshape", tmp_path / "model", tmp_path / "out", *TO_ZERO)
     assert "--names" in shardscope(*reshape, *ADAM, status=2).stderr

@@ -36,7 +36,7 @@ def test_wrappers_are_taken_off(shardscope, tmp_path, family, prefix):
     state = {prefix + name.replace(".0.", ".0._orig_mod."): value for name, value in model.state_dict().items()}
     torch.save(state, tmp_path / "in/pytorch_model.bin")
     shardscope("merge", tmp_path / "in", tmp_path / "out")
-    assert tensors_in(tmp_path / "out").keys() == model.state_dict().keys()
+    assert tensors_in(tmp_path / "out").keys() == model.state_dict().keys() - {"lm_head.weight"}
     assert_loads_as(tmp_path / "out", model)
     shardscope("diff", tmp_path / "in", tmp_path / "out", "--weights-only")
     shardscope("merge", tmp_path / "in", tmp_path / "own.safetensors")

@@ -1,4 +1,4 @@
-// interop/test_config_meaning.py has transformers judge the built-in families.
+// interop/test_families.py has transformers judge the built-in families.
 
 #include "engine/models/family.h"
 #include "engine/models/split_rules.h"

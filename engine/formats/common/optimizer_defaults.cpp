@@ -61,17 +61,22 @@ std::string optimizerTypeOf(const Layout& source) {
     return type.isString() ? lowerCase(type.string()) : "";
 }
 
+py::Value withSettings(py::Value hyperparameters, const std::vector<std::string>& settings, std::size_t group) {
+    for (const bool isForOneGroup : {false, true})
+        for (const std::string& text : settings)
+            if (const Setting setting = parseSetting(text);
+                isForOneGroup ? setting.group == static_cast<Index>(group) : !setting.group)
+                hyperparameters = hyperparameters.with(setting.key, setting.value);
+    return hyperparameters;
+}
+
 py::Value hyperparametersOf(const TargetBuilder& builder, const py::Value& saved, std::size_t group) {
     if (saved.find("lr"))
         return saved;
     py::Value known = saved;
     for (const auto& [key, value] : configuredHyperparameters(builder.source))
         known = saved.find(key.string()) ? known : known.with(key.string(), value);
-    for (const bool isForOneGroup : {false, true})
-        for (const std::string& text : builder.reshape.set)
-            if (const Setting setting = parseSetting(text);
-                isForOneGroup ? setting.group == static_cast<Index>(group) : !setting.group)
-                known = known.with(setting.key, setting.value);
+    known = withSettings(known, builder.reshape.set, group);
     // DeepSpeed's Adam looks this up, and PyTorch's always corrects the bias.
     return known.find("lr") && !known.find("bias_correction") ? known.with("bias_correction", true) : known;
 }
@@ -101,7 +106,8 @@ std::optional<Finding> unknownHyperparameters(const py::Value& saved, const py::
                                           "run's hyperparameters with the saved ones",
                                           join(unknown, ", ")),
                    .advice = "Give the run's values, as in --set lr=1e-5 --set betas=0.9,0.999 --set eps=1e-8 --set "
-                             "weight_decay=0.1, or give --format universal, which leaves them to the run."};
+                             "weight_decay=0.1. Or give --like with a checkpoint of that run, or --format universal, "
+                             "which leaves them to the run."};
 }
 
 py::Value scalarStateOf(const Layout& source, const Tensor& tensor) {

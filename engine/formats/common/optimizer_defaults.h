@@ -9,6 +9,9 @@ namespace shardscope {
 /// Returns the type in the checkpoint's DeepSpeed config in lower case, or nothing if there is none.
 std::string optimizerTypeOf(const Layout& source);
 
+/// Applies each `--set` that is for all groups, and then each that is for this one.
+py::Value withSettings(py::Value hyperparameters, const std::vector<std::string>& settings, std::size_t group);
+
 /// Returns the group's saved hyperparameters. A source without any gets those of its DeepSpeed config, and then those
 /// of `--set`. Nothing is made up, so the result can lack some.
 py::Value hyperparametersOf(const TargetBuilder& builder, const py::Value& saved, std::size_t group);

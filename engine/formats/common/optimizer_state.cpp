@@ -252,11 +252,13 @@ std::vector<NamedGroup> addOptimizerState(LayoutBuilder& builder, TensorTable& t
         !states.empty() && states.front().first.isString())
         builder.layout.state.groupEvidence = evidenceOf(groups, table);
     if (names.empty() && !entries.empty() && !optimizer.module.empty())
-        builder.report({.severity = Severity::Note,
-                        .code = "nameless_state",
-                        .message = fmt::format("{} saves optimizer state by position, without names",
-                                               builder.layout.files[optimizer.file].name),
-                        .advice = "Give the parameter names of each group with --names."});
+        builder.report(
+            {.severity = Severity::Note,
+             .code = "nameless_state",
+             .message = fmt::format("{} saves optimizer state by position, without names",
+                                    builder.layout.files[optimizer.file].name),
+             .advice =
+                 "Give the model's config.json with --model, or the parameter names of each group with --names."});
     return groups;
 }
 

@@ -78,7 +78,8 @@ std::optional<Finding> unprovenGroups(const Layout& layout, bool hasGroups, Grou
                 ? "the source does not record which parameters each optimizer group holds, or in what order"
                 : "the source's optimizer lists them in another order than its model, as FSDP1 does with flat "
                   "parameters"),
-        .advice = R"(Give the loading run's parameter names, group by group and in order, with --names: )"
+        .advice = "Give a checkpoint of the loading run with --like, or the config.json of a known model with --model. "
+                  R"(Or give the run's parameter names, group by group and in order, with --names: )"
                   R"({"groups": [["embed.weight", "fc.weight"], ["fc.bias"]]}.)"};
 }
 

@@ -1,5 +1,6 @@
 #include "engine/formats/consolidated/own_names.h"
 
+#include "engine/edits/tensor_list.h"
 #include "engine/formats/consolidated/pretrained_names.h"
 #include "engine/layout/layout_index.h"
 
@@ -8,23 +9,12 @@
 namespace shardscope::consolidated {
 namespace {
 
-/// Returns nothing unless the export holds every one of the experts as a plain matrix, all of one type.
 std::optional<Tensor> stacked(const Tensor& own, const std::vector<ExpertPart>& experts,
                               const TensorsByName& exported) {
-    Tensor tensor{.name = own.name, .shape = own.shape};
-    for (const ExpertPart& expert : experts) {
-        const Tensor* matrix = exported.find(expert.name);
-        const Content* weights = matrix ? matrix->find(role::weight) : nullptr;
-        if (!weights || matrix->shape != Shape{expert.box.size[1], expert.box.size[2]})
-            return std::nullopt;
-        const Placement& placement = weights->replicas.front().front().placement;
-        Content& content = tensor.content(role::weight, weights->dtype);
-        if (content.dtype != weights->dtype || !placement.strides().empty())
-            return std::nullopt;
-        content.replicas.resize(1);
-        content.replicas.front().push_back({boxSlice(expert.box), placement});
-    }
-    return tensor;
+    std::vector<std::pair<const Tensor*, Box>> matrices;
+    for (const ExpertPart& expert : experts)
+        matrices.emplace_back(exported.find(expert.name), expert.box);
+    return stackMatrices(own.name, own.shape, matrices);
 }
 
 std::optional<PretrainedNames> namesOf(const Layout& source, const Layout& exported) try {

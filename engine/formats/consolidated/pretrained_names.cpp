@@ -1,6 +1,9 @@
 #include "engine/formats/consolidated/pretrained_names.h"
 
+#include "engine/formats/common/target_builder.h"
 #include "engine/formats/consolidated/adapter_names.h"
+#include "engine/models/model_check.h"
+#include "engine/models/model_match.h"
 #include "engine/support/text.h"
 
 #include <re2/re2.h>
@@ -63,14 +66,6 @@ void refuseNamesOfOtherFrameworks(const Layout& source, const std::vector<std::s
 
 } // namespace
 
-std::string withoutWrappers(std::string name) {
-    for (const std::string_view wrapper :
-         {"_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.", "_forward_module."})
-        for (std::size_t at = name.find(wrapper); at != name.npos; at = name.find(wrapper, at))
-            at == 0 || name[at - 1] == '.' ? void(name.erase(at, wrapper.size())) : void(++at);
-    return name;
-}
-
 PretrainedNames::PretrainedNames(const Layout& source, const std::vector<const Tensor*>& tensors,
                                  const ModelFiles& files)
     : m_unwraps(true) {
@@ -94,11 +89,15 @@ PretrainedNames::PretrainedNames(const Layout& source, const std::vector<const T
     for (std::string& name : names)
         name.erase(0, m_prefix.size());
     m_isAdapter = areOfPeft(names);
-    if (m_isAdapter || !hasConfig || config.find("auto_map"))
+    if (m_isAdapter || !hasConfig)
         return;
-    refuseNamesOfOtherFrameworks(source, names);
-    if (const Family* family = familyOf(config["model_type"].string()))
-        m_experts = family->savedExperts;
+    if (!config.find("auto_map"))
+        refuseNamesOfOtherFrameworks(source, names);
+    m_family = familyOf(config["model_type"].string());
+    if (const std::optional<ModelMatch> match = matchModel(source))
+        for (const ModelMatch::Entry& entry : match->entries)
+            if (entry.tensor && !entry.spec->aliases.empty() && withoutWrappers(entry.tensor->name) == entry.name)
+                m_tiedNames.insert(entry.tensor->aliases.begin(), entry.tensor->aliases.end());
 }
 
 std::string PretrainedNames::unwrapped(const std::string& name) const {
@@ -106,7 +105,7 @@ std::string PretrainedNames::unwrapped(const std::string& name) const {
 }
 
 bool PretrainedNames::keeps(const std::string& name) const {
-    return m_prefix.empty() || unwrapped(name).starts_with(m_prefix);
+    return (m_prefix.empty() || unwrapped(name).starts_with(m_prefix)) && !m_tiedNames.contains(name);
 }
 
 std::string PretrainedNames::of(const std::string& own) const {
@@ -115,29 +114,29 @@ std::string PretrainedNames::of(const std::string& own) const {
         name.erase(0, m_prefix.size());
     if (m_isAdapter)
         return savedAdapterName(std::move(name));
-    static const RE2 router(R"(\.mlp\.gate\.weight$)");
-    if (m_experts)
-        RE2::Replace(&name, router, "." + m_experts->module + ".gate.weight");
-    return name;
+    return m_family ? m_family->savedNameOf(std::move(name)) : name;
 }
 
 std::vector<ExpertPart> PretrainedNames::expertsIn(const std::string& own, const Shape& shape) const {
-    static const RE2 fused(R"((.*)\.mlp\.experts\.(gate_up|down)_proj)");
-    std::string layer;
-    std::string kind;
-    if (!m_experts || shape.size() != 3 || !RE2::FullMatch(of(own), fused, &layer, &kind))
-        return {};
-    const std::vector<std::string>& matrices = kind == "down" ? m_experts->down : m_experts->gateUp;
-    const Index rows = shape[1] / std::ssize(matrices);
-    if (rows * std::ssize(matrices) != shape[1] || shape[0] > maxTensors)
-        refuse("{} has the shape {}, which is not that of stacked experts", own, formatShape(shape));
-    std::vector<ExpertPart> parts;
-    for (Index expert = 0; expert < shape[0]; ++expert)
-        for (Index matrix = 0; matrix < std::ssize(matrices); ++matrix)
-            parts.push_back(
-                {fmt::format("{}.{}.experts.{}.{}.weight", layer, m_experts->module, expert, matrices[matrix]),
-                 {{expert, matrix * rows, 0}, {1, rows, shape[2]}}});
-    return parts;
+    return m_family ? m_family->expertsIn(of(own), shape) : std::vector<ExpertPart>();
+}
+
+std::string configFor(TargetBuilder& builder, std::string config) {
+    for (Finding& finding : checkAgainstModel(builder.source, true).findings) {
+        if (finding.code == "untied_weights") {
+            static const RE2 entry(R"re(("tie_word_embeddings"\s*:\s*)true)re");
+            RE2::GlobalReplace(&config, entry, R"(\1false)");
+            if (builder.source.model->config["tie_word_embeddings"].isNull())
+                config.insert(config.find('{') + 1, "\n  \"tie_word_embeddings\": false,");
+            builder.warn(finding.message + ", so the folder's config sets tie_word_embeddings to false");
+        } else if (finding.severity == Severity::Error && !builder.merge.write.allowLoss) {
+            finding.advice += " With --allow-loss, the folder is written as it is.";
+            builder.target.obstacles.push_back(std::move(finding));
+        } else {
+            builder.warn(finding.message);
+        }
+    }
+    return config;
 }
 
 } // namespace shardscope::consolidated

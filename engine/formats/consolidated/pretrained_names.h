@@ -4,17 +4,9 @@
 
 #include "engine/formats/common/model_files.h"
 #include "engine/models/family.h"
+#include "engine/models/parameter_names.h"
 
 namespace shardscope::consolidated {
-
-/// Removes what torch.compile, activation checkpointing, FSDP and Lightning add to a name, at any depth.
-std::string withoutWrappers(std::string name);
-
-/// One expert's matrix within a tensor that stacks all experts of a layer.
-struct ExpertPart {
-    std::string name;
-    Box box;
-};
 
 /// Without arguments, it keeps every name as it is.
 class PretrainedNames {
@@ -23,7 +15,7 @@ public:
     /// Refuses tensors whose names prove that the folder would not load as the model of its config.
     PretrainedNames(const Layout& source, const std::vector<const Tensor*>& tensors, const ModelFiles& files);
 
-    /// Returns false for a tensor that a Lightning module holds beside the model.
+    /// Returns false for a tensor that a Lightning module holds beside the model, and a name that the config ties.
     bool keeps(const std::string& name) const;
     std::string of(const std::string& name) const;
     /// Lists the matrices that `save_pretrained` splits this tensor into, or none if it is not split.
@@ -38,7 +30,13 @@ private:
     /// Every name of the model starts with this, once the wrappers within it are gone.
     std::string m_prefix;
     bool m_isAdapter = false;
-    std::optional<SavedExperts> m_experts;
+    const Family* m_family = nullptr;
+    /// `save_pretrained` leaves out these names of tied weights, as the config restores them.
+    std::set<std::string> m_tiedNames;
 };
+
+/// Stops a folder whose tensors do not fit its config. Returns the text of the config, which must not tie weights that
+/// were trained apart.
+std::string configFor(TargetBuilder& builder, std::string config);
 
 } // namespace shardscope::consolidated

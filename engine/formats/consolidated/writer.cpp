@@ -217,8 +217,9 @@ void writeFolder(TargetBuilder& builder) {
     // transformers loads the weights in the type that the config names.
     const std::optional<DType> type = weightTypeOf(builder, tensors);
     for (const auto& [name, path] : files)
-        name == "config.json" && type ? builder.addRewritten(name, path, configWithType(path.readText(), *type))
-                                      : builder.addCopy(name, path);
+        name == "config.json" && type
+            ? builder.addRewritten(name, path, configFor(builder, configWithType(path.readText(), *type)))
+            : builder.addCopy(name, path);
     if (!files.contains("config.json") && !names.areOfAdapter())
         builder.warn("no config.json lies beside the source; transformers needs one in the folder");
 }

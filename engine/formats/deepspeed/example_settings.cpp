@@ -1,7 +1,6 @@
-// This takes from a checkpoint what DeepSpeed's writer otherwise takes from the source, about the run that will load.
+#include "engine/formats/deepspeed/example_settings.h"
 
 #include "engine/formats/deepspeed/deepspeed.h"
-#include "engine/messages/checkpoint.h"
 #include "engine/support/text.h"
 
 namespace shardscope::deepspeed {
@@ -12,9 +11,7 @@ void takeSettingsOf(const Layout& example, Layout& source, ReshapeRequest& reque
         return;
     const auto* ours = dynamic_cast<const Details*>(source.details.get());
     const auto details = std::make_shared<Details>(ours ? *ours : Details());
-    details->bf16Optimizer = theirs->bf16Optimizer;
     details->roundRobin = theirs->roundRobin;
-    details->wrapper = theirs->wrapper;
     details->gradientClipping = theirs->gradientClipping;
     details->subGroupSizes = theirs->subGroupSizes;
     details->maxGroupSizes = theirs->maxGroupSizes;

@@ -132,9 +132,10 @@ void TargetRun::chooseOptimizerForm() {
     const bool hadShards = std::ranges::any_of(source.files, [](const File& file) {
         return file.name.find("zero_pp_rank") != std::string::npos && file.name.ends_with("optim_states.pt");
     });
-    bf16 = isDeepSpeed && hadShards ? wasPrefixed : precision == DType::BF16;
+    bf16 = isDeepSpeed && hadShards && builder.reshape.precision.empty() ? wasPrefixed : precision == DType::BF16;
     const bool accumulatesInFp32 = py::describe(config["data_types"]["grad_accum_dtype"]) == Json("fp32");
-    const bool keepsStage = topology.zeroStage == source.topology.zeroStage && source.details;
+    const bool keepsStage =
+        topology.zeroStage == source.topology.zeroStage && source.details && builder.reshape.precision.empty();
     bf16Optimizer = bf16 && !groups.empty() && !isNameless &&
                     (keepsStage                ? saved.bf16Optimizer
                      : topology.zeroStage == 1 ? accumulatesInFp32
@@ -148,9 +149,10 @@ void TargetRun::chooseOptimizerForm() {
         type.empty() ? !groups.empty() && groups.front().hyperparameters.find("bias_correction") &&
                            !groups.front().hyperparameters.find("max_coeff")
                      : (type == "adam" || type == "adamw") && !config["optimizer"]["params"]["torch_adam"].truth();
-    wrapper = saved.wrapper.value_or(precision == DType::F32                                        ? Wrapper::None
-                                     : isFusedAdam || type == "onebitadam" || type == "zerooneadam" ? Wrapper::Fused
-                                                                                                    : Wrapper::Unfused);
+    wrapper = (builder.reshape.precision.empty() ? saved.wrapper : std::nullopt)
+                  .value_or(precision == DType::F32                                        ? Wrapper::None
+                            : isFusedAdam || type == "onebitadam" || type == "zerooneadam" ? Wrapper::Fused
+                                                                                           : Wrapper::Unfused);
     if (topology.zeroStage > 0 && !universal && (type.starts_with("onebit") || type == "zerooneadam"))
         builder.warn(
             "DeepSpeed's 1-bit optimizers do not run with ZeRO, so a DeepSpeed run must resume with plain Adam");
