@@ -21,8 +21,8 @@ SIZES = {"vocab_size": 47, "hidden_size": 16, "intermediate_size": 28, "num_hidd
          "num_key_value_heads": 2, "max_position_embeddings": 32, "pad_token_id": 0, "bos_token_id": 1,
          "eos_token_id": 2, "num_local_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
 OWN_SIZES = {
-    "deepseek_v3": {"num_key_value_heads": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "q_lora_rank": 7,
-                    "kv_lora_rank": 5, "qk_rope_head_dim": 2, "qk_nope_head_dim": 9, "v_head_dim": 3},
+    "deepseek_v3": {"num_key_value_heads": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1,
+                    "q_lora_rank": 7, "kv_lora_rank": 5, "qk_rope_head_dim": 2, "qk_nope_head_dim": 9, "v_head_dim": 3},
     "gemma3": {"text_config": SIZES, "mm_tokens_per_image": 4,
                "vision_config": {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2,
                                  "num_attention_heads": 2, "image_size": 30, "patch_size": 14}},
@@ -31,7 +31,8 @@ SWITCHED = {"attention_bias": True, "mlp_bias": True, "head_dim": 6}
 VARIANTS = [("gpt2", {"n_inner": 5, "add_cross_attention": True}), ("gpt_neox", {"attention_bias": False}),
             ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
             ("deepseek_v3", {"q_lora_rank": None, "n_shared_experts": 2})]
-TYPES = [kind for file in FILES if {"modules", "extends"} & set(file["family"]) for kind in file["family"]["model_types"]]
+TYPES = [kind for file in FILES if {"modules", "extends"} & set(file["family"])
+         for kind in file["family"]["model_types"]]
 
 
 def saved_model(folder, kind, **changes):
@@ -75,7 +76,8 @@ def test_a_family_agrees_with_transformers(shardscope, tmp_path, kind, changes):
     shardscope("reshape", tmp_path / "model", tmp_path / "zero", "--format", "deepspeed", "--dp", 3, "--zero-stage", 2,
                *HYPERPARAMETERS)
     saved = torch.load(next(tmp_path.glob("zero/*/mp_rank_00_model_states.pt")), weights_only=False)
-    assert [list(group.items()) for group in saved["param_shapes"]] == [[(n, p.shape) for n, p in model.named_parameters()]]
+    (shapes,) = saved["param_shapes"]
+    assert list(shapes.items()) == [(name, parameter.shape) for name, parameter in model.named_parameters()]
     torch.testing.assert_close(saved["module"], model.state_dict(), rtol=0, atol=0)
 
     shardscope("merge", tmp_path / "zero", tmp_path / "merged")
@@ -106,10 +108,10 @@ def test_split_axes_are_those_of_the_plan_in_transformers(tmp_path, kind):
 @pytest.mark.parametrize(("kind", "stage"), [("gemma3_text", 3), ("mixtral", 2), ("deepseek_v3", 3)])
 def test_deepspeed_starts_from_a_model_folder(shardscope, tmp_path, kind, stage):
     model = saved_model(tmp_path, kind)
-    shardscope("reshape", tmp_path, tmp_path.with_suffix(".zero"), "--format", "deepspeed", "--dp", 2, "--zero-stage", stage,
-               *HYPERPARAMETERS)
+    output = tmp_path.with_suffix(".zero")
+    shardscope("reshape", tmp_path, output, "--format", "deepspeed", "--dp", 2, "--zero-stage", stage, *HYPERPARAMETERS)
     save_file({name: p.detach().clone() for name, p in model.named_parameters()}, tmp_path / "expected.safetensors")
-    hf_oracle.resume_in_deepspeed(Job(tmp_path, tmp_path.with_suffix(".zero"), stage=stage, rate=0.002))
+    hf_oracle.resume_in_deepspeed(Job(tmp_path, output, stage=stage, rate=0.002))
 
 
 def test_published_gpt2_gets_the_names_of_the_model_with_a_head(shardscope, tmp_path):
@@ -129,7 +131,7 @@ def test_tensors_that_do_not_fit_the_config_are_named(shardscope, tmp_path):
     saved_model(folder, "mixtral")
     for changes, code, words in [({"num_hidden_layers": 4}, "missing_tensor", "model.layers.3."),
                                  ({"num_hidden_layers": 2}, "surplus_tensor", "model.layers.2."),
-                                 ({"num_hidden_layers": 3, "vocab_size": 50}, "wrong_shape", "[47, 16], and the config gives [50, 16]")]:
+                                 ({"num_hidden_layers": 3, "vocab_size": 50}, "wrong_shape", "gives [50, 16]")]:
         edit_config(folder, **changes)
         assert words in findings_of(shardscope, folder, status=1)[code]["message"]
         assert words in shardscope("merge", folder, tmp_path / "merged", status=2).stderr

@@ -35,12 +35,17 @@ std::optional<Layout> withNamesOf(const Layout& source, const Layout& exported) 
     if (exported.format != "safetensors" && exported.format != "plain")
         return std::nullopt;
     const TensorsByName byName(exported);
-    const auto isMatched = [&](const Tensor& own) { return own.kind == TensorKind::Nameless || byName.find(own.name); };
+    const auto isMatched = [&](const Tensor& own) {
+        const auto isExported = [&](const std::string& name) { return byName.find(name) != nullptr; };
+        return own.kind == TensorKind::Nameless ||
+               (isExported(own.name) && std::ranges::all_of(own.aliases, isExported));
+    };
     const std::optional<PretrainedNames> names =
         std::ranges::all_of(source.tensors, isMatched) ? std::nullopt : namesOf(source, exported);
     if (!names)
         return std::nullopt;
     std::unordered_map<std::string, std::string> ownNames;
+    std::multimap<std::string, std::string> tiedByConfig;
     std::vector<Tensor> stacks;
     std::unordered_set<std::string> inStacks;
     for (const Tensor& own : source.tensors) {
@@ -54,7 +59,8 @@ std::optional<Layout> withNamesOf(const Layout& source, const Layout& exported) 
         } else if (byName.find(names->of(own.name))) {
             ownNames.emplace(names->of(own.name), own.name);
             for (const std::string& alias : own.aliases)
-                ownNames.emplace(names->of(alias), alias);
+                names->keeps(alias) || byName.find(names->of(alias)) ? void(ownNames.emplace(names->of(alias), alias))
+                                                                     : void(tiedByConfig.emplace(own.name, alias));
         }
     }
     // Groups refer to tensors by position.
@@ -66,6 +72,8 @@ std::optional<Layout> withNamesOf(const Layout& source, const Layout& exported) 
     for (Tensor& tensor : layout.tensors) {
         rename(tensor.name);
         std::ranges::for_each(tensor.aliases, rename);
+        for (auto [tie, end] = tiedByConfig.equal_range(tensor.name); tie != end; ++tie)
+            tensor.aliases.push_back(tie->second);
     }
     std::ranges::move(stacks, std::back_inserter(layout.tensors));
     return layout;

@@ -2,8 +2,8 @@
 
 #include "engine/formats/common/target_builder.h"
 #include "engine/formats/consolidated/adapter_names.h"
+#include "engine/models/model.h"
 #include "engine/models/model_check.h"
-#include "engine/models/model_match.h"
 #include "engine/support/text.h"
 
 #include <re2/re2.h>
@@ -94,10 +94,13 @@ PretrainedNames::PretrainedNames(const Layout& source, const std::vector<const T
     if (!config.find("auto_map"))
         refuseNamesOfOtherFrameworks(source, names);
     m_family = familyOf(config["model_type"].string());
-    if (const std::optional<ModelMatch> match = matchModel(source))
-        for (const ModelMatch::Entry& entry : match->entries)
-            if (entry.tensor && !entry.spec->aliases.empty() && withoutWrappers(entry.tensor->name) == entry.name)
-                m_tiedNames.insert(entry.tensor->aliases.begin(), entry.tensor->aliases.end());
+    const std::optional<ModelSpec> spec = readModel(path->second).spec;
+    for (const Tie& tie : spec ? spec->ties : std::vector<Tie>())
+        for (const Tensor* tensor : tensors)
+            if (tie.holds && !tensor->aliases.empty() && of(tensor->name) == m_family->savedNameOf(tie.source))
+                std::ranges::copy_if(
+                    tensor->aliases, std::inserter(m_tiedNames, m_tiedNames.end()),
+                    [&](const std::string& alias) { return of(alias) == m_family->savedNameOf(tie.name); });
 }
 
 std::string PretrainedNames::unwrapped(const std::string& name) const {
