@@ -76,16 +76,6 @@ public:
                 group.members.push_back(byName.find(m_example.tensors[member].name) - m_source.tensors.data());
             settle(group, theirs.hyperparameters, groups.size() - 1);
         }
-        // Each of the scheduler's lists has an entry for each group.
-        py::Value& scheduler = m_source.state.scheduler;
-        for (const auto& [key, value] : scheduler.isMapping() && !m_saved.empty() ? scheduler.items() : py::Items()) {
-            if (value.kind() != py::Kind::List || value.elements().size() != m_saved.size())
-                continue;
-            py::List entries;
-            for (const std::size_t origin : m_origins)
-                entries.push_back(value.elements()[origin]);
-            scheduler = scheduler.with(key.string(), py::makeList(std::move(entries)));
-        }
         if (m_saved.empty() || !m_saved.front().hyperparameters.find("lr"))
             m_request.set.clear();
         setGroups(m_source, std::move(groups));
@@ -99,8 +89,8 @@ private:
         for (const std::size_t member : group.members)
             if (const std::optional<int> own = m_source.tensors[member].group)
                 origins.insert(*own);
-        m_origins.push_back(origins.empty() ? (index < m_saved.size() ? index : 0) : *origins.begin());
-        const ParameterGroup saved = m_saved.empty() ? ParameterGroup() : m_saved[m_origins.back()];
+        const ParameterGroup saved =
+            m_saved.empty() ? ParameterGroup() : m_saved[origins.empty() ? 0 : *origins.begin()];
         group.step = saved.step;
         group.hyperparameters = theirs;
         if (!saved.hyperparameters.find("lr")) {
@@ -129,8 +119,6 @@ private:
     Layout& m_source;
     ReshapeRequest& m_request;
     const std::vector<ParameterGroup> m_saved;
-    /// Each new group continues the schedule of this saved one.
-    std::vector<std::size_t> m_origins;
     std::vector<std::string> m_warnings;
 };
 
@@ -174,7 +162,8 @@ std::vector<std::string> otherExamplesIn(const std::string& like, std::size_t co
         return std::vector<std::string>(count);
     const Layout example = openCheckpoint(like);
     if (example.otherModels.size() != count)
-        refuse("the source holds {} models, and the checkpoint of --like {}", count + 1, example.otherModels.size() + 1);
+        refuse("the source holds {} models, and the checkpoint of --like {}", count + 1,
+               example.otherModels.size() + 1);
     std::vector<std::string> paths;
     for (const std::shared_ptr<const Layout>& other : example.otherModels)
         paths.push_back(other->entry.string());

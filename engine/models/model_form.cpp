@@ -66,7 +66,7 @@ void tieAsInConfig(Layout& layout) {
 }
 
 bool isSavedModel(const Layout& layout) {
-    return (layout.format == "safetensors" || layout.format == "torch") &&
+    return (layout.format == "safetensors" || layout.format == "torch" || layout.format == "plain") &&
            std::ranges::none_of(layout.tensors,
                                 [](const Tensor& t) { return t.group && t.kind != TensorKind::Nameless; });
 }

@@ -188,7 +188,7 @@ private:
 } // namespace
 
 std::optional<Layout> handedOver(const Layout& source, std::string_view format, const ReshapeRequest& request) {
-    if (!isOfHuggingFace(source) && !isFullState(format))
+    if (!isOfHuggingFace(source) && !isFullState(format) && request.like.empty())
         return std::nullopt;
     const bool changesEngine = isOfDeepSpeed(source.format) != isOfDeepSpeed(format);
     // Names or a checkpoint to be like can change the number of groups.
