@@ -4,7 +4,9 @@
 #include "engine/edits/precision.h"
 #include "engine/edits/tensor_list.h"
 #include "engine/formats/common/optimizer_defaults.h"
+#include "engine/formats/dcp/dcp.h"
 #include "engine/formats/deepspeed/example_settings.h"
+#include "engine/formats/lightning/lightning.h"
 #include "engine/formats/open.h"
 #include "engine/formats/registry.h"
 #include "engine/layout/layout_index.h"
@@ -124,7 +126,7 @@ private:
 
 void takeSettingsOf(const Layout& example, Layout& source, ReshapeRequest& request) {
     if (request.format.empty())
-        request.format = example.format;
+        request.format = lightning::ownFormatOf(example);
     const auto format = std::ranges::find(formats(), request.format, &Format::name);
     const auto takes = [&](std::string_view key) {
         return format != formats().end() && std::ranges::count(format->options, key) > 0;
@@ -140,7 +142,7 @@ void takeSettingsOf(const Layout& example, Layout& source, ReshapeRequest& reque
     if (request.format == example.format && takes("zero_stage"))
         deepspeed::takeSettingsOf(example, source, request);
     else if (request.format == example.format && example.format == "dcp")
-        source.details = example.details;
+        dcp::takeKeysOf(example, source);
 }
 
 } // namespace

@@ -8,6 +8,7 @@
 #include "engine/formats/companions.h"
 #include "engine/formats/deepspeed/foreign_files.h"
 #include "engine/formats/deepspeed/intact_weights.h"
+#include "engine/formats/lightning/lightning.h"
 #include "engine/formats/open.h"
 #include "engine/formats/registry.h"
 #include "engine/formats/several_models.h"
@@ -74,7 +75,8 @@ Target propose(const Format& format, const Layout& source, const ReshapeRequest&
     builder.target.layout.state.step = source.state.step;
     format.write(builder);
     requireQuantizedTypesKept(source, builder.target.layout);
-    if (!format.isConsolidated())
+    lightning::stateRequirements(builder);
+    if (!format.isConsolidated() && !builder.target.singleFile)
         carryCompanions(builder);
     listWhatIsDropped(builder, !format.isConsolidated() || merge.optimizer);
     return std::move(builder.target);
@@ -155,10 +157,13 @@ std::shared_ptr<const Plan> planReshape(const std::shared_ptr<const Layout>& sou
 } // namespace
 
 Target proposeReshape(const Layout& source, const ReshapeRequest& request) {
-    const Format& format = shardedWriterOf(request.format.empty() ? source.format : lowerCase(request.format));
+    const Format& format =
+        shardedWriterOf(request.format.empty() ? lightning::ownFormatOf(source) : lowerCase(request.format));
     checkOptions(request, format);
     checkGivenHyperparameters(source, request);
-    const std::optional<Layout> fitted = handedOver(source, format.name, request);
+    std::optional<Layout> fitted = handedOver(source, format.name, request);
+    if (std::optional<Layout> arranged = lightning::arrangedFor(format.name, fitted ? *fitted : source, request))
+        fitted = std::move(arranged);
     return propose(format, fitted ? *fitted : source, request, {});
 }
 

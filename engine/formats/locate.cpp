@@ -51,6 +51,9 @@ void collect(const Listing& listing, int depth, std::vector<Location>& found) {
         return found.push_back(listing.folder);
     const std::size_t before = found.size();
     for (const std::string& name : naturallySorted({listing.folders.begin(), listing.folders.end()})) {
+        // PyTorch keeps the ranks' pieces in this folder, after it has joined them into the model beside it.
+        if (format && name == "sharded")
+            continue;
         if (depth < deepestSearch && !name.starts_with('.') && isListable(listing.folder / name))
             collect(Listing::of(listing.folder / name), depth + 1, found);
     }

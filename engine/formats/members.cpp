@@ -33,7 +33,7 @@ bool isTrainerCheckpoint(const Listing& listing) {
 }
 
 bool isDcpFile(const std::string& name) {
-    static const RE2 pattern(R"(.*\.distcp|(__)?\d*\.metadata)");
+    static const RE2 pattern(R"(.*\.distcp|(__)?\d*\.metadata|shard-\d+-model-\d+-of-\d+\.safetensors)");
     return RE2::FullMatch(name, pattern);
 }
 

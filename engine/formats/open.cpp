@@ -5,6 +5,7 @@
 #include "engine/formats/common/parameter_order.h"
 #include "engine/formats/companions.h"
 #include "engine/formats/consolidated/ungathered.h"
+#include "engine/formats/lightning/lightning.h"
 #include "engine/formats/locate.h"
 #include "engine/formats/registry.h"
 #include "engine/formats/several_models.h"
@@ -38,6 +39,7 @@ Layout read(const Located& located, const OpenOptions& options, Task& task) {
         builder.layout.trainer = TrainerFolder{*located.trainer, located.around->folder, {}, located.modelNumber};
     findModel(builder, located.around);
     located.format->read(builder);
+    lightning::read(builder);
     if (!options.names.empty())
         regroup(builder, parseGroupNames(options.names));
     if (located.trainer) {
@@ -54,6 +56,8 @@ Layout read(const Located& located, const OpenOptions& options, Task& task) {
         listCompanions(layout, located.listing);
     if (located.around && located.around->folder != layout.folder)
         listCompanions(layout, *located.around);
+    else if (layout.trainer && layout.trainer->location != layout.folder)
+        listCompanions(layout, Listing::of(layout.trainer->location));
     return layout;
 }
 

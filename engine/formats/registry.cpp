@@ -2,8 +2,10 @@
 
 #include "engine/formats/consolidated/consolidated.h"
 #include "engine/formats/dcp/dcp.h"
+#include "engine/formats/dcp/pieces.h"
 #include "engine/formats/deepspeed/deepspeed.h"
 #include "engine/formats/deepspeed/names.h"
+#include "engine/formats/lightning/lightning.h"
 #include "engine/formats/ort/ort.h"
 #include "engine/formats/trainers/full_state.h"
 #include "engine/formats/universal/universal.h"
@@ -21,10 +23,23 @@ const std::vector<Format>& formats() {
          deepSpeedOptions()},
         {"megatron", "Megatron torch_dist", dcp::recognisesMegatron, dcp::read},
         {"dcp", "PyTorch DCP", dcp::recognises, dcp::read, dcp::write, {"dp"}},
+        {"dcp-safetensors",
+         "PyTorch DCP in safetensors",
+         dcp::recognisesPieces,
+         dcp::readPieces,
+         dcp::writePieces,
+         {"dp"}},
         {"ort", "ONNX Runtime", ort::recognises, ort::read, ort::write, {"dp"}},
         {"deepspeed", "DeepSpeed", deepspeed::recognises, deepspeed::read, deepspeed::write, deepSpeedOptions()},
         {fsdpFullFormat, "FSDP's full state", recognisesFsdpFull, consolidated::read, writeFullState, {"dp"}},
         {plainFormat, "One process or DDP", recognisesPlain, consolidated::read, writeFullState, {"dp"}},
+        // It is read as any torch.save file.
+        {lightning::fileFormat,
+         "Lightning's single file",
+         [](const Listing&) { return false; },
+         nullptr,
+         lightning::write,
+         {"dp"}},
         {"huggingface", "Hugging Face folders", consolidated::recognisesFolder, consolidated::read,
          consolidated::writeFolder},
         {"safetensors", "safetensors", consolidated::recognisesSafetensors, consolidated::read,

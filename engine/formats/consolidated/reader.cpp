@@ -76,6 +76,7 @@ public:
             readNumbered(*shard);
         else
             readOne(m_builder.expect(main.empty() ? m_builder.listing.chosen : main));
+        checkPieces();
         if (!main.empty() || isFullState(m_builder.layout.format))
             readTrainerFiles();
         addEntries();
@@ -96,6 +97,8 @@ private:
         std::map<std::string, std::vector<std::string>> promised;
         m_builder.parse(m_builder.expect(index), [&](const ByteSource& source) {
             const Json json = parseJson(source.location().readText(Index{1} << 30), "the index");
+            if (const Json& bytes = json["metadata"]["total_size"]; bytes.isInteger())
+                m_indexedBytes = bytes.integer();
             for (const auto& [name, file] : json["weight_map"].object()) {
                 if (!isPlainName(file.string()))
                     refuse("it points outside its folder, to {}", file.string());
@@ -155,10 +158,28 @@ private:
             m_sources.push_back(
                 {file, isSafetensors ? entriesOfSafetensors(file, source) : entriesOfTorch(file, source)});
         });
-        if (m_holdsPieces)
+    }
+
+    /// Ranks that use PyTorch's HuggingFaceStorageWriter without `save_distributed` overwrite each other's files. Only
+    /// the size in the index shows that.
+    void checkPieces() {
+        if (!m_holdsPieces || !m_builder.layout.whole())
+            return;
+        Index stored = 0;
+        for (const File& file : m_builder.layout.files)
+            for (const Record& record : file.records)
+                stored += record.bytes;
+        if (!m_indexedBytes)
             refuse(
-                "{} holds pieces of tensors, as PyTorch's HuggingFaceStorageWriter saves them; consolidate them first",
-                m_builder.layout.files[file].name);
+                "{} may hold only pieces of tensors, as PyTorch's HuggingFaceStorageWriter saves them, and the index "
+                "that would tell is missing",
+                m_builder.layout.files.front().name);
+        if (stored != *m_indexedBytes)
+            m_builder.report({.code = "gap",
+                              .message = fmt::format("its files hold {} of the {} that the index lists: the ranks "
+                                                     "overwrote each other's pieces",
+                                                     formatCount(stored), counted(*m_indexedBytes, "byte")),
+                              .advice = "Save again with HuggingFaceStorageWriter(save_distributed=True)."});
     }
 
     NamedValues entriesOfSafetensors(FileId file, const ByteSource& source) {
@@ -170,7 +191,7 @@ private:
                 m_ownMetadata = parseOwnMetadata(value);
             else if (key == "step")
                 m_state.step = parseIndex(value);
-            else if (key != "format")
+            else if (key != "format" && !key.starts_with("DCP_"))
                 other.emplace_back(key, value);
         }
         m_state.other = py::makeDict(std::move(other));
@@ -203,9 +224,9 @@ private:
                        : flattenStateDict(root);
         if (root[ownMetadataKey].isString())
             m_ownMetadata = parseOwnMetadata(root[ownMetadataKey].string());
-        if (root["pytorch-lightning_version"].isString())
-            m_builder.layout.producer = "Lightning " + root["pytorch-lightning_version"].string();
-        root = takeTrainingState(file, root);
+        // Lightning's lists of optimizers and schedulers have a reader of their own.
+        if (!root["pytorch-lightning_version"].isString() || !holdsTensor(root["state_dict"]))
+            root = takeTrainingState(file, root);
         for (const std::string_view key : {"state_dict", "model_state_dict", "model", "module", "model_state", "net"}) {
             if (holdsTensor(root[key]) && !root[key].isTensor()) {
                 m_state.step = trainingStepOf(root);
@@ -376,6 +397,7 @@ private:
     UnshardedOptimizer m_optimizer;
     OwnMetadata m_ownMetadata;
     bool m_holdsPieces = false;
+    std::optional<Index> m_indexedBytes;
 };
 
 } // namespace

@@ -111,8 +111,9 @@ private:
             if (std::ssize(entry.path) > py::maxPickleDepth / 2)
                 refuse("{} is nested too deeply", key);
             if (!description.find("chunks")) {
-                if (isNew)
-                    addChunk(entry, {}, places);
+                if (entry.dtype)
+                    refuse("the ranks disagree about the shape of {}", key);
+                addChunk(entry, {}, places);
                 continue;
             }
             if (!isNew && (entry.shape != description.at("size").shape() || !entry.dtype))
@@ -141,14 +142,16 @@ private:
         const auto place = places.find({entry.key, box.offset});
         if (place == places.end() && !entry.dtype)
             refuse("it does not say where {} is stored", entry.key);
-        // Ranks that save without collectives each list the tensors that they all have.
-        if (place == places.end() || !m_seen.emplace(entry.key, box.offset).second)
+        if (place == places.end())
             return;
         const auto numbers = matchNumbers(place->second.file, "__{}_{}.distcp");
         const int rank = numbers ? std::min(numbers->front(), maxRanks - 1) : 0;
         m_builder.layout.topology.dp = std::max(m_builder.layout.topology.dp, rank + 1);
-        entry.chunks.push_back(
-            {std::move(box), m_builder.expect(m_folder + place->second.file, rank), place->second.bytes});
+        const FileId file = m_builder.expect(m_folder + place->second.file, rank);
+        // Each rank's metadata may list one stored chunk again, or a copy of its own.
+        std::set<FileId>& holders = m_holders[{entry.key, box.offset, box.size}];
+        if (holders.insert(file).second)
+            (holders.size() == 1 ? entry.chunks : entry.copies).push_back({std::move(box), file, place->second.bytes});
     }
 
     LayoutBuilder& m_builder;
@@ -156,7 +159,7 @@ private:
     std::vector<Entry> m_entries;
     std::unordered_map<std::string, std::size_t> m_indices;
     std::unordered_map<std::string, std::size_t> m_positions;
-    std::set<std::pair<std::string, Shape>> m_seen;
+    std::map<std::tuple<std::string, Shape, Shape>, std::set<FileId>> m_holders;
 };
 
 using ChunksOfFile = std::vector<std::pair<const Entry*, Chunk*>>;
@@ -166,7 +169,9 @@ void readChunks(File& file, const ByteSource& source, ChunksOfFile& chunks, Pick
     const Chunk* previous = nullptr;
     for (const auto& [entry, chunk] : chunks) {
         if (previous && previous->bytes == chunk->bytes) { // tied tensors share their archive
-            std::tie(chunk->root, chunk->firstRecord) = std::pair(previous->root, previous->firstRecord);
+            chunk->root = previous->root;
+            chunk->firstRecord = previous->firstRecord;
+            chunk->records = previous->records;
         } else {
             if (previous && previous->bytes.end > chunk->bytes.begin)
                 refuse("the metadata puts two chunks at its byte {}", chunk->bytes.begin);
@@ -175,6 +180,7 @@ void readChunks(File& file, const ByteSource& source, ChunksOfFile& chunks, Pick
                                            entry->chunks.size() > 1 ? &cache : nullptr);
             chunk->root = read.root;
             chunk->firstRecord = static_cast<std::int32_t>(file.records.size());
+            chunk->records = static_cast<std::int32_t>(read.records.size());
             file.records.insert(file.records.end(), read.records.begin(), read.records.end());
         }
         if (entry->dtype &&
@@ -184,6 +190,19 @@ void readChunks(File& file, const ByteSource& source, ChunksOfFile& chunks, Pick
                    formatShape(chunk->box.size));
         previous = chunk;
     }
+}
+
+/// Ranks that save without collectives each write their data, and then their own metadata. Other saves give 0.
+int ranksWithOwnMetadata(const Listing& listing, const std::string& folder) {
+    int withMetadata = 0;
+    int withData = 0;
+    for (const auto& [name, path] : listing.files) {
+        if (const auto numbers = matchNumbers(name, folder + "__{}.metadata"))
+            withMetadata = std::max(withMetadata, numbers->front() + 1);
+        if (const auto numbers = matchNumbers(name, folder + "__{}_{}.distcp"))
+            withData = std::max(withData, numbers->front() + 1);
+    }
+    return withMetadata == 0 || listing.has(folder + std::string(metadataFile)) ? 0 : std::max(withMetadata, withData);
 }
 
 } // namespace
@@ -197,25 +216,28 @@ std::string keyOf(const Path& path) {
 
 std::vector<Entry> readEntries(LayoutBuilder& builder, const std::string& folder) {
     MetadataReader reader(builder, folder);
-    int rankFiles = 0;
-    for (const auto& [name, path] : builder.listing.files)
-        if (const auto numbers = matchNumbers(name, folder + "__{}.metadata");
-            numbers && !builder.listing.has(folder + std::string(metadataFile)))
-            rankFiles = std::max(rankFiles, numbers->front() + 1);
+    const int rankFiles = ranksWithOwnMetadata(builder.listing, folder);
     builder.checkPlausible(rankFiles);
     for (int rank = 0; rank < std::max(rankFiles, 1); ++rank)
         reader.read(rankFiles == 0 ? std::string(metadataFile) : fmt::format("__{}.metadata", rank));
     std::vector<Entry> entries = reader.takeEntriesInOrder();
-    const bool knowsFiles = !entries.empty();
-    for (const auto& [name, path] : builder.listing.files)
-        if (knowsFiles && name.starts_with(folder) && name.ends_with(".distcp") && !builder.isExpected(name) &&
-            path.stamp().size > 0)
+    const bool knowsFiles = !entries.empty() && std::ranges::none_of(builder.layout.files, [](const File& file) {
+        return file.name.ends_with(metadataFile) && file.status != FileStatus::Ok;
+    });
+    for (const auto& [name, path] : builder.listing.files) {
+        if (!knowsFiles || !name.starts_with(folder) || builder.isExpected(name))
+            continue;
+        if (name.ends_with(".distcp") && path.stamp().size > 0)
             builder.addStray(name, "the metadata does not refer to it");
+        else if (matchNumbers(name, folder + "__{}.metadata"))
+            builder.addStray(name, "it is of a save without collectives, and .metadata of another");
+    }
 
     std::vector<ChunksOfFile> byFile(builder.layout.files.size());
     for (Entry& entry : entries)
-        for (Chunk& chunk : entry.chunks)
-            byFile[chunk.file].emplace_back(&entry, &chunk);
+        for (std::vector<Chunk>* chunks : {&entry.chunks, &entry.copies})
+            for (Chunk& chunk : *chunks)
+                byFile[chunk.file].emplace_back(&entry, &chunk);
     builder.task.begin("Reading headers", std::ssize(byFile));
     std::vector<PickleCache> caches(workerCount());
     parallelFor(std::ssize(byFile), [&](Index index, int worker) {
@@ -243,6 +265,59 @@ Placement placementOf(const LayoutBuilder& builder, const Chunk& chunk, const Sh
     Address address = builder.addressOf(chunk.file, view);
     address.record += address.record < 0 ? 0 : chunk.firstRecord;
     return Placement::single(elementsOf(size), address, view.contiguous() ? Shape() : view.strides);
+}
+
+std::vector<Replica> replicasOf(const LayoutBuilder& builder, const Entry& entry) {
+    std::vector<Replica> replicas(1);
+    std::map<Shape, std::pair<std::size_t, std::size_t>> partAndCopies;
+    for (const Chunk& chunk : entry.chunks) {
+        if (!entry.copies.empty())
+            partAndCopies.try_emplace(chunk.box.offset, replicas.front().size(), 0);
+        replicas.front().push_back({boxSlice(chunk.box), placementOf(builder, chunk)});
+    }
+    for (const Chunk& copy : entry.copies) {
+        auto& [part, copies] = partAndCopies.at(copy.box.offset);
+        if (++copies == replicas.size())
+            replicas.push_back(Replica(replicas.front()));
+        replicas[copies][part] = {boxSlice(copy.box), placementOf(builder, copy)};
+    }
+    return replicas;
+}
+
+bool copiesAgree(const LayoutBuilder& builder, const Entry& entry) {
+    const auto recordsOf = [&](const Chunk& chunk) {
+        return std::span(builder.layout.files[chunk.file].records).subspan(chunk.firstRecord, chunk.records);
+    };
+    return std::ranges::all_of(entry.copies, [&](const Chunk& copy) {
+        const Chunk& first = entry.chunks.front();
+        return !builder.isIntact(first.file) || !builder.isIntact(copy.file) ||
+               std::ranges::equal(recordsOf(first), recordsOf(copy), [](const Record& a, const Record& b) {
+                   return a.bytes == b.bytes && a.crc && a.crc == b.crc;
+               });
+    });
+}
+
+std::string flavourOf(const LayoutBuilder& builder, const std::vector<Entry>& entries, const Details& details) {
+    const auto isCutTwice = [](const Entry& entry) {
+        std::set<std::size_t> axes;
+        for (const Chunk& chunk : entry.chunks)
+            for (std::size_t axis = 0; axis < entry.shape.size(); ++axis)
+                if (chunk.box.offset[axis] > 0)
+                    axes.insert(axis);
+        return axes.size() > 1;
+    };
+    const auto isRankMetadata = [](const File& file) { return file.name.ends_with("__0.metadata"); };
+    std::vector<std::string> parts;
+    for (const auto& [applies, text] :
+         {std::pair(details.model.empty() && builder.layout.state.other["train_state"].find("step"), "torchtitan"),
+          std::pair(std::ranges::any_of(entries, isCutTwice), "cut along two axes"),
+          std::pair(std::ranges::any_of(builder.layout.files, isRankMetadata), "saved without collectives"),
+          std::pair(details.optimizers.front().isFlat, "flattened optimizer state")})
+        if (applies)
+            parts.emplace_back(text);
+    if (details.optimizers.size() > 1)
+        parts.push_back(counted(std::ssize(details.optimizers), "optimizer"));
+    return join(parts, ", ");
 }
 
 } // namespace shardscope::dcp

@@ -14,6 +14,7 @@ struct Chunk {
     /// The root is None unless its file is intact. The records of its tensors count from `firstRecord`.
     py::Value root;
     std::int32_t firstRecord = 0;
+    std::int32_t records = 0;
 };
 
 struct Entry {
@@ -23,6 +24,8 @@ struct Entry {
     std::optional<DType> dtype;
     Shape shape;
     std::vector<Chunk> chunks;
+    /// Ranks that save without collectives each store what they share. These repeat boxes of `chunks`.
+    std::vector<Chunk> copies;
     /// Only a tensor that Megatron stored flattened has this.
     std::optional<Shape> originalShape;
 
@@ -36,6 +39,15 @@ std::vector<Entry> readEntries(LayoutBuilder& builder, const std::string& folder
 
 /// Places the chunk, or the part of it that an index into its leading axes selects.
 Placement placementOf(const LayoutBuilder& builder, const Chunk& chunk, const Shape& leading = {});
+
+/// The first replica has the entry's chunks, and each further one has the next copy of every chunk that has one.
+std::vector<Replica> replicasOf(const LayoutBuilder& builder, const Entry& entry);
+
+/// Tells by their checksums whether all ranks stored the same bytes for an entry in one chunk.
+bool copiesAgree(const LayoutBuilder& builder, const Entry& entry);
+
+/// Returns a text for Layout::flavour, such as "torchtitan, flattened optimizer state".
+std::string flavourOf(const LayoutBuilder& builder, const std::vector<Entry>& entries, const Details& details);
 
 void readMegatron(LayoutBuilder& builder, const std::vector<Entry>& entries);
 

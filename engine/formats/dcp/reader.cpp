@@ -44,12 +44,13 @@ public:
         m_details->isInTwoFolders = isInTwoFolders;
         findOptimizers();
         findModel();
+        findModelTwin();
         std::unordered_set<std::string> sharded;
         for (const Entry& entry : m_entries)
             if (entry.chunks.size() > 1 && !optimizerPart(entry))
                 sharded.insert(keyOf({entry.path.front()}));
         for (const Entry& entry : m_entries) {
-            if (optimizerPart(entry))
+            if (optimizerPart(entry) || isInTwin(entry))
                 continue;
             if (const std::optional<std::string> name = nameInModel(entry)) {
                 entry.dtype
@@ -61,6 +62,7 @@ public:
                 addWeight(entry.key, entry);
             } else {
                 insert(m_state.other, entry.path, entry.value(), m_listRoom);
+                keepOwnValues(entry);
             }
         }
         for (const Entry& entry : m_entries)
@@ -70,6 +72,8 @@ public:
         addGroups(m_builder, saved);
         m_state.groupEvidence = evidenceOf(saved, m_builder.tensors);
         readTrainingState();
+        reportDifferingRanks();
+        m_builder.layout.flavour = flavourOf(m_builder, m_entries, *m_details);
         m_builder.layout.details = m_details;
     }
 
@@ -80,23 +84,22 @@ private:
         for (const Entry& entry : m_entries) {
             const std::size_t at = entry.key.find(marker);
             if (at == std::string::npos || (at > 0 && entry.key[at - 1] != '.') ||
-                !m_optimizers.insert(entry.key.substr(0, at)).second)
+                m_optimizers.contains(entry.key.substr(0, at)))
                 continue;
             Path path = entry.path;
             while (!path.empty() && keyOf(path).size() >= at)
                 path.pop_back();
-            m_details->optimizer = path;
-            m_details->isOptimizerFlat = entry.path.size() == path.size() + 1;
+            m_optimizers[entry.key.substr(0, at)] = {path, entry.path.size() == path.size() + 1};
         }
-        if (m_optimizers.size() > 1)
-            m_builder.report({.severity = Severity::Warning,
-                              .code = "several_optimizers",
-                              .message = "the groups of its several optimizers are read as those of one"});
+        if (!m_optimizers.empty())
+            m_details->optimizers.clear();
+        for (const auto& [root, place] : m_optimizers)
+            m_details->optimizers.push_back(place);
     }
 
     /// Returns the optimizer's root, and the key within it.
     std::optional<std::pair<std::string, std::string>> optimizerPart(const Entry& entry) const {
-        for (const std::string& root : m_optimizers)
+        for (const auto& [root, place] : m_optimizers)
             if (entry.key.starts_with(root + "state.") || entry.key.starts_with(root + "param_groups."))
                 return std::pair(root, entry.key.substr(root.size()));
         return std::nullopt;
@@ -127,6 +130,75 @@ private:
             m_details->model.clear();
     }
 
+    static std::vector<Index> placesOfChunks(const Entry& entry) {
+        std::vector<Index> places = entry.shape;
+        for (const Chunk& chunk : entry.chunks)
+            places.insert(places.end(), {chunk.file, chunk.bytes.begin});
+        return places;
+    }
+
+    /// Our output for Lightning lists the model's chunks under the key of each of its two FSDP strategies.
+    void findModelTwin() {
+        const std::string own = keyOf(m_details->model);
+        if (own != "model" && own != "state_dict")
+            return;
+        const std::string twin = own == "model" ? "state_dict" : "model";
+        std::map<std::string, std::map<std::string, std::vector<Index>>> places;
+        for (const Entry& entry : m_entries)
+            if (const std::string root = keyOf({entry.path.front()}); entry.dtype && (root == own || root == twin))
+                places[root].emplace(keyOf({entry.path.begin() + 1, entry.path.end()}), placesOfChunks(entry));
+        if (places[twin] == places[own])
+            m_details->modelTwin = Path{twin};
+    }
+
+    bool isInTwin(const Entry& entry) const {
+        return m_details->modelTwin && keyOf({entry.path.front()}) == keyOf(*m_details->modelTwin);
+    }
+
+    void keepOwnValues(const Entry& entry) {
+        if (copiesAgree(m_builder, entry))
+            return;
+        py::List& values = m_details->ownValues[entry.key];
+        values.assign(m_builder.layout.topology.dp, entry.value());
+        for (const Chunk& copy : entry.copies)
+            values[m_builder.layout.files[copy.file].rank] = copy.root;
+    }
+
+    void reportDifferingRanks() {
+        std::vector<std::string> keys;
+        for (const auto& [key, values] : m_details->ownValues)
+            keys.push_back(key);
+        if (!keys.empty())
+            m_builder.report({.severity = Severity::Warning,
+                              .code = std::string(ownValuesFinding),
+                              .message = fmt::format("each rank has its own value of {}, and only DCP output keeps "
+                                                     "more than the first",
+                                                     joinFirst(keys))});
+        if (!m_disputed.empty())
+            m_builder.report({.code = "mixed_saves",
+                              .message = fmt::format("the ranks disagree about {}, so their files are of different "
+                                                     "steps or runs",
+                                                     joinFirst(m_disputed, 2)),
+                              .advice = "Use a checkpoint that all ranks finished."});
+    }
+
+    /// Returns a text that is equal for equal settings. A description leaves out the value of a tensor.
+    static std::string settingOf(const py::Value& value) {
+        const std::optional<double> number = value.isTensor() ? py::scalarOf(value) : std::nullopt;
+        return number ? fmt::format("{}", *number) : toText(py::describe(value));
+    }
+
+    /// An optimizer's steps and hyperparameters are the same on all ranks.
+    py::Value agreedValue(const Entry& entry) {
+        const py::Value value = entry.value();
+        if (!entry.copies.empty() && m_builder.isIntact(entry.chunks.front().file) &&
+            std::ranges::any_of(entry.copies, [&](const Chunk& copy) {
+                return m_builder.isIntact(copy.file) && settingOf(copy.root) != settingOf(value);
+            }))
+            m_disputed.push_back(entry.key);
+        return value;
+    }
+
     std::optional<std::string> nameInModel(const Entry& entry) {
         const Path& root = m_details->model;
         if (m_isAllModel && entry.dtype)
@@ -140,19 +212,18 @@ private:
     }
 
     void addContent(Tensor& tensor, std::string_view role, const Entry& entry) {
-        Replica replica;
-        for (const Chunk& chunk : entry.chunks)
-            replica.push_back({boxSlice(chunk.box), placementOf(m_builder, chunk)});
         if (tensor.find(role))
             refuse("two of its keys give the {} of {}", role, tensor.name);
-        tensor.content(role, *entry.dtype).replicas.push_back(std::move(replica));
+        Content& content = tensor.content(role, *entry.dtype);
+        content.replicas = replicasOf(m_builder, entry);
+        // Each rank's batch norm follows its own data.
+        if (content.replicas.size() > 1 &&
+            (tensor.name.ends_with("running_mean") || tensor.name.ends_with("running_var")))
+            content.combine = Combine::First;
     }
 
     void addWeight(const std::string& name, const Entry& entry) {
-        std::vector<Index> places = entry.shape;
-        for (const Chunk& chunk : entry.chunks)
-            places.insert(places.end(), {chunk.file, chunk.bytes.begin});
-        const auto [same, isNew] = m_byPlaces.try_emplace(std::move(places), name);
+        const auto [same, isNew] = m_byPlaces.try_emplace(placesOfChunks(entry), name);
         if (!isNew && !entry.chunks.empty())
             return m_builder.tensors.addAlias(name, *m_builder.tensors.find(same->second));
         addContent(m_builder.tensors.obtain(name, entry.shape), role::weight, entry);
@@ -167,14 +238,15 @@ private:
         const std::string field = key.substr(last + 1);
         if (key.starts_with("param_groups.")) {
             const auto [group, isNew] = m_groups.try_emplace({root, owner}, py::makeDict());
-            group->second.node()->items.emplace_back(field, entry.value());
+            group->second.node()->items.emplace_back(field,
+                                                     field.starts_with("param") ? entry.value() : agreedValue(entry));
             return;
         }
         Tensor* tensor = m_builder.tensors.find(stateName(root, owner));
         const bool isScalar =
             !entry.dtype || field == "step" || (entry.shape.empty() && !(tensor && tensor->shape.empty()));
         if (isScalar) {
-            m_scalars[stateName(root, owner)].emplace_back(field, entry.value());
+            m_scalars[stateName(root, owner)].emplace_back(field, agreedValue(entry));
             return;
         }
         if (!tensor) {
@@ -207,25 +279,38 @@ private:
                                                    : 0;
         };
         std::ranges::stable_sort(keys, {}, [&](const auto& key) {
-            return std::pair(key.first, m_details->isOptimizerFlat ? static_cast<Index>(positionOf(key.second))
-                                                                   : parseIndex(key.second).value_or(0));
+            return std::pair(key.first, m_optimizers.at(key.first).isFlat ? static_cast<Index>(positionOf(key.second))
+                                                                          : parseIndex(key.second).value_or(0));
         });
+        std::map<std::string, std::size_t> bySettings;
         std::vector<NamedGroup> groups;
         for (const auto& [root, owner] : keys) {
             const py::Value& saved = m_groups.at({root, owner});
+            const bool isFlat = m_optimizers.at(root).isFlat;
             // DCP deals such small values out among the ranks, so each parameter has them in another order.
-            if (m_details->isOptimizerFlat)
+            if (isFlat)
                 std::ranges::sort(saved.node()->items, {}, [](const auto& item) { return item.first.string(); });
             const py::Value hyperparameters = saved.without({"params", "param_names"});
-            const Json settings = py::describe(hyperparameters);
-            auto group =
-                !m_details->isOptimizerFlat ? groups.end() : std::ranges::find_if(groups, [&](const NamedGroup& g) {
-                    return py::describe(g.hyperparameters) == settings;
-                });
-            if (group == groups.end())
-                group = groups.insert(group, {hyperparameters, stepOf(saved["step"])});
+            std::string settings = isFlat ? root : root + owner;
+            for (const auto& [key, value] : hyperparameters.items())
+                settings += fmt::format("\n{}={}", key.string(), settingOf(value));
+            const auto [index, isNew] = bySettings.try_emplace(std::move(settings), groups.size());
+            if (isNew) {
+                groups.push_back({hyperparameters, stepOf(saved["step"])});
+                m_details->numbersOfGroup.emplace_back();
+                m_details->optimizerOfGroup.push_back(std::distance(m_optimizers.begin(), m_optimizers.find(root)));
+            }
+            NamedGroup* group = &groups[index->second];
             for (const py::Value& name : saved["params"].isSequence() ? saved["params"].elements() : py::List{owner}) {
                 group->members.push_back(stateName(root, keyOf({name})));
+                if (group->members.back() != keyOf({name})) {
+                    m_details->numbersOfGroup[index->second].push_back(name);
+                    // A parameter that was never stepped keeps its place in the group.
+                    if (!m_builder.tensors.find(group->members.back()))
+                        m_builder.tensors.obtain(group->members.back(), {0}).kind = TensorKind::Nameless;
+                }
+                if (saved.find("param_names"))
+                    m_details->recordedNames.emplace(group->members.back(), saved["param_names"]);
                 Tensor* tensor = m_builder.tensors.find(group->members.back());
                 if (const auto scalars = m_scalars.find(group->members.back()); tensor && scalars != m_scalars.end()) {
                     tensor->scalars = py::makeDict(scalars->second);
@@ -236,6 +321,29 @@ private:
         return groups;
     }
 
+    /// A file of this name that is not such a dict is somebody else's, and stays a companion.
+    void readSideFile() {
+        const auto path = m_builder.listing.files.find(sideFile);
+        if (path == m_builder.listing.files.end())
+            return;
+        try {
+            const py::Value root = readTorchFile(ByteSource(*path->second.open())).root;
+            if (root.kind() != py::Kind::Dict || std::ranges::any_of(root.items(), [&](const auto& item) {
+                    return !item.first.isString() || m_state.other.find(item.first.string());
+                }))
+                return;
+        } catch (const Error&) { // NOLINT(bugprone-empty-catch): loading it below reports the damage
+        }
+        const FileId file = m_builder.expect(path->first);
+        m_builder.layout.files[file].onlyForResuming = true;
+        const py::Value root = m_builder.loadTorch(file);
+        std::set<std::string>& keys = m_details->sideKeys.emplace();
+        for (const auto& item : root.isNone() ? py::Items() : root.items()) {
+            keys.insert(item.first.string());
+            m_state.other.node()->items.push_back(item);
+        }
+    }
+
     void readTrainingState() {
         for (const std::string key : {"lr_scheduler", "scheduler"}) {
             if (m_state.scheduler.isNone() && m_state.other[key].isMapping()) {
@@ -244,6 +352,7 @@ private:
                 m_details->schedulerKey = key;
             }
         }
+        readSideFile();
         m_state.step = trainingStepOf(m_state.other);
         for (const auto& [key, value] : m_state.other.items())
             m_state.step = m_state.step ? m_state.step : trainingStepOf(value);
@@ -258,7 +367,7 @@ private:
     TrainingState& m_state;
     std::shared_ptr<Details> m_details = std::make_shared<Details>();
     /// Each root includes its final dot.
-    std::set<std::string> m_optimizers;
+    std::map<std::string, OptimizerPlace, decltype(&naturalLess)> m_optimizers{naturalLess};
     bool m_isAllModel = false;
     Index m_listRoom = 1'000'000;
     std::map<std::vector<Index>, std::string> m_byPlaces;
@@ -266,6 +375,7 @@ private:
     std::unordered_map<std::string, py::Items> m_scalars;
     std::unordered_map<std::string, std::size_t> m_statePositions;
     std::set<std::string> m_unread;
+    std::vector<std::string> m_disputed;
 };
 
 bool isPartOfCheckpoint(std::string_view name) {
@@ -276,7 +386,8 @@ bool isPartOfCheckpoint(std::string_view name) {
 
 bool recognises(const Listing& listing) {
     const bool isChosen = listing.chosen.empty() || isPartOfCheckpoint(listing.chosen) ||
-                          listing.chosen == "common.pt" || listing.chosen == "metadata.json";
+                          listing.chosen == "common.pt" || listing.chosen == "metadata.json" ||
+                          listing.chosen == sideFile;
     return isChosen && (listing.has(metadataFile) || std::ranges::any_of(listing.files, [](const auto& file) {
                             return file.first.ends_with(".distcp");
                         }));

@@ -1,10 +1,12 @@
 // This writes as FSDP saves: every tensor is cut along its first axis, and each rank has one file.
 
 #include "engine/containers/pickle.h"
+#include "engine/formats/common/full_state_dicts.h"
 #include "engine/formats/common/optimizer_defaults.h"
 #include "engine/formats/common/own_metadata.h"
 #include "engine/formats/common/state_dict.h"
 #include "engine/formats/dcp/dcp.h"
+#include "engine/support/text.h"
 
 namespace shardscope::dcp {
 namespace {
@@ -25,6 +27,27 @@ bool isOpenedUp(const py::Value& value) {
            });
 }
 
+/// What one `.metadata` file lists.
+struct Contents {
+    py::Items descriptions;
+    py::Items paths;
+    py::Items places;
+};
+
+std::string metadataOf(const Contents& shared, const Contents& own) {
+    const auto both = [&](py::Items Contents::* member) {
+        py::Items items = shared.*member;
+        items.insert(items.end(), (own.*member).begin(), (own.*member).end());
+        return py::makeDict(std::move(items));
+    };
+    return py::writePickle(
+        metadataObject("Metadata", py::makeDict({{"state_dict_metadata", both(&Contents::descriptions)},
+                                                 {"planner_data", both(&Contents::paths)},
+                                                 {"storage_data", both(&Contents::places)},
+                                                 {"storage_meta", {}},
+                                                 {"version", "1.0.0"}})));
+}
+
 class Writer {
 public:
     explicit Writer(TargetBuilder& builder) : m_builder(builder), m_source(builder.source) {
@@ -35,15 +58,14 @@ public:
 
     void run() {
         m_builder.requireFullTensors();
-        m_builder.target.layout.topology.dp = m_builder.reshape.dp.value_or(m_source.topology.dp);
+        m_builder.target.layout.topology.dp = ranks();
         beginFolder(m_details.isInTwoFolders ? fsdpModelFolder : "");
         addModel();
         if (m_details.isInTwoFolders) {
             addOtherState();
             endFolder();
             m_builder.require("FSDP with state_dict_type SHARDED_STATE_DICT, at any world size");
-            if (std::ranges::none_of(m_source.tensors,
-                                     [](const Tensor& t) { return t.group && t.kind != TensorKind::Nameless; }))
+            if (!hasOptimizer())
                 return;
             beginFolder(fsdpOptimizerFolder);
             addOptimizer();
@@ -52,13 +74,34 @@ public:
         addOptimizer();
         addOtherState();
         endFolder();
-        m_builder.require(fmt::format(
-            "torch.distributed.checkpoint.load at any world size, with the model under '{}'{}", keyOf(m_details.model),
-            m_source.state.groups.empty() ? ""
-                                          : fmt::format(" and the optimizer under '{}'", keyOf(m_details.optimizer))));
+        stateRequirements();
     }
 
 private:
+    int ranks() const { return m_builder.reshape.dp.value_or(m_source.topology.dp); }
+
+    void stateRequirements() const {
+        std::vector<std::string> optimizers;
+        for (const OptimizerPlace& place : m_details.optimizers)
+            optimizers.push_back(fmt::format("'{}'", keyOf(place.path)));
+        if (!m_details.sideKeys)
+            m_builder.require(fmt::format(
+                "torch.distributed.checkpoint.load {}, with the model {}{}",
+                m_hasRankMetadata ? "on " + counted(ranks(), "rank") : "at any world size",
+                m_details.model.empty() ? "at the top level" : fmt::format("under '{}'", keyOf(m_details.model)),
+                m_source.state.groups.empty() ? "" : " and the optimizer under " + join(optimizers, " and ")));
+        // A rank's position in its part of the data means nothing once the data is divided anew.
+        const py::Value& loader = m_source.state.other["dataloader"];
+        if (!loader.isMapping() || !loader.find("dp_rank_0"))
+            return;
+        const auto saved = std::ranges::count_if(loader.items(), [](const auto& item) {
+            return matchNumbers(keyOf({item.first}), "dp_rank_{}").has_value();
+        });
+        m_builder.require(fmt::format("torchtitan: a folder named step-{}, and a data-parallel size of {}; at another "
+                                      "size, exclude_from_loading = [\"dataloader\"], which starts the data anew",
+                                      m_source.state.step.value_or(0), saved));
+    }
+
     void beginFolder(std::string_view folder) {
         m_folder = folder;
         m_firstFile = static_cast<FileId>(m_builder.target.layout.files.size());
@@ -66,14 +109,29 @@ private:
             m_builder.addFile(fmt::format("{}__{}_0.distcp", folder, rank), rank);
     }
 
+    /// A rank that finds no common metadata reads its own. That lists all chunks, as the rank may need any of them.
     void endFolder() {
-        const py::Value metadata = metadataObject(
-            "Metadata", py::makeDict({{"state_dict_metadata", py::makeDict(std::exchange(m_descriptions, {}))},
-                                      {"planner_data", py::makeDict(std::exchange(m_paths, {}))},
-                                      {"storage_data", py::makeDict(std::exchange(m_places, {}))},
-                                      {"storage_meta", {}},
-                                      {"version", "1.0.0"}}));
-        m_builder.appendBytes(m_builder.addFile(m_folder + std::string(metadataFile)), py::writePickle(metadata));
+        constexpr Index mostListedChunks = 2'000'000;
+        const Contents shared = std::exchange(m_shared, {});
+        const std::vector<Contents> own = std::exchange(m_own, {});
+        const bool isTooLarge = std::ssize(own) * std::ssize(shared.places) > mostListedChunks;
+        if (isTooLarge)
+            m_builder.target.dropped.push_back(
+                fmt::format("the ranks' own values but those of rank 0, which would take metadata for more than {} "
+                            "chunks",
+                            formatCount(mostListedChunks)));
+        if (own.empty() || isTooLarge)
+            return m_builder.appendBytes(m_builder.addFile(m_folder + std::string(metadataFile)),
+                                         metadataOf(shared, own.empty() ? Contents() : own.front()));
+        for (int rank = 0; rank < ranks(); ++rank)
+            m_builder.appendBytes(m_builder.addFile(fmt::format("{}__{}.metadata", m_folder, rank), rank),
+                                  metadataOf(shared, own[rank]));
+        m_hasRankMetadata = true;
+        std::ranges::copy_if(m_source.findings, std::back_inserter(m_builder.target.layout.findings),
+                             [](const Finding& finding) { return finding.code == ownValuesFinding; });
+        if (ranks() != m_source.topology.dp)
+            m_builder.warn(fmt::format("{} saved values of their own, which the new ranks take in turn",
+                                       counted(m_source.topology.dp, "rank")));
     }
 
     struct Stored {
@@ -83,16 +141,21 @@ private:
     };
 
     void describe(const Path& path, std::optional<DType> dtype, const Shape& shape, const std::vector<Stored>& chunks) {
+        if (!m_keys.insert(keyOf(path)).second)
+            refuse("two values would have the key {}", keyOf(path));
+        describeIn(m_shared, path, dtype, shape, chunks);
+    }
+
+    void describeIn(Contents& contents, const Path& path, std::optional<DType> dtype, const Shape& shape,
+                    const std::vector<Stored>& chunks) const {
         const py::Value key = keyOf(path);
-        if (!m_keys.insert(key.string()).second)
-            refuse("two values would have the key {}", key.string());
         py::List boxes;
         for (const Stored& chunk : chunks) {
             const py::Value offset = py::makeSize(chunk.box.offset);
             py::Items index{{"fqn", key}, {"index", dtype ? py::Value(boxes.size()) : py::Value()}};
             if (dtype)
                 index.emplace_back("offset", offset);
-            m_places.emplace_back(
+            contents.places.emplace_back(
                 metadataObject("MetadataIndex", py::makeDict(std::move(index))),
                 py::makeInstance("torch.distributed.checkpoint.filesystem", "_StorageInfo",
                                  py::makeDict({{"relative_path",
@@ -102,15 +165,15 @@ private:
             boxes.push_back(metadataObject(
                 "ChunkStorageMetadata", py::makeDict({{"offsets", offset}, {"sizes", py::makeSize(chunk.box.size)}})));
         }
-        m_paths.emplace_back(key, py::makeTuple(path));
+        contents.paths.emplace_back(key, py::makeTuple(path));
         if (!dtype)
-            return void(m_descriptions.emplace_back(key, metadataObject("BytesStorageMetadata", {})));
+            return void(contents.descriptions.emplace_back(key, metadataObject("BytesStorageMetadata", {})));
         const py::Value properties = py::makeTuple(
             {py::makeGlobal("torch", nameOf(*dtype)),
              py::makeCall(py::makeGlobal("torch.serialization", "_get_layout"), {"torch.strided"}), false,
              py::makeCall(py::makeGlobal("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"), {0}),
              false});
-        m_descriptions.emplace_back(
+        contents.descriptions.emplace_back(
             key, metadataObject("TensorStorageMetadata",
                                 py::makeDict({{"properties", metadataObject("TensorProperties", properties)},
                                               {"size", py::makeSize(shape)},
@@ -118,16 +181,9 @@ private:
     }
 
     std::vector<Stored> store(const Tensor& tensor, const Content& content) {
-        const Shape& shape = tensor.shape;
-        const bool isCut = !shape.empty() && elementsOf(shape) > 0;
-        const Index rows = isCut ? ceilDiv(shape.front(), m_builder.target.layout.topology.dp) : 0;
         std::vector<Stored> chunks;
-        for (FileId rank = 0; rank == 0 || (isCut && rank * rows < shape.front()); ++rank) {
-            const FileId file = m_firstFile + rank;
-            Box box = fullBox(shape);
-            if (isCut)
-                std::tie(box.offset.front(), box.size.front()) =
-                    std::pair(rank * rows, std::min(rows, shape.front() - rank * rows));
+        for (const Box& box : rowsByRank(tensor.shape, ranks())) {
+            const FileId file = m_firstFile + static_cast<FileId>(chunks.size());
             const TargetBuilder::Slot slot = m_builder.addSlot(file, content.dtype, elementsOf(box.size));
             m_builder.addPart(tensor, content.role, content.dtype, 0,
                               {boxSlice(box), Placement::single(elementsOf(box.size), slot.address)});
@@ -137,7 +193,9 @@ private:
     }
 
     void addValue(const Path& path, const py::Value& value) {
-        if (value.isMapping() && value.truth()) {
+        if (const auto own = m_details.ownValues.find(keyOf(path)); own != m_details.ownValues.end()) {
+            addOwnValues(path, own->second);
+        } else if (value.isMapping() && value.truth()) {
             for (const auto& [key, child] : value.items())
                 addValue(joined(path, {keyOf({key})}), child);
         } else if (isOpenedUp(value)) {
@@ -150,75 +208,119 @@ private:
         }
     }
 
+    void addOwnValues(const Path& path, const py::List& values) {
+        m_own.resize(ranks());
+        for (int rank = 0; rank < ranks(); ++rank) {
+            const py::Value& value = values[rank % values.size()];
+            const Shape shape = value.isTensor() ? value.tensor().shape : Shape();
+            const FileId file = m_firstFile + rank;
+            describeIn(m_own[rank], path, value.isTensor() ? std::optional(value.tensor().dtype) : std::nullopt, shape,
+                       {{fullBox(shape), file, m_builder.appendArchive(file, value)}});
+        }
+    }
+
     void addModel() {
+        std::vector<Path> roots{m_details.model};
+        if (m_details.modelTwin)
+            roots.push_back(*m_details.modelTwin);
         for (const Tensor& tensor : m_source.tensors) {
             const Content* weights = tensor.kind == TensorKind::Nameless ? nullptr : tensor.bestWeights();
             if (!weights)
                 continue;
             const std::vector<Stored> chunks = store(tensor, *weights);
-            const auto outside = m_details.outside.find(tensor.name);
-            describe(outside == m_details.outside.end() ? joined(m_details.model, {tensor.name}) : outside->second,
-                     weights->dtype, tensor.shape, chunks);
-            for (const std::string& alias : tensor.aliases)
-                describe(joined(m_details.model, {alias}), weights->dtype, tensor.shape, chunks);
+            std::vector names{tensor.name};
+            names.insert(names.end(), tensor.aliases.begin(), tensor.aliases.end());
+            for (const std::string& name : names) {
+                if (const auto outside = m_details.outside.find(name); outside != m_details.outside.end())
+                    describe(outside->second, weights->dtype, tensor.shape, chunks);
+                else
+                    for (const Path& root : roots)
+                        describe(joined(root, {name}), weights->dtype, tensor.shape, chunks);
+            }
         }
         if (m_source.format != "megatron")
             for (const auto& [name, value] : m_source.state.moduleExtras)
-                addValue(joined(m_details.model, {name}), value);
+                for (const Path& root : roots)
+                    addValue(joined(root, {name}), value);
         else if (!m_source.state.moduleExtras.empty())
             m_builder.warn("the layers' _extra_state is not kept");
     }
 
-    Path inOptimizer(const Path& path) const {
-        return joined(m_details.optimizer, m_details.isOptimizerFlat ? Path{keyOf(path)} : path);
+    /// Returns None for state that has no name, unless the loading run keeps it by number.
+    py::Value keyInOptimizer(std::size_t group, std::size_t position) const {
+        const std::vector<ParameterGroup>& groups = m_source.state.groups;
+        if (m_details.numbersOfGroup.size() == groups.size() &&
+            m_details.numbersOfGroup[group].size() == groups[group].members.size())
+            return m_details.numbersOfGroup[group][position];
+        const Tensor& tensor = m_source.tensors[groups[group].members[position]];
+        return tensor.kind == TensorKind::Nameless ? py::Value() : py::Value(tensor.name);
+    }
+
+    bool hasOptimizer() const {
+        for (std::size_t group = 0; group < m_source.state.groups.size(); ++group)
+            for (std::size_t position = 0; position < m_source.state.groups[group].members.size(); ++position)
+                if (!keyInOptimizer(group, position).isNone())
+                    return true;
+        return false;
     }
 
     void addOptimizer() {
-        Index index = 0;
+        const std::vector<std::size_t> optimizers = optimizersOfGroups(m_source, m_details.optimizerOfGroup);
+        std::vector<Index> groupsWritten(m_details.optimizers.size());
         for (const ParameterGroup& group : m_source.state.groups) {
+            const std::size_t index = &group - m_source.state.groups.data();
+            const std::size_t optimizer = optimizers[index];
+            const OptimizerPlace& place = m_details.optimizers[optimizer];
+            const auto inOptimizer = [&](const Path& path) {
+                return joined(place.path, place.isFlat ? Path{keyOf(path)} : path);
+            };
             py::List names;
-            for (const std::size_t member : group.members) {
-                const Tensor& tensor = m_source.tensors[member];
-                if (tensor.kind == TensorKind::Nameless)
+            for (std::size_t position = 0; position < group.members.size(); ++position) {
+                const Tensor& tensor = m_source.tensors[group.members[position]];
+                if (keyInOptimizer(index, position).isNone())
                     continue;
-                names.emplace_back(tensor.name);
-                for (const auto& [key, value] : py::Items(scalarStateOf(m_source, tensor).items()))
-                    addValue(inOptimizer({"state", tensor.name, key}),
-                             key.string() == "step" && value.isNumber() ? stepTensor(value.number()) : value);
+                const std::string name = keyOf({names.emplace_back(keyInOptimizer(index, position))});
+                for (const auto& [key, value] : torchScalarsOf(m_source, tensor))
+                    addValue(inOptimizer({"state", name, key}), value);
                 for (const Content& content : tensor.contents)
                     if (role::isMoment(content.role))
-                        describe(inOptimizer({"state", tensor.name, content.role}), content.dtype, tensor.shape,
+                        describe(inOptimizer({"state", name, content.role}), content.dtype, tensor.shape,
                                  store(tensor, content));
             }
             if (names.empty() && !group.members.empty())
                 continue;
-            const py::Value hyperparameters =
-                hyperparametersOf(m_builder, group.hyperparameters, &group - m_source.state.groups.data());
-            if (!hyperparameters.find("lr") && &group == m_source.state.groups.data())
+            const py::Value hyperparameters = hyperparametersOf(m_builder, group.hyperparameters, index);
+            if (!hyperparameters.find("lr") && index == 0)
                 m_builder.require("DefaultLoadPlanner(allow_partial_load=True): the source records no learning rate, "
                                   "so the run keeps its own");
-            for (const py::Value& owner : m_details.isOptimizerFlat ? names : py::List{index++})
-                for (const auto& [key, value] :
-                     py::Items((m_details.isOptimizerFlat ? hyperparameters
-                                                          : hyperparameters.with("params", py::makeList(names)))
-                                   .items()))
+            for (const py::Value& owner : place.isFlat ? names : py::List{groupsWritten[optimizer]++}) {
+                py::Value saved = place.isFlat ? hyperparameters : hyperparameters.with("params", py::makeList(names));
+                const auto recorded =
+                    m_details.recordedNames.find(place.isFlat    ? keyOf({owner})
+                                                 : names.empty() ? ""
+                                                                 : m_source.tensors[group.members.front()].name);
+                if (recorded != m_details.recordedNames.end())
+                    saved = saved.with("param_names", recorded->second);
+                for (const auto& [key, value] : saved.items())
                     addValue(inOptimizer({"param_groups", owner, key}), value);
+            }
         }
-    }
-
-    /// PyTorch's optimizers hold it as a tensor, and DCP loads into what is there.
-    static py::Value stepTensor(double step) {
-        const auto value = static_cast<float>(step);
-        return py::makeLiteralTensor(DType::F32, {}, std::string(reinterpret_cast<const char*>(&value), sizeof value));
     }
 
     void addOtherState() {
         const TrainingState& state = m_source.state;
-        for (const auto& [key, value] : state.other.items())
-            addValue({keyOf({key})}, value);
+        py::Items side;
+        for (const auto& [key, value] : state.other.items()) {
+            if (m_details.sideKeys && m_details.sideKeys->contains(keyOf({key})))
+                side.emplace_back(key, value);
+            else
+                addValue({keyOf({key})}, value);
+        }
+        if (m_details.sideKeys)
+            m_builder.appendArchive(m_builder.addFile(std::string(sideFile)), py::makeDict(std::move(side)));
         if (!state.scheduler.isNone() && !(m_source.trainer && m_details.isInTwoFolders))
             addValue({m_details.schedulerKey}, state.scheduler);
-        if (state.step && m_source.format != "dcp" && !state.other.find("step"))
+        if (state.step && m_source.format != "dcp" && !m_details.sideKeys && !state.other.find("step"))
             addValue({"step"}, *state.step);
         if (state.lossScale.value_or(1) != 1)
             m_builder.warn("DCP has no place for DeepSpeed's loss scaler; only the scale is noted");
@@ -232,12 +334,43 @@ private:
     std::string m_folder;
     FileId m_firstFile = 0;
     std::set<std::string> m_keys;
-    py::Items m_descriptions;
-    py::Items m_paths;
-    py::Items m_places;
+    Contents m_shared;
+    /// This is empty, or has what only each rank's own metadata lists.
+    std::vector<Contents> m_own;
+    bool m_hasRankMetadata = false;
 };
 
 } // namespace
+
+std::vector<Box> rowsByRank(const Shape& shape, int ranks) {
+    if (shape.empty() || elementsOf(shape) == 0)
+        return {fullBox(shape)};
+    const Index rows = ceilDiv(shape.front(), ranks);
+    std::vector<Box> boxes;
+    for (Index first = 0; first < shape.front(); first += rows) {
+        Box& box = boxes.emplace_back(fullBox(shape));
+        box.offset.front() = first;
+        box.size.front() = std::min(rows, shape.front() - first);
+    }
+    return boxes;
+}
+
+std::vector<std::size_t> optimizersOfGroups(const Layout& source, const std::vector<std::size_t>& saved) {
+    const std::size_t groups = source.state.groups.size();
+    if (saved.size() == groups)
+        return saved;
+    if (groups > 0 && !saved.empty() && saved.back() > 0)
+        refuse("the source's {} optimizers have {} in all, and the output would have {}", saved.back() + 1,
+               counted(std::ssize(saved), "group"), groups);
+    return std::vector<std::size_t>(groups);
+}
+
+void takeKeysOf(const Layout& example, Layout& source) {
+    const auto* own = dynamic_cast<const Details*>(source.details.get());
+    const auto details = std::make_shared<Details>(dynamic_cast<const Details&>(*example.details));
+    details->ownValues = own ? own->ownValues : decltype(details->ownValues)();
+    source.details = details;
+}
 
 void write(TargetBuilder& builder) {
     Writer(builder).run();

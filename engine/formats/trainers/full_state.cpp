@@ -1,5 +1,6 @@
 #include "engine/formats/trainers/full_state.h"
 
+#include "engine/formats/common/full_state_dicts.h"
 #include "engine/formats/common/optimizer_defaults.h"
 #include "engine/formats/common/own_metadata.h"
 #include "engine/formats/common/parameter_order.h"
@@ -93,34 +94,10 @@ private:
 
     void addTorchModel() {
         const FileId file = m_builder.addFile(std::string(fsdpFullModelFile));
-        py::Items items;
-        for (const Tensor* tensor : modelTensors()) {
-            const Content& weights = *tensor->bestWeights();
-            const py::Value value = m_builder.addFull(file, *tensor, weights.role, weights.dtype);
-            items.emplace_back(tensor->name, value);
-            for (const std::string& alias : tensor->aliases)
-                items.emplace_back(alias, value);
-        }
-        items.insert(items.end(), m_source.state.moduleExtras.begin(), m_source.state.moduleExtras.end());
-        const py::Value root = py::makeOrderedDict(std::move(items));
+        const py::Value root = addModuleStateDict(m_builder, file);
         // The metadata is an attribute, so that `load_state_dict` does not take it for a tensor.
         root.node()->call->state = py::makeDict({{std::string(ownMetadataKey), ownMetadataText()}});
         m_builder.appendArchive(file, root);
-    }
-
-    py::Value stateOf(FileId file, const Tensor& tensor) {
-        py::Items state = scalarStateOf(m_source, tensor).items();
-        // FSDP takes only a tensor for a step.
-        for (auto& [key, value] : state) {
-            if (key.string() == "step" && value.isNumber()) {
-                const auto step = static_cast<float>(value.number());
-                value = py::makeLiteralTensor(DType::F32, {}, {reinterpret_cast<const char*>(&step), sizeof step});
-            }
-        }
-        for (const Content& content : tensor.contents)
-            if (role::isMoment(content.role))
-                state.emplace_back(content.role, m_builder.addFull(file, tensor, content.role, content.dtype));
-        return py::makeDict(std::move(state));
     }
 
     void addOptimizer() {
@@ -140,7 +117,7 @@ private:
                 const Tensor& tensor = m_source.tensors[member];
                 names.emplace_back(tensor.name);
                 keys.push_back(m_isPlain ? py::Value(position++) : names.back());
-                if (const py::Value state = stateOf(file, tensor); state.truth())
+                if (const py::Value state = addParameterState(m_builder, file, tensor); state.truth())
                     states.emplace_back(keys.back(), state);
             }
             const py::Value known = hyperparametersOf(m_builder, group.hyperparameters, savedGroups.size());

@@ -75,7 +75,7 @@ public:
         if (const py::Value last = m_state.scheduler["last_batch_iteration"]; last.kind() == py::Kind::Int)
             translateScheduler(std::clamp<Index>(last.integer(), -1, Index{1} << 60) + 1);
         // The trainer's folder has a file for the scale.
-        if (m_layout.trainer)
+        if (isOfHuggingFace(m_layout))
             m_state.lossScale.reset();
     }
 
@@ -188,7 +188,8 @@ private:
 } // namespace
 
 std::optional<Layout> handedOver(const Layout& source, std::string_view format, const ReshapeRequest& request) {
-    if (!isOfHuggingFace(source) && !isFullState(format) && request.like.empty())
+    const bool isOfLightning = source.state.other.find("pytorch-lightning_version") != nullptr;
+    if (!isOfHuggingFace(source) && !isOfLightning && !isFullState(format) && request.like.empty())
         return std::nullopt;
     const bool changesEngine = isOfDeepSpeed(source.format) != isOfDeepSpeed(format);
     // Names or a checkpoint to be like can change the number of groups.
