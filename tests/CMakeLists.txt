@@ -13,6 +13,12 @@ target_compile_options(shardscope_testing PUBLIC -O0)
 # This target builds the tests with the label `checkpoint`, which the sanitize preset runs.
 add_custom_target(checkpoint_tests)
 
+# ctest starts the costliest tests first, so that no long one runs alone at the end. Those that set no cost of their own
+# cost their place in this list, which ends with the longest.
+set(long_tests test_bad_input test_verify test_verdicts test_remote test_console test_distributed_write test_chains
+  test_faults test_formats test_training_library test_training_recovery test_window test_replacement test_launch
+  test_training_runs)
+
 # shardscope_tests(FOLDERS... [EXCEPT names...] [LIBRARIES ...] [PROGRAMS ...] [LABELS ...] [HEADERS_OF target])
 # compiles each folder's test_*.cpp as one unit into the program FOLDER_tests, and makes a test of each file. PROGRAMS
 # are those that the tests run.
@@ -40,8 +46,10 @@ function(shardscope_tests)
         qt_generate_moc(${file} moc/${name}.moc TARGET ${program})
         target_sources(${program} PRIVATE ${file} ${CMAKE_CURRENT_BINARY_DIR}/moc/${name}.moc)
         add_test(NAME ${name} COMMAND ${program} ${name})
+        list(FIND long_tests ${name} place)
+        math(EXPR cost "${place} + 1")
         set_tests_properties(${name} PROPERTIES
-          LABELS "${ARG_LABELS}" TIMEOUT 900 SKIP_RETURN_CODE 77 ENVIRONMENT QT_QPA_PLATFORM=offscreen)
+          LABELS "${ARG_LABELS}" COST ${cost} TIMEOUT 900 SKIP_RETURN_CODE 77 ENVIRONMENT QT_QPA_PLATFORM=offscreen)
       endif()
     endforeach()
   endforeach()
@@ -70,8 +78,16 @@ set_tests_properties(test_released_interface PROPERTIES TIMEOUT 300)
 set(training_judges test_config_meaning.py test_tensorboard.py test_training.py)
 file(GLOB checkpoint_judges CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/interop interop/test_*.py)
 list(REMOVE_ITEM checkpoint_judges ${training_judges})
-shardscope_interop_tests(interop_checkpoints ${checkpoint_judges})
-set_property(TEST interop_checkpoints APPEND PROPERTY ENVIRONMENT HF_HUB_OFFLINE=1)
+# Two parts take the files in turn. Each further part would import the judges once more.
+set(part 1)
+foreach(file IN LISTS checkpoint_judges)
+  list(APPEND judges_of_part_${part} ${file})
+  math(EXPR part "3 - ${part}")
+endforeach()
+foreach(part 1 2)
+  shardscope_interop_tests(interop_checkpoints_${part} ${judges_of_part_${part}})
+  set_property(TEST interop_checkpoints_${part} APPEND PROPERTY ENVIRONMENT HF_HUB_OFFLINE=1)
+endforeach()
 
 shardscope_library(shardscope_pass_cases SOURCES kernels/pass_cases.cpp PUBLIC shardscope_optimizer_kernels)
 shardscope_tests(kernels LIBRARIES shardscope_pass_cases PkgConfig::Highway)
