@@ -166,7 +166,7 @@ void findGap(std::span<const float> a, const float* b, Tolerance tolerance, Gap&
     total.append(exactGapFrom(bulk, gapBlockSize), static_cast<std::int64_t>(bulk));
 }
 
-void sumMovement(std::span<const float> before, const float* after, Movement& total) {
+Movement sumMovement(std::span<const float> before, const float* after) {
     const Doubles d;
     const std::size_t bulk = inFullVectors(before.size());
     auto change = hn::Zero(d);
@@ -178,9 +178,7 @@ void sumMovement(std::span<const float> before, const float* after, Movement& to
         change = hn::Add(change, hn::IfThenElseZero(good, hn::Mul(step, step)));
         size = hn::Add(size, hn::IfThenElseZero(good, hn::Mul(from, from)));
     }
-    total = reference::movement(before.subspan(bulk), after + bulk);
-    total.change += sumOf(change);
-    total.before += sumOf(size);
+    return reference::movement(before.subspan(bulk), after + bulk) + Movement{sumOf(change), sumOf(size)};
 }
 
 void divideMoments(std::span<const float> m, const float* v, float eps, float* out) {
@@ -218,9 +216,7 @@ Gap gapBetween(std::span<const float> a, const float* b, Tolerance tolerance) {
 }
 
 Movement movement(std::span<const float> before, const float* after) {
-    Movement total;
-    HWY_DYNAMIC_DISPATCH(sumMovement)(before, after, total);
-    return total;
+    return HWY_DYNAMIC_DISPATCH(sumMovement)(before, after);
 }
 
 void adamUpdate(std::span<const float> m, const float* v, float eps, float* out) {

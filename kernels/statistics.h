@@ -39,9 +39,9 @@ struct Gap {
     std::int64_t differing = 0;
     /// This counts the pairs with |a - b| > absolute + relative x |b|.
     std::int64_t beyondTolerance = 0;
-    float absolute = 0;
+    double absolute = 0;
     /// The relative difference is |a - b| / max(|a|, |b|).
-    float relative = 0;
+    double relative = 0;
     std::int64_t absoluteAt = -1;
     std::int64_t relativeAt = -1;
 
@@ -54,6 +54,8 @@ struct Movement {
     double change = 0;
     /// This sums before^2.
     double before = 0;
+
+    Movement operator+(const Movement& other) const { return {change + other.change, before + other.before}; }
 };
 
 Tally tally(std::span<const float> values);

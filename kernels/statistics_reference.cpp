@@ -68,9 +68,10 @@ Gap gapBetween(std::span<const float> a, const float* b, Tolerance tolerance) {
             continue;
         Gap one{1, 1, infinity, infinity, 0, 0};
         if (std::isfinite(a[i]) && std::isfinite(b[i])) {
-            one.absolute = std::abs(a[i] - b[i]);
-            one.relative = one.absolute / std::max(std::abs(a[i]), std::abs(b[i]));
-            one.beyondTolerance = one.absolute > tolerance.absolute + tolerance.relative * std::abs(b[i]) ? 1 : 0;
+            const float gap = std::abs(a[i] - b[i]);
+            one.absolute = gap;
+            one.relative = gap / std::max(std::abs(a[i]), std::abs(b[i]));
+            one.beyondTolerance = gap > tolerance.absolute + tolerance.relative * std::abs(b[i]) ? 1 : 0;
         }
         total.append(one, static_cast<std::int64_t>(i));
     }

@@ -1,5 +1,4 @@
-#include "app/cli/analysis_commands.h"
-
+#include "app/cli/commands.h"
 #include "app/cli/request.h"
 #include "engine/analysis/verify/verify.h"
 #include "engine/service/analysis_operations.h"
@@ -10,8 +9,6 @@
 
 namespace shardscope::cli {
 namespace {
-
-using Rows = std::vector<std::vector<std::string>>;
 
 /// A table shows this many rows unless --all is given.
 constexpr std::size_t mostRows = 20;

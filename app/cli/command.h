@@ -42,6 +42,11 @@ struct Command {
     std::function<int()> run;
 };
 
+inline std::vector<Command> visibleIn(std::vector<Command> commands) {
+    std::erase_if(commands, [](const Command& command) { return command.summary.empty(); });
+    return commands;
+}
+
 /// Parses the arguments, runs the command, and reports its errors. Without arguments it runs `gui`.
 int runCommandLine(const std::vector<Command>& commands, int argc, char** argv);
 

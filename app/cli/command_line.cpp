@@ -20,14 +20,11 @@ struct OptionBinder {
     CLI::Option* operator()(std::vector<std::string>* texts) const {
         return app.add_option(name, *texts, help)->allow_extra_args(!name.starts_with('-'));
     }
-    CLI::Option* operator()(std::optional<std::string>* text) const {
-        return app.add_option_function<std::string>(
-                      name, [text](const std::string& given) { *text = given; }, help)
-            ->expected(0, 1);
-    }
-    CLI::Option* operator()(Attachment* attachment) const {
-        return app.add_option_function<std::string>(
-            name, [attachment](const std::string& given) { *attachment = given; }, help);
+    CLI::Option* operator()(std::optional<std::string>* text) const { return assigning(text)->expected(0, 1); }
+    CLI::Option* operator()(Attachment* attachment) const { return assigning(attachment); }
+    template <class Value>
+    CLI::Option* assigning(Value* value) const {
+        return app.add_option_function<std::string>(name, [value](const std::string& given) { *value = given; }, help);
     }
     // The JSON parser reads it, so that 1e9 is an integer here as it is in a config, and 010 is not octal.
     template <class Number>
@@ -87,12 +84,9 @@ int runCommandLine(const std::vector<Command>& commands, int argc, char** argv) 
         if (std::fflush(stdout) != 0)
             fail("cannot write to standard output: {}", std::strerror(errno));
         return status;
-    } catch (const Error& error) {
-        printError(error);
-        return error.exitStatus();
     } catch (const std::exception& error) {
         printError(error);
-        return 2;
+        return exitStatusOf(error);
     }
 }
 

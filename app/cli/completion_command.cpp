@@ -1,4 +1,4 @@
-#include "app/cli/packaging_commands.h"
+#include "app/cli/commands.h"
 #include "engine/support/text.h"
 
 #include <algorithm>
@@ -19,13 +19,6 @@ bool takesPath(const Option& option) {
     return (option.isPositional() && choicesOf(option).empty()) ||
            std::ranges::any_of(std::array{"FILE", "DIR", "RUN", "[CHECKPOINT]"},
                                [&](const char* name) { return option.placeholder == name; });
-}
-
-std::string escaped(std::string_view text, std::string_view special) {
-    std::string result;
-    for (const char c : text)
-        result.append(special.find(c) == std::string_view::npos ? "" : "\\").push_back(c);
-    return result;
 }
 
 std::string bashScript(const Commands& commands) {
@@ -71,7 +64,7 @@ std::string zshSpecification(const Option& option) {
     const std::string repeat = option.repeats() ? "*" : "";
     if (option.isPositional())
         return fmt::format("{}:{}:{}", repeat, option.bareName(), action);
-    const std::string flag = fmt::format("{}{}[{}]", repeat, option.name, escaped(option.help, "\\[]:"));
+    const std::string flag = fmt::format("{}{}[{}]", repeat, option.name, withBackslashes(option.help, "\\[]:"));
     const bool mayLackValue = std::holds_alternative<std::optional<std::string>*>(option.value);
     return option.isFlag() ? flag : fmt::format("{}{}value:{}", flag, mayLackValue ? "::" : ":", action);
 }
@@ -102,7 +95,7 @@ case $words[1] in
 }
 
 std::string fishScript(const Commands& commands) {
-    const auto quoted = [](std::string_view text) { return "'" + escaped(text, "\\'") + "'"; };
+    const auto quoted = [](std::string_view text) { return "'" + withBackslashes(text, "\\'") + "'"; };
     std::string script = "complete -c shardscope -l help -d 'List the commands or options'\n"
                          "complete -c shardscope -n __fish_use_subcommand -l version -d 'Print the version'\n";
     for (const Command& command : commands) {
@@ -124,6 +117,13 @@ std::string fishScript(const Commands& commands) {
 
 } // namespace
 
+std::string withBackslashes(std::string_view text, std::string_view special) {
+    std::string result;
+    for (const char c : text)
+        result.append(special.find(c) == std::string_view::npos ? "" : "\\").push_back(c);
+    return result;
+}
+
 Command completionCommand(const Commands& commands) {
     const auto shell = std::make_shared<std::string>();
     return {"completion",
@@ -136,9 +136,7 @@ Command completionCommand(const Commands& commands) {
                                                        : nullptr;
                 if (script == nullptr)
                     refuse("the shell is bash, zsh or fish, not '{}'", *shell);
-                Commands listed = commands;
-                std::erase_if(listed, [](const Command& command) { return command.summary.empty(); });
-                fmt::print("{}", script(listed));
+                fmt::print("{}", script(visibleIn(commands)));
                 return 0;
             }};
 }

@@ -1,4 +1,4 @@
-#include "app/cli/checkpoint_commands.h"
+#include "app/cli/commands.h"
 #include "app/cli/request.h"
 #include "engine/conversion/planning.h"
 #include "engine/runs/launchers/slurm.h"
@@ -149,14 +149,6 @@ Command reshapeCommand() {
                     how.find(',') == how.npos)
                     refuse("--partition divides a pipeline's layers; for Slurm's, give --slurm-partition");
                 return state->run();
-            }};
-}
-
-Command writeRankCommand() {
-    const auto folder = std::make_shared<std::string>();
-    return {"write-rank", "", {{"DIR", folder.get(), "The folder of a conversion on several ranks"}}, [folder] {
-                writeAsRank(*folder);
-                return 0;
             }};
 }
 

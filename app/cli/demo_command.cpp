@@ -1,6 +1,5 @@
+#include "app/cli/commands.h"
 #include "app/cli/request.h"
-#include "app/cli/run_commands.h"
-#include "app/cli/window_commands.h"
 #include "engine/runs/config/examples.h"
 #include "engine/runs/launch/run_plan.h"
 #include "engine/service/analysis_operations.h"
@@ -152,8 +151,7 @@ private:
             const std::vector<std::string>& view = views[static_cast<std::size_t>(at)];
             ProcessOptions options{.arguments = {*window, "--screenshot", pictureOf(view), "--view"}};
             options.arguments.insert(options.arguments.end(), view.begin(), view.end());
-            if (const CapturedOutput output = runAndCapture(options, 300s);
-                !output.status || !output.status->succeeded())
+            if (const CapturedOutput output = runAndCapture(options, 300s); !output.succeeded())
                 fail("cannot draw the view '{}': {}", view[0], trimmed(output.text));
         });
         for (const std::vector<std::string>& view : views)

@@ -1,4 +1,4 @@
-#include "app/cli/checkpoint_commands.h"
+#include "app/cli/commands.h"
 #include "app/cli/inspect_values.h"
 #include "app/cli/request.h"
 #include "engine/service/checkpoint_operations.h"
@@ -12,10 +12,10 @@ namespace {
 constexpr Index tensorsShown = 60;
 
 void printSummary(const InspectReply& reply) {
-    std::vector<std::vector<std::string>> rows{{"Checkpoint", reply.path},
-                                               {"Format", reply.flavour.empty() || reply.flavour == reply.format
-                                                              ? reply.format
-                                                              : fmt::format("{} ({})", reply.format, reply.flavour)}};
+    Rows rows{{"Checkpoint", reply.path},
+              {"Format", reply.flavour.empty() || reply.flavour == reply.format
+                             ? reply.format
+                             : fmt::format("{} ({})", reply.format, reply.flavour)}};
     if (!reply.producer.empty())
         rows.push_back({"Producer", reply.producer});
     if (reply.step)
@@ -39,7 +39,7 @@ void printSummary(const InspectReply& reply) {
 }
 
 void printGroups(const std::vector<GroupInfo>& groups) {
-    std::vector<std::vector<std::string>> rows{{"Group", "Tensors", "Elements", "Step", "Hyperparameters"}};
+    Rows rows{{"Group", "Tensors", "Elements", "Step", "Hyperparameters"}};
     for (const GroupInfo& group : groups) {
         std::vector<std::string> settings;
         for (const auto& [key, value] : group.hyperparameters.object())
@@ -54,7 +54,7 @@ void printGroups(const std::vector<GroupInfo>& groups) {
 }
 
 void printTensors(const InspectReply& reply) {
-    std::vector<std::vector<std::string>> rows{{"Tensor", "Shape", "Kind", "Weights from", "Also stored"}};
+    Rows rows{{"Tensor", "Shape", "Kind", "Weights from", "Also stored"}};
     for (const TensorInfo& tensor : reply.tensors) {
         std::string source;
         std::vector<std::string> others;

@@ -8,8 +8,6 @@
 namespace shardscope::cli {
 namespace {
 
-using Rows = std::vector<std::vector<std::string>>;
-
 constexpr int defaultBins = 20;
 
 template <class Reply>

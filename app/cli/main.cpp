@@ -1,14 +1,39 @@
-#include "app/cli/analysis_commands.h"
-#include "app/cli/checkpoint_commands.h"
-#include "app/cli/packaging_commands.h"
-#include "app/cli/run_commands.h"
-#include "app/cli/window_commands.h"
+#include "app/cli/commands.h"
+#include "engine/runs/launch/supervisor.h"
+#include "engine/service/distributed_writer.h"
+#include "engine/service/serve/jobs.h"
+#include "engine/support/portable_copy.h"
 
 #include <sys/resource.h>
 
 #include <csignal>
 
+namespace shardscope::cli {
+namespace {
+
+/// Only the program itself starts these commands, each on one folder. `run` may return an exit status.
+template <class Run>
+Command hiddenCommand(const char* name, Run run) {
+    const auto folder = std::make_shared<std::string>();
+    return {name, "", {{"DIR", folder.get(), "The folder to work on"}}, [=]() -> int {
+                if constexpr (std::is_void_v<decltype(run(*folder))>) {
+                    run(*folder);
+                    return 0;
+                } else {
+                    return run(*folder);
+                }
+            }};
+}
+
+bool supervisedRunFails(const fs::path& run) {
+    return superviseDetached(RunFolder(run)).state == RunState::Failed;
+}
+
+} // namespace
+} // namespace shardscope::cli
+
 int main(int argc, char** argv) {
+    using namespace shardscope;
     using namespace shardscope::cli;
     // Thousands of shards work under any limit, but are opened less often under a high one.
     if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
@@ -17,11 +42,12 @@ int main(int argc, char** argv) {
     }
     // A file that outgrows `ulimit -f` is then an error like a full disk, after which we clean up.
     std::signal(SIGXFSZ, SIG_IGN);
-    std::vector<Command> commands{
-        guiCommand(),  inspectCommand(),   mergeCommand(), reshapeCommand(), verifyCommand(),    latestCommand(),
-        diffCommand(), doctorCommand(),    trainCommand(), statusCommand(),  saveCommand(),      stopCommand(),
-        demoCommand(), superviseCommand(), serveCommand(), jobCommand(),     writeRankCommand(),
-    };
-    commands.insert(commands.end(), {completionCommand(commands), manualCommand(commands), portableCopyCommand()});
+    std::vector<Command> commands{guiCommand(),    inspectCommand(), mergeCommand(),  reshapeCommand(), verifyCommand(),
+                                  latestCommand(), diffCommand(),    doctorCommand(), trainCommand(),   statusCommand(),
+                                  saveCommand(),   stopCommand(),    demoCommand(),   serveCommand()};
+    commands.insert(commands.end(),
+                    {completionCommand(commands), manualCommand(commands), hiddenCommand("job", runJob),
+                     hiddenCommand("supervise", supervisedRunFails), hiddenCommand("write-rank", writeAsRank),
+                     hiddenCommand("portable-copy", writePortableCopy)});
     return runCommandLine(commands, argc, argv);
 }

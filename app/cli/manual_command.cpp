@@ -1,4 +1,4 @@
-#include "app/cli/packaging_commands.h"
+#include "app/cli/commands.h"
 #include "engine/support/text.h"
 
 #include <algorithm>
@@ -113,16 +113,6 @@ void printManPage(const std::vector<Command>& commands) {
     fmt::print(manPageClosing);
 }
 
-std::string withBackslashes(std::string_view text, std::string_view special) {
-    std::string escaped;
-    for (const char c : text) {
-        if (special.find(c) != special.npos)
-            escaped += '\\';
-        escaped += c;
-    }
-    return escaped;
-}
-
 std::string markdown(std::string_view text) {
     return withBackslashes(text, "\\|*<[`");
 }
@@ -152,9 +142,7 @@ Command manualCommand(const std::vector<Command>& commands) {
             "",
             {{"--markdown", asMarkdown.get(), "Print docs/commands.md instead of the man page"}},
             [asMarkdown, &commands] {
-                std::vector<Command> listed = commands;
-                std::erase_if(listed, [](const Command& command) { return command.summary.empty(); });
-                *asMarkdown ? printMarkdown(listed) : printManPage(listed);
+                (*asMarkdown ? printMarkdown : printManPage)(visibleIn(commands));
                 return 0;
             }};
 }

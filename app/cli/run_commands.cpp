@@ -1,5 +1,4 @@
-#include "app/cli/run_commands.h"
-
+#include "app/cli/commands.h"
 #include "app/cli/request.h"
 #include "engine/service/run_operations.h"
 #include "engine/support/text.h"
@@ -16,7 +15,7 @@ struct RunArguments {
 
 void printRanks(const std::vector<RankStatus>& ranks) {
     constexpr int mostInnocents = 32;
-    std::vector<std::vector<std::string>> rows{{"rank", "host", "pid", "step", "phase", "last collective", ""}};
+    Rows rows{{"rank", "host", "pid", "step", "phase", "last collective", ""}};
     for (const RankStatus& rank : ranks) {
         const std::string collective =
             rank.collectives == 0
@@ -49,7 +48,7 @@ Option noWaitOption(RunArguments& arguments) {
 
 void printStatus(const RunStatus& status) {
     const bool running = status.state == RunState::Running;
-    std::vector<std::vector<std::string>> rows{{"Run", status.path}};
+    Rows rows{{"Run", status.path}};
     const auto add = [&](const char* name, bool known, std::string value) {
         if (known)
             rows.push_back({name, std::move(value)});

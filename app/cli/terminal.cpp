@@ -77,7 +77,7 @@ void printError(const std::exception& error) {
     printComplaint(printableMessage(error));
 }
 
-void printTable(const std::vector<std::vector<std::string>>& rows, std::string_view alignment) {
+void printTable(const Rows& rows, std::string_view alignment) {
     std::vector<std::size_t> widths(alignment.size());
     for (const auto& row : rows)
         for (std::size_t column = 0; column < row.size(); ++column)

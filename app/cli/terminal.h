@@ -14,8 +14,10 @@ void printJson(const Json& json);
 /// Writes to standard error, after the program's name.
 void printNotice(std::string_view text);
 void printError(const std::exception& error);
+using Rows = std::vector<std::vector<std::string>>;
+
 /// Columns are padded to the widest cell. `alignment` has 'l' or 'r' for each.
-void printTable(const std::vector<std::vector<std::string>>& rows, std::string_view alignment);
+void printTable(const Rows& rows, std::string_view alignment);
 void printFindings(const std::vector<Finding>& findings);
 
 /// A task that draws its progress on standard error, if that is a terminal, and that SIGINT, SIGTERM and SIGHUP cancel.

@@ -1,5 +1,5 @@
+#include "app/cli/commands.h"
 #include "app/cli/request.h"
-#include "app/cli/run_commands.h"
 #include "engine/runs/config/config_reader.h"
 #include "engine/runs/folder/event_file.h"
 #include "engine/runs/launch/run_plan.h"
@@ -116,8 +116,7 @@ void printPrediction(const RunPlan& plan) {
          {"Checkpoint", formatBytes(chosen.checkpointBytes)}},
         "ll");
     printLine("\nPredicted for each rank (* is this config):");
-    std::vector<std::vector<std::string>> rows{
-        {"ZeRO", "weights", "gradients", "optimizer", "buffers", "activations", "peak memory", "sent a step"}};
+    Rows rows{{"ZeRO", "weights", "gradients", "optimizer", "buffers", "activations", "peak memory", "sent a step"}};
     if (chosen.compressedBytesPerStep)
         rows[0].emplace_back("compressed");
     for (const Prediction& stage : plan.stages) {
@@ -216,13 +215,6 @@ Command trainCommand() {
          {"--time", &slurm.time, "Slurm time limit, near which the run saves and is requeued", "LIMIT"},
          {"--account", &slurm.account, "Slurm account", "NAME"}},
         [arguments] { return train(*arguments); }};
-}
-
-Command superviseCommand() {
-    const auto folder = std::make_shared<std::string>();
-    return {"supervise", "", {{"RUN", folder.get(), "The run's folder"}}, [folder] {
-                return superviseDetached(RunFolder(*folder)).state == RunState::Failed ? 1 : 0;
-            }};
 }
 
 } // namespace shardscope::cli

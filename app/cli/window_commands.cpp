@@ -1,5 +1,4 @@
-#include "app/cli/window_commands.h"
-
+#include "app/cli/commands.h"
 #include "app/cli/terminal.h"
 #include "engine/service/serve/jobs.h"
 #include "engine/service/serve/server.h"
@@ -19,15 +18,6 @@ struct GuiArguments {
     std::string theme;
     std::vector<std::string> compare;
 };
-
-[[noreturn]] void becomeProgram(std::vector<std::string> words) {
-    std::vector<char*> pointers;
-    for (std::string& word : words)
-        pointers.push_back(word.data());
-    pointers.push_back(nullptr);
-    ::execv(pointers[0], pointers.data());
-    refuse("cannot start {}: {}", words[0], std::strerror(errno));
-}
 
 int openWindow(const GuiArguments& arguments) {
     if (arguments.screenshot.empty() && !hasDisplay()) {
@@ -54,10 +44,7 @@ int openWindow(const GuiArguments& arguments) {
 } // namespace
 
 bool hasDisplay() {
-    for (const char* name : {"DISPLAY", "WAYLAND_DISPLAY"})
-        if (const char* value = std::getenv(name); value && *value)
-            return true;
-    return false;
+    return !environmentValue("DISPLAY").empty() || !environmentValue("WAYLAND_DISPLAY").empty();
 }
 
 Command guiCommand() {
@@ -80,11 +67,6 @@ Command serveCommand() {
                 serve(servedOperations(), STDIN_FILENO, STDOUT_FILENO);
                 return 0;
             }};
-}
-
-Command jobCommand() {
-    const auto folder = std::make_shared<std::string>();
-    return {"job", "", {{"DIR", folder.get(), "The job's folder"}}, [folder] { return runJob(*folder); }};
 }
 
 } // namespace shardscope::cli

@@ -11,11 +11,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-std::string variable(const char* name) {
-    const char* value = std::getenv(name);
-    return value != nullptr ? value : "";
-}
-
 std::string_view majorOf(std::string_view version) {
     return version.substr(0, version.find('.'));
 }
@@ -28,10 +23,10 @@ std::string wanted() {
 
 /// Returns the Python environment that `./dev` makes.
 fs::path cachedEnvironment() {
-    if (const std::string own = variable("SHARDSCOPE_CACHE"); !own.empty())
+    if (const std::string own = environmentValue("SHARDSCOPE_CACHE"); !own.empty())
         return fs::path(own) / "venv";
-    const std::string caches = variable("XDG_CACHE_HOME");
-    return (caches.empty() ? fs::path(variable("HOME")) / ".cache" : fs::path(caches)) / "shardscope/venv";
+    const std::string caches = environmentValue("XDG_CACHE_HOME");
+    return (caches.empty() ? fs::path(environmentValue("HOME")) / ".cache" : fs::path(caches)) / "shardscope/venv";
 }
 
 /// Looks at one place after another, and remembers why each would not do.
@@ -87,12 +82,12 @@ private:
 
 fs::path findLibTorch() {
     Search search;
-    if (const std::string python = variable("SHARDSCOPE_TORCH_PYTHON"); !python.empty()) {
+    if (const std::string python = environmentValue("SHARDSCOPE_TORCH_PYTHON"); !python.empty()) {
         if (const auto torch = search.ofPython(python))
             return *torch;
         search.giveUp();
     }
-    for (const fs::path folder : split(variable("LD_LIBRARY_PATH"), ':'))
+    for (const fs::path folder : split(environmentValue("LD_LIBRARY_PATH"), ':'))
         if (std::error_code unreadable; folder.is_absolute() && fs::exists(folder / "libtorch_cpu.so", unreadable))
             if (const auto torch = search.inFolder(fs::canonical(folder).parent_path()))
                 return *torch;

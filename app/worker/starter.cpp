@@ -4,6 +4,7 @@
 #include "app/worker/build_facts.h"
 #include "app/worker/find_libtorch.h"
 #include "engine/runs/folder/installed_worker.h"
+#include "engine/support/process.h"
 #include "engine/support/text.h"
 
 #include <unistd.h>
@@ -22,14 +23,13 @@ std::string libtorchPlace() {
     }
 }
 
-[[noreturn]] void becomeWorker(char** argv) {
+[[noreturn]] void becomeWorker(std::vector<std::string> words) {
     std::vector<std::string> folders = libraryFoldersOf(findLibTorch());
-    if (const char* others = std::getenv("LD_LIBRARY_PATH"); others != nullptr && *others != '\0')
+    if (const std::string others = environmentValue("LD_LIBRARY_PATH"); !others.empty())
         folders.emplace_back(others);
     ::setenv("LD_LIBRARY_PATH", join(folders, ":").c_str(), 1);
-    const fs::path worker = workerBehind(executablePath());
-    ::execv(worker.c_str(), argv);
-    refuse("cannot start {}: {}", worker.string(), std::strerror(errno));
+    words.at(0) = workerBehind(executablePath());
+    becomeProgram(std::move(words));
 }
 
 } // namespace
@@ -44,7 +44,7 @@ int main(int argc, char** argv) {
         else if (argument == "--libtorch")
             fmt::print("{}\n", findLibTorch().string());
         else
-            becomeWorker(argv);
+            becomeWorker({argv, argv + argc});
         return 0;
     } catch (const std::exception& error) {
         fmt::print(stderr, "shardscope-worker: {}\n", error.what());

@@ -105,11 +105,8 @@ void requireWhole(const Layout& layout) {
     }
     if (lines.empty())
         return;
-    if (lines.size() > mostShown + 1) {
-        lines[mostShown] = fmt::format("and {} more, which `shardscope verify` lists", lines.size() - mostShown);
-        lines.resize(mostShown + 1);
-    }
-    failWithList(fmt::format("the checkpoint in {} is not whole:", layout.folder.string()), lines, advice);
+    failWithList(fmt::format("the checkpoint in {} is not whole:", layout.folder.string()),
+                 shortened(lines, mostShown, ", which `shardscope verify` lists"), advice);
 }
 
 } // namespace shardscope

@@ -143,6 +143,8 @@ struct OptimizerConfig {
     /// This masks the elements with sqrt(v) <= eps when the variance freezes.
     bool autoMask = true;
 
+    /// Counts `groups` from 1. A parameter that none of them matches is in group 0.
+    std::size_t groupOf(const std::string& parameter) const;
     bool compresses() const { return kind >= OptimizerKind::OneBitAdam; }
     /// These tell when a 1-bit optimizer's variance freezes, and the key that says so.
     Index frozenFrom() const { return kind == OptimizerKind::ZeroOneAdam ? varFreezeStep : freezeStep; }

@@ -16,14 +16,7 @@
 namespace shardscope {
 namespace {
 
-std::vector<std::string> listed(std::vector<std::string> lines) {
-    constexpr std::size_t mostShown = 8;
-    if (lines.size() > mostShown) {
-        lines[mostShown] = fmt::format("and {} more", lines.size() - mostShown);
-        lines.resize(mostShown + 1);
-    }
-    return lines;
-}
+constexpr std::size_t mostListed = 8;
 
 ConversionReply describePlan(const Plan& plan, const Location& destination, const WriteOptions& write) {
     const Target& target = plan.target();
@@ -112,7 +105,8 @@ ConversionReply convert(const Conversion& conversion, Context& context) {
         reply.obstacles.insert(reply.obstacles.end(), foreign.begin(), foreign.end());
     }
     if (!write.dryRun && !write.allowLoss && !reply.losses.empty())
-        refuseWithList("the output would drop:", listed(reply.losses), "Give --allow-loss to write it all the same.");
+        refuseWithList("the output would drop:", shortened(reply.losses, mostListed),
+                       "Give --allow-loss to write it all the same.");
     if (write.force)
         if (const std::vector<std::string> deleted = entriesDeletedBy(*plan, destination); !deleted.empty())
             reply.warnings.push_back(
@@ -129,7 +123,8 @@ ConversionReply convert(const Conversion& conversion, Context& context) {
     }
     if (!write.dryRun) {
         if (!reply.obstacles.empty())
-            failWithList("copies that should be equal are not:", listed(messages), differences.front().advice);
+            failWithList("copies that should be equal are not:", shortened(messages, mostListed),
+                         differences.front().advice);
         const PlanInputs recipe{conversion,
                                 write.replicas == ReplicaChoice::Mean ? differences : std::vector<Finding>()};
         if (!recipe.means.empty())

@@ -223,8 +223,7 @@ void writeAsRank(const fs::path& folder) {
     if (!fs::exists(path))
         refuse("{} cannot see {}", hostName(), folder.string());
     const auto spec = fromJson<WriteSpec>(readJson(path));
-    const char* variable = std::getenv(spec.rankVariable.c_str());
-    const Index given = parseIndex(variable != nullptr ? variable : "").value_or(spec.ranks);
+    const Index given = parseIndex(environmentValue(spec.rankVariable.c_str())).value_or(spec.ranks);
     if (given >= spec.ranks)
         refuse("{} names none of the {}", spec.rankVariable, counted(spec.ranks, "rank"));
     const auto rank = static_cast<int>(given);

@@ -24,7 +24,7 @@ std::vector<std::string> describeTraining() {
     if (!worker)
         return {"training: not installed (package shardscope-training)"};
     const CapturedOutput answer = runAndCapture({.arguments = {*worker, "--version"}}, 120s);
-    if (!answer.status || !answer.status->succeeded())
+    if (!answer.succeeded())
         return {fmt::format("training: {}, which does not start: {}", worker->string(), trimmed(answer.text))};
     std::vector<std::string> lines = split(trimmed(answer.text), '\n');
     lines[0] = fmt::format("training: {} ({})", worker->string(), lines[0]);

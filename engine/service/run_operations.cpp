@@ -9,13 +9,8 @@
 namespace shardscope {
 namespace {
 
-fs::path environmentPath(const char* name) {
-    const char* value = std::getenv(name);
-    return value ? value : "";
-}
-
 fs::path homeFolder() {
-    const fs::path home = environmentPath("HOME");
+    const fs::path home = environmentValue("HOME");
     return home.empty() ? fs::current_path() : home;
 }
 
@@ -62,7 +57,7 @@ CompressionReport handle(const CompressionRequest& request, Context& context) {
 }
 
 RunPresetsReply handle(const RunPresetsRequest& request, Context&) {
-    const fs::path data = environmentPath("XDG_DATA_HOME");
+    const fs::path data = environmentValue("XDG_DATA_HOME");
     const fs::path examples = (data.empty() ? homeFolder() / ".local/share" : data) / "shardscope/examples";
     unpackExamples(examples);
     const fs::path parent = request.beside.empty()

@@ -1,5 +1,7 @@
 #include "engine/shapes/region.h"
 
+#include <fmt/format.h>
+
 namespace shardscope {
 
 Index elementsOf(const Shape& shape) {
@@ -32,10 +34,7 @@ Shape unflatten(Index flat, const Shape& shape) {
 }
 
 std::string formatShape(const Shape& shape) {
-    std::string text = "[";
-    for (const Index size : shape)
-        text += (text.size() > 1 ? ", " : "") + std::to_string(size);
-    return text + "]";
+    return fmt::format("[{}]", fmt::join(shape, ", "));
 }
 
 Box fullBox(const Shape& shape) {

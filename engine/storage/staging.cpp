@@ -64,14 +64,6 @@ std::vector<fs::path> entriesOf(const fs::path& folder) {
     return {fs::directory_iterator(folder, missing), {}};
 }
 
-void beat(const std::stop_token& stop, const fs::path& heartbeat) {
-    std::mutex mutex;
-    std::unique_lock lock(mutex);
-    std::condition_variable_any never;
-    while (!never.wait_for(lock, stop, heartbeatInterval, [&] { return stop.stop_requested(); }))
-        touch(heartbeat);
-}
-
 } // namespace
 
 Staging::Staging(const fs::path& destination)
@@ -88,7 +80,7 @@ Staging::Staging(const fs::path& destination)
         refuse("cannot write in {}: {}", m_destination.parent_path().string(), error.message());
     try {
         FileHandle::openToWrite(m_own / heartbeatName).close();
-        m_heartbeat = std::jthread(beat, m_own / heartbeatName);
+        m_heartbeat = repeatEvery(heartbeatInterval, [heartbeat = m_own / heartbeatName] { touch(heartbeat); });
         settleAbandonedTurn();
         removeAbandoned();
     } catch (...) {

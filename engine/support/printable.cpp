@@ -26,8 +26,7 @@ std::string escaped(std::string_view text, bool multiline, bool asJson) {
         if (isUnprintable(code) && !(multiline && code == '\n'))
             safe += asJson || code > 0xFF ? fmt::format("\\u{:04x}", code) : fmt::format("\\x{:02x}", code);
         else
-            for (std::size_t at = begin; at < stream.Tell(); ++at)
-                safe += valid[at];
+            safe.append(valid, begin, stream.Tell() - begin);
     }
     return safe;
 }
@@ -78,6 +77,19 @@ void refuseInLines(std::vector<std::string> lines) {
 
 void failInLines(std::vector<std::string> lines) {
     throw MultilineError(Error::Kind::Finding, std::move(lines));
+}
+
+std::vector<std::string> shortened(std::vector<std::string> lines, std::size_t most, std::string_view where) {
+    if (lines.size() > most + 1) {
+        lines[most] = fmt::format("and {} more{}", lines.size() - most, where);
+        lines.resize(most + 1);
+    }
+    return lines;
+}
+
+int exitStatusOf(const std::exception& error) {
+    const auto* ours = dynamic_cast<const Error*>(&error);
+    return ours != nullptr ? ours->exitStatus() : 2;
 }
 
 std::string printableMessage(const std::exception& error) {

@@ -25,6 +25,12 @@ private:
 [[noreturn]] void refuseInLines(std::vector<std::string> lines);
 [[noreturn]] void failInLines(std::vector<std::string> lines);
 
+/// Keeps the first lines of a long list, and one that counts the others and ends with `where`.
+std::vector<std::string> shortened(std::vector<std::string> lines, std::size_t most, std::string_view where = {});
+
+/// An exception that is no Error counts as unreadable input.
+int exitStatusOf(const std::exception& error);
+
 /// The result is safe for a terminal or a label. Its only control characters are a MultilineError's line breaks.
 std::string printableMessage(const std::exception& error);
 

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <array>
+#include <condition_variable>
 #include <csignal>
 #include <cstring>
 #include <fstream>
@@ -145,6 +146,21 @@ std::vector<ProcessId> descendantsOf(const ProcessId& process) {
     return found;
 }
 
+std::string environmentValue(const char* name) {
+    const char* value = std::getenv(name);
+    return value != nullptr ? value : "";
+}
+
+std::jthread repeatEvery(std::chrono::milliseconds interval, std::function<void()> action) {
+    return std::jthread([interval, action = std::move(action)](const std::stop_token& stop) {
+        std::mutex mutex;
+        std::unique_lock lock(mutex);
+        std::condition_variable_any never;
+        while (!never.wait_for(lock, stop, interval, [&] { return stop.stop_requested(); }))
+            action();
+    });
+}
+
 std::optional<fs::path> findProgram(std::string_view name) {
     const char* path = std::getenv("PATH");
     for (const std::string& folder : split(path != nullptr ? path : "/usr/bin:/bin", ':'))
@@ -211,6 +227,11 @@ ProcessId startDetached(ProcessOptions options) {
     ChildProcess child(options);
     child.release();
     return child.id();
+}
+
+void becomeProgram(std::vector<std::string> words) {
+    ::execv(words.at(0).c_str(), pointersTo(words).data());
+    refuse("cannot start {}: {}", words[0], std::strerror(errno));
 }
 
 CapturedOutput runAndCapture(ProcessOptions options, std::chrono::milliseconds timeout) {

@@ -4,6 +4,8 @@
 #include "engine/support/file.h"
 
 #include <chrono>
+#include <functional>
+#include <thread>
 
 namespace shardscope {
 
@@ -28,6 +30,12 @@ Liveness livenessOf(const ProcessId& process);
 bool signalProcess(const ProcessId& process, int signal);
 /// Lists its living children, their children, and so on.
 std::vector<ProcessId> descendantsOf(const ProcessId& process);
+
+/// A variable that is not set is empty.
+std::string environmentValue(const char* name);
+
+/// Calls `action` after each interval, until the returned thread is destroyed.
+std::jthread repeatEvery(std::chrono::milliseconds interval, std::function<void()> action);
 
 /// Finds an executable file on PATH.
 std::optional<fs::path> findProgram(std::string_view name);
@@ -82,11 +90,16 @@ private:
 /// Starts a process in a session of its own, which outlives this one. Without `output`, its output is dropped.
 ProcessId startDetached(ProcessOptions options);
 
+/// Replaces this process by the program at the path that the first word gives.
+[[noreturn]] void becomeProgram(std::vector<std::string> words);
+
 struct CapturedOutput {
     /// There is no status if the program was killed for taking too long.
     std::optional<ExitStatus> status;
     /// The text has both output streams.
     std::string text;
+
+    bool succeeded() const { return status && status->succeeded(); }
 };
 
 CapturedOutput runAndCapture(ProcessOptions options, std::chrono::milliseconds timeout);

@@ -1,5 +1,6 @@
 #include "engine/support/text.h"
 
+#include <fmt/format.h>
 #include <rapidjson/encodedstream.h>
 #include <rapidjson/memorystream.h>
 #include <rapidjson/stringbuffer.h>
@@ -13,10 +14,7 @@
 namespace shardscope {
 
 std::string join(const std::vector<std::string>& items, std::string_view separator) {
-    std::string text;
-    for (std::size_t i = 0; i < items.size(); ++i)
-        text.append(i == 0 ? "" : separator).append(items[i]);
-    return text;
+    return fmt::to_string(fmt::join(items, separator));
 }
 
 std::string joinFirst(const std::vector<std::string>& items, std::size_t most) {

@@ -1,5 +1,6 @@
 // These tests cover all that happens before launch: configs, their checks, and the predictions.
 
+#include "engine/analysis/values/damage.h"
 #include "engine/runs/config/config_document.h"
 #include "engine/runs/config/config_reader.h"
 #include "engine/runs/config/examples.h"
@@ -40,7 +41,7 @@ private slots:
                                         "\"sub_group_size\": 5e8, \"offload_param\": {\"device\": \"cpu\"}},}");
         std::vector<Finding> findings;
         const CheckedConfig checked = checkConfig(readConfigFile(scratch / "c.json", findings), 3);
-        QVERIFY2(!hasErrors(checked.findings), textOf(checked.findings).c_str());
+        QVERIFY2(!hasError(checked.findings), textOf(checked.findings).c_str());
         const RunConfig& config = checked.config;
         QCOMPARE(config.steps, 40);
         QCOMPARE(config.data.train, fs::canonical(scratch.path()) / "my text.txt");
@@ -66,7 +67,7 @@ private slots:
             const CheckedConfig checked = checkConfig(document, 2);
             // This one spells cuda_aware as DeepSpeed refuses it, and freezes at step 2 of a warm-up of 5,000.
             const bool faulty = entry.path().filename() == "1bit_deepspeed.json";
-            QVERIFY2(hasErrors(checked.findings) == faulty, (entry.path().string() + textOf(checked.findings)).c_str());
+            QVERIFY2(hasError(checked.findings) == faulty, (entry.path().string() + textOf(checked.findings)).c_str());
             for (const auto& [key, value] : flattenConfig(document))
                 if (key.find("offload_optimizer") != std::string::npos)
                     VERIFY_CONTAINS(textOf(checked.findings), "offload_optimizer: ignored");
@@ -139,7 +140,7 @@ private slots:
               "scheduler.type=WarmupCosineLR scheduler.params.warmup_max_lr=auto scheduler.params.warmup_min_lr=0",
               "optimizer.type=OneBitAdam zero_optimization.stage=0 optimizer.params.freeze_step=4"}) {
             const CheckedConfig checked = check(wordsOf(assignments));
-            QVERIFY2(!hasErrors(checked.findings), textOf(checked.findings).c_str());
+            QVERIFY2(!hasError(checked.findings), textOf(checked.findings).c_str());
         }
         QCOMPARE(check({"zero_optimization.param_persistence_threshold=7"}).config.zero.paramPersistenceThreshold, 7);
     }

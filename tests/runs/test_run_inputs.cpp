@@ -1,5 +1,6 @@
 // These tests cover what a run reads besides its config: data files, and a model's config.json and weights.
 
+#include "engine/analysis/values/damage.h"
 #include "engine/containers/safetensors_file.h"
 #include "engine/runs/config/config_reader.h"
 #include "engine/runs/launch/model_match.h"
@@ -129,7 +130,7 @@ private slots:
         replaceFile(config.data.train, content.toStdString());
         findings.clear();
         checkData(config, findings);
-        QVERIFY2(hasErrors(findings) != expected.isEmpty(), textOf(findings).c_str());
+        QVERIFY2(hasError(findings) != expected.isEmpty(), textOf(findings).c_str());
         VERIFY_CONTAINS(textOf(findings), expected.toStdString());
     }
 
@@ -154,7 +155,7 @@ private slots:
             std::vector<Finding> findings;
             checkResumedData(checkConfig(tinyConfig(assignments), 1).config, saved / "global_step3", trainedOn,
                              findings);
-            return hasErrors(findings);
+            return hasError(findings);
         };
         QVERIFY(refuses("ids.npy", {"model.vocab_size=999"}));
         QVERIFY(!refuses("book.txt", {"model.vocab_size=999"}));
@@ -202,7 +203,7 @@ private slots:
               R"("rope_parameters": {"rope_type": "llama3"})",
               R"("rope_parameters": {"full_attention": {"rope_theta": 9}})"}) {
             const std::string keys = fmt::format("{}, {}", tinyLlama, key);
-            QVERIFY2(hasErrors(onFolder(folder, keys).findings) && hasErrors(inlined(keys).findings), key);
+            QVERIFY2(hasError(onFolder(folder, keys).findings) && hasError(inlined(keys).findings), key);
         }
         const auto findingsOn = [](const char* model, const char* keys) {
             return textOf(inlined(fmt::format("{}, {}", model, keys)).findings);
@@ -223,7 +224,7 @@ private slots:
         QCOMPARE(textOf(inlined(published).findings), "");
         QCOMPARE(textOf(onFolder(folder, published).findings), "");
         const CheckedConfig vendors = onFolder(folder, published + R"(, "trained_by": "us")");
-        QVERIFY(!hasErrors(vendors.findings));
+        QVERIFY(!hasError(vendors.findings));
         QCOMPARE(vendors.config.model.huggingFace["trained_by"].string(), "us");
         VERIFY_CONTAINS(textOf(onFolder(folder, published, {"model.attention_dropot=0.1"}).findings),
                         "error unknown_key: model.attention_dropot");

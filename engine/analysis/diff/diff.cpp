@@ -56,29 +56,16 @@ std::vector<Entry> entriesOf(const Layout& layout, bool weightsOnly) {
     return entries;
 }
 
-/// The fields of kernels::Gap, wide enough for any type.
-struct Distance {
-    struct Peak {
-        double size = 0;
-        Index at = -1;
-    };
-
+/// A gap, with the two values where it is widest.
+struct Distance : kernels::Gap {
     void append(const Distance& later, Index offset) {
-        differing += later.differing;
-        beyondTolerance += later.beyondTolerance;
-        if (later.differing > 0 && (absolute.at < 0 || later.absolute.size > absolute.size)) {
-            absolute = {later.absolute.size, offset + later.absolute.at};
+        if (later.absolute > absolute) {
             a = later.a;
             b = later.b;
         }
-        if (later.differing > 0 && (relative.at < 0 || later.relative.size > relative.size))
-            relative = {later.relative.size, offset + later.relative.at};
+        Gap::append(later, offset);
     }
 
-    Index differing = 0;
-    Index beyondTolerance = 0;
-    Peak absolute;
-    Peak relative;
     double a = 0;
     double b = 0;
 };
@@ -135,10 +122,7 @@ private:
         const kernels::Gap gap = kernels::gapBetween(
             {a, a + count}, b,
             {static_cast<float>(m_request.absoluteTolerance), static_cast<float>(m_request.relativeTolerance)});
-        if (gap.differing == 0)
-            return {};
-        return {gap.differing,     gap.beyondTolerance, {gap.absolute, gap.absoluteAt}, {gap.relative, gap.relativeAt},
-                a[gap.absoluteAt], b[gap.absoluteAt]};
+        return gap.differing == 0 ? Distance() : Distance{gap, a[gap.absoluteAt], b[gap.absoluteAt]};
     }
 
     /// Complex and packed elements that differ in any bit are infinitely far apart.
@@ -152,12 +136,12 @@ private:
             const long double b = exactValue(dtype, &m_b[at]);
             if (a == b || (isFloating(dtype) && std::isnan(a) && std::isnan(b)))
                 continue;
-            Distance one{1, 1, {INFINITY, 0}, {INFINITY, 0}, static_cast<double>(a), static_cast<double>(b)};
+            Distance one{{1, 1, INFINITY, INFINITY, 0, 0}, static_cast<double>(a), static_cast<double>(b)};
             if (const long double gap = std::abs(a - b); std::isfinite(gap)) {
                 one.beyondTolerance =
                     gap > m_request.absoluteTolerance + m_request.relativeTolerance * std::abs(b) ? 1 : 0;
-                one.absolute.size = static_cast<double>(gap);
-                one.relative.size = static_cast<double>(gap / std::max(std::abs(a), std::abs(b)));
+                one.absolute = static_cast<double>(gap);
+                one.relative = static_cast<double>(gap / std::max(std::abs(a), std::abs(b)));
             }
             total.append(one, at * 8 / bitsOf(dtype));
         }
@@ -345,9 +329,9 @@ DiffReply compareCheckpoints(const Layout& first, const Layout& second, const Di
         reply.equal = reply.equal && distance.beyondTolerance == 0;
         if (distance.differing > 0)
             reply.differences.push_back({entry->name, entry->role, "", shape, distance.differing,
-                                         distance.beyondTolerance, distance.absolute.size,
-                                         unflatten(distance.absolute.at, shape), distance.a, distance.b,
-                                         distance.relative.size, unflatten(distance.relative.at, shape)});
+                                         distance.beyondTolerance, distance.absolute,
+                                         unflatten(distance.absoluteAt, shape), distance.a, distance.b,
+                                         distance.relative, unflatten(distance.relativeAt, shape)});
     }
     std::ranges::stable_sort(reply.differences.begin() + mismatches, reply.differences.end(), std::greater(),
                              &TensorDifference::maxAbsolute);

@@ -206,8 +206,7 @@ private:
 
 void appendMovement(std::optional<kernels::Movement>& total, const std::optional<kernels::Movement>& later) {
     if (later)
-        total = kernels::Movement{total.value_or(kernels::Movement()).change + later->change,
-                                  total.value_or(kernels::Movement()).before + later->before};
+        total = total.value_or(kernels::Movement()) + *later;
 }
 
 void append(Subject& subject, const ChunkEvidence& chunk, Range range) {

@@ -23,10 +23,8 @@ std::optional<double> largestOf(const Tally& tally) {
 
 std::optional<double> changeOf(const std::vector<const Evidence*>& tensors, std::optional<Movement> Evidence::* field) {
     Movement total;
-    for (const Evidence* evidence : tensors) {
-        total.change += (evidence->*field).value_or(Movement()).change;
-        total.before += (evidence->*field).value_or(Movement()).before;
-    }
+    for (const Evidence* evidence : tensors)
+        total = total + (evidence->*field).value_or(Movement());
     return total.before > 0 ? std::optional(std::sqrt(total.change / total.before)) : std::nullopt;
 }
 

@@ -103,15 +103,6 @@ void deriveQuantity(const Quantity& quantity, std::span<const float> first, cons
         std::transform(first.begin(), first.end(), second, out, std::minus<>());
 }
 
-void QuantityReader::read(const Quantity& quantity, Range range, float* out) {
-    m_reader.read({*quantity.tensor, *quantity.content, quantity.replica}, range, out);
-    if (quantity.second) {
-        m_second.resize(range.size());
-        m_reader.read({*quantity.tensor, *quantity.second}, range, m_second.data());
-        deriveQuantity(quantity, {out, m_second.size()}, m_second.data(), out);
-    }
-}
-
 void QuantityReader::read(const Quantity& quantity, const Box& box, float* out) {
     m_reader.read({*quantity.tensor, *quantity.content, quantity.replica}, box, DType::F32,
                   reinterpret_cast<std::byte*>(out));

@@ -51,7 +51,6 @@ class QuantityReader {
 public:
     explicit QuantityReader(SourceFiles& files) : m_reader(files) {}
 
-    void read(const Quantity& quantity, Range range, float* out);
     /// Reads the box in row-major order.
     void read(const Quantity& quantity, const Box& box, float* out);
 

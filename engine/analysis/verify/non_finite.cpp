@@ -39,22 +39,14 @@ bool isIntended(const Tensor& tensor, const kernels::Tally& tally) {
 
 /// Returns nothing for the types whose NaN is no run of set bits below the sign.
 std::optional<std::uint64_t> exponentsOf(DType dtype) {
-    switch (dtype) {
-    case DType::F64:
-        return 0x7FF0'0000'0000'0000;
-    case DType::F32:
-        return 0x7F80'0000'7F80'0000;
-    case DType::BF16:
-        return 0x7F80'7F80'7F80'7F80;
-    case DType::F16:
-        return 0x7C00'7C00'7C00'7C00;
-    case DType::F8E5M2:
-        return 0x7C7C'7C7C'7C7C'7C7C;
-    case DType::F8E4M3:
-        return 0x7F7F'7F7F'7F7F'7F7F;
-    default:
-        return std::nullopt;
-    }
+    constexpr std::pair<DType, std::uint64_t> masks[] = {
+        {DType::F64, 0x7FF0'0000'0000'0000},    {DType::F32, 0x7F80'0000'7F80'0000},
+        {DType::BF16, 0x7F80'7F80'7F80'7F80},   {DType::F16, 0x7C00'7C00'7C00'7C00},
+        {DType::F8E5M2, 0x7C7C'7C7C'7C7C'7C7C}, {DType::F8E4M3, 0x7F7F'7F7F'7F7F'7F7F}};
+    for (const auto& [type, mask] : masks)
+        if (type == dtype)
+            return mask;
+    return std::nullopt;
 }
 
 /// Each thread needs its own TallyReader.

@@ -187,12 +187,10 @@ void requireOneSave(const Layout& layout, const std::vector<Finding>& foreign) {
     if (foreign.empty())
         return;
     std::vector<std::string> lines;
-    for (std::size_t index = 0; index < std::min(foreign.size(), mostShown); ++index)
-        lines.push_back(foreign[index].message);
-    if (foreign.size() > mostShown)
-        lines.push_back(fmt::format("and {} more, which `shardscope verify --deep` lists", foreign.size() - mostShown));
-    failWithList(fmt::format("the files in {} do not belong together:", layout.folder.string()), lines,
-                 foreign.front().advice);
+    for (const Finding& finding : foreign)
+        lines.push_back(finding.message);
+    failWithList(fmt::format("the files in {} do not belong together:", layout.folder.string()),
+                 shortened(lines, mostShown, ", which `shardscope verify --deep` lists"), foreign.front().advice);
 }
 
 void requireOneSave(const Layout& layout) {

@@ -27,9 +27,7 @@ public:
         model.layers = size("n_layer", 12, maxLayers, "num_hidden_layers");
         model.width = size("n_embd", 768, maxWidth, "hidden_size");
         model.keyValueHeads = model.heads = size("n_head", 12, maxWidth, "num_attention_heads");
-        model.headWidth = model.width / model.heads;
-        if (model.width % model.heads != 0)
-            m_keys.error("n_head", fmt::format("{} heads do not divide the width of {}", model.heads, model.width));
+        model.headWidth = widthOfAHead("n_head", model);
         model.mlpWidth = m_keys.integer("n_inner", 4 * model.width, 1, 4 * maxWidth);
         model.positions = size("n_positions", 1024, maxTable, "max_position_embeddings");
         model.vocabulary = size("vocab_size", 50'257, maxTable);
@@ -53,13 +51,11 @@ public:
         model.width = size("hidden_size", 4096, maxWidth);
         model.heads = size("num_attention_heads", 32, 4096);
         model.keyValueHeads = size("num_key_value_heads", model.heads, 4096);
-        if (model.width % model.heads != 0)
-            m_keys.error("num_attention_heads",
-                         fmt::format("{} heads do not divide the width of {}", model.heads, model.width));
+        const Index evenWidth = widthOfAHead("num_attention_heads", model);
         if (model.heads % model.keyValueHeads != 0)
             m_keys.error("num_key_value_heads",
                          fmt::format("{} does not divide the {} heads", model.keyValueHeads, model.heads));
-        model.headWidth = size("head_dim", model.width / model.heads, 4096);
+        model.headWidth = size("head_dim", evenWidth, 4096);
         if (model.headWidth % 2 != 0)
             m_keys.error("head_dim", fmt::format("rotary positions need an even width, not {}", model.headWidth));
         model.mlpWidth = size("intermediate_size", 11'008, 4 * maxWidth);
@@ -139,6 +135,12 @@ private:
     void contradiction(std::string_view key, std::string_view other) {
         m_keys.report(Severity::Error, "conflicting_keys", key,
                       fmt::format("contradicts model.{}, which is another spelling of it", other), "Keep one of them.");
+    }
+
+    Index widthOfAHead(const char* key, const ModelConfig& model) {
+        if (model.width % model.heads != 0)
+            m_keys.error(key, fmt::format("{} heads do not divide the width of {}", model.heads, model.width));
+        return model.width / model.heads;
     }
 
     void architecture(const char* name) { m_resolved.set("architectures", Json::Array{name}); }

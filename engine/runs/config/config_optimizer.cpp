@@ -93,9 +93,7 @@ GroupConfig readGroup(ConfigSection& keys, const RunConfig& config, const std::v
     GroupConfig group{readPatterns(keys, parameters)};
     const auto matches = [&](const ParameterSpec& shape) { return group.parameters.matches(shape.name); };
     const auto joins = [&](const ParameterSpec& shape) {
-        return matches(shape) && std::ranges::none_of(config.optimizer.groups, [&](const GroupConfig& earlier) {
-                   return earlier.parameters.matches(shape.name);
-               });
+        return matches(shape) && config.optimizer.groupOf(shape.name) == 0;
     };
     if (std::ranges::any_of(parameters, matches) && std::ranges::none_of(parameters, joins))
         keys.report(Severity::Error, "conflicting_keys", "params",

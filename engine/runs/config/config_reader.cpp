@@ -343,10 +343,6 @@ bool spoilsConfig(const Finding& finding) {
     return finding.severity == Severity::Error && (finding.code == "bad_value" || finding.code == "bad_combination");
 }
 
-bool hasErrors(const std::vector<Finding>& findings) {
-    return std::ranges::count(findings, Severity::Error, &Finding::severity) > 0;
-}
-
 void refuseErrors(const std::vector<Finding>& findings) {
     std::vector<std::string> lines;
     for (const Finding& finding : findings)

@@ -25,7 +25,6 @@ ModelSpec modelSpecOf(const RunConfig& config);
 /// Tells whether the error leaves the config without a value, or with values that do not fit together. After any other,
 /// it still describes the run well enough to predict its memory and draw its partitions.
 bool spoilsConfig(const Finding& finding);
-bool hasErrors(const std::vector<Finding>& findings);
 /// Refuses, with every error and its advice, if there is one.
 void refuseErrors(const std::vector<Finding>& findings);
 

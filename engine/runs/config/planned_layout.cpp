@@ -21,13 +21,6 @@ RunConfig shapingConfigOf(const PlannedRun& run) {
     return std::move(checked.config);
 }
 
-/// A parameter that no group of the config matches is in group 0.
-std::size_t groupOf(const OptimizerConfig& optimizer, const std::string& name) {
-    const auto found = std::ranges::find_if(optimizer.groups,
-                                            [&](const GroupConfig& group) { return group.parameters.matches(name); });
-    return found == optimizer.groups.end() ? 0 : 1 + static_cast<std::size_t>(found - optimizer.groups.begin());
-}
-
 } // namespace
 
 ReshapeRequest saveRequestOf(const RunConfig& config) {
@@ -46,7 +39,7 @@ Layout plannedLayout(const PlannedRun& run, const std::string& title) {
     state.state.step = 0;
     std::map<std::size_t, std::vector<std::size_t>> groups;
     for (const ModelSpec spec = modelSpecOf(config); const ParameterSpec& parameter : spec.parameters) {
-        groups[groupOf(config.optimizer, parameter.name)].push_back(state.tensors.size());
+        groups[config.optimizer.groupOf(parameter.name)].push_back(state.tensors.size());
         Tensor& tensor = state.tensors.emplace_back(
             Tensor{parameter.name, TensorKind::Trainable, parameter.shape, parameter.aliases});
         for (const std::string_view kind : {role::weight, role::master, role::expAvg, role::expAvgSq})

@@ -32,12 +32,6 @@ struct ParameterCounts {
     double units = 0;
 };
 
-bool neverFreezes(const OptimizerConfig& optimizer, const std::string& name) {
-    const auto group =
-        std::ranges::find_if(optimizer.groups, [&](const GroupConfig& each) { return each.parameters.matches(name); });
-    return group != optimizer.groups.end() && group->nonFreeze;
-}
-
 ParameterCounts countParameters(const RunConfig& config) {
     const Index alignment = config.ranks * std::lcm<Index>(config.ranks, 8);
     ParameterCounts counts;
@@ -52,7 +46,8 @@ ParameterCounts countParameters(const RunConfig& config) {
             parameter.layer < 0 || elementsOf(parameter.shape) <= config.zero.paramPersistenceThreshold;
         (resident ? counts.resident : blocks[parameter.layer]) += elements;
         counts.largestTensor = std::max(counts.largestTensor, elements);
-        if (neverFreezes(config.optimizer, parameter.name)) {
+        if (const std::size_t group = config.optimizer.groupOf(parameter.name);
+            group > 0 && config.optimizer.groups[group - 1].nonFreeze) {
             counts.uncompressed += elements;
         } else {
             counts.padded += static_cast<double>(roundUp(elementsOf(parameter.shape), alignment));

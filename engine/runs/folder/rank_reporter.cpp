@@ -28,16 +28,7 @@ RankReporter::RankReporter(const RunFolder& run, int attempt, int rank)
       m_heartbeatFile(FileHandle::openToWrite(run.heartbeatFile(attempt, rank))),
       m_heartbeat{.process = currentProcess()} {
     writeHeartbeat();
-    m_heart = std::thread(&RankReporter::beat, this);
-}
-
-RankReporter::~RankReporter() {
-    {
-        const std::lock_guard lock(m_mutex);
-        m_closing = true;
-    }
-    m_wake.notify_one();
-    m_heart.join();
+    m_heart = repeatEvery(std::chrono::seconds(1), [this] { beat(); });
 }
 
 template <class Change>
@@ -85,25 +76,20 @@ void RankReporter::writeHeartbeat() {
     m_heartbeatFile.writeAt(0, text + '\n');
 }
 
-void RankReporter::beat() {
+void RankReporter::beat() try {
     std::unique_lock lock(m_mutex);
-    while (!m_wake.wait_for(lock, std::chrono::seconds(1), [this] { return m_closing; })) {
-        ++m_heartbeat.beats;
-        try {
-            writeHeartbeat();
-            if (m_supervisor && livenessOf(*m_supervisor) == Liveness::Gone) {
-                m_supervisor.reset();
-                m_run.request(m_attempt, RunRequest::Stop);
-            }
-        } catch (const Error&) {
-            continue; // The training thread meets the same fault, and reports it.
-        }
-        // NFS sends a file's writes to the server when any descriptor of it is closed; a local disk does nothing.
-        lock.unlock();
-        ::close(::dup(m_heartbeatFile.descriptor()));
-        ::close(::dup(m_events.descriptor()));
-        lock.lock();
+    ++m_heartbeat.beats;
+    writeHeartbeat();
+    if (m_supervisor && livenessOf(*m_supervisor) == Liveness::Gone) {
+        m_supervisor.reset();
+        m_run.request(m_attempt, RunRequest::Stop);
     }
+    // NFS sends a file's writes to the server when any descriptor of it is closed; a local disk does nothing.
+    lock.unlock();
+    ::close(::dup(m_heartbeatFile.descriptor()));
+    ::close(::dup(m_events.descriptor()));
+} catch (const Error&) {
+    return; // The training thread meets the same fault, and reports it.
 }
 
 } // namespace shardscope

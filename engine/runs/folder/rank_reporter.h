@@ -35,7 +35,6 @@ std::optional<Heartbeat> readHeartbeat(const fs::path& file);
 class RankReporter {
 public:
     RankReporter(const RunFolder& run, int attempt, int rank);
-    ~RankReporter();
 
     /// The event is in the file when this returns.
     void record(EventBody body);
@@ -59,9 +58,7 @@ private:
     FileHandle m_heartbeatFile;
     Heartbeat m_heartbeat;
     std::mutex m_mutex;
-    std::condition_variable m_wake;
-    bool m_closing = false;
-    std::thread m_heart;
+    std::jthread m_heart;
 };
 
 } // namespace shardscope

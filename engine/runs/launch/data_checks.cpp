@@ -147,30 +147,26 @@ std::optional<Fault> faultOf(const RunConfig& config, const fs::path& path, Inde
     return std::nullopt;
 }
 
+Finding badData(std::string_view key, std::string_view message, std::string advice = {}) {
+    return {.code = "bad_data",
+            .message = fmt::format("{}: {}", key, message),
+            .advice = std::move(advice),
+            .key = std::string(key)};
+}
+
 void checkDataFile(const RunConfig& config, std::string_view key, const fs::path& path, Index shares,
-                   std::vector<Finding>& findings) {
-    const auto report = [&](std::string_view message, std::string advice) {
-        findings.push_back({.code = "bad_data",
-                            .message = fmt::format("data.{}: {}", key, message),
-                            .advice = std::move(advice),
-                            .key = fmt::format("data.{}", key)});
-    };
-    try {
-        if (const std::optional<Fault> fault = faultOf(config, path, shares))
-            report(fmt::format("{} {}", path.filename().string(), fault->message), fault->advice);
-    } catch (const Error& error) {
-        report(error.what(), {});
-    }
+                   std::vector<Finding>& findings) try {
+    if (const std::optional<Fault> fault = path.empty() ? std::nullopt : faultOf(config, path, shares))
+        findings.push_back(badData(key, fmt::format("{} {}", path.filename().string(), fault->message), fault->advice));
+} catch (const Error& error) {
+    findings.push_back(badData(key, error.what()));
 }
 
 } // namespace
 
 void checkData(const RunConfig& config, std::vector<Finding>& findings) {
-    const DataConfig& data = config.data;
-    if (!data.train.empty())
-        checkDataFile(config, "train", data.train, data.validation.empty() ? 20 : 1, findings);
-    if (!data.validation.empty())
-        checkDataFile(config, "validation", data.validation, 1, findings);
+    checkDataFile(config, "data.train", config.data.train, config.data.validation.empty() ? 20 : 1, findings);
+    checkDataFile(config, "data.validation", config.data.validation, 1, findings);
 }
 
 void checkResumedData(const RunConfig& config, const fs::path& checkpoint, const fs::path& trainedOn,
@@ -180,12 +176,10 @@ void checkResumedData(const RunConfig& config, const fs::path& checkpoint, const
     const bool hadIds = !trainedOn.empty() && !isText(trainedOn) && config.model.vocabulary > 256;
     if (hadIds || renumbersLetters(checkpoint) || renumbersLetters(checkpoint.parent_path()))
         findings.push_back(
-            {.code = "bad_data",
-             .message = fmt::format("data.train: {} would be read as bytes, which are not the tokens that the "
-                                    "checkpoint was trained on",
-                                    config.data.train.filename().string()),
-             .advice = tokenizeAdvice,
-             .key = "data.train"});
+            badData("data.train",
+                    config.data.train.filename().string() +
+                        " would be read as bytes, which are not the tokens that the checkpoint was trained on",
+                    tokenizeAdvice));
 }
 
 } // namespace shardscope

@@ -26,7 +26,7 @@ std::string libtorchProblem() {
     if (found || !worker || !fs::exists(workerBehind(*worker)) || worker->filename() != "shardscope-worker")
         return {};
     const CapturedOutput answer = runAndCapture({.arguments = {*worker, "--libtorch"}}, 120s);
-    if (answer.status && answer.status->succeeded()) {
+    if (answer.succeeded()) {
         found = true;
         return {};
     }
@@ -41,7 +41,7 @@ DeviceReport askWorker() {
         return {.problem = "shardscope-worker is not installed"};
     const CapturedOutput output = runAndCapture({.arguments = {*worker, "--devices"}}, 120s);
     for (const std::string& line : split(output.text, '\n'))
-        if (line.starts_with('{') && output.status && output.status->succeeded())
+        if (line.starts_with('{') && output.succeeded())
             return fromJson<DeviceReport>(parseJson(line, "shardscope-worker --devices"));
     return {.problem = fmt::format("shardscope-worker --devices {}: {}",
                                    output.status ? output.status->description() : "did not answer",

@@ -33,11 +33,8 @@ Layout openSound(const fs::path& path) {
     return layout;
 }
 
-/// A checkpoint to try, and its step as far as that is known before it is opened.
-struct Candidate {
-    fs::path path;
-    Index step = 0;
-};
+/// A checkpoint to try, after its step as far as that is known before it is opened.
+using Candidate = std::pair<Index, fs::path>;
 
 /// Lists the newest first. Until a run has saved beyond the checkpoint that it last started from, that is its newest.
 std::vector<Candidate> candidatesOf(const RunFolder& run) {
@@ -48,28 +45,22 @@ std::vector<Candidate> candidatesOf(const RunFolder& run) {
         if (const Attempt last = run.lastAttempt();
             !last.resume.empty() && (saved.empty() || saved.rbegin()->first < last.resumeStep))
             saved.emplace(last.resumeStep, last.resume);
-    std::vector<Candidate> candidates;
-    for (auto checkpoint = saved.rbegin(); checkpoint != saved.rend(); ++checkpoint)
-        candidates.push_back({checkpoint->second, checkpoint->first});
-    return candidates;
+    return {saved.rbegin(), saved.rend()};
 }
 
 /// Lists the newest first, whatever the folder's `latest` file says.
 std::vector<Candidate> candidatesIn(const fs::path& folder) {
-    LatestRequest request{.folder = folder.string()};
-    request.all = true;
     Task task;
     std::vector<Candidate> candidates;
-    for (const CheckpointVerdict& verdict : findLatest(request, task).checkpoints)
+    for (const CheckpointVerdict& verdict : findLatest({.folder = folder.string(), .all = true}, task).checkpoints)
         if (verdict.hasOptimizer || !verdict.whole)
-            candidates.push_back(
-                {verdict.path,
-                 verdict.step.value_or(numberInName(fs::path(verdict.path).filename().string()).value_or(0))});
+            candidates.emplace_back(verdict.step.value_or(numberInName(Location(verdict.path).name()).value_or(0)),
+                                    verdict.path);
     return candidates;
 }
 
 Layout newestSound(const std::vector<Candidate>& candidates, const fs::path& folder, std::vector<Finding>& findings) {
-    for (const auto& [path, step] : candidates) {
+    for (const auto& [step, path] : candidates) {
         try {
             return openSound(path);
         } catch (const Error& error) {

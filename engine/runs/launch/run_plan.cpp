@@ -1,5 +1,6 @@
 #include "engine/runs/launch/run_plan.h"
 
+#include "engine/analysis/values/damage.h"
 #include "engine/runs/config/config_document.h"
 #include "engine/runs/config/config_reader.h"
 #include "engine/runs/config/prediction.h"
@@ -25,8 +26,8 @@ public:
         guard("bad_out", [&] { checkFolder(); });
         if (guard("bad_config", [&] { m_plan.config = mergedConfig(); }) && guard("bad_ranks", [&] { place(); }))
             guard("bad_config", [&] { checkRun(); });
-        std::ranges::stable_sort(m_findings, std::greater(), &Finding::severity);
-        m_plan.ready = !hasErrors(m_findings);
+        rankFindings(m_findings);
+        m_plan.ready = !hasError(m_findings);
         return std::move(m_plan);
     }
 
@@ -65,8 +66,7 @@ private:
     }
 
     static bool isOwnRequeuedJob(const RunStatus& status) {
-        const char* job = std::getenv("SLURM_JOB_ID");
-        return job != nullptr && status.slurmJob == job && status.activity == "queued";
+        return status.activity == "queued" && status.slurmJob == environmentValue("SLURM_JOB_ID");
     }
 
     Json mergedConfig() {
@@ -125,7 +125,7 @@ private:
         m_findings.insert(m_findings.end(), checked.findings.begin(), checked.findings.end());
         checkPrograms(m_spec.slurm.has_value(), m_findings);
         checkData(config, m_findings);
-        if (hasErrors(checked.findings))
+        if (hasError(checked.findings))
             return;
         m_plan.description = describe(config);
         predictStages(config);
@@ -152,7 +152,7 @@ private:
             Json document = m_plan.config;
             applyAssignment(document, fmt::format("zero_optimization.stage={}", stage), "/");
             const CheckedConfig other = checkConfig(document, m_plan.ranks, m_plan.device);
-            if (!hasErrors(other.findings))
+            if (!hasError(other.findings))
                 m_plan.stages.push_back(predict(other.config));
         }
     }

@@ -33,7 +33,7 @@ void setDefault(ProcessOptions& options, const std::string& name, const std::str
 } // namespace
 
 std::optional<fs::path> findWorker() {
-    if (const char* own = std::getenv("SHARDSCOPE_WORKER"); own && *own)
+    if (const std::string own = environmentValue("SHARDSCOPE_WORKER"); !own.empty())
         return fs::absolute(own);
     return findSiblingProgram("shardscope-worker");
 }

@@ -52,7 +52,7 @@ std::vector<std::string> allocationFlags(const SlurmOptions& options, int ranks)
 
 std::string runSlurmCommand(const std::vector<std::string>& words) {
     const CapturedOutput output = runAndCapture({.arguments = words}, 120s);
-    if (!output.status || !output.status->succeeded())
+    if (!output.succeeded())
         fail("{} {}: {}", words[0], output.status ? output.status->description() : "did not answer",
              trimmed(output.text));
     return output.text;
@@ -65,7 +65,7 @@ std::optional<QueueEntry> runSqueue(const std::string& job) {
     const CapturedOutput output =
         runAndCapture({.arguments = {"squeue", "--noheader", "--format=%T|%r", "--jobs=" + job}}, 30s);
     QueueEntry entry;
-    if (output.status && output.status->succeeded())
+    if (output.succeeded())
         RE2::PartialMatch(output.text, pattern, &entry.state, &entry.reason);
     else if (output.text.find("Invalid job id") == std::string::npos)
         return std::nullopt;
@@ -99,8 +99,7 @@ std::string slurmScript(const SlurmOptions& options, int ranks, const RunFolder&
 }
 
 int nodesOfSlurmJob() {
-    const char* nodes = std::getenv("SLURM_JOB_NUM_NODES");
-    return static_cast<int>(parseIndex(nodes != nullptr ? nodes : "").value_or(1));
+    return static_cast<int>(parseIndex(environmentValue("SLURM_JOB_NUM_NODES")).value_or(1));
 }
 
 std::vector<std::string> srunFor(const SlurmOptions& options, int ranks) {

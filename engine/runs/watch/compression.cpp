@@ -15,12 +15,6 @@ constexpr double settledChange = 0.04;
 constexpr std::size_t mostTensorRows = 48;
 constexpr std::size_t mostMapCells = 200'000;
 
-const Series& seriesOf(const RunHistory& history, std::string_view name) {
-    static const Series none;
-    const auto found = history.series.find(name);
-    return found == history.series.end() ? none : found->second;
-}
-
 /// The latest ones stand for the run as it is now.
 std::vector<double> lastValues(const Series& series) {
     const std::span<const double> values = series.values().last(std::min<std::size_t>(series.values().size(), 2000));
@@ -119,20 +113,20 @@ Finding adviseOnFreezing(const RunConfig& config, const Series& change, const Co
 }
 
 std::optional<CompressionTraffic> trafficOf(const RunHistory& history) {
-    const std::vector<double> compressed = lastValues(seriesOf(history, "compressed/bytes"));
+    const std::vector<double> compressed = lastValues(history.seriesOf("compressed/bytes"));
     if (compressed.empty())
         return std::nullopt;
     const auto toIndex = [](double bytes) { return static_cast<Index>(std::clamp(bytes, -9e18, 9e18)); };
     CompressionTraffic traffic{.plainPerStep = history.prediction().bytesPerStep,
                                .compressedPerStep = toIndex(std::reduce(compressed.begin(), compressed.end()) /
                                                             static_cast<double>(compressed.size())),
-                               .saved = toIndex(seriesOf(history, "bytes_uncompressed").values().back() -
-                                                seriesOf(history, "bytes_sent").values().back())};
-    const Series& plainCompute = seriesOf(history, "plain/compute");
+                               .saved = toIndex(history.seriesOf("bytes_uncompressed").values().back() -
+                                                history.seriesOf("bytes_sent").values().back())};
+    const Series& plainCompute = history.seriesOf("plain/compute");
     if (plainCompute.empty())
         return traffic;
     traffic.extraSeconds =
-        medianOf(lastValues(seriesOf(history, "compressed/compute"))) - medianOf(lastValues(plainCompute));
+        medianOf(lastValues(history.seriesOf("compressed/compute"))) - medianOf(lastValues(plainCompute));
     if (*traffic.extraSeconds > 0 && traffic.plainPerStep > traffic.compressedPerStep)
         traffic.breakEvenSpeed =
             static_cast<double>(traffic.plainPerStep - traffic.compressedPerStep) / *traffic.extraSeconds;
@@ -194,7 +188,7 @@ CompressionReport compressionOf(const RunHistory& history, const CompressionRequ
         if (name == "cosine" || name == "loss" || name == "bytes_sent" || name == "bytes_uncompressed" ||
             name.find("_error/") != std::string::npos)
             report.curves.push_back(series.summarize(name, request.window));
-    const Series change = varianceChange(seriesOf(history, "variance"), timeConstantOf(optimizer));
+    const Series change = varianceChange(history.seriesOf("variance"), timeConstantOf(optimizer));
     report.curves.push_back(change.summarize("variance_change", request.window));
     report.settledStep = settledFrom(change);
     report.advice = adviseOnFreezing(config, change, report);

@@ -1,3 +1,4 @@
+#include "engine/analysis/values/quantity.h"
 #include "engine/layout/tensor_reader.h"
 #include "engine/runs/watch/compression.h"
 
@@ -70,10 +71,7 @@ private:
     void countMasked(const Tensor& tensor, MaskedTensor& counts) {
         const Content* mask = tensor.find(role::mask);
         const Content* variance = tensor.find(role::expAvgSq);
-        const py::Value settings =
-            tensor.group ? m_layout.state.groups.at(static_cast<std::size_t>(*tensor.group)).hyperparameters
-                         : py::Value();
-        const double epsilon = py::scalarOf(settings["eps"]).value_or(1e-8);
+        const double epsilon = hyperparameterOf(m_layout, tensor, "eps").value_or(1e-8);
         inChunks({0, counts.elements}, [&](Range chunk) {
             m_mask.assign(static_cast<std::size_t>(chunk.size()), 1);
             if (mask)

@@ -17,8 +17,6 @@ template <class... Handlers>
 struct Overloaded : Handlers... {
     using Handlers::operator()...;
 };
-template <class... Handlers>
-Overloaded(Handlers...) -> Overloaded<Handlers...>;
 
 } // namespace
 
@@ -110,6 +108,12 @@ void RunHistory::addLine(LogLine line) {
         m_log.pop_front();
 }
 
+const Series& RunHistory::seriesOf(std::string_view name) const {
+    static const Series none;
+    const auto found = series.find(name);
+    return found == series.end() ? none : found->second;
+}
+
 std::vector<LogLine> RunHistory::log() const {
     std::vector<LogLine> lines(m_log.begin(), m_log.end());
     std::ranges::stable_sort(lines, {}, &LogLine::time);
@@ -178,17 +182,14 @@ void RunHistory::add(int rank, const Event& event) {
 }
 
 void RunHistory::addStep(const StepEvent& step) {
-    const auto append = [&](std::string_view name, std::optional<double> value) {
-        if (!value)
-            return;
-        auto found = series.find(name);
-        (found != series.end() ? found->second : series[std::string(name)]).append(step.step, *value);
+    const auto append = [&](const std::string& name, std::optional<double> value) {
+        if (value)
+            series[name].append(step.step, *value);
     };
     // Returns a series' last value, if it is of the step just before this one.
     const auto before = [&](std::string_view name) -> std::optional<double> {
-        const auto found = series.find(name);
-        if (found != series.end() && !found->second.empty() && found->second.steps().back() == step.step - 1)
-            return found->second.values().back();
+        if (const Series& known = seriesOf(name); !known.empty() && known.steps().back() == step.step - 1)
+            return known.values().back();
         return step.step == 1 ? std::optional(0.0) : std::nullopt;
     };
     const auto total = static_cast<double>(step.bytesSent);

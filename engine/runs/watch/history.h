@@ -46,6 +46,8 @@ public:
     std::vector<Index> resumes;
     std::optional<FreezeEvent> freeze;
     std::optional<ExpertEvent> experts;
+    /// A series that nothing has reported is empty.
+    const Series& seriesOf(std::string_view name) const;
     /// Returns the last lines, with the findings before launch and what is wrong with the files.
     std::vector<LogLine> log() const;
 

@@ -76,8 +76,8 @@ RunReport reportOf(const RunHistory& history, const RunStatus& status, const Ste
             report.checkpoints.push_back({step, path.string()});
     if (!report.checkpoints.empty())
         report.status.checkpoint = report.checkpoints.back().path;
-    if (const auto losses = history.series.find("val_loss"); losses != history.series.end() && !losses->second.empty())
-        report.status.valLoss = losses->second.values().back();
+    if (const Series& losses = history.seriesOf("val_loss"); !losses.empty())
+        report.status.valLoss = losses.values().back();
     for (int rank = 0; const RankHistory& own : history.ranks)
         report.ranks.push_back(loadOf(rank++, own));
     return report;

@@ -148,8 +148,8 @@ TensorBoardWriter::TensorBoardWriter(const fs::path& folder, const Attempt& atte
     : m_file(createEventFile(folder, attempt)) {
     std::string started;
     protozero::pbf_writer(started).add_enum(field::sessionStatus, 1);
-    append(eventRecord(secondsSinceEpoch(), 0, field::fileVersion, "brain.Event:2") +
-           eventRecord(secondsSinceEpoch(), attempt.resumeStep + 1, field::sessionLog, started));
+    m_file.writeAt(0, eventRecord(secondsSinceEpoch(), 0, field::fileVersion, "brain.Event:2") +
+                          eventRecord(secondsSinceEpoch(), attempt.resumeStep + 1, field::sessionLog, started));
 }
 
 void TensorBoardWriter::write(const std::vector<Event>& events) {
@@ -180,12 +180,7 @@ void TensorBoardWriter::write(const std::vector<Event>& events) {
             records += eventRecord(event.time, std::visit([](const auto& body) { return body.step; }, event.body),
                                    field::summary, summary);
     }
-    append(records);
-}
-
-void TensorBoardWriter::append(std::string_view records) {
-    m_file.writeAt(m_size, records);
-    m_size += std::ssize(records);
+    m_file.writeAt(m_file.stamp().size, records);
 }
 
 } // namespace shardscope

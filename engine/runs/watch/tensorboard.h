@@ -36,10 +36,7 @@ public:
     void write(const std::vector<Event>& events);
 
 private:
-    void append(std::string_view records);
-
     FileHandle m_file;
-    Index m_size = 0;
 };
 
 } // namespace shardscope

@@ -28,23 +28,11 @@ struct JobFile {
     SHARDSCOPE_FIELDS(version, conversion)
 };
 
-struct JobEvent {
-    int version = jobVersion;
-    JobState state = JobState::Running;
-    std::string phase;
-    Index done = 0;
-    Index total = 0;
-    double bytesPerSecond = 0;
-    double seconds = 0;
-    std::string message;
-    SHARDSCOPE_FIELDS(version, state, phase, done, total, bytesPerSecond, seconds, message)
-};
-
 fs::path jobsFolder() {
-    if (const char* state = std::getenv("XDG_STATE_HOME"); state && *state)
-        return fs::path(state) / "shardscope/jobs";
-    if (const char* home = std::getenv("HOME"); home && *home)
-        return fs::path(home) / ".local/state/shardscope/jobs";
+    if (const fs::path state = environmentValue("XDG_STATE_HOME"); !state.empty())
+        return state / "shardscope/jobs";
+    if (const fs::path home = environmentValue("HOME"); !home.empty())
+        return home / ".local/state/shardscope/jobs";
     refuse("jobs are kept under XDG_STATE_HOME or HOME, and neither is set");
 }
 
@@ -72,13 +60,13 @@ std::string tailOf(const fs::path& path, Index bytes) {
 }
 
 /// A torn last record is still being written, and does not count.
-JobEvent lastEvent(const fs::path& folder) {
+JobStatus lastEvent(const fs::path& folder) {
     std::string text = tailOf(folder / "events.jsonl", 16 * maxMessageBytes);
     const std::size_t end = text.rfind('\n');
     if (end == std::string::npos)
         return {.phase = "Starting"};
     text.resize(end);
-    return fromJson<JobEvent>(parseJson(text.substr(text.rfind('\n') + 1), "events.jsonl"));
+    return fromJson<JobStatus>(parseJson(text.substr(text.rfind('\n') + 1), "events.jsonl"));
 }
 
 bool processIsGone(const fs::path& folder) {
@@ -91,14 +79,15 @@ bool processIsGone(const fs::path& folder) {
 JobStatus statusOf(const fs::path& folder) {
     // The order matters: a process that is gone has written all that it ever will.
     const bool gone = processIsGone(folder);
-    JobEvent event = lastEvent(folder);
-    if (gone && event.state == JobState::Running) {
-        event.state = JobState::Failed;
-        event.message = fmt::format("the job's process ended without a result, as when it is killed. {}",
-                                    trimmed(tailOf(folder / "output.log", 500)));
+    JobStatus status = lastEvent(folder);
+    status.id = folder.filename();
+    status.conversion = conversionOf(folder);
+    if (gone && status.state == JobState::Running) {
+        status.state = JobState::Failed;
+        status.message = fmt::format("the job's process ended without a result, as when it is killed. {}",
+                                     trimmed(tailOf(folder / "output.log", 500)));
     }
-    return {folder.filename(), conversionOf(folder), event.state,   event.phase,  event.done,
-            event.total,       event.bytesPerSecond, event.seconds, event.message};
+    return status;
 }
 
 fs::path makeJobFolder() {
@@ -145,15 +134,17 @@ private:
         return static_cast<double>(bytes) / std::max(secondsSince(start), 1e-6);
     }
 
-    void append(JobEvent event) {
+    void append(JobStatus event) {
         event.seconds = secondsSince(m_start);
-        const std::string line = toText(toJson(event)) + '\n';
-        m_file.writeAt(m_size, line);
-        m_size += std::ssize(line);
+        Json record = toJson(event);
+        // The folder's name and job.json give these two.
+        std::erase_if(record.object(),
+                      [](const auto& field) { return field.first == "id" || field.first == "conversion"; });
+        record.set("version", jobVersion);
+        m_file.writeAt(m_file.stamp().size, toText(record) + '\n');
     }
 
     FileHandle m_file;
-    Index m_size = 0;
     Clock::time_point m_start = Clock::now();
     Clock::time_point m_phaseStart = m_start;
     Clock::time_point m_reported;
@@ -165,14 +156,12 @@ std::atomic<bool> signalled = false;
 std::jthread cancelOnRequest(const fs::path& folder, Task& task) {
     for (const int signal : {SIGINT, SIGTERM})
         std::signal(signal, [](int) { signalled = true; });
-    return std::jthread([&task, request = folder / "cancel"](const std::stop_token& stop) {
-        std::mutex mutex;
-        std::unique_lock lock(mutex);
-        std::condition_variable_any never;
-        for (std::error_code ignored; !stop.stop_requested(); never.wait_for(lock, stop, 50ms, [] { return false; }))
-            if (signalled || fs::exists(request, ignored))
-                task.cancel();
-    });
+    const auto look = [&task, request = folder / "cancel"] {
+        if (std::error_code ignored; signalled || fs::exists(request, ignored))
+            task.cancel();
+    };
+    look();
+    return repeatEvery(50ms, look);
 }
 
 } // namespace
@@ -240,13 +229,9 @@ int runJob(const fs::path& folder) {
         const ConversionReply reply = convert(conversion, context);
         log.finish(JobState::Finished, reply.diskBytes, {});
         return 0;
-    } catch (const Error& error) {
-        log.finish(error.kind() == Error::Kind::Cancelled ? JobState::Cancelled : JobState::Failed, 0,
-                   printableMessage(error));
-        return error.exitStatus();
     } catch (const std::exception& error) {
-        log.finish(JobState::Failed, 0, printableMessage(error));
-        return 2;
+        log.finish(exitStatusOf(error) == 130 ? JobState::Cancelled : JobState::Failed, 0, printableMessage(error));
+        return exitStatusOf(error);
     }
 }
 

@@ -6,48 +6,25 @@
 #include "engine/service/serve/server.h"
 
 namespace shardscope {
+namespace {
+
+/// Serves each request under its `operation`, through its `handle` function.
+template <class... Requests>
+Operations operationsOf() {
+    return {{std::string(Requests::operation),
+             [](const Json& body, Context& context) { return toJson(handle(fromJson<Requests>(body), context)); }}...};
+}
+
+} // namespace
 
 Operations servedOperations() {
-    Operations operations;
-    addOperation<InspectRequest>(operations);
-    addOperation<FormatsRequest>(operations);
-    addOperation<RuleTemplateRequest>(operations);
-
-    addOperation<VerifyRequest>(operations);
-    addOperation<LatestRequest>(operations);
-    addOperation<DiffRequest>(operations);
-    addOperation<DoctorRequest>(operations);
-    addOperation<StatisticsRequest>(operations);
-    addOperation<ValuesRequest>(operations);
-    addOperation<TileRequest>(operations);
-    addOperation<PickRequest>(operations);
-    addOperation<SearchRequest>(operations);
-
-    addOperation<DryRunRequest>(operations);
-    addOperation<StartJobRequest>(operations);
-    addOperation<JobsRequest>(operations);
-
-    addOperation<IdentifyRequest>(operations);
-    addOperation<ListFolderRequest>(operations);
-    addOperation<CatalogRequest>(operations);
-    addOperation<ShardRowsRequest>(operations);
-    addOperation<ShardMapRequest>(operations);
-    addOperation<PieceAtRequest>(operations);
-    addOperation<TensorPiecesRequest>(operations);
-    addOperation<RanksRequest>(operations);
-    addOperation<RankContentsRequest>(operations);
-    addOperation<MeasuresRequest>(operations);
-    addOperation<PlanFlowRequest>(operations);
-
-    addOperation<PlanRunRequest>(operations);
-    addOperation<StartRunRequest>(operations);
-    addOperation<RunStatusRequest>(operations);
-    addOperation<SteerRunRequest>(operations);
-    addOperation<RunReportRequest>(operations);
-    addOperation<CompressionRequest>(operations);
-    addOperation<RunPresetsRequest>(operations);
-    addOperation<ConfigFileRequest>(operations);
-    return operations;
+    return operationsOf<InspectRequest, FormatsRequest, RuleTemplateRequest, VerifyRequest, LatestRequest, DiffRequest,
+                        DoctorRequest, StatisticsRequest, ValuesRequest, TileRequest, PickRequest, SearchRequest,
+                        DryRunRequest, StartJobRequest, JobsRequest, IdentifyRequest, ListFolderRequest, CatalogRequest,
+                        ShardRowsRequest, ShardMapRequest, PieceAtRequest, TensorPiecesRequest, RanksRequest,
+                        RankContentsRequest, MeasuresRequest, PlanFlowRequest, PlanRunRequest, StartRunRequest,
+                        RunStatusRequest, SteerRunRequest, RunReportRequest, CompressionRequest, RunPresetsRequest,
+                        ConfigFileRequest>();
 }
 
 } // namespace shardscope

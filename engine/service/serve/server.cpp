@@ -140,10 +140,8 @@ std::string Server::answer(const Call& call) {
         Context context{*call.task, m_checkpoints};
         Json reply = m_operations.at(request.operation)(request.body, context);
         return encodeFrame({.type = FrameType::Reply, .id = request.id, .body = std::move(reply)});
-    } catch (const Error& error) {
-        return errorFrame(request.id, error.exitStatus(), printableMessage(error));
     } catch (const std::exception& error) {
-        return errorFrame(request.id, 2, printableMessage(error));
+        return errorFrame(request.id, exitStatusOf(error), printableMessage(error));
     }
 }
 

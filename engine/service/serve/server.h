@@ -10,14 +10,6 @@ namespace shardscope {
 /// The operations by name. Each takes and returns JSON, and throws Error.
 using Operations = std::map<std::string, std::function<Json(const Json&, Context&)>>;
 
-/// Serves `Request` under its `operation`, through its `handle` function.
-template <class Request>
-void addOperation(Operations& operations) {
-    operations[std::string(Request::operation)] = [](const Json& body, Context& context) {
-        return toJson(handle(fromJson<Request>(body), context));
-    };
-}
-
 /// Returns all that `shardscope serve` offers.
 Operations servedOperations();
 

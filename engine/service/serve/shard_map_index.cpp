@@ -1,5 +1,6 @@
 #include "engine/service/serve/shard_map_index.h"
 
+#include "engine/layout/overlap.h"
 #include "engine/support/text.h"
 
 #include <list>
@@ -49,10 +50,6 @@ ByteUse useOf(Record::Slack slack) {
                                              : ByteUse::Unused;
 }
 
-Index flatten(const Shape& index, const Shape& strides) {
-    return std::inner_product(index.begin(), index.end(), strides.begin(), Index{0});
-}
-
 void appendRectangles(const Box& box, const Shape& shape, std::vector<Index>& rectangles) {
     if (shape.size() < 2) {
         rectangles.insert(rectangles.end(), {0, shape.empty() ? 0 : box.offset[0], 1, elementsOf(box.size)});
@@ -64,9 +61,9 @@ void appendRectangles(const Box& box, const Shape& shape, std::vector<Index>& re
         --cut;
     const Shape strides = contiguousStrides({shape.begin(), shape.end() - 1});
     const Shape outer(box.size.begin(), box.size.begin() + static_cast<std::ptrdiff_t>(cut));
-    const Index firstRow = flatten({box.offset.begin(), box.offset.end() - 1}, strides);
+    const Index firstRow = dot({box.offset.begin(), box.offset.end() - 1}, strides);
     for (Index run = 0; run < elementsOf(outer) && std::ssize(rectangles) < 4 * maxRectanglesPerPiece; ++run)
-        rectangles.insert(rectangles.end(), {firstRow + flatten(unflatten(run, outer), strides), box.offset.back(),
+        rectangles.insert(rectangles.end(), {firstRow + dot(unflatten(run, outer), strides), box.offset.back(),
                                              box.size[cut] * strides[cut], box.size.back()});
 }
 
@@ -74,8 +71,8 @@ void describeElements(const LocatedPiece& located, PieceInfo& info) {
     const Shape& shape = located.tensor->shape;
     const Shape strides = contiguousStrides(shape);
     for (const Block& block : blocksIn(*located.part->slice, located.piece.range)) {
-        const Index first = flatten(block.box.offset, strides);
-        const Index last = first + flatten(block.box.size, strides) - std::reduce(strides.begin(), strides.end());
+        const Index first = dot(block.box.offset, strides);
+        const Index last = first + dot(block.box.size, strides) - std::reduce(strides.begin(), strides.end());
         info.elementBegin = info.elements == 0 ? first : std::min(info.elementBegin, first);
         info.elementEnd = std::max(info.elementEnd, last + 1);
         info.elements += elementsOf(block.box.size);

@@ -35,15 +35,7 @@ CompressingOptimizer::CompressingOptimizer(ModelState& state, CompressedMean::Sc
 }
 
 void CompressingOptimizer::warmUp(const FlatGroup& group, const StepInputs& inputs) const {
-    const double rate = inputs.learningRates[group.source];
-    kernels::AdamStep adam{.count = group.shardSize,
-                           .gradient = numbersOf(group.gradientShard),
-                           .gradientScale = static_cast<float>(inputs.summedScale),
-                           .state = group.stateAt(0),
-                           .rates = ratesOf(group),
-                           .stepSize = static_cast<float>(rate)};
-    adam.shrink = static_cast<float>(1 - rate * std::exchange(adam.rates.weightDecay, 0));
-    run(adam);
+    run(adamStep(group, group.gradientShard, inputs, true));
 }
 
 FreezeEvent CompressingOptimizer::findMasks() {
@@ -105,9 +97,13 @@ ExtraState CompressingOptimizer::extraState() const {
 }
 
 Index CompressingOptimizer::bufferBytes() const {
-    Index bytes = m_mean.bytes();
-    for (const at::Tensor& mask : m_masks)
-        bytes += mask.defined() ? mask.numel() : 0;
+    return m_mean.bytes() + bytesIn(m_masks);
+}
+
+Index CompressingOptimizer::bytesIn(const std::vector<at::Tensor>& tensors) {
+    Index bytes = 0;
+    for (const at::Tensor& tensor : tensors)
+        bytes += tensor.defined() ? tensor.numel() * tensor.element_size() : 0;
     return bytes;
 }
 

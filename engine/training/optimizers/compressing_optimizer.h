@@ -22,6 +22,8 @@ protected:
     std::optional<VarianceEvent> measureVariance(const StepInputs& inputs) const;
     /// Returns the mask from one of the parameter's elements on, or null if none is masked.
     const std::uint8_t* maskOf(const Parameter& parameter, Index from = 0) const;
+    Index firstFrozenCounter() const { return std::max<Index>(2, m_config.freezeStep); }
+    static Index bytesIn(const std::vector<at::Tensor>& tensors);
     static at::Tensor gradientOf(const Parameter& parameter) { return parameter.inFull(parameter.group->gradients); }
 
     /// These are the parameters of the groups that freeze, group by group.

@@ -40,7 +40,6 @@ public:
 private:
     bool partitioned() const { return m_state.config.zero.stage > 0; }
     bool freezes(const FlatGroup& group) const { return !m_state.settings[group.source].nonFreeze; }
-    Index firstFrozenCounter() const { return std::max<Index>(2, m_config.freezeStep); }
     at::Tensor momentumOf(const Parameter& parameter) const { return parameter.inFull(m_momenta.at(parameter.group)); }
 
     FreezeEvent freeze() {

@@ -61,16 +61,10 @@ public:
         return report;
     }
 
-    Index momentBytes() const override {
-        Index bytes = 0;
-        for (const at::Tensor& variance : m_freshVariances)
-            bytes += variance.numel() * 4;
-        return bytes;
-    }
+    Index momentBytes() const override { return bytesIn(m_freshVariances); }
 
 private:
     bool frozen() const { return !m_scalings.empty(); }
-    Index firstFrozenCounter() const { return std::max<Index>(2, m_config.freezeStep); }
 
     /// All tensors share one scale, so each momentum is first brought to their mean magnitude.
     FreezeEvent freeze() {

@@ -34,15 +34,9 @@ private:
                            lambMoments(group, gradients[at], inputs.summedScale));
                 continue;
             }
-            kernels::AdamStep adam{.count = group.shardSize,
-                                   .gradient = numbersOf(gradients[at]),
-                                   .gradientScale = static_cast<float>(inputs.summedScale),
-                                   .state = group.stateAt(0),
-                                   .rates = ratesOf(group),
-                                   .stepSize = static_cast<float>(rate / forMomentum),
-                                   .varianceCorrection = static_cast<float>(forVariance)};
-            if (m_config.kind == OptimizerKind::AdamW)
-                adam.shrink = static_cast<float>(1 - rate * std::exchange(adam.rates.weightDecay, 0));
+            kernels::AdamStep adam = adamStep(group, gradients[at], inputs, m_config.kind == OptimizerKind::AdamW);
+            adam.stepSize = static_cast<float>(rate / forMomentum);
+            adam.varianceCorrection = static_cast<float>(forVariance);
             run(adam);
         }
         return {};
@@ -69,6 +63,20 @@ kernels::Rates Optimizer::ratesOf(const FlatGroup& group) const {
 
 void Optimizer::run(const kernels::Pass& pass) const {
     runPass(m_state.device, pass);
+}
+
+kernels::AdamStep Optimizer::adamStep(const FlatGroup& group, const at::Tensor& gradients, const StepInputs& inputs,
+                                      bool decoupled) const {
+    const double rate = inputs.learningRates[group.source];
+    kernels::AdamStep adam{.count = group.shardSize,
+                           .gradient = numbersOf(gradients),
+                           .gradientScale = static_cast<float>(inputs.summedScale),
+                           .state = group.stateAt(0),
+                           .rates = ratesOf(group),
+                           .stepSize = static_cast<float>(rate)};
+    if (decoupled)
+        adam.shrink = static_cast<float>(1 - rate * std::exchange(adam.rates.weightDecay, 0));
+    return adam;
 }
 
 at::Tensor Optimizer::lambMoments(const FlatGroup& group, const at::Tensor& gradients, double gradientScale) const {

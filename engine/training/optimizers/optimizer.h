@@ -61,6 +61,9 @@ protected:
 
     kernels::Rates ratesOf(const FlatGroup& group) const;
     void run(const kernels::Pass& pass) const;
+    /// Makes a step without bias correction. With `decoupled`, the weights decay as in AdamW.
+    kernels::AdamStep adamStep(const FlatGroup& group, const at::Tensor& gradients, const StepInputs& inputs,
+                               bool decoupled) const;
     /// Updates both moments. Returns LAMB's trust ratio for each of the group's members, from norms of full tensors.
     at::Tensor lambMoments(const FlatGroup& group, const at::Tensor& gradients, double gradientScale) const;
     void lambUpdate(const FlatGroup& group, double stepSize, const at::Tensor& ratios) const;

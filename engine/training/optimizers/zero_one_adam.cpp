@@ -75,12 +75,7 @@ public:
         return {.freeze = m_timetable.frozenAt(m_counter + 1) ? std::optional(masks) : std::nullopt};
     }
 
-    Index momentBytes() const override {
-        Index bytes = 0;
-        for (const at::Tensor& drift : m_drifts)
-            bytes += drift.numel() * 4;
-        return bytes;
-    }
+    Index momentBytes() const override { return bytesIn(m_drifts); }
 
 private:
     /// Lists what differs between ranks from one synchronisation to the next.

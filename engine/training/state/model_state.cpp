@@ -9,17 +9,6 @@
 #include <unordered_map>
 
 namespace shardscope::training {
-namespace {
-
-/// Returns 0 for a parameter that no group of the config matches.
-std::size_t configuredGroupOf(const OptimizerConfig& optimizer, const Parameter& parameter) {
-    for (std::size_t group = 0; group < optimizer.groups.size(); ++group)
-        if (optimizer.groups[group].parameters.matches(parameter.name))
-            return group + 1;
-    return 0;
-}
-
-} // namespace
 
 kernels::State FlatGroup::stateAt(Index from) const {
     return {master.data_ptr<float>() + from, expAvg.data_ptr<float>() + from, expAvgSq.data_ptr<float>() + from,
@@ -84,7 +73,7 @@ void ModelState::formGroups() {
     const OptimizerConfig& optimizer = config.optimizer;
     std::vector<std::vector<Parameter*>> configured(optimizer.groups.size() + 1);
     for (Parameter& parameter : parameters)
-        configured[configuredGroupOf(optimizer, parameter)].push_back(&parameter);
+        configured[optimizer.groupOf(parameter.name)].push_back(&parameter);
 
     const bool spread = config.moe.experts > 0;
     if (spread && config.zero.stage != 1 && config.zero.stage != 2)
