@@ -122,25 +122,13 @@ private:
     bool m_greeted = false;
 };
 
-Pending::Pending(Backend* backend, std::int64_t id) : m_backend(backend), m_id(id) {}
-
-Pending::Pending(Pending&& other) noexcept
-    : m_backend(std::move(other.m_backend)), m_id(std::exchange(other.m_id, 0)) {}
-
-Pending& Pending::operator=(Pending&& other) noexcept {
-    const Pending previous(std::move(*this));
-    m_backend = other.m_backend;
-    m_id = std::exchange(other.m_id, 0);
-    return *this;
-}
-
-Pending::~Pending() {
+Pending::Ticket::~Ticket() {
     if (active())
-        m_backend->cancel(m_id);
+        backend->cancel(id);
 }
 
-bool Pending::active() const {
-    return m_backend && m_backend->m_calls.contains(m_id);
+bool Pending::Ticket::active() const {
+    return backend && backend->m_calls.contains(id);
 }
 
 Backend::Backend(QStringList command, QObject* parent)
@@ -185,7 +173,9 @@ Pending Backend::start(std::string_view operation, Json body, Decoder decode, Ca
     else
         QMetaObject::invokeMethod(
             this, [this, id] { deliver(id, nullptr, tr("shardscope serve has stopped")); }, Qt::QueuedConnection);
-    return {this, id};
+    Pending pending;
+    pending.m_ticket.reset(new Pending::Ticket{this, id});
+    return pending;
 }
 
 void Backend::cancel(std::int64_t id) {

@@ -17,18 +17,18 @@ class Backend;
 /// as a member and may capture `this`.
 class [[nodiscard]] Pending {
 public:
-    Pending() = default;
-    Pending(Backend* backend, std::int64_t id);
-    Pending(Pending&& other) noexcept;
-    Pending& operator=(Pending&& other) noexcept;
-    ~Pending();
-
     /// A request is active until it is answered or cancelled.
-    bool active() const;
+    bool active() const { return m_ticket && m_ticket->active(); }
 
 private:
-    QPointer<Backend> m_backend;
-    std::int64_t m_id = 0;
+    friend class Backend;
+    struct Ticket {
+        ~Ticket();
+        bool active() const;
+        QPointer<Backend> backend;
+        std::int64_t id;
+    };
+    std::unique_ptr<Ticket> m_ticket;
 };
 
 /// The client of a `shardscope serve` child. Use it from the GUI thread, where all callbacks run; frames are read and

@@ -3,9 +3,6 @@
 namespace shardscope {
 
 JobList::JobList(Backend& backend) : m_backend(backend) {
-    m_timer.setSingleShot(true);
-    m_timer.setInterval(200);
-    connect(&m_timer, &QTimer::timeout, this, &JobList::poll);
     connect(&backend, &Backend::connected, this, &JobList::poll);
     poll();
 }

@@ -2,8 +2,7 @@
 
 #include "engine/messages/jobs.h"
 #include "views/common/backend.h"
-
-#include <QTimer>
+#include "views/common/widgets.h"
 
 #include <list>
 
@@ -34,7 +33,7 @@ private:
 
     Backend& m_backend;
     std::vector<JobStatus> m_jobs;
-    QTimer m_timer;
+    Delay m_timer{200, [this] { poll(); }};
     Pending m_poll;
     /// A later command must not cancel an earlier one.
     std::list<Pending> m_commands;

@@ -61,7 +61,7 @@ private:
             ListFolderRequest{folder.toStdString()},
             [this](ListFolderReply reply) {
                 m_folder = std::move(reply);
-                m_list->setRowCount(static_cast<int>(m_folder.folders.size() + m_folder.files.size()));
+                m_list->setRowCount(m_folder.folders.size() + m_folder.files.size());
                 m_list->setPlaceholder(tr("This folder is empty."));
                 m_path->setText(within(m_name));
                 m_problem->hide();
@@ -103,8 +103,7 @@ QString choosePath(Workspace& workspace, QWidget* parent, const QString& title, 
 }
 
 PathField::PathField(Workspace& workspace, const QString& name, const QString& title, PathChoice choice)
-    : m_workspace(workspace), m_edit(new QLineEdit) {
-    m_edit->setObjectName(name);
+    : m_workspace(workspace), m_edit(named(name, new QLineEdit)) {
     QPushButton* browse = makeButton("…", [this, &workspace, title, choice] {
         if (const QString chosen = choosePath(workspace, this, title, choice, m_edit->text()); !chosen.isEmpty()) {
             m_edit->setText(chosen);

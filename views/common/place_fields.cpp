@@ -20,18 +20,6 @@ PlaceFields::PlaceFields(Workspace& workspace, const std::function<void()>& onCh
         QObject::connect(edit, &QLineEdit::textChanged, edit, onChange);
 }
 
-bool PlaceFields::onHosts() const {
-    return choice->currentIndex() == 1;
-}
-
-bool PlaceFields::onSlurm() const {
-    return choice->currentIndex() == 2;
-}
-
-std::string PlaceFields::chosenHostfile() const {
-    return onHosts() ? hostfile->path() : std::string();
-}
-
 std::optional<SlurmOptions> PlaceFields::chosenSlurm(int gpus) const {
     const auto text = [](const QLineEdit* edit) { return edit->text().trimmed().toStdString(); };
     if (!onSlurm())

@@ -5,7 +5,8 @@
 
 #include <functional>
 
-class QComboBox;
+#include <QComboBox>
+
 class QSpinBox;
 
 namespace shardscope {
@@ -14,10 +15,10 @@ namespace shardscope {
 struct PlaceFields {
     PlaceFields(Workspace& workspace, const std::function<void()>& onChange);
 
-    bool onHosts() const;
-    bool onSlurm() const;
+    bool onHosts() const { return choice->currentIndex() == 1; }
+    bool onSlurm() const { return choice->currentIndex() == 2; }
     /// Returns nothing if another place is chosen.
-    std::string chosenHostfile() const;
+    std::string chosenHostfile() const { return onHosts() ? hostfile->path() : std::string(); }
     std::optional<SlurmOptions> chosenSlurm(int gpus = 0) const;
     /// Says what must still be filled in, if anything.
     QString missing() const;

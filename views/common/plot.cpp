@@ -89,6 +89,14 @@ void Plot::contextMenuEvent(QContextMenuEvent* event) {
     menu.exec(event->globalPos());
 }
 
+void labelPositions(QCPAxis& axis, Index count, Index most, const std::function<QString(Index)>& text) {
+    const auto ticker = QSharedPointer<QCPAxisTickerText>::create();
+    for (Index at = 0; at < count; at += ceilDiv(count, most))
+        ticker->addTick(static_cast<double>(at), text(at));
+    axis.setTicker(ticker);
+    axis.setRange(-0.5, static_cast<double>(std::max<Index>(count, 1)) - 0.5);
+}
+
 QCPColorGradient colourGradient(bool diverging) {
     QCPColorGradient gradient;
     for (int step = 0; step <= 24; ++step)

@@ -2,6 +2,8 @@
 
 // This header is slow to parse: include it in .cpp files only.
 
+#include "engine/support/arithmetic.h"
+
 #include <qcustomplot.h>
 
 namespace shardscope {
@@ -27,6 +29,9 @@ protected:
 private:
     bool m_dark = false;
 };
+
+/// Labels at most `most` of the positions from 0 to `count`, and shows them all.
+void labelPositions(QCPAxis& axis, Index count, Index most, const std::function<QString(Index)>& text);
 
 /// Returns viridis, or blue to orange about zero.
 QCPColorGradient colourGradient(bool diverging = false);

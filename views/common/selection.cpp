@@ -4,17 +4,6 @@
 #include <numeric>
 
 namespace shardscope {
-namespace {
-
-template <class T>
-Selection::Changes assign(T& member, T value, Selection::Change change) {
-    if (member == value)
-        return {};
-    member = std::move(value);
-    return change;
-}
-
-} // namespace
 
 const InspectReply& Selection::summary() const {
     static const InspectReply blank;
@@ -60,25 +49,9 @@ void Selection::setFindings(std::vector<Finding> findings, bool deep) {
     announce(Findings);
 }
 
-void Selection::setSeries(std::string folder) {
-    announce(assign(m_series, std::move(folder), Series));
-}
-
-void Selection::setRun(std::string folder) {
-    announce(assign(m_run, std::move(folder), Run));
-}
-
 void Selection::setTensor(std::string name) {
     if (name != m_tensor)
         setElement(std::move(name), m_role, {});
-}
-
-void Selection::setRole(std::string role) {
-    announce(assign(m_role, std::move(role), Role));
-}
-
-void Selection::setRank(std::optional<int> rank) {
-    announce(assign(m_rank, rank, Rank));
 }
 
 void Selection::setElement(std::string tensor, std::string role, std::optional<Index> element) {
@@ -87,10 +60,6 @@ void Selection::setElement(std::string tensor, std::string role, std::optional<I
     if (changes & Tensor)
         findTensor();
     announce(changes | Element);
-}
-
-void Selection::setBaseline(CheckpointRef checkpoint) {
-    announce(assign(m_baseline, std::move(checkpoint), Baseline));
 }
 
 void Selection::announce(Changes changes) {

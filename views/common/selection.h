@@ -59,13 +59,13 @@ public:
     void closeCheckpoint() { setCheckpoint({}, nullptr, std::make_shared<CatalogReply>()); }
     /// The warnings of the reader stay, for they depend on the path that the user gave.
     void setFindings(std::vector<Finding> findings, bool deep);
-    void setSeries(std::string folder);
-    void setRun(std::string folder);
+    void setSeries(std::string folder) { announce(assign(m_series, std::move(folder), Series)); }
+    void setRun(std::string folder) { announce(assign(m_run, std::move(folder), Run)); }
     void setTensor(std::string name);
-    void setRole(std::string role);
-    void setRank(std::optional<int> rank);
+    void setRole(std::string role) { announce(assign(m_role, std::move(role), Role)); }
+    void setRank(std::optional<int> rank) { announce(assign(m_rank, rank, Rank)); }
     void setElement(std::string tensor, std::string role, std::optional<Index> element);
-    void setBaseline(CheckpointRef checkpoint);
+    void setBaseline(CheckpointRef checkpoint) { announce(assign(m_baseline, std::move(checkpoint), Baseline)); }
     /// Makes views ask for everything again.
     void invalidate() { emit changed(Everything); }
 
@@ -73,6 +73,10 @@ signals:
     void changed(shardscope::Selection::Changes changes);
 
 private:
+    template <class T>
+    static Changes assign(T& member, T value, Change change) {
+        return std::exchange(member, value) == value ? Changes() : change;
+    }
     void announce(Changes changes);
     void findTensor();
 

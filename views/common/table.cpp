@@ -60,7 +60,7 @@ public:
         return index(static_cast<int>(std::ranges::find(m_order, row) - m_order.begin()), 0);
     }
 
-    void reset(int count) {
+    void reset(std::size_t count) {
         beginResetModel();
         m_order.resize(count);
         std::iota(m_order.begin(), m_order.end(), 0);
@@ -72,7 +72,7 @@ public:
     void sort(int column, Qt::SortOrder order) override {
         m_sortColumn = column;
         m_descending = order == Qt::DescendingOrder;
-        reset(rowCount({}));
+        reset(m_order.size());
     }
 
     int rowCount(const QModelIndex& parent) const override {
@@ -153,12 +153,12 @@ private:
     bool m_descending = false;
 };
 
-Cell countCell(Index count) {
-    return {countText(count), static_cast<qlonglong>(count)};
+Cell countCell(std::optional<Index> count) {
+    return count ? Cell{countText(*count), static_cast<qlonglong>(*count)} : Cell();
 }
 
-Cell bytesCell(Index bytes) {
-    return {bytesText(bytes), static_cast<qlonglong>(bytes)};
+Cell bytesCell(std::optional<Index> bytes) {
+    return bytes ? Cell{bytesText(*bytes), static_cast<qlonglong>(*bytes)} : Cell();
 }
 
 Cell numberCell(std::optional<double> value, double largest) {
@@ -170,8 +170,7 @@ Cell numberCell(std::optional<double> value, double largest) {
 
 TableView::TableView(const QString& name, std::vector<Column> columns) : m_model(new Model(std::move(columns), this)) {
     setObjectName(name);
-    setModel(m_model);
-    styleAsTable(*this);
+    makeTable(m_model, this);
     setItemDelegate(new BarDelegate(this));
     header()->setStretchLastSection(false);
     header()->setMinimumSectionSize(56);
@@ -196,7 +195,7 @@ TableView::TableView(const QString& name, std::vector<Column> columns) : m_model
     });
 }
 
-void TableView::setRowCount(int count) {
+void TableView::setRowCount(std::size_t count) {
     m_model->reset(count);
 }
 
@@ -216,14 +215,13 @@ void TableView::setCurrentRow(std::optional<int> row) {
 
 void TableView::keyPressEvent(QKeyEvent* event) {
     const auto& onEnter = onOpened ? onOpened : onPicked;
-    if (!currentIndex().isValid()) {
-        QTreeView::keyPressEvent(event);
-    } else if (event->matches(QKeySequence::Copy)) {
+    const bool onRow = currentIndex().isValid();
+    if (onRow && event->matches(QKeySequence::Copy)) {
         QStringList cells;
         for (const Column& column : m_model->columns())
             cells << column.cell(m_model->rowAt(currentIndex())).text;
         QApplication::clipboard()->setText(cells.join('\t'));
-    } else if (onEnter && (event->key() == Qt::Key_Return || event->key() == Qt::Key_Enter)) {
+    } else if (onRow && onEnter && (event->key() == Qt::Key_Return || event->key() == Qt::Key_Enter)) {
         onEnter(m_model->rowAt(currentIndex()));
     } else {
         QTreeView::keyPressEvent(event);

@@ -17,9 +17,10 @@ struct Cell {
     QColor swatch = {};
 };
 
-Cell countCell(Index count);
-Cell bytesCell(Index bytes);
-/// The cell is blank without a value. With `largest`, it has a bar of its share of that.
+// These cells are blank without a value.
+Cell countCell(std::optional<Index> count);
+Cell bytesCell(std::optional<Index> bytes);
+/// With `largest`, the cell has a bar of its share of that.
 Cell numberCell(std::optional<double> value, double largest = 0);
 
 struct Column {
@@ -39,7 +40,7 @@ public:
     TableView(const QString& name, std::vector<Column> columns);
 
     /// Call it whenever the data behind the columns has changed.
-    void setRowCount(int count);
+    void setRowCount(std::size_t count);
     void setPlaceholder(const QString& text);
     std::optional<int> currentRow() const;
     void setCurrentRow(std::optional<int> row);

@@ -13,6 +13,7 @@
 #include <QSplitter>
 #include <QStyle>
 #include <QStyledItemDelegate>
+#include <QToolTip>
 #include <QTreeView>
 
 #include <array>
@@ -120,6 +121,18 @@ QString shortCountText(Index count) {
     return QString::number(value, 'g', 3) + ' ' + "kMBT"[unit];
 }
 
+QString durationText(double seconds) {
+    if (!(seconds < 1e9))
+        return numberText(seconds) + " s";
+    if (seconds < 0.9995)
+        return numberText(seconds * 1000, 3) + " ms";
+    if (seconds < 99.5)
+        return numberText(seconds, seconds < 9.995 ? 3 : 2) + " s";
+    const Index minutes = std::llround(seconds / 60);
+    return minutes < 60 ? QString("%1 min").arg(minutes)
+                        : QString("%1 h %2 min").arg(minutes / 60).arg(minutes % 60, 2, 10, QChar('0'));
+}
+
 QString numberText(double value, int digits) {
     if (std::isfinite(value))
         return QString::number(value, 'g', digits);
@@ -131,6 +144,22 @@ QString toolTipText(const QStringList& lines) {
     for (const QString& line : lines.mid(1))
         text += "<br>" + line.toHtmlEscaped();
     return text + "</p>";
+}
+
+void showToolTip(QWidget* widget, QPointF pixel, const QStringList& lines) {
+    QToolTip::showText(widget->mapToGlobal(pixel).toPoint(), lines.isEmpty() ? QString() : toolTipText(lines), widget);
+}
+
+QString bulletsOf(std::vector<std::string> items, std::size_t most, std::string_view bullet) {
+    for (std::string& item : items)
+        item = printable(item).insert(0, bullet);
+    return verbatim(join(shortened(std::move(items), most), "\n"));
+}
+
+Delay::Delay(int milliseconds, std::function<void()> action) {
+    setSingleShot(true);
+    setInterval(milliseconds);
+    callOnTimeout(this, std::move(action));
 }
 
 void setLook(QWidget* widget, const char* look) {
@@ -169,26 +198,20 @@ QPushButton* makeButton(const QString& text, std::function<void()> onClick, cons
     return button;
 }
 
-QTreeView* makeTable(QAbstractItemModel* model) {
-    auto* view = new QTreeView;
+QTreeView* makeTable(QAbstractItemModel* model, QTreeView* view) {
     view->setModel(model);
-    styleAsTable(*view);
+    view->setRootIsDecorated(false);
+    view->setUniformRowHeights(true);
+    view->setAllColumnsShowFocus(true);
+    view->setEditTriggers(QAbstractItemView::NoEditTriggers);
+    view->setTextElideMode(Qt::ElideMiddle);
+    view->header()->setSectionsMovable(false);
+    view->header()->setResizeContentsPrecision(100);
     return view;
 }
 
-void styleAsTable(QTreeView& view) {
-    view.setRootIsDecorated(false);
-    view.setUniformRowHeights(true);
-    view.setAllColumnsShowFocus(true);
-    view.setEditTriggers(QAbstractItemView::NoEditTriggers);
-    view.setTextElideMode(Qt::ElideMiddle);
-    view.header()->setSectionsMovable(false);
-    view.header()->setResizeContentsPrecision(100);
-}
-
 QComboBox* makeChoice(const QString& name, const QStringList& items, std::function<void(int)> onChosen) {
-    auto* choice = new QComboBox;
-    choice->setObjectName(name);
+    auto* choice = named(name, new QComboBox);
     choice->addItems(items);
     choice->setSizeAdjustPolicy(QComboBox::AdjustToContents);
     // The default delegate ignores the style sheet's padding.
@@ -214,13 +237,16 @@ void drawPlaceholder(QPainter& painter, const QRect& area, const QString& text) 
     painter.drawText(area.adjusted(24, 0, -24, 0), Qt::AlignCenter | Qt::TextWordWrap, text);
 }
 
-QScrollArea* makeScrolling(QLayout* content) {
-    auto* area = new QScrollArea;
-    auto* inside = new QWidget;
-    inside->setLayout(content);
-    setLook(inside, "clear");
+QFrame* makePanel(QLayout* content, const char* look) {
+    auto* panel = new QFrame;
+    setLook(panel, look);
+    panel->setLayout(content);
+    return panel;
+}
+
+QScrollArea* makeScrolling(QLayout* content, QScrollArea* area) {
     setLook(area->viewport(), "clear");
-    area->setWidget(inside);
+    area->setWidget(makePanel(content, "clear"));
     area->setWidgetResizable(true);
     area->setHorizontalScrollBarPolicy(Qt::ScrollBarAlwaysOff);
     area->setFocusPolicy(Qt::NoFocus);

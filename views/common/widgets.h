@@ -8,14 +8,15 @@
 #include <QFrame>
 #include <QLabel>
 #include <QPushButton>
+#include <QScrollArea>
+#include <QTimer>
+#include <QTreeView>
 
 #include <functional>
 #include <variant>
 
 class QAbstractItemModel;
 class QComboBox;
-class QScrollArea;
-class QTreeView;
 
 namespace shardscope {
 
@@ -33,14 +34,25 @@ QString bytesText(Index bytes);
 QString countText(Index count);
 /// Returns a text such as "1.2 M".
 QString shortCountText(Index count);
+/// Returns a text such as "0.42 ms", "3.1 s" or "2 h 05 min".
+QString durationText(double seconds);
 /// Spells out NaN and Inf.
 QString numberText(double value, int digits = 4);
 /// The first line becomes a heading.
 QString toolTipText(const QStringList& lines);
+/// Shows a tool tip at a pixel of the widget. Without lines, it hides the tip.
+void showToolTip(QWidget* widget, QPointF pixel, const QStringList& lines);
+/// Puts the first few items each on a line, because they have commas of their own.
+QString bulletsOf(std::vector<std::string> items, std::size_t most, std::string_view bullet = "•  ");
+
+/// Acts once, a while after the last start().
+struct Delay : QTimer {
+    Delay(int milliseconds, std::function<void()> action);
+};
 
 /// Names a widget, for tests and accessibility tools to find it.
 template <class Widget>
-Widget* named(const char* name, Widget* widget) {
+Widget* named(const QString& name, Widget* widget) {
     widget->setObjectName(name);
     return widget;
 }
@@ -53,10 +65,11 @@ QLabel* makeLabel(const QString& text = {}, const char* look = "");
 QLabel* makeParagraph(const QString& text = {}, const char* look = "");
 /// The looks are primary and link.
 QPushButton* makeButton(const QString& text, std::function<void()> onClick, const char* look = "");
-/// Makes a flat view whose rows have one height and are selected as a unit.
-QTreeView* makeTable(QAbstractItemModel* model);
-void styleAsTable(QTreeView& view);
-QScrollArea* makeScrolling(QLayout* content);
+/// Makes the view flat, with rows that have one height and are selected as a unit.
+QTreeView* makeTable(QAbstractItemModel* model, QTreeView* view = new QTreeView);
+QScrollArea* makeScrolling(QLayout* content, QScrollArea* area = new QScrollArea);
+/// Wraps a layout in a widget. The looks are card and strip.
+QFrame* makePanel(QLayout* content, const char* look = "");
 
 /// `onChosen` hears only of the user's choices.
 QComboBox* makeChoice(const QString& name, const QStringList& items, std::function<void(int)> onChosen);

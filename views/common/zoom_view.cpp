@@ -25,8 +25,7 @@ double roundStep(double least) {
 
 QLayout* zoomButtons(ZoomView& view) {
     const auto button = [](const char* name, const QString& text, const QString& tip, std::function<void()> onClick) {
-        QPushButton* made = makeButton(text, std::move(onClick));
-        made->setObjectName(name);
+        QPushButton* made = named(name, makeButton(text, std::move(onClick)));
         made->setToolTip(tip);
         return made;
     };

@@ -5,7 +5,6 @@
 
 #include <QHelpEvent>
 #include <QPainter>
-#include <QToolTip>
 
 #include <cmath>
 #include <numeric>
@@ -19,18 +18,6 @@ constexpr int tightRow = 14;
 
 double sumOf(const BarChart::Row& row) {
     return std::reduce(row.values.begin(), row.values.end());
-}
-
-/// What a phase takes beyond the lasting state is buffers, as far as those go, and then activations.
-template <class Memory>
-std::vector<double> partsOf(const Memory& memory, std::string_view phase) {
-    const Index state = memory.weights + memory.gradients + memory.optimizer;
-    const Index rest = std::max<Index>(0, peakOf(memory.phases, phase).value_or(state) - state);
-    const Index buffers = std::min(memory.buffers, rest);
-    std::vector<double> values;
-    for (const Index bytes : {memory.weights, memory.gradients, memory.optimizer, buffers, rest - buffers})
-        values.push_back(static_cast<double>(bytes));
-    return values;
 }
 
 } // namespace
@@ -82,7 +69,7 @@ int BarChart::shownRows() const {
     return fitting >= std::ssize(m_rows) ? static_cast<int>(m_rows.size()) : fitting - 1;
 }
 
-QString BarChart::ownMetadataOf(const Row& row) const {
+QString BarChart::noteOf(const Row& row) const {
     return row.note.isEmpty() ? m_format(sumOf(row)) : row.note;
 }
 
@@ -102,7 +89,7 @@ void BarChart::paintEvent(QPaintEvent*) {
     for (const Row& row : shown) {
         longest = std::max(longest, sumOf(row));
         labelWidth = std::max(labelWidth, metrics.horizontalAdvance(row.label) + 8);
-        noteWidth = std::max(noteWidth, metrics.horizontalAdvance(ownMetadataOf(row)) + 8);
+        noteWidth = std::max(noteWidth, metrics.horizontalAdvance(noteOf(row)) + 8);
     }
     const int line = rowHeight();
     for (const Row& row : shown) {
@@ -110,7 +97,7 @@ void BarChart::paintEvent(QPaintEvent*) {
         painter.setFont(smallFont(row.emphasized));
         painter.setPen(row.pale ? theme().muted : theme().text);
         painter.drawText(area, Qt::AlignVCenter, row.label);
-        painter.drawText(area, Qt::AlignVCenter | Qt::AlignRight, ownMetadataOf(row));
+        painter.drawText(area, Qt::AlignVCenter | Qt::AlignRight, noteOf(row));
         painter.setPen(Qt::NoPen);
         double x = labelWidth;
         for (int part = 0; const double value : row.values) {
@@ -140,7 +127,7 @@ bool BarChart::event(QEvent* event) {
         for (qsizetype part = 0; part < std::min<qsizetype>(std::ssize(row.values), 32); ++part)
             lines << m_parts.value(part) + ": " + m_format(row.values[static_cast<std::size_t>(part)]);
     }
-    QToolTip::showText(help.globalPos(), lines.isEmpty() ? QString() : toolTipText(lines), this);
+    showToolTip(this, help.pos(), lines);
     return true;
 }
 
@@ -148,29 +135,9 @@ QString bytesLabel(double bytes) {
     return std::abs(bytes) < 9e18 ? bytesText(std::llround(bytes)) : numberText(bytes);
 }
 
-QString durationText(double seconds) {
-    if (!(seconds < 1e9))
-        return numberText(seconds) + " s";
-    if (seconds < 0.9995)
-        return numberText(seconds * 1000, 3) + " ms";
-    if (seconds < 99.5)
-        return numberText(seconds, seconds < 9.995 ? 3 : 2) + " s";
-    const Index minutes = std::llround(seconds / 60);
-    return minutes < 60 ? QString("%1 min").arg(minutes)
-                        : QString("%1 h %2 min").arg(minutes / 60).arg(minutes % 60, 2, 10, QChar('0'));
-}
-
 QStringList memoryParts() {
     return {QObject::tr("weights"), QObject::tr("gradients"), QObject::tr("optimizer"), QObject::tr("buffers"),
             QObject::tr("activations")};
-}
-
-std::vector<double> memoryValues(const MemoryPrediction& memory, std::string_view phase) {
-    return partsOf(memory, phase);
-}
-
-std::vector<double> memoryValues(const MemoryEvent& memory, std::string_view phase) {
-    return partsOf(memory, phase);
 }
 
 std::optional<Index> peakOf(const std::vector<PhaseMemory>& phases, std::string_view phase) {

@@ -36,7 +36,7 @@ private:
     int drawKey(QPainter* painter) const;
     int rowHeight() const;
     int shownRows() const;
-    QString ownMetadataOf(const Row& row) const;
+    QString noteOf(const Row& row) const;
 
     Format m_format;
     QStringList m_parts;
@@ -45,14 +45,20 @@ private:
 };
 
 QString bytesLabel(double bytes);
-/// Returns a text such as "0.42 ms", "3.1 s" or "2 h 05 min".
-QString durationText(double seconds);
 
 QStringList memoryParts();
-/// Returns the values for memoryParts() at the prediction's peak, or in one phase.
-std::vector<double> memoryValues(const MemoryPrediction& memory, std::string_view phase = {});
-std::vector<double> memoryValues(const MemoryEvent& memory, std::string_view phase = {});
 /// Returns the phase's peak, or the highest of all if `phase` is empty.
 std::optional<Index> peakOf(const std::vector<PhaseMemory>& phases, std::string_view phase);
+
+/// Returns the values for memoryParts() at the peak of a prediction or an event, or in one phase. What a phase takes
+/// beyond the lasting state is buffers, as far as those go, and then activations.
+template <class Memory>
+std::vector<double> memoryValues(const Memory& memory, std::string_view phase = {}) {
+    const Index state = memory.weights + memory.gradients + memory.optimizer;
+    const Index rest = std::max<Index>(0, peakOf(memory.phases, phase).value_or(state) - state);
+    const Index buffers = std::min(memory.buffers, rest);
+    const std::array bytes{memory.weights, memory.gradients, memory.optimizer, buffers, rest - buffers};
+    return {bytes.begin(), bytes.end()};
+}
 
 } // namespace shardscope

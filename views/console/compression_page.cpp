@@ -98,22 +98,17 @@ QString speedText(double bytesPerSecond) {
 class CompressionPage : public Page {
 public:
     explicit CompressionPage(Workspace& workspace) : Page(workspace, "compression", tr("Compression")) {
-        m_advice->setObjectName("freeze_advice");
-        m_absence->setObjectName("compression_absence");
         m_absence->setAlignment(Qt::AlignCenter);
         m_breakEven->setToolTip(
             tr("The bytes that a step saves, over the time that compressing adds to its computation"));
-        auto* summary = new QFrame;
-        setLook(summary, "card");
-        summary->setLayout(row({m_saved, m_perStep, m_breakEven, m_freeze, m_masked, {m_advice, 1}}, 26));
+        QWidget* summary =
+            makePanel(row({m_saved, m_perStep, m_breakEven, m_freeze, m_masked, {m_advice, 1}}, 26), "card");
         summary->layout()->setContentsMargins(16, 10, 12, 10);
         m_variance->plot().labelsMarks = m_loss->plot().labelsMarks = true;
 
-        m_rankCard = new Card(tr("Error by rank"), {{m_rankBars, 1}});
         m_curves->setLayout(row({{m_bytes, 1}, {m_loss, 1}, {m_cosine, 1}, {m_variance, 1}}));
-        auto* side = new QWidget;
+        QWidget* side = makePanel(column({{m_errors, 3}, {m_rankCard, 2}, {makeMaskCard(), 2}}));
         side->setFixedWidth(420);
-        side->setLayout(column({{m_errors, 3}, {m_rankCard, 2}, {makeMaskCard(), 2}}));
         m_content->setLayout(column({summary, {row({{makeMapCard(), 1}, side}), 5}, {m_curves, 2}}));
         setLayout(column({{m_content, 1}, {m_absence, 1}}));
         m_content->hide();
@@ -124,9 +119,7 @@ public:
                 ask();
         });
         m_poll.start(800);
-        m_settle.setSingleShot(true);
-        connect(&m_settle, &QTimer::timeout, this, [this] { ask(); });
-        connect(&m_axis, &StepAxis::moved, this, [this] { m_settle.start(40); });
+        connect(&m_axis, &StepAxis::moved, this, [this] { m_settle.start(); });
     }
 
     ~CompressionPage() override {
@@ -167,26 +160,22 @@ private:
                std::ranges::count(selection().summary().bytesByRole, "worker_error", &RoleBytes::role) > 0;
     }
 
+    Heatmap* addHeatmap(Plot& plot) {
+        plot.yAxis->setRangeReversed(true);
+        plot.yAxis->grid()->setVisible(false);
+        auto* heatmap = new Heatmap(plot, m_report.map);
+        connect(&plot, &Plot::mouseMove, this, [=, this](QMouseEvent* event) { describeCell(*heatmap, event->pos()); });
+        return heatmap;
+    }
+
     QWidget* makeMapCard() {
         m_rows = makeChoice("map_rows", {tr("Layers"), tr("Tensors")}, [this](int choice) {
             m_byTensor = choice == 1;
             ask();
         });
         m_rank->setPrefix(tr("rank "));
-        connect(m_rank, &QSpinBox::valueChanged, this, [this] { m_settle.start(40); });
-        m_mapPlot->setObjectName("error_map");
-        m_mapPlot->yAxis->setRangeReversed(true);
-        m_mapPlot->yAxis->grid()->setVisible(false);
-        m_rankPlot->yAxis->setRangeReversed(true);
-        m_rankPlot->yAxis->grid()->setVisible(false);
-        m_heatmap = new Heatmap(*m_mapPlot, m_report.map);
-        m_rankHeatmap = new Heatmap(*m_rankPlot, m_report.map);
+        connect(m_rank, &QSpinBox::valueChanged, this, [this] { m_settle.start(); });
         m_rankHeatmap->byRank = true;
-        connect(m_mapPlot, &Plot::mouseMove, this,
-                [this](QMouseEvent* event) { describeCell(*m_heatmap, event->pos()); });
-        connect(m_rankPlot, &Plot::mouseMove, this,
-                [this](QMouseEvent* event) { describeCell(*m_rankHeatmap, event->pos()); });
-        m_mapCard = new Card(tr("Relative error"), {{m_mapPlot, 1}, {m_rankPlot, 1}, m_scale});
         m_mapCard->addControls({makeFollowButton(m_axis), m_rank, m_rows});
         return m_mapCard;
     }
@@ -234,7 +223,7 @@ private:
         m_report = std::move(report);
         m_maskTable->setPlaceholder(m_report.frozen ? tr("No element is masked")
                                                     : tr("Found when the variance freezes"));
-        m_maskTable->setRowCount(static_cast<int>(m_report.masked.size()));
+        m_maskTable->setRowCount(m_report.masked.size());
         m_absence->setText(qt(m_report.absence));
         m_absence->setVisible(!m_report.absence.empty());
         m_content->setVisible(m_report.absence.empty());
@@ -317,22 +306,13 @@ private:
         m_mapPlot->placeholder = map.values.empty() ? tr("Errors appear once compression starts") : QString();
         m_mapCard->setNote(plainNote());
 
-        const auto names = QSharedPointer<QCPAxisTickerText>::create();
         const qsizetype prefix = sharedPrefixOf(map.rows);
-        const auto stride =
-            static_cast<std::size_t>(std::max<Index>(1, ceilDiv(std::ssize(map.rows), std::max(1, height() / 28))));
-        for (std::size_t row = 0; row < map.rows.size(); row += stride)
-            names->addTick(static_cast<double>(row),
-                           QFontMetrics(smallFont()).elidedText(qt(map.rows[row]).mid(prefix), Qt::ElideMiddle, 240));
-        plot.yAxis->setTicker(names);
-        plot.yAxis->setRange(-0.5, static_cast<double>(std::max<std::size_t>(map.rows.size(), 1)) - 0.5);
-        if (heatmap.byRank) {
-            const auto ranks = QSharedPointer<QCPAxisTickerText>::create();
-            for (Index rank = 0; rank < std::ssize(map.columns); rank += ceilDiv(std::ssize(map.columns), 16))
-                ranks->addTick(static_cast<double>(rank), tr("rank %1").arg(rank));
-            plot.xAxis->setTicker(ranks);
-            plot.xAxis->setRange(-0.5, static_cast<double>(std::max<std::size_t>(map.columns.size(), 1)) - 0.5);
-        }
+        labelPositions(*plot.yAxis, std::ssize(map.rows), std::max(1, height() / 28), [&](Index row) {
+            return QFontMetrics(smallFont()).elidedText(qt(map.rows[row]).mid(prefix), Qt::ElideMiddle, 240);
+        });
+        if (heatmap.byRank)
+            labelPositions(*plot.xAxis, std::ssize(map.columns), 16,
+                           [](Index rank) { return tr("rank %1").arg(rank); });
         plot.replotSoon();
     }
 
@@ -357,31 +337,31 @@ private:
     std::optional<bool> m_byTensor;
     StepAxis m_axis;
     QTimer m_poll;
-    QTimer m_settle;
+    Delay m_settle{40, [this] { ask(); }};
     int m_polls = 0;
 
     QWidget* m_content = new QWidget;
-    QLabel* m_absence = makeParagraph({}, "muted");
+    QLabel* m_absence = named("compression_absence", makeParagraph({}, "muted"));
     Figure* m_saved = new Figure("bytes_saved", tr("Saved by a rank"));
     Figure* m_perStep = new Figure("bytes_per_step", tr("Sent in a step"));
     Figure* m_breakEven = new Figure("break_even", tr("Pays on links below"));
     Figure* m_freeze = new Figure("freeze_step", {});
     Figure* m_masked = new Figure("masked_count", tr("Masked elements"));
-    Banner* m_advice = new Banner;
+    Banner* m_advice = named("freeze_advice", new Banner);
 
-    Card* m_mapCard = nullptr;
-    StepPlot* m_mapPlot = new StepPlot(m_axis);
+    StepPlot* m_mapPlot = named("error_map", new StepPlot(m_axis));
     Plot* m_rankPlot = new Plot;
-    Heatmap* m_heatmap = nullptr;
-    Heatmap* m_rankHeatmap = nullptr;
+    Heatmap* m_heatmap = addHeatmap(*m_mapPlot);
+    Heatmap* m_rankHeatmap = addHeatmap(*m_rankPlot);
     Legend* m_scale = new Legend;
+    Card* m_mapCard = new Card(tr("Relative error"), {{m_mapPlot, 1}, {m_rankPlot, 1}, m_scale});
     QComboBox* m_rows = nullptr;
     QSpinBox* m_rank = new QSpinBox;
 
     StepChart* m_errors =
         new StepChart(m_axis, "errors", tr("Worker error, and server error (dotted)"), StepChart::Plain, true);
-    Card* m_rankCard = nullptr;
     BarChart* m_rankBars = new BarChart("rank_errors", [](double norm) { return numberText(norm); });
+    Card* m_rankCard = new Card(tr("Error by rank"), {{m_rankBars, 1}});
     TableView* m_maskTable = nullptr;
     QWidget* m_curves = new QWidget;
     StepChart* m_bytes = new StepChart(m_axis, "bytes_sent", tr("Sent by a rank"), StepChart::Bytes, true);

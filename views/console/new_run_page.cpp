@@ -15,7 +15,6 @@
 #include <QPlainTextEdit>
 #include <QScrollBar>
 #include <QSpinBox>
-#include <QTimer>
 
 namespace shardscope {
 namespace {
@@ -36,7 +35,6 @@ public:
           m_layout(new QFormLayout(this)) {
         m_ranks->setRange(1, maxRanks);
         m_ranks->setValue(2);
-        m_ranks->setObjectName("ranks");
         m_place.nodes->setPrefix(tr("nodes: "));
         m_gpus->setRange(0, 64);
         m_gpus->setPrefix(tr("GPUs on each: "));
@@ -92,7 +90,7 @@ private:
     QComboBox* m_device;
     PlaceFields m_place;
     QFormLayout* m_layout;
-    QSpinBox* m_ranks = new QSpinBox;
+    QSpinBox* m_ranks = named("ranks", new QSpinBox);
     QSpinBox* m_gpus = new QSpinBox;
     QLayout* m_slurmSize = row({m_place.nodes, m_gpus}, 6);
     QLayout* m_slurmQueue = row({m_place.partition, m_place.time, m_place.account}, 6);
@@ -100,19 +98,9 @@ private:
 
 class NewRunPage : public Page {
 public:
-    explicit NewRunPage(Workspace& workspace)
-        : Page(workspace, "new_run", tr("New Run")),
-          m_form(new ConfigForm(workspace, [this](const ConfigForm::Edits& edits) { apply(edits); })),
-          m_launch(new LaunchForm(workspace, [this] { checkSoon(); })), m_findings(new FindingList(workspace, 2000)),
-          m_presetChoice(makeChoice("preset", {}, [this](int chosen) { usePreset(chosen); })),
-          m_start(makeButton(tr("Start Run"), [this] { start(); }, "primary")) {
-        m_start->setObjectName("start_run");
+    explicit NewRunPage(Workspace& workspace) : Page(workspace, "new_run", tr("New Run")) {
         m_start->setEnabled(false);
-        m_verdict->setObjectName("plan_verdict");
-        m_editor->setObjectName("config_text");
-        m_script->setObjectName("slurm_script");
         m_presetChoice->setPlaceholderText(tr("Presets"));
-        m_presetChoice->setSizeAdjustPolicy(QComboBox::AdjustToContents);
         m_editor->setFont(fixedFont());
         m_script->setFont(fixedFont());
         m_script->setReadOnly(true);
@@ -121,26 +109,17 @@ public:
         auto* settings = new Card(tr("Settings"), {{makeScrolling(column({m_form, Stretch()})), 1}});
         settings->addControls({m_presetChoice});
         settings->setFixedWidth(430);
-        m_fileCard = new Card(tr("Config file"), {{m_editor, 1}});
         m_fileCard->addControls({makeButton(
                                      tr("Open…"), [this] { chooseAndOpen(); }, "link"),
                                  makeButton(tr("Save As…"), [this] { chooseAndSave(); }, "link")});
-        m_scriptCard = new Card(tr("Batch script"), {{m_script, 1}});
         m_scriptCard->hide();
-        m_predictionCard = new Card(tr("Predicted for each rank"),
-                                    {row({m_parameters, m_memory, m_traffic, m_checkpoint}, 18), m_stages});
-        m_partitions =
-            named("show_partitions", makeButton(tr("Show Partitions"), [this] { showPartitions(); }, "link"));
         m_predictionCard->addControls({m_partitions});
-        auto* side = new QWidget;
+        QWidget* side = makePanel(column({new Card(tr("Launch"), {m_launch, row({{m_verdict, 1}, m_start})}),
+                                          m_predictionCard,
+                                          {new Card(tr("Checks"), {{m_findings, 100}, Stretch()}), 1}}));
         side->setFixedWidth(520);
-        side->setLayout(column({new Card(tr("Launch"), {m_launch, row({{m_verdict, 1}, m_start})}),
-                                m_predictionCard,
-                                {new Card(tr("Checks"), {{m_findings, 100}, Stretch()}), 1}}));
         setLayout(row({settings, {column({{m_fileCard, 2}, {m_scriptCard, 1}}), 1}, side}));
 
-        m_settle.setSingleShot(true);
-        connect(&m_settle, &QTimer::timeout, this, [this] { check(); });
         connect(m_editor, &QPlainTextEdit::textChanged, this, [this] { readText(); });
         connect(&workspace, &Workspace::configRequested, this, [this](const QString& path) { open(path); });
         // The presets' text and the run's folder are paths on the host that serves the window.
@@ -227,7 +206,7 @@ private:
         m_checked = false;
         m_checking = {};
         m_start->setEnabled(false);
-        m_settle.start(120);
+        m_settle.start();
     }
 
     void check() {
@@ -322,7 +301,7 @@ private:
                                 });
     }
 
-    QTimer m_settle;
+    Delay m_settle{120, [this] { check(); }};
     Pending m_loadingPresets;
     Pending m_checking;
     Pending m_starting;
@@ -335,23 +314,25 @@ private:
     /// After a launch the folder is taken, so the next run needs another.
     bool m_launched = false;
 
-    ConfigForm* m_form;
-    LaunchForm* m_launch;
-    FindingList* m_findings;
-    QComboBox* m_presetChoice;
-    QPushButton* m_start;
-    QLabel* m_verdict = makeParagraph({}, "muted");
-    QPlainTextEdit* m_editor = new QPlainTextEdit;
-    QPlainTextEdit* m_script = new QPlainTextEdit;
-    QPushButton* m_partitions = nullptr;
-    Card* m_fileCard = nullptr;
-    Card* m_scriptCard = nullptr;
-    Card* m_predictionCard = nullptr;
+    ConfigForm* m_form = new ConfigForm(workspace(), [this](const ConfigForm::Edits& edits) { apply(edits); });
+    LaunchForm* m_launch = new LaunchForm(workspace(), [this] { checkSoon(); });
+    FindingList* m_findings = new FindingList(workspace(), 2000);
+    QComboBox* m_presetChoice = makeChoice("preset", {}, [this](int chosen) { usePreset(chosen); });
+    QPushButton* m_start = named("start_run", makeButton(tr("Start Run"), [this] { start(); }, "primary"));
+    QLabel* m_verdict = named("plan_verdict", makeParagraph({}, "muted"));
+    QPlainTextEdit* m_editor = named("config_text", new QPlainTextEdit);
+    QPlainTextEdit* m_script = named("slurm_script", new QPlainTextEdit);
+    QPushButton* m_partitions =
+        named("show_partitions", makeButton(tr("Show Partitions"), [this] { showPartitions(); }, "link"));
+    Card* m_fileCard = new Card(tr("Config file"), {{m_editor, 1}});
+    Card* m_scriptCard = new Card(tr("Batch script"), {{m_script, 1}});
     Figure* m_parameters = new Figure("predicted_parameters", tr("Parameters in all"));
     Figure* m_memory = new Figure("predicted_memory", tr("Peak memory"));
     Figure* m_traffic = new Figure("predicted_traffic", {});
     Figure* m_checkpoint = new Figure("predicted_checkpoint", tr("One checkpoint"));
     BarChart* m_stages = new BarChart("predicted_stages", bytesLabel);
+    Card* m_predictionCard =
+        new Card(tr("Predicted for each rank"), {row({m_parameters, m_memory, m_traffic, m_checkpoint}, 18), m_stages});
 };
 
 } // namespace

@@ -1,11 +1,8 @@
 #include "views/console/run_header.h"
 
-#include "views/console/bar_chart.h"
 #include "views/inspector/parts.h"
 
 #include <QMessageBox>
-#include <QProgressBar>
-#include <QSpinBox>
 
 namespace shardscope {
 namespace {
@@ -22,33 +19,14 @@ QString optionalText(std::optional<double> value) {
 } // namespace
 
 Figure::Figure(const QString& name, const QString& caption)
-    : m_caption(makeLabel(caption, "caption")), m_value(makeLabel("–", "title")) {
-    m_value->setObjectName(name);
+    : m_caption(makeLabel(caption, "caption")), m_value(named(name, makeLabel("–", "title"))) {
     setLayout(column({m_caption, m_value}, 0));
     setMinimumWidth(64);
 }
 
-void Figure::setValue(const QString& value) {
-    m_value->setText(value.isEmpty() ? "–" : value);
-}
-
 RunHeader::RunHeader(Backend& backend, std::function<void()> onChanged)
-    : m_backend(backend), m_onChanged(std::move(onChanged)), m_progress(new QProgressBar),
-      m_save(makeButton(tr("Save Now"), [this] { steer(RunRequest::Save); })),
-      m_stop(makeButton(tr("Save and Stop"), [this] { steer(RunRequest::Stop); })),
-      m_kill(makeButton(tr("Kill…"), [this] { steer(RunRequest::Kill); })),
-      m_resumeButton(makeButton(tr("Resume"), [this] { resume(); }, "primary")), m_ranks(new QSpinBox) {
+    : m_backend(backend), m_onChanged(std::move(onChanged)) {
     setLook(this, "card");
-    for (const auto& [widget, name] :
-         std::initializer_list<std::pair<QWidget*, const char*>>{{m_save, "save"},
-                                                                 {m_stop, "stop"},
-                                                                 {m_kill, "kill"},
-                                                                 {m_resumeButton, "resume"},
-                                                                 {m_ranks, "resume_ranks"},
-                                                                 {m_state, "state"},
-                                                                 {m_verdict, "run_verdict"},
-                                                                 {m_refusal, "run_refusal"}})
-        widget->setObjectName(name);
     m_ranks->setRange(1, maxRanks);
     m_ranks->setPrefix(tr("ranks: "));
     m_ranks->setToolTip(tr("The checkpoint is resharded as it loads"));
@@ -128,31 +106,31 @@ void RunHeader::showState() {
         m_verdict->hide();
 }
 
+template <class Request>
+void RunHeader::send(const Request& request) {
+    m_refusal->hide();
+    m_pending = m_backend.send(
+        request, [this](const RunStatus&) { m_onChanged(); },
+        [this](const QString& message) {
+            m_refusal->showMessage(Tone::Bad, capitalized(message.toStdString()));
+            m_resumeButton->setEnabled(true);
+        });
+}
+
 void RunHeader::steer(RunRequest action) {
     if (action == RunRequest::Kill &&
         QMessageBox::question(this, tr("Kill the Run"),
                               tr("The steps since its last checkpoint will be discarded. Kill it?")) !=
             QMessageBox::Yes)
         return;
-    m_refusal->hide();
-    m_pending = m_backend.send(
-        SteerRunRequest{m_status.path, action}, [this](const RunStatus&) { m_onChanged(); },
-        [this](const QString& message) { showRefusal(message); });
+    send(SteerRunRequest{m_status.path, action});
 }
 
 void RunHeader::resume() {
     RunSpec spec = m_resume;
     spec.ranks = m_ranks->value();
-    m_refusal->hide();
     m_resumeButton->setEnabled(false);
-    m_pending = m_backend.send(
-        StartRunRequest{spec}, [this](const RunStatus&) { m_onChanged(); },
-        [this](const QString& message) { showRefusal(message); });
-}
-
-void RunHeader::showRefusal(const QString& message) {
-    m_refusal->showMessage(Tone::Bad, capitalized(message.toStdString()));
-    m_resumeButton->setEnabled(true);
+    send(StartRunRequest{spec});
 }
 
 } // namespace shardscope

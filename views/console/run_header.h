@@ -4,8 +4,8 @@
 #include "views/common/backend.h"
 #include "views/common/widgets.h"
 
-class QProgressBar;
-class QSpinBox;
+#include <QProgressBar>
+#include <QSpinBox>
 
 namespace shardscope {
 
@@ -14,7 +14,7 @@ class Figure : public QWidget {
 public:
     Figure(const QString& name, const QString& caption);
     /// An empty value is shown as a dash.
-    void setValue(const QString& value);
+    void setValue(const QString& value) { m_value->setText(value.isEmpty() ? "–" : value); }
     void setCaption(const QString& caption) { m_caption->setText(caption); }
 
 private:
@@ -33,7 +33,8 @@ private:
     void showState();
     void steer(RunRequest action);
     void resume();
-    void showRefusal(const QString& message);
+    template <class Request>
+    void send(const Request& request);
 
     Backend& m_backend;
     std::function<void()> m_onChanged;
@@ -44,21 +45,21 @@ private:
     QLabel* m_name = new ElidedLabel("title");
     QLabel* m_description = new ElidedLabel("muted");
     QLabel* m_icon = new QLabel;
-    QLabel* m_state = makeLabel({}, "heading");
+    QLabel* m_state = named("state", makeLabel({}, "heading"));
     Figure* m_step = new Figure("step", tr("Step"));
     Figure* m_loss = new Figure("loss_figure", tr("Loss"));
     Figure* m_validation = new Figure("validation_figure", tr("Validation"));
     Figure* m_stepTime = new Figure("step_time", tr("Step time"));
     Figure* m_left = new Figure("time_left", tr("Time left"));
     Figure* m_sent = new Figure("sent", tr("Sent by a rank"));
-    QProgressBar* m_progress;
-    QPushButton* m_save;
-    QPushButton* m_stop;
-    QPushButton* m_kill;
-    QPushButton* m_resumeButton;
-    QSpinBox* m_ranks;
-    Banner* m_verdict = new Banner;
-    Banner* m_refusal = new Banner(true);
+    QProgressBar* m_progress = new QProgressBar;
+    QPushButton* m_save = named("save", makeButton(tr("Save Now"), [this] { steer(RunRequest::Save); }));
+    QPushButton* m_stop = named("stop", makeButton(tr("Save and Stop"), [this] { steer(RunRequest::Stop); }));
+    QPushButton* m_kill = named("kill", makeButton(tr("Kill…"), [this] { steer(RunRequest::Kill); }));
+    QPushButton* m_resumeButton = named("resume", makeButton(tr("Resume"), [this] { resume(); }, "primary"));
+    QSpinBox* m_ranks = named("resume_ranks", new QSpinBox);
+    Banner* m_verdict = named("run_verdict", new Banner);
+    Banner* m_refusal = named("run_refusal", new Banner(true));
 };
 
 } // namespace shardscope

@@ -44,32 +44,20 @@ struct WatchedRun {
 
 class RunPage : public Page {
 public:
-    explicit RunPage(Workspace& workspace)
-        : Page(workspace, "run", tr("Run")), m_header(new RunHeader(backend(), [this] { ask(); })),
-          m_load(new LoadPanel(m_run.report)),
-          m_details(new DetailTabs(m_run.report, [this](const std::string& path) { openCheckpoint(path); })) {
-        QPushButton* compare = makeButton(tr("Compare With…"), [this] { chooseComparison(); }, "link");
-        compare->setObjectName("compare");
+    explicit RunPage(Workspace& workspace) : Page(workspace, "run", tr("Run")) {
+        auto* compare = named("compare", makeButton(tr("Compare With…"), [this] { chooseComparison(); }, "link"));
         QLabel* hint = new ElidedLabel("caption");
         hint->setText(tr("Drag to pan, scroll to zoom. Click a ◆ to open that checkpoint."));
-        m_problem->setObjectName("run_problem");
         m_grid->setSpacing(8);
         m_grid->setContentsMargins({});
         m_load->setFixedWidth(370);
-        auto* upper = new QWidget;
-        upper->setLayout(column({row({m_chips, compare, Stretch(), hint, makeFollowButton(m_axis)}),
-                                 {row({{makeScrolling(m_grid), 1}, m_load}), 1}},
-                                4));
-        auto* lower = new QFrame;
-        setLook(lower, "card");
-        lower->setLayout(column({m_details}, 0, 6));
+        QLayout* tools = row({m_chips, compare, Stretch(), hint, makeFollowButton(m_axis)});
+        QWidget* upper = makePanel(column({tools, {row({{makeScrolling(m_grid), 1}, m_load}), 1}}, 4));
+        QWidget* lower = makePanel(column({m_details}, 0, 6), "card");
         setLayout(column({m_problem, m_header, {makeSplitter(Qt::Vertical, {{upper, 10}, {lower, 3}}), 1}}, 4));
 
         connect(&m_poll, &QTimer::timeout, this, [this] { poll(); });
         m_poll.start(400);
-        m_settle.setSingleShot(true);
-        m_settle.setInterval(40);
-        connect(&m_settle, &QTimer::timeout, this, [this] { ask(); });
         connect(&m_axis, &StepAxis::moved, this, [this] { m_settle.start(); });
         connect(&m_axis, &StepAxis::checkpointClicked, this, [this](const std::string& path) { openCheckpoint(path); });
         connect(&workspace, &Workspace::connecting, this, [this] { m_compared.clear(); });
@@ -320,13 +308,13 @@ private:
     std::list<WatchedRun> m_compared;
     StepAxis m_axis;
     QTimer m_poll;
-    QTimer m_settle;
+    Delay m_settle{40, [this] { ask(); }};
     int m_polls = 0;
 
-    Banner* m_problem = new Banner;
-    RunHeader* m_header;
-    LoadPanel* m_load;
-    DetailTabs* m_details;
+    Banner* m_problem = named("run_problem", new Banner);
+    RunHeader* m_header = new RunHeader(backend(), [this] { ask(); });
+    LoadPanel* m_load = new LoadPanel(m_run.report);
+    DetailTabs* m_details = new DetailTabs(m_run.report, [this](const std::string& path) { openCheckpoint(path); });
     QBoxLayout* m_chips = row({}, 2);
     QGridLayout* m_grid = new QGridLayout;
     std::map<std::string, StepChart*> m_charts;

@@ -17,24 +17,6 @@ namespace {
 
 constexpr std::array phases{"", "forward", "backward", "step"};
 
-template <class T>
-const T& at(const std::vector<T>& items, int row) {
-    return items[static_cast<std::size_t>(row)];
-}
-
-template <class T>
-int countOf(const std::vector<T>& items) {
-    return static_cast<int>(items.size());
-}
-
-Cell optionalBytes(std::optional<Index> bytes) {
-    return bytes ? bytesCell(*bytes) : Cell();
-}
-
-Cell textCell(std::string_view text) {
-    return {qt(text)};
-}
-
 } // namespace
 
 LoadPanel::LoadPanel(const RunReport& report)
@@ -101,10 +83,10 @@ void LoadPanel::showExperts() {
 DetailTabs::DetailTabs(const RunReport& report, std::function<void(const std::string&)> openCheckpoint)
     : m_report(report), m_log(makeLogTable()), m_ranks(makeRankTable()), m_memory(makeMemoryTable()),
       m_output(new QPlainTextEdit) {
-    const auto saved = [this](int row) -> const RunCheckpoint& { return at(m_report.checkpoints, row); };
+    const auto saved = [this](int row) -> const RunCheckpoint& { return m_report.checkpoints[row]; };
     m_checkpoints = new TableView(
         "run_checkpoints", {{tr("Step"), 90, Column::Right, [=](int row) { return countCell(saved(row).step); }},
-                            {tr("Folder"), 520, Column::Left, [=](int row) { return textCell(saved(row).path); }},
+                            {tr("Folder"), 520, Column::Left, [=](int row) { return Cell{qt(saved(row).path)}; }},
                             {tr("State"), 0, Column::Left, [=](int row) {
                                  const bool whole = saved(row).damage.empty();
                                  return Cell{.text = whole ? tr("saved; values not checked") : qt(saved(row).damage),
@@ -126,7 +108,7 @@ DetailTabs::DetailTabs(const RunReport& report, std::function<void(const std::st
 }
 
 TableView* DetailTabs::makeLogTable() {
-    const auto line = [this](int row) -> const LogLine& { return at(m_report.log, row); };
+    const auto line = [this](int row) -> const LogLine& { return m_report.log[row]; };
     const auto time = [=](int row) {
         const auto seconds = static_cast<qint64>(std::clamp(line(row).time, 0.0, 1e11));
         return Cell{QDateTime::fromSecsSinceEpoch(seconds).toString("MMM d HH:mm:ss"), line(row).time};
@@ -136,16 +118,15 @@ TableView* DetailTabs::makeLogTable() {
         return Cell{.text = linesText(line(row).message).simplified(),
                     .tone = severity == Severity::Note ? std::nullopt : std::optional(toneOf(severity))};
     };
-    return new TableView(
-        "run_log",
-        {{tr("Time"), 130, Column::Left, time},
-         {tr("Step"), 80, Column::Right, [=](int row) { return countCell(line(row).step); }},
-         {tr("Rank"), 60, Column::Right, [=](int row) { return line(row).rank ? countCell(*line(row).rank) : Cell(); }},
-         {tr("Message"), 0, Column::Left, message}});
+    return new TableView("run_log",
+                         {{tr("Time"), 130, Column::Left, time},
+                          {tr("Step"), 80, Column::Right, [=](int row) { return countCell(line(row).step); }},
+                          {tr("Rank"), 60, Column::Right, [=](int row) { return countCell(line(row).rank); }},
+                          {tr("Message"), 0, Column::Left, message}});
 }
 
 TableView* DetailTabs::makeRankTable() {
-    const auto rank = [this](int row) -> const RankStatus& { return at(m_report.status.rankStatus, row); };
+    const auto rank = [this](int row) -> const RankStatus& { return m_report.status.rankStatus[row]; };
     const auto phase = [=](int row) {
         return Cell{.text = rank(row).phase.empty() ? tr("not started") : qt(rank(row).phase),
                     .tone = rank(row).blamed ? std::optional(Tone::Bad) : std::nullopt};
@@ -156,11 +137,11 @@ TableView* DetailTabs::makeRankTable() {
                                           : Cell{form.arg(qt(rank(row).collective), countText(rank(row).collectives))};
     };
     const auto device = [this](int row) {
-        return row < countOf(m_report.ranks) ? textCell(at(m_report.ranks, row).device) : Cell();
+        return row < std::ssize(m_report.ranks) ? Cell{qt(m_report.ranks[row].device)} : Cell();
     };
     return new TableView("run_ranks",
                          {{tr("Rank"), 60, Column::Right, [](int row) { return countCell(row); }},
-                          {tr("Host"), 180, Column::Left, [=](int row) { return textCell(rank(row).host); }},
+                          {tr("Host"), 180, Column::Left, [=](int row) { return Cell{qt(rank(row).host)}; }},
                           {tr("Process"), 90, Column::Right,
                            [=](int row) { return Cell{QString::number(rank(row).pid), rank(row).pid}; }},
                           {tr("Device"), 220, Column::Left, device},
@@ -173,7 +154,7 @@ TableView* DetailTabs::makeMemoryTable() {
     // The first row is the prediction.
     const auto memory = [this](int row) {
         if (row > 0)
-            return at(m_report.ranks, row - 1).memory;
+            return m_report.ranks[row - 1].memory;
         const MemoryPrediction& predicted = m_report.prediction->memory;
         return std::optional(MemoryEvent{0, predicted.weights, predicted.gradients, predicted.optimizer,
                                          predicted.buffers, predicted.phases});
@@ -184,7 +165,7 @@ TableView* DetailTabs::makeMemoryTable() {
     const auto add = [&](const QString& title, auto bytes) {
         columns.push_back({title, 110, Column::Right, [=](int row) {
                                const std::optional<MemoryEvent> event = memory(row);
-                               return event ? optionalBytes(std::invoke(bytes, *event)) : Cell();
+                               return event ? bytesCell(std::invoke(bytes, *event)) : Cell();
                            }});
     };
     add(tr("Weights"), &MemoryEvent::weights);
@@ -204,13 +185,13 @@ void DetailTabs::refresh(const std::vector<const RunReport*>& compared) {
     const std::pair log(m_report.log.size(), m_report.log.empty() ? 0 : m_report.log.back().time);
     if (std::exchange(m_shownLog, log) != log) {
         const bool atEnd = m_log->verticalScrollBar()->value() == m_log->verticalScrollBar()->maximum();
-        m_log->setRowCount(countOf(m_report.log));
+        m_log->setRowCount(m_report.log.size());
         if (atEnd)
             m_log->scrollToBottom();
     }
-    for (const auto& [table, rows] : {std::pair{m_checkpoints, countOf(m_report.checkpoints)},
-                                      {m_ranks, countOf(m_report.status.rankStatus)},
-                                      {m_memory, m_report.prediction ? countOf(m_report.ranks) + 1 : 0}}) {
+    for (const auto& [table, rows] : {std::pair{m_checkpoints, std::ssize(m_report.checkpoints)},
+                                      {m_ranks, std::ssize(m_report.status.rankStatus)},
+                                      {m_memory, m_report.prediction ? std::ssize(m_report.ranks) + 1 : 0}}) {
         if (table->model()->rowCount() != rows)
             table->setRowCount(rows);
         table->viewport()->update();
@@ -245,14 +226,13 @@ void DetailTabs::showSettings(const std::vector<const RunReport*>& compared) {
                 m_settings.push_back(setting);
             seen << setting.key;
         }
-    std::vector<Column> columns{
-        {tr("Key"), 320, Column::Left, [this](int row) { return Cell{at(m_settings, row).key}; }}};
-    for (int run = 0; run < countOf(runs); ++run)
-        columns.push_back({leafText(at(runs, run)->status.path), run + 1 < countOf(runs) ? 260 : 0, Column::Left,
-                           [this, run](int row) { return Cell{at(m_settings, row).values[run]}; }});
+    std::vector<Column> columns{{tr("Key"), 320, Column::Left, [this](int row) { return Cell{m_settings[row].key}; }}};
+    for (int run = 0; run < std::ssize(runs); ++run)
+        columns.push_back({leafText(runs[run]->status.path), run + 1 < std::ssize(runs) ? 260 : 0, Column::Left,
+                           [this, run](int row) { return Cell{m_settings[row].values[run]}; }});
     auto* table = new TableView("run_settings", std::move(columns));
     table->setPlaceholder(tr("The configs are the same"));
-    table->setRowCount(countOf(m_settings));
+    table->setRowCount(m_settings.size());
     m_settingsPage->layout()->addWidget(table);
     setTabText(indexOf(m_settingsPage), compared.empty() ? tr("Config") : tr("Config Differences"));
     if (!compared.empty())

@@ -5,7 +5,6 @@
 
 #include <QScrollArea>
 #include <QScrollBar>
-#include <QToolTip>
 
 #include <cmath>
 
@@ -59,10 +58,6 @@ private:
     bool m_narrow = false;
 };
 
-QVector<double> vectorOf(const std::vector<double>& values) {
-    return {values.begin(), values.end()};
-}
-
 /// Puts the legend in the corner where it hides the fewest points.
 void placeLegend(QCustomPlot& plot) {
     const std::array<Qt::Alignment, 3> corners{Qt::AlignRight | Qt::AlignTop, Qt::AlignRight | Qt::AlignBottom,
@@ -77,6 +72,19 @@ void placeLegend(QCustomPlot& plot) {
     const auto emptiest = static_cast<std::size_t>(std::ranges::min_element(hidden) - hidden.begin());
     plot.axisRect()->insetLayout()->setInsetAlignment(0, corners[emptiest]);
 }
+
+/// Lets a plot draw on one of its layers.
+class Overlay : public QCPLayerable {
+public:
+    Overlay(QCustomPlot* plot, const char* layer, std::function<void(QCPPainter&)> paint)
+        : QCPLayerable(plot, layer), m_paint(std::move(paint)) {}
+
+private:
+    void applyDefaultAntialiasingHint(QCPPainter* painter) const override { painter->setAntialiasing(false); }
+    void draw(QCPPainter* painter) override { m_paint(*painter); }
+
+    std::function<void(QCPPainter&)> m_paint;
+};
 
 bool insideScrollingArea(const QWidget* widget) {
     for (; widget; widget = widget->parentWidget())
@@ -126,71 +134,50 @@ void StepAxis::setCursor(std::optional<double> step) {
         emit cursorMoved();
 }
 
-class StepPlot::Marks : public QCPLayerable {
-public:
-    explicit Marks(StepPlot& plot) : QCPLayerable(&plot, "axes"), m_plot(plot) {}
-
-protected:
-    void applyDefaultAntialiasingHint(QCPPainter* painter) const override { painter->setAntialiasing(true); }
-
-    void draw(QCPPainter* painter) override {
-        const QRect area = m_plot.axisRect()->rect();
-        painter->setFont(smallFont());
-        for (const StepMark& mark : m_plot.m_axis.marks) {
-            if (!m_plot.xAxis->range().contains(static_cast<double>(mark.step)))
-                continue;
-            const QPointF at = m_plot.positionOf(mark);
-            if (mark.kind == StepMark::Freeze || mark.kind == StepMark::Resume) {
-                const bool freeze = mark.kind == StepMark::Freeze;
-                painter->setPen(QPen(theme().muted, 1, freeze ? Qt::DashLine : Qt::DotLine));
-                painter->drawLine(QLineF(at.x(), area.top(), at.x(), area.bottom()));
-                if (m_plot.labelsMarks)
-                    painter->drawText(QPointF(at.x() + 5, area.top() + (freeze ? 12 : 26)),
-                                      freeze ? tr("freeze") : tr("resumed"));
-            } else if (m_plot.showsCheckpoints) {
-                const bool whole = mark.kind == StepMark::Checkpoint;
-                painter->setPen(QPen(whole ? theme().surface : theme().bad, 1.5));
-                painter->setBrush(whole ? theme().accent : theme().surface);
-                painter->drawPolygon(QPolygonF{{0, -7}, {6, 0}, {0, 7}, {-6, 0}}.translated(at));
-            }
+void StepPlot::drawMarks(QCPPainter& painter) const {
+    const QRect area = axisRect()->rect();
+    painter.setAntialiasing(true);
+    painter.setFont(smallFont());
+    for (const StepMark& mark : m_axis.marks) {
+        if (!xAxis->range().contains(static_cast<double>(mark.step)))
+            continue;
+        const QPointF at = positionOf(mark);
+        if (mark.kind == StepMark::Freeze || mark.kind == StepMark::Resume) {
+            const bool freeze = mark.kind == StepMark::Freeze;
+            painter.setPen(QPen(theme().muted, 1, freeze ? Qt::DashLine : Qt::DotLine));
+            painter.drawLine(QLineF(at.x(), area.top(), at.x(), area.bottom()));
+            if (labelsMarks)
+                painter.drawText(QPointF(at.x() + 5, area.top() + (freeze ? 12 : 26)),
+                                 freeze ? tr("freeze") : tr("resumed"));
+        } else if (showsCheckpoints) {
+            const bool whole = mark.kind == StepMark::Checkpoint;
+            painter.setPen(QPen(whole ? theme().surface : theme().bad, 1.5));
+            painter.setBrush(whole ? theme().accent : theme().surface);
+            painter.drawPolygon(QPolygonF{{0, -7}, {6, 0}, {0, 7}, {-6, 0}}.translated(at));
         }
-        painter->setPen(QPen(theme().nan, 1.8));
-        for (const Index step : m_plot.nonFinite) {
-            const QPointF at(m_plot.xAxis->coordToPixel(static_cast<double>(step)), area.top() + 5);
-            if (m_plot.xAxis->range().contains(static_cast<double>(step)))
-                painter->drawLines(QList{QLineF(-3, -3, 3, 3).translated(at), QLineF(-3, 3, 3, -3).translated(at)});
-        }
-        if (!m_plot.placeholder.isEmpty())
-            drawPlaceholder(*painter, area, m_plot.placeholder);
     }
-
-private:
-    StepPlot& m_plot;
-};
-
-class StepPlot::Cursor : public QCPLayerable {
-public:
-    explicit Cursor(StepPlot& plot) : QCPLayerable(&plot, "overlay"), m_plot(plot) {}
-
-protected:
-    void applyDefaultAntialiasingHint(QCPPainter* painter) const override { painter->setAntialiasing(false); }
-
-    void draw(QCPPainter* painter) override {
-        const std::optional<double> step = m_plot.m_axis.cursor();
-        if (!step || !m_plot.xAxis->range().contains(*step))
-            return;
-        const double x = m_plot.xAxis->coordToPixel(*step);
-        painter->setPen(theme().tint(theme().text, 0.45));
-        painter->drawLine(QLineF(x, m_plot.axisRect()->top(), x, m_plot.axisRect()->bottom()));
+    painter.setPen(QPen(theme().nan, 1.8));
+    for (const Index step : nonFinite) {
+        const QPointF at(xAxis->coordToPixel(static_cast<double>(step)), area.top() + 5);
+        if (xAxis->range().contains(static_cast<double>(step)))
+            painter.drawLines(QList{QLineF(-3, -3, 3, 3).translated(at), QLineF(-3, 3, 3, -3).translated(at)});
     }
+    if (!placeholder.isEmpty())
+        drawPlaceholder(painter, area, placeholder);
+}
 
-private:
-    StepPlot& m_plot;
-};
+void StepPlot::drawCursor(QCPPainter& painter) const {
+    const std::optional<double> step = m_axis.cursor();
+    if (!step || !xAxis->range().contains(*step))
+        return;
+    const double x = xAxis->coordToPixel(*step);
+    painter.setPen(theme().tint(theme().text, 0.45));
+    painter.drawLine(QLineF(x, axisRect()->top(), x, axisRect()->bottom()));
+}
 
 StepPlot::StepPlot(StepAxis& axis) : m_axis(axis) {
-    new Marks(*this);
-    new Cursor(*this);
+    new Overlay(this, "axes", [this](QCPPainter& painter) { drawMarks(painter); });
+    new Overlay(this, "overlay", [this](QCPPainter& painter) { drawCursor(painter); });
     setInteraction(QCP::iRangeDrag);
     setInteraction(QCP::iRangeZoom);
     axisRect()->setRangeDrag(Qt::Horizontal);
@@ -307,7 +294,7 @@ void StepChart::rebuild() {
         const QColor colour = theme().series(line.colour);
         const auto addGraph = [&](const std::vector<double>& values, const QPen& pen) {
             QCPGraph* graph = m_plot->addGraph();
-            graph->setData(vectorOf(curve.steps), vectorOf(values), true);
+            graph->setData({curve.steps.begin(), curve.steps.end()}, {values.begin(), values.end()}, true);
             graph->setPen(pen);
             return graph;
         };
@@ -391,8 +378,7 @@ const Curve* findCurve(const std::vector<Curve>& curves, std::string_view name) 
 }
 
 QWidget* makeFollowButton(StepAxis& axis) {
-    QPushButton* button = makeButton(QObject::tr("Show All Steps"), [&axis] { axis.follow(); }, "link");
-    button->setObjectName("follow");
+    auto* button = named("follow", makeButton(QObject::tr("Show All Steps"), [&axis] { axis.follow(); }, "link"));
     button->hide();
     QObject::connect(&axis, &StepAxis::rangeChanged, button, [button, &axis] { button->setHidden(axis.following()); });
     return button;

@@ -72,8 +72,8 @@ protected:
     void leaveEvent(QEvent* event) override;
 
 private:
-    class Marks;
-    class Cursor;
+    void drawMarks(QCPPainter& painter) const;
+    void drawCursor(QCPPainter& painter) const;
     const StepMark* checkpointAt(QPointF position) const;
 
     StepAxis& m_axis;

@@ -5,7 +5,6 @@
 #include <QMouseEvent>
 #include <QPainter>
 #include <QPainterPath>
-#include <QToolTip>
 
 namespace shardscope {
 namespace {
@@ -156,8 +155,7 @@ void FlowView::mouseMoveEvent(QMouseEvent* event) {
         for (int band = 0; band < std::ssize(bandsOf(side)); ++band)
             if (areaOf(side, band).contains(event->position()))
                 m_hovered = {side, band};
-    QToolTip::showText(event->globalPosition().toPoint(),
-                       m_hovered ? toolTipText(linesAbout(m_hovered->first, m_hovered->second)) : QString(), this);
+    showToolTip(this, event->position(), m_hovered ? linesAbout(m_hovered->first, m_hovered->second) : QStringList());
     update();
 }
 

@@ -11,13 +11,6 @@
 namespace shardscope {
 namespace {
 
-QString durationText(double seconds) {
-    if (seconds < 0.1)
-        return QString::number(seconds * 1000, 'f', 0) + " ms";
-    return seconds < 90 ? QString::number(seconds, 'f', seconds < 10 ? 1 : 0) + " s"
-                        : QString::number(seconds / 60, 'f', 0) + " min";
-}
-
 QString rateText(double bytesPerSecond) {
     return bytesText(static_cast<Index>(bytesPerSecond)) + "/s";
 }

@@ -52,14 +52,11 @@ private:
     CheckpointRef m_source;
     QString m_host;
     Conversion m_conversion;
-    QTimer m_delay;
+    Delay m_delay{150, [this] { preview(); }};
     Pending m_previewing;
 };
 
 ReshapePage::ReshapePage(Workspace& workspace) : CheckpointPage(workspace, "reshape", tr("Reshape and Merge")) {
-    m_delay.setSingleShot(true);
-    m_delay.setInterval(150);
-    connect(&m_delay, &QTimer::timeout, this, [this] { preview(); });
     m_command->setReadOnly(true);
     m_command->setFont(fixedFont());
     m_command->setAccessibleName(tr("The same on the command line"));
@@ -242,13 +239,9 @@ Banner* ReshapePage::addRemark(Tone tone, const QString& text, const QString& ac
 }
 
 void ReshapePage::addRemarks(Tone tone, const QString& heading, const std::vector<std::string>& lines) {
-    QStringList text;
-    for (std::size_t line = 0; line < std::min(lines.size(), maxRemarksOfAKind); ++line)
-        text << (heading.isEmpty() ? "" : "•  ") + qt(lines[line]);
-    if (lines.size() > maxRemarksOfAKind)
-        text << tr("and %1 more").arg(lines.size() - maxRemarksOfAKind);
     if (!lines.empty())
-        addRemark(tone, (heading.isEmpty() ? text : QStringList(heading) + text).join('\n'));
+        addRemark(tone, heading.isEmpty() ? bulletsOf(lines, maxRemarksOfAKind, {})
+                                          : heading + '\n' + bulletsOf(lines, maxRemarksOfAKind));
 }
 
 void ReshapePage::run() {

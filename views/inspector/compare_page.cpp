@@ -14,17 +14,6 @@
 namespace shardscope {
 namespace {
 
-/// Puts the first few items each on a line, because they have commas of their own.
-QString bulletsOf(const std::vector<std::string>& items) {
-    constexpr Index most = 4;
-    QStringList lines;
-    for (const std::string& item : std::span(items).first(std::min(std::ssize(items), most)))
-        lines << "•  " + qt(item);
-    if (std::ssize(items) > most)
-        lines << QObject::tr("and %1 more").arg(std::ssize(items) - most);
-    return lines.join('\n');
-}
-
 class ComparePage : public CheckpointPage {
 public:
     explicit ComparePage(Workspace& workspace) : CheckpointPage(workspace, "compare", tr("Compare")) {
@@ -164,16 +153,16 @@ private:
                                    .toStdString() +
                                (setting.scope.empty() ? "" : " (" + setting.scope + ")"));
         if (!settings.empty())
-            lines << bulletsOf(settings);
+            lines << bulletsOf(settings, 4);
         m_verdict->showMessage(diff.equal && diff.findings.empty() ? Tone::Good : Tone::Warning, lines.join('\n'));
         if (!diff.notes.empty())
-            m_remarks->showMessage(Tone::Note, tr("Not counted as a difference:") + '\n' + bulletsOf(diff.notes));
+            m_remarks->showMessage(Tone::Note, tr("Not counted as a difference:") + '\n' + bulletsOf(diff.notes, 4));
 
         m_differences = std::move(diff.differences);
         m_largest = 0;
         for (const TensorDifference& difference : m_differences)
             m_largest = std::isfinite(difference.maxAbsolute) ? std::max(m_largest, difference.maxAbsolute) : m_largest;
-        m_table->setRowCount(static_cast<int>(m_differences.size()));
+        m_table->setRowCount(m_differences.size());
         m_table->setPlaceholder(tr("None."));
     }
 

@@ -9,7 +9,6 @@
 #include <QHeaderView>
 #include <QStackedWidget>
 #include <QStandardItemModel>
-#include <QToolTip>
 
 namespace shardscope {
 namespace {
@@ -67,6 +66,8 @@ public:
         axisRect()->setMarginGroup(QCP::MarginSides(QCP::msTop) | QCP::msBottom, margins);
         m_scale->setMarginGroup(QCP::MarginSides(QCP::msTop) | QCP::msBottom, margins);
         yAxis->setRangeReversed(true);
+        for (const QCPAxis* axis : {xAxis, yAxis})
+            axis->grid()->setVisible(false);
         xAxis->setLabel(tr("step"));
         m_scale->setLabel(tr("times the layer's median"));
         onThemeChanged = [this] { m_map->setGradient(colourGradient(true)); };
@@ -106,22 +107,19 @@ public:
         for (const double octaves : {-reach, 0.0, reach})
             ratios->addTick(octaves, numberText(std::exp2(octaves), 3));
         m_scale->axis()->setTicker(ratios);
-        label(*xAxis, columns, 14, [this](int step) { return stepText(m_steps[step]); });
-        label(*yAxis, rows, 24, [this](int row) { return m_layers[row].name.right(40); });
+        labelPositions(*xAxis, columns, 14, [this](Index step) { return stepText(m_steps[step]); });
+        labelPositions(*yAxis, rows, 24, [this](Index row) { return m_layers[row].name.right(40); });
         replotSoon();
     }
 
 protected:
     void mouseMoveEvent(QMouseEvent* event) override {
         const auto [step, layer] = at(event->position());
-        if (!layer) {
-            QToolTip::hideText();
-            return;
-        }
+        if (!layer)
+            return showToolTip(this, {}, {});
         const QString value = layer->nonFinite > 0 ? tr("%1 NaN or Inf").arg(layer->nonFinite)
                                                    : numberText((layer->*m_member).value_or(0));
-        QToolTip::showText(event->globalPosition().toPoint(),
-                           toolTipText({qt(layer->layer), tr("step %1: %2").arg(stepText(*step), value)}), this);
+        showToolTip(this, event->position(), {qt(layer->layer), tr("step %1: %2").arg(stepText(*step), value)});
     }
     void mouseReleaseEvent(QMouseEvent* event) override {
         if (const auto [step, layer] = at(event->position()); layer && event->button() == Qt::LeftButton)
@@ -136,15 +134,6 @@ private:
 
     static QString stepText(const CheckpointHealth& step) {
         return step.step ? countText(*step.step) : leafText(step.path);
-    }
-
-    static void label(QCPAxis& axis, int count, int most, const std::function<QString(int)>& text) {
-        const auto ticker = QSharedPointer<QCPAxisTickerText>::create();
-        for (int at = 0; at < count; at += static_cast<int>(ceilDiv(count, most)))
-            ticker->addTick(at, text(at));
-        axis.setTicker(ticker);
-        axis.setRange(-0.5, std::max(count, 1) - 0.5);
-        axis.grid()->setVisible(false);
     }
 
     /// Returns how many octaves the row strays from its median.
@@ -277,8 +266,7 @@ TableView* OptimizerPage::makeGroupTable() {
     std::vector<Column> columns{
         {tr("Group"), 58, Column::Right, [](int row) { return countCell(row); }},
         {tr("Tensors"), 70, Column::Right, [this](int row) { return countCell(m_groups[row].tensors); }},
-        {tr("Step"), 76, Column::Right,
-         [this](int row) { return m_groups[row].step ? countCell(*m_groups[row].step) : Cell(); }}};
+        {tr("Step"), 76, Column::Right, [this](int row) { return countCell(m_groups[row].step); }}};
     for (const std::string_view key : usual)
         columns.push_back({qt(key),
                            key == "eps"  ? 70
@@ -321,7 +309,7 @@ void OptimizerPage::refresh(Selection::Changes changes) {
 void OptimizerPage::showState() {
     const InspectReply& summary = selection().summary();
     m_groups = summary.groups;
-    m_groupTable->setRowCount(static_cast<int>(m_groups.size()));
+    m_groupTable->setRowCount(m_groups.size());
     QStringList facts;
     if (summary.step)
         facts << tr("step %1").arg(countText(*summary.step));
@@ -363,7 +351,7 @@ void OptimizerPage::examine() {
                 for (std::size_t at = 0; at < statistics.size(); ++at)
                     if (const double value = (layer.*statistics[at].member).value_or(0); std::isfinite(value))
                         m_largest[at] = std::max(m_largest[at], value);
-            m_layerTable->setRowCount(static_cast<int>(m_layers.size()));
+            m_layerTable->setRowCount(m_layers.size());
         },
         [offerAgain](const QString& error) { offerAgain(Tone::Bad, error); });
 }

@@ -6,7 +6,6 @@
 
 #include <QComboBox>
 #include <QSpinBox>
-#include <QToolTip>
 
 namespace shardscope {
 namespace {
@@ -38,7 +37,7 @@ private:
     RegionView* m_regions = new RegionView;
     QLabel* m_picked = named("picked_region", new ElidedLabel("muted"));
     Card* m_tensorCard = named("tensor_card", new Card({}, {{m_regions, 1}, m_picked}));
-    QComboBox* m_role;
+    QComboBox* m_role = makeChoice("role", {}, [this](int at) { selection().setRole(m_tensor.tensor.roles[at].role); });
     QSpinBox* m_replica = named("replica", new QSpinBox);
 
     std::vector<Holding> m_holdings;
@@ -47,7 +46,6 @@ private:
 };
 
 PartitionsPage::PartitionsPage(Workspace& workspace) : CheckpointPage(workspace, "partitions", tr("Partitions")) {
-    m_role = makeChoice("role", {}, [this](int index) { selection().setRole(m_tensor.tensor.roles[index].role); });
     m_replica->setPrefix(tr("copy "));
     connect(m_replica, &QSpinBox::valueChanged, this, [this] { showRegions(); });
     m_tensorCard->addControls({m_replica, m_role, zoomButtons(*m_regions)});
@@ -65,11 +63,9 @@ PartitionsPage::PartitionsPage(Workspace& workspace) : CheckpointPage(workspace,
     };
     m_regions->onClick = [this](QPointF point) { pickRegion(point); };
     m_regions->onHover = [this](std::optional<QPointF> point) {
-        if (const PieceInfo* piece = point ? m_regions->pieceAt(*point) : nullptr)
-            QToolTip::showText(m_regions->mapToGlobal(m_regions->toPixel(*point)).toPoint(),
-                               toolTipText(pieceLines(*piece)), m_regions);
-        else
-            QToolTip::hideText();
+        const PieceInfo* piece = point ? m_regions->pieceAt(*point) : nullptr;
+        showToolTip(m_regions, m_regions->toPixel(point.value_or(QPointF())),
+                    piece ? pieceLines(*piece) : QStringList());
     };
 }
 
@@ -170,7 +166,7 @@ void PartitionsPage::loadHoldings() {
     m_loadingHoldings =
         backend().send(RankContentsRequest{selection().checkpoint(), rank}, [this](RankContentsReply reply) {
             m_holdings = std::move(reply.holdings);
-            m_table->setRowCount(static_cast<int>(m_holdings.size()));
+            m_table->setRowCount(m_holdings.size());
             m_table->setPlaceholder(tr("This rank saved no tensor."));
             m_rankCard->setNote(tr("has parts of %1").arg(countedText(reply.tensorCount, "tensor")) +
                                 (reply.tensorCount > std::ssize(m_holdings)

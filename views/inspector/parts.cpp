@@ -11,6 +11,8 @@
 
 #include <numeric>
 
+#include <fmt/format.h>
+
 namespace shardscope {
 namespace {
 
@@ -84,9 +86,7 @@ private:
 
 QAction* CheckpointPage::addCommand(const char* name, const QString& text, const QKeySequence& keys,
                                     std::function<void()> act) {
-    QAction* action = addAction(text, keys, this, std::move(act));
-    action->setObjectName(name);
-    return action;
+    return named(name, addAction(text, keys, this, std::move(act)));
 }
 
 Index elementCount(const std::vector<Index>& shape) {
@@ -113,17 +113,11 @@ std::optional<Index> elementAt(const std::vector<Index>& index, const std::vecto
 }
 
 QString shapeText(const std::vector<Index>& shape) {
-    QStringList sizes;
-    for (const Index size : shape)
-        sizes << QString::number(size);
-    return shape.empty() ? QObject::tr("scalar") : sizes.join(" × ");
+    return shape.empty() ? QObject::tr("scalar") : verbatim(fmt::format("{}", fmt::join(shape, " × ")));
 }
 
 QString indexText(const std::vector<Index>& index) {
-    QStringList positions;
-    for (const Index position : index)
-        positions << QString::number(position);
-    return '[' + positions.join(", ") + ']';
+    return verbatim(fmt::format("[{}]", fmt::join(index, ", ")));
 }
 
 QString countedText(Index count, std::string_view noun) {
@@ -257,14 +251,7 @@ void Legend::paintEvent(QPaintEvent*) {
 FindingList::FindingList(Workspace& workspace, int maxHeight)
     : m_workspace(workspace), m_list(column({}, 0)), m_maxHeight(maxHeight) {
     setObjectName("findings");
-    auto* inside = new QWidget;
-    inside->setLayout(column({m_list, Stretch{}}, 0));
-    setLook(inside, "clear");
-    setLook(viewport(), "clear");
-    setWidget(inside);
-    setWidgetResizable(true);
-    setHorizontalScrollBarPolicy(Qt::ScrollBarAlwaysOff);
-    setFocusPolicy(Qt::NoFocus);
+    makeScrolling(column({m_list, Stretch{}}, 0), this);
 }
 
 void FindingList::setFindings(const std::vector<Finding>& findings, const QString& allClear) {

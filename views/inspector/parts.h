@@ -5,8 +5,6 @@
 #include "engine/messages/maps.h"
 #include "views/common/widgets.h"
 
-#include <QScrollArea>
-
 namespace shardscope {
 
 class Workspace;

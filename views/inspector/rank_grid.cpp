@@ -4,7 +4,6 @@
 
 #include <QHelpEvent>
 #include <QPainter>
-#include <QToolTip>
 
 #include <cmath>
 
@@ -173,18 +172,13 @@ void RankGrid::mousePressEvent(QMouseEvent* event) {
 void RankGrid::keyPressEvent(QKeyEvent* event) {
     const int right = (event->key() == Qt::Key_Right) - (event->key() == Qt::Key_Left);
     const int down = (event->key() == Qt::Key_Down) - (event->key() == Qt::Key_Up);
-    if ((right == 0 && down == 0) || count() == 0) {
-        QWidget::keyPressEvent(event);
-        return;
-    }
+    if ((right == 0 && down == 0) || count() == 0)
+        return QWidget::keyPressEvent(event);
     // The search takes small steps, to get over the gap between stages.
     const QPointF from = cellOf(m_selected.value_or(0)).center();
-    for (int step = 2; step < 24; ++step) {
-        if (const auto rank = rankAt(from + QPointF(right * m_cell.width(), down * m_cell.height()) * step / 2)) {
-            onPicked(*rank);
-            return;
-        }
-    }
+    for (int step = 2; step < 24; ++step)
+        if (const auto rank = rankAt(from + QPointF(right * m_cell.width(), down * m_cell.height()) * step / 2))
+            return onPicked(*rank);
 }
 
 bool RankGrid::event(QEvent* event) {
@@ -202,7 +196,7 @@ bool RankGrid::event(QEvent* event) {
                          .arg(m_topology.expertRankOf(at.dp))
                   << tr("%1 in %2").arg(bytesText(load.bytes), countedText(load.files, "file"));
         }
-        QToolTip::showText(help->globalPos(), lines.isEmpty() ? QString() : toolTipText(lines), this);
+        showToolTip(this, help->pos(), lines);
         return true;
     }
     return QWidget::event(event);

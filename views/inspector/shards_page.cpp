@@ -4,7 +4,6 @@
 #include "views/inspector/shard_map.h"
 
 #include <QComboBox>
-#include <QToolTip>
 
 namespace shardscope {
 namespace {
@@ -33,7 +32,7 @@ private:
     void select(PieceInfo chosen);
 
     ShardMap* m_map = new ShardMap([this]() -> const CatalogReply& { return selection().catalog(); });
-    Legend* m_legend = new Legend;
+    Legend* m_legend = named("legend", new Legend);
     QComboBox* m_colouring;
     TableView* m_table = makePieceTable();
     FindingList* m_findings = new FindingList(workspace(), 190);
@@ -53,26 +52,21 @@ ShardsPage::ShardsPage(Workspace& workspace) : CheckpointPage(workspace, "shards
                               tr("Largest value"), tr("NaN and Inf")},
                              [this](int) { recolour(); });
     m_mapCard->addControls({makeLabel(tr("Colour by"), "muted"), m_colouring, zoomButtons(*m_map)});
-    m_legend->setObjectName("legend");
     setLayout(column({m_findingsCard, {makeSplitter(Qt::Vertical, {{m_mapCard, 72}, {m_piecesCard, 28}}), 1}}));
 
     setFocusProxy(m_map);
     m_map->onViewChanged = [this] { loadStrips(); };
     m_map->onHover = [this](std::optional<QPointF> point) { hover(point); };
-    m_map->onClick = [this](QPointF point) {
-        probe(point, m_clicking, [this](const std::optional<PieceInfo>& piece) {
+    const auto selectAt = [this](QPointF point, bool zoom) {
+        probe(point, m_clicking, [this, zoom](const std::optional<PieceInfo>& piece) {
             if (piece)
                 select(*piece);
-        });
-    };
-    m_map->onDoubleClick = [this](QPointF point) {
-        probe(point, m_clicking, [this](const std::optional<PieceInfo>& piece) {
-            if (piece) {
-                select(*piece);
+            if (piece && zoom)
                 m_map->zoomTo(*piece);
-            }
         });
     };
+    m_map->onClick = [selectAt](QPointF point) { selectAt(point, false); };
+    m_map->onDoubleClick = [selectAt](QPointF point) { selectAt(point, true); };
     m_table->onPicked = [this](int row) {
         select(m_pieces[row]);
         m_map->setHovered(m_pieces[row]);
@@ -161,7 +155,7 @@ void ShardsPage::loadStrips() {
 void ShardsPage::loadPieces() {
     const auto show = [this](std::vector<PieceInfo> pieces, const QString& note) {
         m_pieces = std::move(pieces);
-        m_table->setRowCount(static_cast<int>(m_pieces.size()));
+        m_table->setRowCount(m_pieces.size());
         m_map->setSelection(selection().tensorNumber(), m_pieces);
         m_piecesCard->setNote(note);
     };
@@ -235,11 +229,7 @@ void ShardsPage::probe(QPointF point, Pending& pending, std::function<void(const
 void ShardsPage::hover(std::optional<QPointF> point) {
     const auto show = [this, point](const std::optional<PieceInfo>& piece) {
         m_map->setHovered(piece);
-        if (piece)
-            QToolTip::showText(m_map->mapToGlobal(m_map->toPixel(*point)).toPoint(), toolTipText(pieceLines(*piece)),
-                               m_map);
-        else
-            QToolTip::hideText();
+        showToolTip(m_map, m_map->toPixel(point.value_or(QPointF())), piece ? pieceLines(*piece) : QStringList());
     };
     m_hovering = {};
     if (point)

@@ -52,8 +52,7 @@ private:
     TableView* makeStepTable() {
         return new TableView(
             "step_list",
-            {{tr("Step"), 80, Column::Right,
-              [this](int row) { return step(row).step ? countCell(*step(row).step) : Cell(); }},
+            {{tr("Step"), 80, Column::Right, [this](int row) { return countCell(step(row).step); }},
              {tr("Checkpoint"), 250, Column::Left,
               [this](int row) {
                   return Cell{qt(step(row).path).remove(qt(selection().series()) + '/') +
@@ -126,7 +125,7 @@ private:
         for (CheckpointVerdict& verdict : m_latest.checkpoints)
             addWhatWasRead(verdict);
         const std::vector<CheckpointVerdict>& steps = m_latest.checkpoints;
-        m_table->setRowCount(static_cast<int>(steps.size()));
+        m_table->setRowCount(steps.size());
         const auto current = std::ranges::find_if(
             steps, [&](const CheckpointVerdict& one) { return chosen.empty() ? isOpen(one) : one.path == chosen; });
         if (current != steps.end())

@@ -75,7 +75,6 @@ public:
     explicit SummaryPanel(Workspace& workspace) : m_workspace(workspace) {
         setObjectName("summary");
         setLook(this, "panel");
-        m_verdict->setObjectName("verdict");
         m_facts->setHorizontalSpacing(14);
         m_facts->setVerticalSpacing(4);
         setLayout(column({column({m_name, m_folder}, 0), m_verdict, m_newer, m_facts, m_bytes, Stretch{}}, 12, 14));
@@ -194,7 +193,7 @@ private:
     Workspace& m_workspace;
     QLabel* m_name = new ElidedLabel("title");
     QLabel* m_folder = new ElidedLabel("caption");
-    Banner* m_verdict = new Banner;
+    Banner* m_verdict = named("verdict", new Banner);
     Banner* m_newer = named("newer", new Banner);
     QFormLayout* m_facts = new QFormLayout;
     BytesByRole* m_bytes = new BytesByRole;

@@ -11,7 +11,6 @@
 #include <QRegularExpression>
 #include <QScopedValueRollback>
 #include <QSpinBox>
-#include <QToolTip>
 
 #include <cmath>
 
@@ -59,6 +58,14 @@ private:
     void followElement(bool zoom);
     void goToTyped();
     void search(SearchGoal goal);
+    void say(const char* look, const QString& text) {
+        setLook(m_status, look);
+        m_status->setText(text);
+    }
+    void resetRange() {
+        m_range.reset();
+        rescale();
+    }
 
     Heatmap* m_map = new Heatmap;
     Legend* m_legend = named("legend", new Legend);
@@ -76,7 +83,7 @@ private:
         rescale();
     });
     QLabel* m_figures = named("figures", makeParagraph({}, "muted"));
-    QPushButton* m_autoRange = nullptr;
+    QPushButton* m_autoRange = named("auto_range", makeButton(tr("Full Range"), [this] { resetRange(); }, "link"));
     TableView* m_table = makePickTable();
     Card* m_pickCard = named("pick_card", new Card(tr("Element"), {m_table}));
 
@@ -97,13 +104,6 @@ TensorPage::TensorPage(Workspace& workspace) : CheckpointPage(workspace, "tensor
     m_mapCard->addControls({m_difference, m_replica, m_quantity});
     m_replica->setPrefix(tr("copy "));
     m_replica->hide();
-    m_autoRange = named("auto_range", makeButton(
-                                          tr("Full Range"),
-                                          [this] {
-                                              m_range.reset();
-                                              rescale();
-                                          },
-                                          "link"));
     auto* values = new Card(tr("Values"), {{m_histogram, 1}, m_figures});
     values->addControls({m_autoRange});
     m_table->setPlaceholder(tr("Click an element to see its value, rank and file."));
@@ -141,10 +141,7 @@ QLayout* TensorPage::makeToolBar() {
         button->setToolTip(keys);
         return button;
     };
-    connect(m_logarithmic, &QCheckBox::clicked, this, [this] {
-        m_range.reset();
-        rescale();
-    });
+    connect(m_logarithmic, &QCheckBox::clicked, this, [this] { resetRange(); });
     auto* borders = named("borders", new QCheckBox(tr("Shard borders")));
     borders->setChecked(true);
     connect(borders, &QCheckBox::clicked, this, [this](bool on) { m_map->setBordersShown(on); });
@@ -167,10 +164,9 @@ TableView* TensorPage::makePickTable() {
               const bool bad = value.isNull() || (!value.isBool() && !std::isfinite(value.number()));
               return Cell{.text = valueText(value), .tone = bad ? std::optional(Tone::Bad) : std::nullopt};
           }},
-         {tr("Rank"), 58, Column::Right, [at](int row) { return at(row).rank ? countCell(*at(row).rank) : Cell(); }},
+         {tr("Rank"), 58, Column::Right, [at](int row) { return countCell(at(row).rank); }},
          {tr("File"), 0, Column::Left, [at](int row) { return Cell{qt(at(row).file)}; }},
-         {tr("Byte"), 100, Column::Right,
-          [at](int row) { return at(row).byteOffset ? countCell(*at(row).byteOffset) : Cell(); }}});
+         {tr("Byte"), 100, Column::Right, [at](int row) { return countCell(at(row).byteOffset); }}});
 }
 
 Table TensorPage::table() const {
@@ -332,8 +328,7 @@ void TensorPage::showLegend() {
                             .arg(reply.rowsPerCell)
                             .arg(reply.columnsPerCell)});
     m_legend->setKeys(std::move(keys));
-    setLook(m_status, reply.exact ? "muted" : "warning");
-    m_status->setText(reply.exact ? tr("Exact") : tr("Preview from some rows; reading them all…"));
+    say(reply.exact ? "muted" : "warning", reply.exact ? tr("Exact") : tr("Preview from some rows; reading them all…"));
 }
 
 void TensorPage::loadStatistics() {
@@ -389,10 +384,8 @@ void TensorPage::rescale() {
 void TensorPage::hover(std::optional<QPointF> point) {
     const Heatmap::Tile* tile = m_map->tile();
     const std::optional<Index> cell = tile && point ? tile->cellAt(*point) : std::nullopt;
-    if (!cell) {
-        QToolTip::hideText();
-        return;
-    }
+    if (!cell)
+        return showToolTip(m_map, {}, {});
     const bool single = tile->reply.rowsPerCell * tile->reply.columnsPerCell == 1;
     QStringList lines{indexText(m_slices->indexAt(*point))};
     if (!std::isnan(tile->values[*cell]))
@@ -401,7 +394,7 @@ void TensorPage::hover(std::optional<QPointF> point) {
          {std::pair{cell_flag::nan, "NaN"}, {cell_flag::infinity, "Inf"}, {cell_flag::lost, "unreadable"}})
         if (tile->flags.at(*cell) & flag)
             lines << text;
-    QToolTip::showText(m_map->mapToGlobal(m_map->toPixel(*point)).toPoint(), toolTipText(lines), m_map);
+    showToolTip(m_map, m_map->toPixel(*point), lines);
 }
 
 void TensorPage::pick(std::optional<Index> element, bool zoom) {
@@ -432,7 +425,7 @@ void TensorPage::followElement(bool zoom) {
             m_pick = std::move(reply);
             m_pickCard->setTitle(tr("Element %1").arg(indexText(m_pick.index)));
             m_pickCard->setNote("= " + valueText(m_pick.shown));
-            m_table->setRowCount(static_cast<int>(m_pick.values.size()));
+            m_table->setRowCount(m_pick.values.size());
             const auto shown = std::ranges::find_if(m_pick.values, [this](const PickedValue& value) {
                 return value.signal == m_values.signal && value.replica == m_values.replica.value_or(0);
             });
@@ -458,11 +451,8 @@ void TensorPage::goToTyped() {
     // One number counts in the flattened tensor, as findings do.
     const std::vector<Index> bounds = index.size() == 1 ? std::vector{elementCount(shape())} : shape();
     const std::optional<Index> element = numbers ? elementAt(index, bounds) : std::nullopt;
-    if (!element) {
-        setLook(m_status, "bad");
-        m_status->setText(tr("That is no index into %1.").arg(shapeText(shape())));
-        return;
-    }
+    if (!element)
+        return say("bad", tr("That is no index into %1.").arg(shapeText(shape())));
     pick(element, true);
     m_map->setFocus();
 }
@@ -470,14 +460,10 @@ void TensorPage::goToTyped() {
 void TensorPage::search(SearchGoal goal) {
     if (!m_tensor)
         return;
-    const auto say = [this](const char* look, const QString& text) {
-        setLook(m_status, look);
-        m_status->setText(text);
-    };
     say("muted", tr("Searching…"));
     m_searching = backend().send(
         SearchRequest{m_values, goal, goal == SearchGoal::NextNonFinite ? selection().element() : std::nullopt},
-        [this, goal, say](const SearchReply& found) {
+        [this, goal](const SearchReply& found) {
             if (!found.element) {
                 say("good", goal == SearchGoal::NextNonFinite ? tr("There is no NaN or Inf here.")
                                                               : tr("There is no finite value here."));
@@ -486,7 +472,7 @@ void TensorPage::search(SearchGoal goal) {
             showLegend();
             pick(found.element, true);
         },
-        [say](const QString& error) { say("bad", error.left(120)); });
+        [this](const QString& error) { say("bad", error.left(120)); });
 }
 
 } // namespace

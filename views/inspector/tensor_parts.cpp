@@ -89,8 +89,7 @@ void SliceBar::setShape(const std::vector<Index>& shape) {
         m_onChanged();
     }));
     for (int axis = 0; axis < axes; ++axis) {
-        QSpinBox* position = m_positions.emplace_back(new QSpinBox);
-        position->setObjectName(QString("axis_%1").arg(axis));
+        QSpinBox* position = m_positions.emplace_back(named(QString("axis_%1").arg(axis), new QSpinBox));
         position->setPrefix(tr("axis %1: ").arg(axis));
         position->setRange(0, static_cast<int>(std::clamp<Index>(shape[axis] - 1, 0, std::numeric_limits<int>::max())));
         connect(position, &QSpinBox::valueChanged, this, m_onChanged);

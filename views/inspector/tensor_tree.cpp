@@ -5,7 +5,6 @@
 #include <QAction>
 #include <QHeaderView>
 #include <QLineEdit>
-#include <QTimer>
 #include <QTreeView>
 
 namespace shardscope {
@@ -149,13 +148,10 @@ private:
 
 class TensorTree : public QFrame {
 public:
-    explicit TensorTree(Workspace& workspace)
-        : m_selection(workspace.selection()), m_model(new TensorModel(m_selection, this)), m_view(makeTable(m_model)) {
+    explicit TensorTree(Workspace& workspace) : m_selection(workspace.selection()) {
         setLook(this, "panel");
-        m_filter->setObjectName("filter");
         m_filter->setPlaceholderText(tr("Filter tensors (Ctrl+F)"));
         m_filter->setClearButtonEnabled(true);
-        m_view->setObjectName("tensors");
         m_view->setRootIsDecorated(true);
         m_view->setIndentation(14);
         m_view->setHeaderHidden(true);
@@ -164,10 +160,7 @@ public:
         m_view->header()->resizeSection(1, 96);
         setLayout(column({m_filter, m_count, {m_view, 1}}, 6, 12));
 
-        m_delay.setSingleShot(true);
-        m_delay.setInterval(200);
         connect(m_filter, &QLineEdit::textChanged, &m_delay, qOverload<>(&QTimer::start));
-        connect(&m_delay, &QTimer::timeout, this, [this] { rebuild(); });
         connect(m_filter, &QLineEdit::returnPressed, this, [this] {
             rebuild();
             select(m_model->firstTensor());
@@ -216,11 +209,11 @@ private:
     }
 
     Selection& m_selection;
-    TensorModel* m_model;
-    QTreeView* m_view;
-    QLineEdit* m_filter = new QLineEdit;
+    TensorModel* m_model = new TensorModel(m_selection, this);
+    QTreeView* m_view = named("tensors", makeTable(m_model));
+    QLineEdit* m_filter = named("filter", new QLineEdit);
     QLabel* m_count = makeLabel({}, "caption");
-    QTimer m_delay;
+    Delay m_delay{200, [this] { rebuild(); }};
 };
 
 } // namespace

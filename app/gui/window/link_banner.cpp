@@ -7,8 +7,6 @@ namespace shardscope {
 
 LinkBanner::LinkBanner(Workspace& workspace) : Banner(true), m_workspace(workspace) {
     setObjectName("link");
-    m_retry.setSingleShot(true);
-    connect(&m_retry, &QTimer::timeout, this, [this] { reconnect(); });
     connect(&workspace.backend(), &Backend::died, this,
             [this](const QString& reason, int status) { disconnected(reason, status); });
     connect(&workspace.backend(), &Backend::connected, this, [this](const QString& version) { connected(version); });

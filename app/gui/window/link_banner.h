@@ -22,7 +22,7 @@ private:
     /// Only a host that has answered once is tried again without asking.
     QString m_reached;
     int m_attempts = 0;
-    QTimer m_retry;
+    Delay m_retry{0, [this] { reconnect(); }};
 };
 
 } // namespace shardscope

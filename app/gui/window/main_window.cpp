@@ -2,7 +2,6 @@
 
 #include "app/gui/window/link_banner.h"
 #include "app/gui/window/pages.h"
-#include "app/gui/window/start_page.h"
 #include "engine/messages/checkpoint.h"
 #include "views/common/remote.h"
 #include "views/inspector/inspector.h"
@@ -54,7 +53,7 @@ MainWindow::~MainWindow() {
 }
 
 void MainWindow::addPages(const QList<QAction*>& startTiles) {
-    m_stack->addWidget(new StartPage(m_workspace, m_recent, startTiles));
+    m_stack->addWidget(makeStartPage(m_workspace, m_recent, startTiles));
     QBoxLayout* tabs = row({}, 2);
     tabs->setContentsMargins(12, 0, 12, 0);
     for (Page* page : makePages(m_workspace)) {
@@ -68,13 +67,8 @@ void MainWindow::addPages(const QList<QAction*>& startTiles) {
         m_tabs.push_back(tab);
     }
     tabs->addStretch();
-    m_tabStrip = new QFrame;
-    setLook(m_tabStrip, "strip");
-    m_tabStrip->setLayout(tabs);
-
-    auto* centre = new QWidget;
-    centre->setLayout(column({m_tabStrip, {column({m_link, m_banner, {m_stack, 1}}, 10, 12), 1}}, 0));
-    setCentralWidget(centre);
+    m_tabStrip = makePanel(tabs, "strip");
+    setCentralWidget(makePanel(column({m_tabStrip, {column({m_link, m_banner, {m_stack, 1}}, 10, 12), 1}}, 0)));
 }
 
 void MainWindow::addDock(const char* name, const QString& title, QWidget* content) {

@@ -61,6 +61,9 @@ private:
     void addHelpMenu();
     void chooseAndOpen(const QString& title, bool folder);
     void chooseHost();
+    /// Asks for a file's name, and says how `save` went.
+    void exportAs(const QString& title, const char* suffix, const QString& filter,
+                  const std::function<void(const QString&)>& save);
     void exportPicture();
     void exportTable();
 

@@ -20,8 +20,7 @@ QList<QAction*> MainWindow::addFileMenu() {
     QMenu& file = *menuBar()->addMenu(tr("&File"));
     const auto add = [&](const char* name, const QString& text, const QKeySequence& keys, std::function<void()> act,
                          const QString& tip = {}) {
-        QAction* action = file.addAction(text, keys, this, std::move(act));
-        action->setObjectName(name);
+        QAction* action = named(name, file.addAction(text, keys, this, std::move(act)));
         action->setStatusTip(tip);
         return action;
     };
@@ -123,35 +122,27 @@ void MainWindow::chooseHost() {
     });
 }
 
-void MainWindow::exportPicture() {
-    const QString path = QFileDialog::getSaveFileName(this, tr("Export Picture"), currentPage()->objectName() + ".png",
-                                                      tr("PNG or PDF (*.png *.pdf)"));
+void MainWindow::exportAs(const QString& title, const char* suffix, const QString& filter,
+                          const std::function<void(const QString&)>& save) try {
+    const QString path = QFileDialog::getSaveFileName(this, title, currentPage()->objectName() + suffix, filter);
     if (path.isEmpty())
         return;
-    try {
-        savePicture(*currentPage()->picture(), path);
-        statusBar()->showMessage(tr("Saved %1").arg(path), 8000);
-    } catch (const Error& error) {
-        m_banner->showMessage(Tone::Bad, errorText(error));
-    }
+    save(path);
+    statusBar()->showMessage(tr("Saved %1").arg(path), 8000);
+} catch (const Error& error) {
+    m_banner->showMessage(Tone::Bad, errorText(error));
+}
+
+void MainWindow::exportPicture() {
+    exportAs(tr("Export Picture"), ".png", tr("PNG or PDF (*.png *.pdf)"),
+             [this](const QString& path) { savePicture(*currentPage()->picture(), path); });
 }
 
 void MainWindow::exportTable() {
     const Table table = currentPage()->table();
-    if (table.size() < 2) {
-        m_banner->showMessage(Tone::Note, tr("This view has no table to export yet."));
-        return;
-    }
-    const QString path =
-        QFileDialog::getSaveFileName(this, tr("Export Table"), currentPage()->objectName() + ".csv", tr("CSV (*.csv)"));
-    if (path.isEmpty())
-        return;
-    try {
-        saveTable(table, path);
-        statusBar()->showMessage(tr("Saved %1").arg(path), 8000);
-    } catch (const Error& error) {
-        m_banner->showMessage(Tone::Bad, errorText(error));
-    }
+    if (table.size() < 2)
+        return m_banner->showMessage(Tone::Note, tr("This view has no table to export yet."));
+    exportAs(tr("Export Table"), ".csv", tr("CSV (*.csv)"), [&](const QString& path) { saveTable(table, path); });
 }
 
 } // namespace shardscope

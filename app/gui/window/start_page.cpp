@@ -1,5 +1,4 @@
-#include "app/gui/window/start_page.h"
-
+#include "app/gui/window/pages.h"
 #include "views/common/theme.h"
 #include "views/common/widgets.h"
 
@@ -11,8 +10,7 @@ namespace shardscope {
 namespace {
 
 QPushButton* makeTile(QAction* action) {
-    QPushButton* tile = makeButton({}, [action] { action->trigger(); }, "tile");
-    tile->setObjectName(action->objectName());
+    QPushButton* tile = named(action->objectName(), makeButton({}, [action] { action->trigger(); }, "tile"));
     tile->setAccessibleName(action->iconText());
     QLabel* help = makeParagraph(action->statusTip(), "muted");
     help->setAttribute(Qt::WA_TransparentForMouseEvents);
@@ -23,10 +21,21 @@ QPushButton* makeTile(QAction* action) {
     return tile;
 }
 
-} // namespace
+class StartPage : public Page {
+public:
+    StartPage(Workspace& workspace, RecentItems& recent, const QList<QAction*>& tiles);
+    bool available() const override { return false; }
+
+private:
+    void refresh(Selection::Changes) override {}
+    void listRecent();
+
+    RecentItems& m_recent;
+    QBoxLayout* m_list = column({}, 0);
+};
 
 StartPage::StartPage(Workspace& workspace, RecentItems& recent, const QList<QAction*>& tiles)
-    : Page(workspace, "start", tr("Start")), m_recent(recent), m_list(column({}, 0)) {
+    : Page(workspace, "start", tr("Start")), m_recent(recent) {
     QLabel* mark = makeLabel();
     QPixmap picture(":/icon/shardscope.png");
     picture.setDevicePixelRatio(4);
@@ -40,8 +49,7 @@ StartPage::StartPage(Workspace& workspace, RecentItems& recent, const QList<QAct
     for (QAction* action : tiles)
         actions->addWidget(makeTile(action), 1);
 
-    auto* path = new QLineEdit;
-    path->setObjectName("path");
+    auto* path = named("path", new QLineEdit);
     path->setPlaceholderText(tr("Type the path or host:path of a checkpoint or a run, or drop one on this window"));
     const auto openTyped = [this, path] {
         const QString typed = path->text().trimmed();
@@ -52,12 +60,11 @@ StartPage::StartPage(Workspace& workspace, RecentItems& recent, const QList<QAct
     connect(&workspace, &Workspace::opened, path, &QLineEdit::clear);
     setFocusProxy(path);
 
-    auto* middle = new QWidget;
-    middle->setMaximumWidth(940);
-    middle->setLayout(
+    QWidget* middle = makePanel(
         column({Stretch{}, row({mark, {name, 1}}, 18), actions, row({{path, 1}, makeButton(tr("Open"), openTyped)}),
                 new Card(tr("Recent"), {m_list}), Stretch{}, Stretch{}},
                22));
+    middle->setMaximumWidth(940);
     setLayout(row({Stretch{}, {middle, 8}, Stretch{}}));
     connect(&recent, &RecentItems::changed, this, [this] { listRecent(); });
     listRecent();
@@ -76,6 +83,12 @@ void StartPage::listRecent() {
     }
     if (m_list->count() == 0)
         m_list->addWidget(makeLabel(tr("Checkpoints and runs that you open are listed here."), "muted"));
+}
+
+} // namespace
+
+Page* makeStartPage(Workspace& workspace, RecentItems& recent, const QList<QAction*>& tiles) {
+    return new StartPage(workspace, recent, tiles);
 }
 
 } // namespace shardscope
