@@ -52,20 +52,12 @@ namespace shardscope::kernels {
 HWY_EXPORT(widenHalves);
 HWY_EXPORT(narrowToHalves);
 
-void widenBfloat16(std::span<const std::uint16_t> in, float* out) {
-    HWY_DYNAMIC_DISPATCH(widenHalves)(true, in.data(), in.size(), out);
+void widenToFloats(bool bfloat, std::span<const std::uint16_t> in, float* out) {
+    HWY_DYNAMIC_DISPATCH(widenHalves)(bfloat, in.data(), in.size(), out);
 }
 
-void widenFloat16(std::span<const std::uint16_t> in, float* out) {
-    HWY_DYNAMIC_DISPATCH(widenHalves)(false, in.data(), in.size(), out);
-}
-
-void narrowToBfloat16(std::span<const float> in, std::uint16_t* out) {
-    HWY_DYNAMIC_DISPATCH(narrowToHalves)(true, in.data(), in.size(), out);
-}
-
-void narrowToFloat16(std::span<const float> in, std::uint16_t* out) {
-    HWY_DYNAMIC_DISPATCH(narrowToHalves)(false, in.data(), in.size(), out);
+void narrowFloats(bool bfloat, std::span<const float> in, std::uint16_t* out) {
+    HWY_DYNAMIC_DISPATCH(narrowToHalves)(bfloat, in.data(), in.size(), out);
 }
 
 } // namespace shardscope::kernels

@@ -1,6 +1,6 @@
 #include "app/cli/commands.h"
-#include "app/cli/inspect_values.h"
 #include "app/cli/request.h"
+#include "engine/service/analysis_operations.h"
 #include "engine/service/checkpoint_operations.h"
 #include "engine/shapes/region.h"
 #include "engine/support/text.h"
@@ -10,6 +10,7 @@ namespace shardscope::cli {
 namespace {
 
 constexpr Index tensorsShown = 60;
+constexpr int defaultBins = 20;
 
 void printSummary(const InspectReply& reply) {
     Rows rows{{"Checkpoint", reply.path},
@@ -74,42 +75,176 @@ void printTensors(const InspectReply& reply) {
             fmt::format("and {} more; --all lists them", formatCount(reply.tensorCount - std::ssize(reply.tensors))));
 }
 
+void printInspection(const InspectReply& reply) {
+    printSummary(reply);
+    if (!reply.groups.empty())
+        printGroups(reply.groups);
+    if (!reply.tensors.empty())
+        printTensors(reply);
+    if (!reply.findings.empty())
+        printLine();
+    printFindings(reply.findings);
+}
+
+template <class Reply>
+void printOrigin(const Reply& reply) {
+    printLine("Checkpoint " + reply.path);
+    printFindings(reply.findings);
+}
+
+void addRow(Rows& rows, const std::string& tensor, const std::string& quantity, const Summary& summary) {
+    std::vector<std::string>& row = rows.emplace_back(std::vector{tensor, quantity, formatCount(summary.count)});
+    const bool anyFinite = summary.count > summary.nans + summary.infinities;
+    for (const double value : {summary.min, summary.max, summary.mean, summary.rms, summary.norm})
+        row.push_back(anyFinite ? fmt::format("{:.4g}", value) : "-");
+    for (const Index count : {summary.zeros, summary.nans, summary.infinities})
+        row.push_back(formatCount(count));
+}
+
+void printHistogram(const QuantityStatistics& figures) {
+    constexpr Index longestBar = 40;
+    // Variances span many decades.
+    const bool logarithmic =
+        figures.signal == "exp_avg_sq" && figures.summary.min >= 0 && !figures.logHistogram.counts.empty();
+    const Histogram& histogram = logarithmic ? figures.logHistogram : figures.histogram;
+    if (histogram.counts.empty())
+        return;
+    printLine(fmt::format("\n{} ({}){}", figures.tensor.empty() ? "all tensors" : figures.tensor, figures.signal,
+                          logarithmic ? ", on a log scale without zeros" : ""));
+    const Index highest = std::ranges::max(histogram.counts);
+    Rows rows{{"from", "to", "count", ""}};
+    for (std::size_t bin = 0; bin < histogram.counts.size(); ++bin)
+        rows.push_back({fmt::format("{:.4g}", histogram.edges[bin]), fmt::format("{:.4g}", histogram.edges[bin + 1]),
+                        formatCount(histogram.counts[bin]),
+                        std::string(ceilDiv(histogram.counts[bin] * longestBar, highest), '#')});
+    printTable(rows, "rrrl");
+}
+
+void printStatistics(const StatisticsReply& reply, bool ofChosenTensors) {
+    printOrigin(reply);
+    Rows rows{{"tensor", "role", "count", "min", "max", "mean", "rms", "norm", "zeros", "NaN", "Inf"}};
+    const bool oneTensor = reply.tensors.size() == reply.totals.size() && ofChosenTensors;
+    for (const auto* list : {&reply.tensors, &reply.totals}) {
+        for (const QuantityStatistics& figures : *list) {
+            const std::string name = figures.tensor.empty() ? "total" : figures.tensor;
+            if (list == &reply.totals && oneTensor)
+                break;
+            if (figures.error.empty())
+                addRow(rows, name, figures.signal, figures.summary);
+            else
+                rows.push_back({name, figures.signal, "unreadable"});
+            for (const RankSummary& rank : figures.ranks)
+                addRow(rows, fmt::format("  rank {}", rank.rank), "", rank.summary);
+        }
+    }
+    printTable(rows, "llrrrrrrrrr");
+    for (const QuantityStatistics& figures : ofChosenTensors ? reply.tensors : reply.totals)
+        printHistogram(figures);
+}
+
+std::string textOf(const Json& value, bool isDouble) {
+    if (value.isString())
+        return value.string();
+    if (value.isInteger())
+        return std::to_string(value.integer());
+    // The fmt library prints the fewest digits that read back as the same number.
+    return isDouble ? fmt::format("{}", value.number()) : fmt::format("{}", static_cast<float>(value.number()));
+}
+
+void printValues(const ValuesReply& reply) {
+    printOrigin(reply);
+    std::vector<std::string> axes;
+    for (std::size_t axis = 0; axis < reply.size.size(); ++axis)
+        axes.push_back(fmt::format("{}:{}", reply.offset[axis], reply.offset[axis] + reply.size[axis]));
+    printLine(fmt::format("{}[{}] ({}, {}, of {})", reply.tensor, join(axes, ", "), reply.signal, reply.dtype,
+                          formatShape(reply.shape)));
+    if (reply.values.empty())
+        return;
+    constexpr Index vectorColumns = 8;
+    const Index columns = reply.size.size() > 1 ? reply.size.back() : vectorColumns;
+    Rows rows;
+    for (Index at = 0; at < std::ssize(reply.values); ++at) {
+        if (at % columns == 0) {
+            Shape index = unflatten(at, reply.size);
+            std::ranges::transform(index, reply.offset, index.begin(), std::plus<>());
+            rows.push_back({formatShape(index)});
+        }
+        rows.back().push_back(textOf(reply.values[at], reply.dtype == "float64"));
+    }
+    printTable(rows, "l" + std::string(columns, 'r'));
+}
+
+struct InspectArguments {
+    InspectRequest request;
+    bool all = false;
+    bool json = false;
+    bool statistics = false;
+    bool perRank = false;
+    bool histogram = false;
+    std::optional<int> bins;
+    std::vector<std::string> tensors;
+    std::vector<std::string> roles;
+    std::string slice;
+    std::optional<Index> replica;
+
+    int run() {
+        if (statistics || perRank || histogram || bins)
+            return showStatistics();
+        return tensors.empty() && roles.empty() && slice.empty() && !replica ? showSummary() : showValues();
+    }
+
+    int showSummary() {
+        if (!all && !json)
+            request.tensorLimit = tensorsShown;
+        const InspectReply reply = perform(request);
+        json ? printJson(toJson(reply)) : printInspection(reply);
+        return reply.whole ? 0 : 1;
+    }
+
+    int showStatistics() const {
+        if (!slice.empty() || replica)
+            refuse("statistics are of full tensors, so they take neither --slice nor --replica");
+        const StatisticsReply reply = perform(
+            StatisticsRequest{request.checkpoint, tensors, roles, bins.value_or(histogram ? defaultBins : 0), perRank});
+        json ? printJson(toJson(reply)) : printStatistics(reply, !tensors.empty());
+        for (const QuantityStatistics& total : reply.totals)
+            if (!total.error.empty())
+                fail("{}; `shardscope verify` lists the damage", total.error);
+        return 0;
+    }
+
+    int showValues() const {
+        if (tensors.size() != 1 || roles.size() > 1)
+            refuse("values are printed for one --tensor and at most one --role; --stats takes several");
+        const ValuesReply reply = perform(
+            ValuesRequest{request.checkpoint, tensors.front(), roles.empty() ? "" : roles.front(), slice, replica});
+        json ? printJson(toJson(reply)) : printValues(reply);
+        return 0;
+    }
+};
+
 } // namespace
 
 Command inspectCommand() {
-    struct State {
-        InspectRequest request;
-        ValueOptions values;
-        bool all = false;
-        bool json = false;
-    };
-    const auto state = std::make_shared<State>();
+    const auto given = std::make_shared<InspectArguments>();
+    const std::vector<Option> options{
+        {"PATH", &given->request.checkpoint.path, "A checkpoint's folder, or one file in it"},
+        {"--all", &given->all, "List every tensor"},
+        jsonOption(given->json),
+        {"--tensor", &given->tensors,
+         "Print this tensor's values; with --stats, a name or a pattern such as '*.h.0.*', and may be repeated",
+         "NAME"},
+        {"--slice", &given->slice, "Which of its values, as in Python: '3, 0:8' or ':'; without it, a corner", "SLICE"},
+        {"--role", &given->roles,
+         "weight, master, exp_avg, exp_avg_sq or another stored role, or the derived update or master_minus_weight",
+         "ROLE"},
+        {"--replica", &given->replica, "Print this copy of the values, such as one rank's worker_error"},
+        {"--stats", &given->statistics, "Read the tensors, and print range, mean, norm, zeros and non-finite counts"},
+        {"--per-rank", &given->perRank, "Statistics for each rank's part too"},
+        {"--histogram", &given->histogram, "Statistics with histograms"},
+        {"--bins", &given->bins, "The most bins of a histogram; 20 by default"}};
     return {"inspect", "Show a checkpoint's format, step, topology and tensors, or their statistics and values",
-            withOpenOptions(state->values.after(
-                                {{"PATH", &state->request.checkpoint.path, "A checkpoint's folder, or one file in it"},
-                                 {"--all", &state->all, "List every tensor"},
-                                 jsonOption(state->json)}),
-                            state->request.checkpoint),
-            [state] {
-                if (state->values.given())
-                    return state->values.print(state->request.checkpoint, state->json);
-                if (!state->all && !state->json)
-                    state->request.tensorLimit = tensorsShown;
-                const InspectReply reply = perform(state->request);
-                if (state->json) {
-                    printJson(toJson(reply));
-                } else {
-                    printSummary(reply);
-                    if (!reply.groups.empty())
-                        printGroups(reply.groups);
-                    if (!reply.tensors.empty())
-                        printTensors(reply);
-                    if (!reply.findings.empty())
-                        printLine();
-                    printFindings(reply.findings);
-                }
-                return reply.whole ? 0 : 1;
-            }};
+            withOpenOptions(options, given->request.checkpoint), [given] { return given->run(); }};
 }
 
 } // namespace shardscope::cli

@@ -1,7 +1,7 @@
 #include "app/cli/commands.h"
-#include "engine/runs/launch/supervisor.h"
+#include "engine/runs/launch/run_plan.h"
 #include "engine/service/distributed_writer.h"
-#include "engine/service/serve/jobs.h"
+#include "engine/service/serve/server.h"
 #include "engine/support/portable_copy.h"
 
 #include <sys/resource.h>

@@ -3,7 +3,6 @@
 #include "engine/runs/config/config_reader.h"
 #include "engine/runs/folder/event_file.h"
 #include "engine/runs/launch/run_plan.h"
-#include "engine/runs/launch/supervisor.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
 

@@ -1,12 +1,9 @@
 #include "app/cli/commands.h"
 #include "app/cli/terminal.h"
-#include "engine/service/serve/jobs.h"
 #include "engine/service/serve/server.h"
 #include "engine/support/process.h"
 
 #include <unistd.h>
-
-#include <cstring>
 
 namespace shardscope::cli {
 namespace {

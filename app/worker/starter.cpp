@@ -9,8 +9,6 @@
 
 #include <unistd.h>
 
-#include <cstring>
-
 using namespace shardscope;
 
 namespace {

@@ -3,10 +3,9 @@
 #include "engine/analysis/diff/diff.h"
 #include "engine/analysis/doctor/doctor.h"
 #include "engine/analysis/values/damage.h"
+#include "engine/analysis/values/quantity.h"
 #include "engine/analysis/values/statistics.h"
 #include "engine/analysis/values/tensor_explorer.h"
-#include "engine/analysis/values/values.h"
-#include "engine/analysis/verify/latest.h"
 #include "engine/analysis/verify/verify.h"
 #include "engine/models/model_check.h"
 

@@ -1,8 +1,7 @@
 #include "engine/formats/open.h"
 #include "engine/messages/checkpoint.h"
-#include "engine/runs/config/planned_layout.h"
+#include "engine/runs/config/prediction.h"
 #include "engine/service/context.h"
-#include "engine/support/text.h"
 
 #include <chrono>
 #include <list>

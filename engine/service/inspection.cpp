@@ -1,4 +1,3 @@
-#include "engine/analysis/verify/verify.h"
 #include "engine/models/split_rules.h"
 #include "engine/service/checkpoint_operations.h"
 

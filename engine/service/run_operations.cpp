@@ -3,7 +3,7 @@
 #include "engine/runs/config/examples.h"
 #include "engine/runs/launch/run_plan.h"
 #include "engine/runs/watch/compression.h"
-#include "engine/runs/watch/run_report.h"
+#include "engine/runs/watch/history.h"
 #include "engine/runs/watch/status.h"
 
 namespace shardscope {

@@ -189,12 +189,11 @@ void convertElements(DType from, const std::byte* in, DType to, std::byte* out, 
     } else if (to == DType::F64) {
         widen(from, in, reinterpret_cast<double*>(out), count);
     } else if (to == DType::F32 && (from == DType::F16 || from == DType::BF16)) {
-        (from == DType::F16 ? kernels::widenFloat16 : kernels::widenBfloat16)(halves, reinterpret_cast<float*>(out));
+        kernels::widenToFloats(from == DType::BF16, halves, reinterpret_cast<float*>(out));
     } else if (to == DType::F32) {
         widen(from, in, reinterpret_cast<float*>(out), count);
     } else if (from == DType::F32) {
-        (to == DType::F16 ? kernels::narrowToFloat16
-                          : kernels::narrowToBfloat16)(floats, reinterpret_cast<std::uint16_t*>(out));
+        kernels::narrowFloats(to == DType::BF16, floats, reinterpret_cast<std::uint16_t*>(out));
     } else {
         std::array<float, 2048> wide;
         auto* via = reinterpret_cast<std::byte*>(wide.data());

@@ -1,7 +1,5 @@
-#include "engine/storage/local_store.h"
-
-#include "engine/storage/renaming.h"
 #include "engine/storage/staging.h"
+#include "engine/storage/store.h"
 #include "engine/support/text.h"
 
 #include <fcntl.h>

@@ -1,4 +1,4 @@
-#include "engine/storage/local_store.h"
+#include "engine/storage/store.h"
 #include "engine/support/text.h"
 
 namespace shardscope {

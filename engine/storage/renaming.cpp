@@ -1,5 +1,4 @@
-#include "engine/storage/renaming.h"
-
+#include "engine/storage/staging.h"
 #include "engine/support/text.h"
 
 #include <fcntl.h>

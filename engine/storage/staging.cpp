@@ -6,14 +6,12 @@
 
 #include "engine/storage/staging.h"
 
-#include "engine/storage/renaming.h"
 #include "engine/support/process.h"
 #include "engine/support/text.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include <condition_variable>
 #include <random>
 
 namespace shardscope {

@@ -76,4 +76,7 @@ public:
 /// Every store names an occupied destination with this finding.
 Finding existingDestination(const Location& destination);
 
+/// Its keys are the paths of this machine's file systems.
+Store& localStore();
+
 } // namespace shardscope

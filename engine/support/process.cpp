@@ -14,7 +14,6 @@
 #include <cstring>
 #include <fstream>
 #include <map>
-#include <thread>
 
 namespace shardscope {
 namespace {

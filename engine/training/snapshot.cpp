@@ -8,7 +8,7 @@
 #include "engine/formats/deepspeed/names.h"
 #include "engine/formats/open.h"
 #include "engine/formats/series.h"
-#include "engine/runs/config/planned_layout.h"
+#include "engine/runs/config/prediction.h"
 #include "engine/storage/memory_store.h"
 #include "engine/storage/staging.h"
 #include "engine/support/text.h"

@@ -1,5 +1,5 @@
 #include "engine/containers/safetensors_file.h"
-#include "engine/runs/launch/resume.h"
+#include "engine/runs/launch/preflight.h"
 #include "kernels/exponents.h"
 #include "tests/fixtures/planting.h"
 

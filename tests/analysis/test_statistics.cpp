@@ -1,6 +1,6 @@
+#include "engine/analysis/values/quantity.h"
 #include "engine/analysis/values/statistics.h"
 #include "engine/analysis/values/tensor_explorer.h"
-#include "engine/analysis/values/values.h"
 #include "engine/formats/open.h"
 #include "tests/fixtures/planting.h"
 

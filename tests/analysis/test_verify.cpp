@@ -1,4 +1,4 @@
-#include "engine/analysis/verify/checksums.h"
+#include "engine/analysis/verify/verify.h"
 #include "engine/containers/crc32.h"
 #include "engine/formats/open.h"
 #include "engine/support/process.h"

@@ -58,19 +58,19 @@ private slots:
             hwy::SetSupportedTargetsForTest(target);
             const std::span in = std::span(patterns).subspan(1); // The start is misaligned and the end ragged.
             std::vector<float> wide(in.size());
-            widenBfloat16(in, wide.data());
+            widenToFloats(true, in, wide.data());
             QVERIFY2(std::ranges::equal(wide, in, {}, bitsOfFloat,
                                         [](std::uint16_t v) { return bitsOfFloat(fromBfloat16(v)); }),
                      hwy::TargetName(target));
-            widenFloat16(in, wide.data());
+            widenToFloats(false, in, wide.data());
             QVERIFY2(std::ranges::equal(wide, in, {}, bitsOfFloat,
                                         [](std::uint16_t v) { return bitsOfFloat(fromFloat16(v)); }),
                      hwy::TargetName(target));
             const std::span values = std::span(floats).subspan(3);
             std::vector<std::uint16_t> narrow(values.size());
-            narrowToBfloat16(values, narrow.data());
+            narrowFloats(true, values, narrow.data());
             QVERIFY2(std::ranges::equal(narrow, values, {}, {}, toBfloat16), hwy::TargetName(target));
-            narrowToFloat16(values, narrow.data());
+            narrowFloats(false, values, narrow.data());
             QVERIFY2(std::ranges::equal(narrow, values, {}, {}, toFloat16), hwy::TargetName(target));
         }
         hwy::SetSupportedTargetsForTest(0);

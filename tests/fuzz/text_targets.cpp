@@ -1,5 +1,5 @@
 #include "app/worker/token_file.h"
-#include "engine/analysis/values/values.h"
+#include "engine/analysis/values/quantity.h"
 #include "engine/runs/config/config_document.h"
 #include "engine/runs/config/config_reader.h"
 #include "engine/runs/config/prediction.h"

@@ -1,7 +1,7 @@
 // These tests run the training commands with real ranks.
 
 #include "engine/runs/folder/rank_reporter.h"
-#include "engine/runs/watch/run_report.h"
+#include "engine/runs/watch/history.h"
 #include "engine/support/text.h"
 #include "tests/fixtures/run_fixtures.h"
 

@@ -3,7 +3,6 @@
 #include "engine/analysis/values/damage.h"
 #include "engine/containers/safetensors_file.h"
 #include "engine/runs/config/config_reader.h"
-#include "engine/runs/launch/model_match.h"
 #include "engine/runs/launch/preflight.h"
 #include "engine/support/text.h"
 #include "tests/fixtures/run_fixtures.h"

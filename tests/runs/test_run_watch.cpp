@@ -2,9 +2,9 @@
 
 #include "engine/formats/open.h"
 #include "engine/runs/watch/compression.h"
-#include "engine/runs/watch/run_report.h"
+#include "engine/runs/watch/history.h"
+#include "engine/runs/watch/status.h"
 #include "engine/runs/watch/tensorboard.h"
-#include "engine/runs/watch/watchdog.h"
 #include "tests/fixtures/run_fixtures.h"
 
 #include <cmath>

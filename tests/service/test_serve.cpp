@@ -1,7 +1,5 @@
 #include "engine/messages/frame.h"
 #include "engine/service/checkpoint_operations.h"
-#include "engine/service/serve/jobs.h"
-#include "engine/service/serve/map_operations.h"
 #include "engine/service/serve/server.h"
 #include "engine/support/process.h"
 #include "engine/support/text.h"

@@ -8,6 +8,7 @@
 namespace shardscope {
 
 /// One view of the window. To add one, derive from this and name it in app/gui/window/pages.cpp.
+/// Its actions appear in the Go menu, and work while it is in front.
 class Page : public QWidget {
     Q_OBJECT
 public:

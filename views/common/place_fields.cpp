@@ -3,7 +3,6 @@
 #include "engine/support/topology.h"
 #include "views/common/widgets.h"
 
-#include <QComboBox>
 #include <QSpinBox>
 
 namespace shardscope {

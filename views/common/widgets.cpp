@@ -9,12 +9,10 @@
 #include <QHeaderView>
 #include <QIconEngine>
 #include <QPainter>
-#include <QScrollArea>
 #include <QSplitter>
 #include <QStyle>
 #include <QStyledItemDelegate>
 #include <QToolTip>
-#include <QTreeView>
 
 #include <array>
 #include <cmath>

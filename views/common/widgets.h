@@ -15,7 +15,6 @@
 #include <functional>
 #include <variant>
 
-class QAbstractItemModel;
 class QComboBox;
 
 namespace shardscope {

@@ -2,7 +2,7 @@
 #include "views/common/theme.h"
 #include "views/console/bar_chart.h"
 #include "views/console/console.h"
-#include "views/console/run_header.h"
+#include "views/console/run_panels.h"
 #include "views/console/step_chart.h"
 #include "views/inspector/parts.h"
 

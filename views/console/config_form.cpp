@@ -4,7 +4,6 @@
 #include "engine/support/json_edit.h"
 #include "engine/support/text.h"
 #include "views/common/paths.h"
-#include "views/common/theme.h"
 #include "views/common/widgets.h"
 
 #include <QComboBox>

@@ -6,9 +6,7 @@
 
 #include <functional>
 
-class QComboBox;
 class QFormLayout;
-class QLineEdit;
 
 namespace shardscope {
 

@@ -6,7 +6,7 @@
 #include "views/console/bar_chart.h"
 #include "views/console/config_form.h"
 #include "views/console/console.h"
-#include "views/console/run_header.h"
+#include "views/console/run_panels.h"
 #include "views/inspector/parts.h"
 
 #include <QComboBox>

@@ -1,5 +1,4 @@
-#include "views/console/run_header.h"
-
+#include "views/console/run_panels.h"
 #include "views/inspector/parts.h"
 
 #include <QMessageBox>

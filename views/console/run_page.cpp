@@ -1,7 +1,6 @@
 #include "views/common/paths.h"
 #include "views/common/theme.h"
 #include "views/console/console.h"
-#include "views/console/run_header.h"
 #include "views/console/run_panels.h"
 #include "views/console/step_chart.h"
 #include "views/inspector/parts.h"

@@ -1,6 +1,5 @@
 #include "views/console/run_panels.h"
 
-#include "engine/support/text.h"
 #include "views/common/theme.h"
 #include "views/console/bar_chart.h"
 #include "views/inspector/parts.h"

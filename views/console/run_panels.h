@@ -3,11 +3,14 @@
 // These panels are the parts of the run view that are not plots over the steps.
 
 #include "engine/messages/runs.h"
+#include "views/common/backend.h"
 #include "views/common/table.h"
+#include "views/common/widgets.h"
 
+#include <QProgressBar>
+#include <QSpinBox>
 #include <QTabWidget>
 
-class QComboBox;
 class QPlainTextEdit;
 
 namespace shardscope {
@@ -63,6 +66,59 @@ private:
     std::vector<Json> m_shownSettings;
     std::pair<std::size_t, double> m_shownLog;
     std::string m_shownOutput;
+};
+
+/// A figure under a caption.
+class Figure : public QWidget {
+public:
+    Figure(const QString& name, const QString& caption);
+    /// An empty value is shown as a dash.
+    void setValue(const QString& value) { m_value->setText(value.isEmpty() ? "–" : value); }
+    void setCaption(const QString& caption) { m_caption->setText(caption); }
+
+private:
+    QLabel* m_caption;
+    QLabel* m_value;
+};
+
+/// A run's name, state and figures, with the buttons that steer it.
+class RunHeader : public QFrame {
+public:
+    /// `onChanged` is called when a button has had its effect.
+    RunHeader(Backend& backend, std::function<void()> onChanged);
+    void setReport(const RunReport& report);
+
+private:
+    void showState();
+    void steer(RunRequest action);
+    void resume();
+    template <class Request>
+    void send(const Request& request);
+
+    Backend& m_backend;
+    std::function<void()> m_onChanged;
+    RunStatus m_status;
+    RunSpec m_resume;
+    Pending m_pending;
+
+    QLabel* m_name = new ElidedLabel("title");
+    QLabel* m_description = new ElidedLabel("muted");
+    QLabel* m_icon = new QLabel;
+    QLabel* m_state = named("state", makeLabel({}, "heading"));
+    Figure* m_step = new Figure("step", tr("Step"));
+    Figure* m_loss = new Figure("loss_figure", tr("Loss"));
+    Figure* m_validation = new Figure("validation_figure", tr("Validation"));
+    Figure* m_stepTime = new Figure("step_time", tr("Step time"));
+    Figure* m_left = new Figure("time_left", tr("Time left"));
+    Figure* m_sent = new Figure("sent", tr("Sent by a rank"));
+    QProgressBar* m_progress = new QProgressBar;
+    QPushButton* m_save = named("save", makeButton(tr("Save Now"), [this] { steer(RunRequest::Save); }));
+    QPushButton* m_stop = named("stop", makeButton(tr("Save and Stop"), [this] { steer(RunRequest::Stop); }));
+    QPushButton* m_kill = named("kill", makeButton(tr("Kill…"), [this] { steer(RunRequest::Kill); }));
+    QPushButton* m_resumeButton = named("resume", makeButton(tr("Resume"), [this] { resume(); }, "primary"));
+    QSpinBox* m_ranks = named("resume_ranks", new QSpinBox);
+    Banner* m_verdict = named("run_verdict", new Banner);
+    Banner* m_refusal = named("run_refusal", new Banner(true));
 };
 
 } // namespace shardscope

@@ -46,8 +46,7 @@ ConversionForm::ConversionForm(Workspace& workspace, std::function<void()> onCha
       m_place(workspace, [this] { changed(); }), m_ranks(makeDegree("writers")) {
     auto* modes = new QButtonGroup(this);
     const auto makeMode = [&](const char* name, const QString& text) {
-        QPushButton* button = makeButton(text, [this] { changed(); });
-        button->setObjectName(name);
+        QPushButton* button = named(name, makeButton(text, [this] { changed(); }));
         button->setCheckable(true);
         modes->addButton(button);
         return button;
@@ -82,8 +81,7 @@ ConversionForm::ConversionForm(Workspace& workspace, std::function<void()> onCha
     m_rows->addRow(m_destination);
     m_rows->addRow(m_force = makeSwitch("force", tr("Replace the checkpoint there")));
 
-    m_more = makeButton({}, [this] { showRows(); }, "link");
-    m_more->setObjectName("more");
+    m_more = named("more", makeButton({}, [this] { showRows(); }, "link"));
     m_more->setCheckable(true);
     m_rows->addRow(row({m_more, Stretch{}}));
     m_rows->addRow(tr("Stage borders"), m_partition = makeField("partition", "uniform, 0,3,7"));
@@ -119,8 +117,7 @@ ConversionForm::ConversionForm(Workspace& workspace, std::function<void()> onCha
 }
 
 QSpinBox* ConversionForm::makeDegree(const char* name) {
-    auto* degree = new QSpinBox;
-    degree->setObjectName(name);
+    auto* degree = named(name, new QSpinBox);
     degree->setRange(1, 1 << 20);
     connect(degree, &QSpinBox::valueChanged, this, [this] { changed(); });
     return degree;
@@ -131,15 +128,13 @@ QComboBox* ConversionForm::makeList(const char* name, const QStringList& items) 
 }
 
 QCheckBox* ConversionForm::makeSwitch(const char* name, const QString& text) {
-    auto* box = new QCheckBox(text);
-    box->setObjectName(name);
+    auto* box = named(name, new QCheckBox(text));
     connect(box, &QCheckBox::clicked, this, [this] { changed(); });
     return box;
 }
 
 QLineEdit* ConversionForm::makeField(const char* name, const QString& placeholder) {
-    auto* field = new QLineEdit;
-    field->setObjectName(name);
+    auto* field = named(name, new QLineEdit);
     field->setPlaceholderText(placeholder);
     connect(field, &QLineEdit::textEdited, this, [this] { changed(); });
     return field;

@@ -5,7 +5,6 @@
 #include "views/common/workspace.h"
 
 class QCheckBox;
-class QComboBox;
 class QFormLayout;
 class QPushButton;
 class QSpinBox;

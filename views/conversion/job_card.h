@@ -22,7 +22,7 @@ private:
     std::optional<JobState> m_state;
     QProgressBar* m_progress;
     QLabel* m_rate = makeLabel({}, "muted");
-    Banner* m_outcome = new Banner;
+    Banner* m_outcome = named("outcome", new Banner);
     QPushButton *m_cancel, *m_prove, *m_open, *m_forget;
     Pending m_proving;
 };

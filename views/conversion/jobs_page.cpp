@@ -6,8 +6,6 @@
 #include <QClipboard>
 #include <QProgressBar>
 
-#include <cmath>
-
 namespace shardscope {
 namespace {
 
@@ -144,7 +142,6 @@ JobCard::JobCard(Workspace& workspace, std::string id)
     m_forget = button("forget", tr("Dismiss"), [this] { m_workspace.jobs().forget(m_id); }, "link");
     m_prove->setToolTip(tr("Read the result back and compare every value with the source"));
     m_forget->setToolTip(tr("Take it off the list; what it wrote stays"));
-    m_outcome->setObjectName("outcome");
     addControls({makeCopyButton(tr("Copy Command"), [this] { return verbatim(commandLineOf(m_conversion)); }), m_forget,
                  m_cancel, m_prove, m_open});
     for (QWidget* widget : std::initializer_list<QWidget*>{m_progress, m_rate, m_outcome})

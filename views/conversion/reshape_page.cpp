@@ -70,7 +70,7 @@ ReshapePage::ReshapePage(Workspace& workspace) : CheckpointPage(workspace, "resh
                   row({{m_command, 1}, makeCopyButton(tr("Copy Command"), [this] { return m_command->text(); })})});
     outcome->addControls({m_needs});
     setLayout(row({options, {column({{makeSplitter(Qt::Vertical, {{m_flowCard, 60}, {outcome, 40}}), 1}, m_job}), 1}}));
-    addCommand("run_conversion", tr("&Start Reshape or Merge"), {"Ctrl+Return"}, [this] { m_run->click(); });
+    named("run_conversion", addAction(tr("&Start Reshape or Merge"), {"Ctrl+Return"}, m_run, &QPushButton::click));
 }
 
 Table ReshapePage::table() const {

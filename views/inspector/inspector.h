@@ -22,10 +22,6 @@ QWidget* makeTensorTree(Workspace& workspace);
 class CheckpointPage : public Page {
 public:
     using Page::Page;
-
-protected:
-    /// Adds a command to the Go menu, which works while this page is in front.
-    QAction* addCommand(const char* name, const QString& text, const QKeySequence& keys, std::function<void()> act);
 };
 
 } // namespace shardscope

@@ -1,7 +1,6 @@
 #include "engine/messages/analysis.h"
 #include "views/common/plot.h"
 #include "views/common/table.h"
-#include "views/common/theme.h"
 #include "views/inspector/inspector.h"
 #include "views/inspector/parts.h"
 

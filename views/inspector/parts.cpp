@@ -3,9 +3,8 @@
 #include "engine/support/text.h"
 #include "engine/support/topology_text.h"
 #include "views/common/theme.h"
-#include "views/inspector/inspector.h"
+#include "views/common/workspace.h"
 
-#include <QAction>
 #include <QMouseEvent>
 #include <QPainter>
 
@@ -83,11 +82,6 @@ private:
 };
 
 } // namespace
-
-QAction* CheckpointPage::addCommand(const char* name, const QString& text, const QKeySequence& keys,
-                                    std::function<void()> act) {
-    return named(name, addAction(text, keys, this, std::move(act)));
-}
 
 Index elementCount(const std::vector<Index>& shape) {
     return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies());

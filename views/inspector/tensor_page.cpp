@@ -131,12 +131,12 @@ QLayout* TensorPage::makeToolBar() {
     m_goTo->setPlaceholderText(tr("Go to index (Ctrl+G)"));
     m_goTo->setFixedWidth(170);
     connect(m_goTo, &QLineEdit::returnPressed, this, [this] { goToTyped(); });
-    addCommand("go_to_index", tr("Go to &Index"), {"Ctrl+G"}, [this] {
+    addAction(tr("Go to &Index"), {"Ctrl+G"}, this, [this] {
         m_goTo->setFocus();
         m_goTo->selectAll();
-    });
+    })->setObjectName("go_to_index");
     const auto searchButton = [this](const char* name, const QString& text, const char* keys, SearchGoal goal) {
-        addCommand(name, text, {keys}, [this, goal] { search(goal); });
+        addAction(text, {keys}, this, [this, goal] { search(goal); })->setObjectName(name);
         QPushButton* button = named(name, makeButton(text, [this, goal] { search(goal); }));
         button->setToolTip(keys);
         return button;

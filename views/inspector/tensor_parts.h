@@ -4,7 +4,6 @@
 
 #include "views/inspector/heatmap.h"
 
-class QComboBox;
 class QSpinBox;
 
 namespace shardscope {

@@ -1,5 +1,4 @@
 #include "app/gui/window/pages.h"
-#include "views/common/theme.h"
 #include "views/common/widgets.h"
 
 #include <QAction>

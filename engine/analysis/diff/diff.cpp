@@ -2,11 +2,9 @@
 
 #include "engine/analysis/values/damage.h"
 #include "engine/analysis/values/sweep.h"
-#include "engine/analysis/verify/verify.h"
 #include "engine/formats/consolidated/own_names.h"
 #include "engine/formats/open.h"
 #include "engine/formats/several_models.h"
-#include "engine/layout/layout_index.h"
 #include "engine/layout/replicas.h"
 #include "engine/support/text.h"
 #include "engine/support/topology_text.h"

@@ -1,7 +1,6 @@
 // This part of `diff` compares everything but the model's tensors and their moments.
 
 #include "engine/analysis/diff/diff.h"
-#include "engine/analysis/diff/value_diff.h"
 #include "engine/layout/layout_index.h"
 #include "engine/support/text.h"
 

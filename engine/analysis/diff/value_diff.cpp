@@ -1,5 +1,4 @@
-#include "engine/analysis/diff/value_diff.h"
-
+#include "engine/analysis/diff/diff.h"
 #include "engine/layout/overlap.h"
 #include "engine/support/file.h"
 

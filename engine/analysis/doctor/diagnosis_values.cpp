@@ -1,5 +1,5 @@
-#include "engine/analysis/doctor/diagnosis.h"
-#include "engine/analysis/values/owners.h"
+#include "engine/analysis/doctor/doctor.h"
+#include "engine/analysis/values/damage.h"
 #include "engine/analysis/values/quantity.h"
 #include "engine/analysis/verify/non_finite.h"
 #include "engine/support/text.h"

@@ -1,12 +1,8 @@
 #include "engine/analysis/doctor/doctor.h"
 
-#include "engine/analysis/doctor/diagnosis.h"
 #include "engine/analysis/values/damage.h"
-#include "engine/analysis/verify/verify.h"
 #include "engine/formats/locate.h"
-#include "engine/formats/open.h"
 #include "engine/formats/series.h"
-#include "engine/support/text.h"
 
 #include <cmath>
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/analysis/doctor/layers.h"
 #include "engine/layout/layout.h"
 #include "engine/messages/analysis.h"
 #include "engine/support/task.h"
@@ -10,5 +11,17 @@ using OpenFunction = std::function<std::shared_ptr<const Layout>(const Checkpoin
 
 /// Examines the checkpoints in order of their steps, and holds two at a time.
 DoctorReply consultDoctor(const DoctorRequest& request, const OpenFunction& open, Task& task);
+
+// docs/checking.md lists the doctor's rules with their thresholds.
+
+/// Judges each tensor by its own values.
+std::vector<Finding> diagnoseValues(const Layout& layout, const Examination& examination);
+
+/// Judges what shows only across tensors, and in the state that is no tensor.
+std::vector<Finding> diagnoseTraining(const Layout& layout, const Examination& examination,
+                                      const std::vector<Layer>& layers);
+
+/// Returns the number of updates that the optimizer has made, if the checkpoint tells.
+std::optional<Index> updatesOf(const Layout& layout);
 
 } // namespace shardscope

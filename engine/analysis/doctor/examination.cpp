@@ -1,7 +1,6 @@
 #include "engine/analysis/doctor/examination.h"
 
 #include "engine/analysis/values/damage.h"
-#include "engine/analysis/values/owners.h"
 #include "engine/analysis/values/quantity.h"
 #include "engine/analysis/values/sweep.h"
 #include "engine/containers/crc32.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-// The doctor gathers evidence in one pass over a checkpoint, and diagnosis.h judges it.
+// The doctor gathers evidence in one pass over a checkpoint, and the rules in doctor.h judge it.
 
 #include "engine/layout/layout.h"
 #include "engine/support/task.h"

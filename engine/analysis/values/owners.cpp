@@ -1,5 +1,4 @@
-#include "engine/analysis/values/owners.h"
-
+#include "engine/analysis/values/damage.h"
 #include "engine/layout/layout_index.h"
 
 namespace shardscope {

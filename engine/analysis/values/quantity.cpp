@@ -32,12 +32,10 @@ std::optional<Quantity> findQuantity(const Layout& layout, const Tensor& tensor,
     if (quantity.content)
         return quantity;
     if (name == quantity_name::update) {
-        quantity.kind = Quantity::Kind::Update;
         quantity.content = numbersOf(tensor, role::expAvg);
         quantity.second = numbersOf(tensor, role::expAvgSq);
         quantity.eps = epsOf(layout, tensor);
     } else if (name == quantity_name::masterMinusWeight) {
-        quantity.kind = Quantity::Kind::MasterMinusWeight;
         quantity.content = numbersOf(tensor, role::master);
         quantity.second = numbersOf(tensor, role::weight);
     }
@@ -97,7 +95,7 @@ float epsOf(const Layout& layout, const Tensor& tensor) {
 }
 
 void deriveQuantity(const Quantity& quantity, std::span<const float> first, const float* second, float* out) {
-    if (quantity.kind == Quantity::Kind::Update)
+    if (quantity.name == quantity_name::update)
         kernels::adamUpdate(first, second, quantity.eps, out);
     else
         std::transform(first.begin(), first.end(), second, out, std::minus<>());

@@ -9,9 +9,6 @@ namespace shardscope {
 
 /// It points into a Layout, which must outlive it.
 struct Quantity {
-    enum class Kind : std::uint8_t { Stored, Update, MasterMinusWeight };
-
-    Kind kind = Kind::Stored;
     /// The name is a role, or one of `quantity_name`.
     std::string name;
     const Tensor* tensor = nullptr;
@@ -78,5 +75,15 @@ private:
     std::vector<std::vector<float>> m_buffers;
     std::vector<float> m_derived;
 };
+
+inline constexpr Index maxValuesPerRequest = Index{1} << 20;
+
+/// Parses "3, 0:8", ":, -1" or "[2:4]" as Python does. An axis that is left out is taken entirely.
+Box parseSlice(std::string_view text, const Shape& shape);
+
+/// Returns the values in row-major order, exact whatever their type.
+std::vector<Json> readBox(SourceFiles& files, const Quantity& quantity, const Box& box);
+
+ValuesReply readValues(const Layout& layout, const ValuesRequest& request);
 
 } // namespace shardscope

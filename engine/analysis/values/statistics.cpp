@@ -2,7 +2,6 @@
 
 #include "engine/analysis/values/damage.h"
 #include "engine/analysis/values/histogram.h"
-#include "engine/analysis/values/owners.h"
 #include "engine/analysis/values/quantity.h"
 #include "engine/analysis/values/sweep.h"
 #include "engine/layout/layout_index.h"

@@ -1,8 +1,8 @@
 #include "engine/analysis/values/tensor_explorer.h"
 
 #include "engine/analysis/values/damage.h"
+#include "engine/analysis/values/quantity.h"
 #include "engine/analysis/values/sweep.h"
-#include "engine/analysis/values/values.h"
 #include "engine/layout/overlap.h"
 #include "kernels/statistics.h"
 

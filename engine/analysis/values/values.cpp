@@ -1,5 +1,4 @@
-#include "engine/analysis/values/values.h"
-
+#include "engine/analysis/values/quantity.h"
 #include "engine/support/text.h"
 
 namespace shardscope {

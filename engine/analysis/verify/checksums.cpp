@@ -1,11 +1,9 @@
-#include "engine/analysis/verify/checksums.h"
-
 #include "engine/analysis/values/sweep.h"
+#include "engine/analysis/verify/verify.h"
 #include "engine/containers/crc32.h"
 #include "engine/layout/layout_index.h"
 #include "engine/layout/overlap.h"
 #include "engine/layout/tensor_reader.h"
-#include "engine/support/text.h"
 
 #include <unordered_set>
 

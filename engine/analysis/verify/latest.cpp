@@ -1,5 +1,3 @@
-#include "engine/analysis/verify/latest.h"
-
 #include "engine/analysis/values/damage.h"
 #include "engine/analysis/verify/verify.h"
 #include "engine/formats/locate.h"

@@ -1,6 +1,6 @@
 #include "engine/analysis/verify/non_finite.h"
 
-#include "engine/analysis/values/owners.h"
+#include "engine/analysis/values/damage.h"
 #include "engine/analysis/values/sweep.h"
 #include "engine/layout/tensor_reader.h"
 #include "engine/support/text.h"
@@ -8,6 +8,7 @@
 
 #include <cmath>
 #include <limits>
+#include <map>
 #include <unordered_set>
 
 namespace shardscope {
@@ -37,17 +38,11 @@ bool isIntended(const Tensor& tensor, const kernels::Tally& tally) {
     return isAdditiveMask || isNamedLikeAMask(tensor.name);
 }
 
-/// Returns nothing for the types whose NaN is no run of set bits below the sign.
-std::optional<std::uint64_t> exponentsOf(DType dtype) {
-    constexpr std::pair<DType, std::uint64_t> masks[] = {
-        {DType::F64, 0x7FF0'0000'0000'0000},    {DType::F32, 0x7F80'0000'7F80'0000},
-        {DType::BF16, 0x7F80'7F80'7F80'7F80},   {DType::F16, 0x7C00'7C00'7C00'7C00},
-        {DType::F8E5M2, 0x7C7C'7C7C'7C7C'7C7C}, {DType::F8E4M3, 0x7F7F'7F7F'7F7F'7F7F}};
-    for (const auto& [type, mask] : masks)
-        if (type == dtype)
-            return mask;
-    return std::nullopt;
-}
+/// The other types' NaN is no run of set bits below the sign.
+const std::map<DType, std::uint64_t> exponentBits{
+    {DType::F64, 0x7FF0'0000'0000'0000},    {DType::F32, 0x7F80'0000'7F80'0000},
+    {DType::BF16, 0x7F80'7F80'7F80'7F80},   {DType::F16, 0x7C00'7C00'7C00'7C00},
+    {DType::F8E5M2, 0x7C7C'7C7C'7C7C'7C7C}, {DType::F8E4M3, 0x7F7F'7F7F'7F7F'7F7F}};
 
 /// Each thread needs its own TallyReader.
 class TallyReader {
@@ -134,14 +129,14 @@ NonFiniteScreen::NonFiniteScreen(const Layout& layout) : m_layout(layout) {
     for (const auto& [tensor, content] : contentsOf(layout)) {
         if (!isFloating(content->dtype))
             continue;
-        const std::optional<std::uint64_t> exponents = exponentsOf(content->dtype);
+        const std::uint64_t exponents = exponentBits.contains(content->dtype) ? exponentBits.at(content->dtype) : 0;
         const auto watch = [&](const Address& address) {
             if (address.record < 0)
                 return;
             Watch& record = m_records[address.file][address.record];
-            if (!exponents || (record.exponents != 0 && record.exponents != *exponents))
+            if (exponents == 0 || (record.exponents != 0 && record.exponents != exponents))
                 record.suspect = true;
-            record.exponents = exponents.value_or(0);
+            record.exponents = exponents;
         };
         for (const Replica& replica : content->replicas) {
             for (const Part& part : replica) {

@@ -1,7 +1,6 @@
 #include "engine/analysis/verify/verify.h"
 
 #include "engine/analysis/values/damage.h"
-#include "engine/analysis/verify/checksums.h"
 #include "engine/conversion/planning.h"
 #include "engine/formats/deepspeed/foreign_files.h"
 #include "engine/formats/several_models.h"

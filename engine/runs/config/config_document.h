@@ -4,6 +4,7 @@
 
 #include "engine/support/file.h"
 #include "engine/support/finding.h"
+#include "engine/support/json.h"
 
 namespace shardscope {
 
@@ -20,5 +21,9 @@ void applyAssignment(Json& config, std::string_view assignment, const fs::path& 
 
 /// Lists every leaf as ("optimizer.params.lr", value), in the document's order. Lists are leaves.
 Json::Object flattenConfig(const Json& config);
+
+/// Reads the folder's config.json and applies `overrides`. Where transformers knows two spellings of a setting, the
+/// folder's is resolved as transformers does it, and an override wins in either spelling.
+Json readModelDocument(const fs::path& folder, const Json& overrides);
 
 } // namespace shardscope

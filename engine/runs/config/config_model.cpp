@@ -1,6 +1,6 @@
-#include "engine/runs/config/config_parts.h"
+#include "engine/runs/config/config_document.h"
 #include "engine/runs/config/config_reader.h"
-#include "engine/runs/config/model_document.h"
+#include "engine/runs/config/config_section.h"
 #include "engine/support/text.h"
 
 #include <algorithm>

@@ -1,5 +1,5 @@
-#include "engine/runs/config/config_parts.h"
 #include "engine/runs/config/config_reader.h"
+#include "engine/runs/config/config_section.h"
 #include "engine/support/text.h"
 
 #include <algorithm>

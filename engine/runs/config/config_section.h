@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/messages/run_config.h"
 #include "engine/support/finding.h"
 
 #include <initializer_list>
@@ -70,5 +71,12 @@ private:
     std::vector<Finding>* m_findings;
     std::set<std::string, std::less<>> m_known;
 };
+
+// These are the parts of checkConfig(). Each fills its share of the config, from what the earlier ones have read.
+
+void readModel(ConfigSection& root, RunConfig& config, std::vector<Finding>& findings);
+void readMoe(ConfigSection& root, RunConfig& config);
+void readOptimizer(ConfigSection& root, RunConfig& config);
+void readScheduler(ConfigSection& root, RunConfig& config);
 
 } // namespace shardscope

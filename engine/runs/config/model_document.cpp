@@ -1,5 +1,3 @@
-#include "engine/runs/config/model_document.h"
-
 #include "engine/models/family.h"
 #include "engine/runs/config/config_document.h"
 

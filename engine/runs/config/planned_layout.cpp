@@ -1,7 +1,6 @@
-#include "engine/runs/config/planned_layout.h"
-
 #include "engine/conversion/planning.h"
 #include "engine/runs/config/config_reader.h"
+#include "engine/runs/config/prediction.h"
 
 #include <map>
 

@@ -1,9 +1,8 @@
-#include "engine/runs/launch/model_match.h"
-
 #include "engine/formats/open.h"
 #include "engine/layout/layout_index.h"
 #include "engine/layout/tensor_reader.h"
 #include "engine/runs/config/config_reader.h"
+#include "engine/runs/launch/preflight.h"
 #include "engine/support/text.h"
 
 #include <algorithm>

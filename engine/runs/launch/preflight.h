@@ -2,8 +2,11 @@
 
 // These checks before launch go beyond the config itself. Each adds its findings.
 
+#include "engine/layout/layout.h"
 #include "engine/messages/device_report.h"
+#include "engine/messages/run_config.h"
 #include "engine/messages/runs.h"
+#include "engine/runs/folder/run_folder.h"
 
 namespace shardscope {
 
@@ -28,5 +31,31 @@ void checkData(const RunConfig& config, std::vector<Finding>& findings);
 void checkResumedData(const RunConfig& config, const fs::path& checkpoint, const fs::path& trainedOn,
                       std::vector<Finding>& findings);
 void checkDisk(const RunConfig& config, const RunPlan& plan, std::vector<Finding>& findings);
+
+// These functions check that stored weights are those of the config's model. Shapes do not prove it: heads,
+// activations and rotations have none of their own.
+
+/// Refuses a checkpoint whose tensors, or the config.json beside them, are of another model.
+void requireSameModel(const Layout& layout, const RunConfig& config, std::vector<Finding>& findings);
+
+/// Refuses a pretrained folder whose weights the config's model would lack, drop or misread.
+void checkPretrainedWeights(const RunConfig& config, std::vector<Finding>& findings);
+
+struct ResumePoint {
+    /// The path is empty if the run has saved nothing, and starts again.
+    fs::path path;
+    Index step = 0;
+};
+
+/// Finds the checkpoint at `asked`, or else the newest that is whole and finite: of those in `asked`, or of the run's
+/// own. Refuses one that does not fit the config's model.
+ResumePoint findResumePoint(const RunFolder& run, const fs::path& asked, const RunConfig& config,
+                            std::vector<Finding>& findings);
+
+void noteConfigChanges(const Json& before, const Json& after, std::vector<Finding>& findings);
+
+/// Checkpoints of the steps that the attempt will repeat belong to another history. They move into its folder, so that
+/// they are neither replaced nor taken for the newest. `latest` then names the newest that is left.
+void setAsideLaterCheckpoints(const RunFolder& run, const Attempt& attempt);
 
 } // namespace shardscope

@@ -1,15 +1,12 @@
-#include "engine/runs/launch/resume.h"
-
-#include "engine/analysis/verify/latest.h"
 #include "engine/analysis/verify/non_finite.h"
+#include "engine/analysis/verify/verify.h"
 #include "engine/formats/deepspeed/foreign_files.h"
 #include "engine/formats/open.h"
 #include "engine/formats/series.h"
 #include "engine/runs/config/config_document.h"
-#include "engine/runs/launch/model_match.h"
+#include "engine/runs/launch/preflight.h"
 #include "engine/support/text.h"
 
-#include <algorithm>
 #include <map>
 
 namespace shardscope {

@@ -1,11 +1,9 @@
-#include "engine/runs/launch/supervisor.h"
-
 #include "engine/runs/folder/event_file.h"
 #include "engine/runs/launch/run_plan.h"
 #include "engine/runs/launchers/mpirun.h"
 #include "engine/runs/launchers/slurm.h"
+#include "engine/runs/watch/status.h"
 #include "engine/runs/watch/tensorboard.h"
-#include "engine/runs/watch/watchdog.h"
 #include "engine/support/text.h"
 
 #include <algorithm>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/messages/runs.h"
 #include "engine/runs/folder/event_file.h"
 #include "engine/runs/folder/run_folder.h"
 #include "engine/runs/watch/series.h"
@@ -66,5 +67,11 @@ private:
     std::vector<EventTail> m_tails;
     std::deque<LogLine> m_log;
 };
+
+// A process keeps the histories of the last few runs that it was asked about, so that it reads each event once.
+
+/// The folder is one of our runs, or another trainer's.
+RunReport reportOnRun(const fs::path& folder, const StepWindow& window, Task& task);
+CompressionReport reportOnCompression(const CompressionRequest& request, Task& task);
 
 } // namespace shardscope

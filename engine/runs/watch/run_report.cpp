@@ -1,8 +1,7 @@
-#include "engine/runs/watch/run_report.h"
-
 #include "engine/runs/config/config_document.h"
 #include "engine/runs/watch/compression.h"
 #include "engine/runs/watch/foreign_run.h"
+#include "engine/runs/watch/history.h"
 #include "engine/runs/watch/status.h"
 
 #include <algorithm>

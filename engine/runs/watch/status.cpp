@@ -4,7 +4,6 @@
 #include "engine/runs/config/prediction.h"
 #include "engine/runs/folder/event_file.h"
 #include "engine/runs/launchers/slurm.h"
-#include "engine/runs/watch/watchdog.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
 

@@ -1,5 +1,4 @@
-#include "engine/runs/watch/watchdog.h"
-
+#include "engine/runs/watch/status.h"
 #include "engine/support/text.h"
 
 #include <algorithm>

@@ -1,6 +1,6 @@
-#include "engine/service/serve/jobs.h"
-
+#include "engine/runs/folder/event_file.h"
 #include "engine/service/checkpoint_operations.h"
+#include "engine/service/serve/server.h"
 #include "engine/support/printable.h"
 #include "engine/support/process.h"
 #include "engine/support/text.h"
@@ -8,7 +8,6 @@
 #include <fmt/chrono.h>
 
 #include <algorithm>
-#include <condition_variable>
 #include <csignal>
 #include <thread>
 
@@ -51,17 +50,9 @@ Conversion conversionOf(const fs::path& folder) {
     return job.conversion;
 }
 
-std::string tailOf(const fs::path& path, Index bytes) {
-    if (!fs::exists(path))
-        return {};
-    const FileHandle file = FileHandle::openToRead(path);
-    const Index size = file.stamp().size;
-    return file.readAt(std::max<Index>(0, size - bytes), std::min(size, bytes));
-}
-
 /// A torn last record is still being written, and does not count.
 JobStatus lastEvent(const fs::path& folder) {
-    std::string text = tailOf(folder / "events.jsonl", 16 * maxMessageBytes);
+    std::string text = tailOfFile(folder / "events.jsonl", 16 * maxMessageBytes);
     const std::size_t end = text.rfind('\n');
     if (end == std::string::npos)
         return {.phase = "Starting"};
@@ -85,7 +76,7 @@ JobStatus statusOf(const fs::path& folder) {
     if (gone && status.state == JobState::Running) {
         status.state = JobState::Failed;
         status.message = fmt::format("the job's process ended without a result, as when it is killed. {}",
-                                     trimmed(tailOf(folder / "output.log", 500)));
+                                     trimmed(tailOfFile(folder / "output.log", 1000)));
     }
     return status;
 }

@@ -1,14 +1,12 @@
-#include "engine/service/serve/map_operations.h"
-
 #include "engine/analysis/doctor/layers.h"
 #include "engine/analysis/values/quantity.h"
 #include "engine/conversion/planning.h"
 #include "engine/formats/open.h"
 #include "engine/formats/series.h"
-#include "engine/runs/folder/run_folder.h"
 #include "engine/runs/watch/foreign_run.h"
 #include "engine/service/analysis_operations.h"
 #include "engine/service/checkpoint_operations.h"
+#include "engine/service/serve/server.h"
 #include "engine/service/serve/shard_map_index.h"
 #include "engine/support/text.h"
 

@@ -1,8 +1,6 @@
 #include "engine/service/analysis_operations.h"
 #include "engine/service/checkpoint_operations.h"
 #include "engine/service/run_operations.h"
-#include "engine/service/serve/jobs.h"
-#include "engine/service/serve/map_operations.h"
 #include "engine/service/serve/server.h"
 
 namespace shardscope {
