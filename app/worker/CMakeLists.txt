@@ -20,7 +20,6 @@ shardscope_program(shardscope-worker
 shardscope_uses_training(shardscope-worker)
 set_target_properties(shardscope-worker PROPERTIES UNITY_BUILD ON)
 
-shardscope_program(shardscope_starter SOURCES find_libtorch.cpp starter.cpp
-  LIBRARIES shardscope_build_facts)
+shardscope_program(shardscope_starter SOURCES starter.cpp LIBRARIES shardscope_build_facts)
 set_target_properties(shardscope_starter PROPERTIES
   OUTPUT_NAME shardscope-worker RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

@@ -122,10 +122,8 @@ void Workspace::loadCatalog(const std::shared_ptr<Loading>& loading) {
         append(catalog.layers, page.layers);
         append(catalog.groups, page.groups);
         append(catalog.lost, page.lost);
-        if (!page.names.empty() && std::ssize(catalog.names) < catalog.total) {
-            loadCatalog(loading);
-            return;
-        }
+        if (!page.names.empty() && std::ssize(catalog.names) < catalog.total)
+            return loadCatalog(loading);
         m_selection.setCheckpoint(loading->checkpoint, std::make_shared<InspectReply>(std::move(loading->summary)),
                                   std::make_shared<CatalogReply>(std::move(catalog)));
         if (!loading->title.empty())

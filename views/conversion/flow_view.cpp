@@ -61,10 +61,8 @@ QRectF FlowView::areaOf(Side side, int band) const {
 
 void FlowView::paintEvent(QPaintEvent*) {
     QPainter painter(this);
-    if (m_flow.sources.empty()) {
-        drawPlaceholder(painter, rect(), m_message);
-        return;
-    }
+    if (m_flow.sources.empty())
+        return drawPlaceholder(painter, rect(), m_message);
     Index longest = 1;
     for (const Side side : {Source, Target})
         for (const FlowBand& band : bandsOf(side))

@@ -152,10 +152,8 @@ JobCard::JobCard(Workspace& workspace, std::string id)
 
 void JobCard::follow() {
     const JobStatus* job = m_workspace.jobs().find(m_id);
-    if (!job) {
-        hide();
-        return;
-    }
+    if (!job)
+        return hide();
     const double fraction = job->total > 0 ? static_cast<double>(job->done) / static_cast<double>(job->total) : 0;
     m_progress->setRange(0, job->total > 0 || job->state != JobState::Running ? 1000 : 0);
     m_progress->setValue(static_cast<int>(1000 * fraction));

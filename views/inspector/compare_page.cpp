@@ -111,10 +111,8 @@ private:
         }
         const std::optional<double> absolute = toleranceIn(*m_absolute);
         const std::optional<double> relative = toleranceIn(*m_relative);
-        if (!absolute || !relative) {
-            m_verdict->showMessage(Tone::Bad, tr("A tolerance is a number such as 1e-6."));
-            return;
-        }
+        if (!absolute || !relative)
+            return m_verdict->showMessage(Tone::Bad, tr("A tolerance is a number such as 1e-6."));
         m_verdict->showMessage(Tone::Note, tr("Comparing every value…"), tr("Cancel"), [this] {
             m_comparing = {};
             m_verdict->hide();

@@ -193,10 +193,8 @@ void Heatmap::paintEvent(QPaintEvent*) {
     QPainter painter(this);
     painter.fillRect(rect(), theme().surface);
     const Tile* finest = tile();
-    if (!finest) {
-        drawPlaceholder(painter, rect(), m_message);
-        return;
-    }
+    if (!finest)
+        return drawPlaceholder(painter, rect(), m_message);
     drawMatrixAxes(painter);
     drawColourBar(painter);
     painter.setClipRect(plotArea());

@@ -172,18 +172,190 @@ private:
 
 class OptimizerPage : public CheckpointPage {
 public:
-    explicit OptimizerPage(Workspace& workspace);
+    explicit OptimizerPage(Workspace& workspace) : CheckpointPage(workspace, "optimizer", tr("Optimizer")) {
+        QStringList titles;
+        for (const Statistic& statistic : statistics)
+            titles << statistic.title;
+        m_statistic = makeChoice("statistic", titles, [this](int) { m_series->draw(chosenStatistic()); });
+        m_statistic->setCurrentIndex(2);
+        m_scopes->addWidget(m_layerTable);
+        m_scopes->addWidget(m_series);
+        m_layersCard->addControls({m_statistic, m_scope});
+
+        m_state->setHorizontalHeaderLabels({tr("Key"), tr("Value")});
+        QTreeView* state = named("state", makeTable(m_state));
+        state->setRootIsDecorated(true);
+        state->setIndentation(14);
+        state->header()->resizeSection(0, 210);
+        QWidget* below = makeSplitter(Qt::Horizontal, {{m_groupsCard, 65}, {new Card(tr("Other state"), {state}), 35}});
+        setLayout(column({m_findingsCard, {makeSplitter(Qt::Vertical, {{m_layersCard, 62}, {below, 38}}), 1}}));
+
+        m_layerTable->onPicked = [this](int row) { selection().setTensor(m_layers[row].tensor); };
+        m_layerTable->onOpened = [this](int row) {
+            selection().setTensor(m_layers[row].tensor);
+            emit this->workspace().viewRequested("tensor");
+        };
+        m_series->onPicked = [this](const CheckpointHealth& step, const LayerStatistics& layer) {
+            selection().setElement(layer.tensor, chosenStatistic().role, {});
+            this->workspace().openCheckpoint({.path = step.path}, "tensor");
+        };
+    }
+
     Table table() const override { return m_layerTable->table(); }
 
 protected:
-    void refresh(Selection::Changes changes) override;
+    void refresh(Selection::Changes changes) override {
+        if (!selection().hasCheckpoint()) {
+            m_examining = {};
+            m_examiningSeries = {};
+            return;
+        }
+        if (changes & Selection::Checkpoint) {
+            showState();
+            examine();
+        }
+        if (changes & (Selection::Checkpoint | Selection::Series))
+            showScope();
+    }
 
 private:
-    TableView* makeLayerTable();
-    TableView* makeGroupTable();
-    void showState();
-    void examine();
-    void showScope();
+    TableView* makeLayerTable() {
+        std::vector<Column> columns{
+            {tr("Layer"), 0, Column::Left, [this](int row) { return Cell{qt(m_layers[row].layer)}; }},
+            {tr("Elements"), 90, Column::Right, [this](int row) {
+                 return Cell{shortCountText(m_layers[row].elements), static_cast<qlonglong>(m_layers[row].elements)};
+             }}};
+        for (std::size_t at = 0; at < statistics.size(); ++at) {
+            const auto cell = [this, at](int row) {
+                const std::optional<double> value = m_layers[row].*statistics[at].member;
+                if (value && statistics[at].member == &LayerStatistics::untouched)
+                    return Cell{QString::number(100 * *value, 'g', 3) + '%', *value, *value};
+                return numberCell(value, m_largest[at]);
+            };
+            columns.push_back({statistics[at].title, 116, Column::Right, cell, statistics[at].help});
+        }
+        columns.push_back({tr("NaN, Inf"), 84, Column::Right, [this](int row) {
+                               Cell cell = countCell(m_layers[row].nonFinite);
+                               cell.tone = m_layers[row].nonFinite > 0 ? std::optional(Tone::Bad) : std::nullopt;
+                               return cell;
+                           }});
+        return new TableView("layers", std::move(columns));
+    }
+
+    TableView* makeGroupTable() {
+        static constexpr std::array<std::string_view, 4> usual{"lr", "betas", "eps", "weight_decay"};
+        std::vector<Column> columns{
+            {tr("Group"), 58, Column::Right, [](int row) { return countCell(row); }},
+            {tr("Tensors"), 70, Column::Right, [this](int row) { return countCell(m_groups[row].tensors); }},
+            {tr("Step"), 76, Column::Right, [this](int row) { return countCell(m_groups[row].step); }}};
+        for (const std::string_view key : usual)
+            columns.push_back({qt(key),
+                               key == "eps"  ? 70
+                               : key == "lr" ? 100
+                                             : 112,
+                               Column::Right, [this, key](int row) {
+                                   const Json* value = m_groups[row].hyperparameters.find(key);
+                                   return Cell{!value              ? QString()
+                                               : value->isNumber() ? numberText(value->number(), 5)
+                                                                   : jsonText(*value)};
+                               }});
+        columns.push_back({tr("Other"), 0, Column::Left, [this](int row) {
+                               QStringList rest;
+                               if (const Json& all = m_groups[row].hyperparameters; all.isObject())
+                                   for (const auto& [key, value] : all.object())
+                                       if (std::ranges::count(usual, key) == 0)
+                                           rest << qt(key) + '=' + jsonText(value);
+                               return Cell{rest.join(", ")};
+                           }});
+        auto* table = new TableView("groups", std::move(columns));
+        table->setTextElideMode(Qt::ElideRight);
+        table->setPlaceholder(tr("This checkpoint has no optimizer."));
+        return table;
+    }
+
+    void showState() {
+        const InspectReply& summary = selection().summary();
+        m_groups = summary.groups;
+        m_groupTable->setRowCount(m_groups.size());
+        QStringList facts;
+        if (summary.step)
+            facts << tr("step %1").arg(countText(*summary.step));
+        if (summary.lossScale)
+            facts << tr("loss scale %1").arg(numberText(*summary.lossScale, 10));
+        m_groupsCard->setNote(facts.join("  ·  "));
+        m_state->setRowCount(0);
+        addState(*m_state->invisibleRootItem(), summary.state);
+    }
+
+    void examine() {
+        const auto offerAgain = [this](Tone tone, const QString& text) {
+            m_examining = {};
+            m_progress->showMessage(tone, text, tr("Examine"), [this] { examine(); });
+        };
+        m_layerTable->setRowCount(0);
+        m_findings->setFindings({});
+        m_findingsCard->setNote({});
+        m_progress->showMessage(Tone::Note, tr("Reading every weight and moment…"), tr("Cancel"),
+                                [offerAgain] { offerAgain(Tone::Note, tr("Not examined.")); });
+        m_examining = backend().send(
+            DoctorRequest{{selection().checkpoint()}},
+            [this](DoctorReply reply) {
+                CheckpointHealth health =
+                    reply.checkpoints.empty() ? CheckpointHealth() : std::move(reply.checkpoints.back());
+                m_progress->hide();
+                if (const Finding* found = nonFiniteErrorIn(health.findings);
+                    found && !nonFiniteErrorIn(selection().findings())) {
+                    std::vector<Finding> findings = selection().findings();
+                    findings.push_back(*found);
+                    selection().setFindings(std::move(findings), selection().deepChecked());
+                }
+                m_findings->setFindings(
+                    health.findings, tr("The doctor found nothing wrong with the weights or the optimizer's state."));
+                m_findingsCard->setNote(health.findings.empty() ? QString() : tr("Click one to land on its elements."));
+                m_layers = std::move(health.layers);
+                m_largest = {};
+                for (const LayerStatistics& layer : m_layers)
+                    for (std::size_t at = 0; at < statistics.size(); ++at)
+                        if (const double value = (layer.*statistics[at].member).value_or(0); std::isfinite(value))
+                            m_largest[at] = std::max(m_largest[at], value);
+                m_layerTable->setRowCount(m_layers.size());
+            },
+            [offerAgain](const QString& error) { offerAgain(Tone::Bad, error); });
+    }
+
+    void showScope() {
+        const std::string& folder = selection().series();
+        m_scope->setVisible(!folder.empty());
+        if (folder.empty() || (m_scope->currentIndex() == 0 && m_examiningSeries.active())) {
+            m_scope->setCurrentIndex(0);
+            m_examiningSeries = {};
+            m_seriesShown.clear();
+        }
+        const bool overSteps = m_scope->currentIndex() == 1;
+        m_statistic->setVisible(overSteps);
+        m_scopes->setCurrentIndex(m_scope->currentIndex());
+        if (overSteps && std::exchange(m_seriesShown, folder) != folder) {
+            m_series->setSeries({}, chosenStatistic());
+            m_seriesNote = tr("Reading every step…");
+            const auto conclude = [this](const QString& note) {
+                m_seriesNote = note;
+                showScope();
+            };
+            m_examiningSeries = backend().send(
+                DoctorRequest{{{.path = folder}}},
+                [this, conclude](DoctorReply reply) {
+                    m_series->setSeries(std::move(reply.checkpoints), chosenStatistic());
+                    conclude((reply.healthy ? tr("Every step is healthy.")
+                              : reply.lastHealthyStep
+                                  ? tr("The last healthy step is %1.").arg(countText(*reply.lastHealthyStep))
+                                  : tr("The first step is not healthy.")) +
+                             tr(" Pink is NaN or Inf. Click a cell to open it."));
+                },
+                conclude);
+        }
+        m_layersCard->setNote(overSteps ? m_seriesNote : tr("Double-click a layer to see its largest tensor."));
+    }
+
     const Statistic& chosenStatistic() const { return statistics[m_statistic->currentIndex()]; }
 
     Banner* m_progress = named("examining", new Banner);
@@ -207,186 +379,6 @@ private:
     QString m_seriesNote;
     Pending m_examining, m_examiningSeries;
 };
-
-OptimizerPage::OptimizerPage(Workspace& workspace) : CheckpointPage(workspace, "optimizer", tr("Optimizer")) {
-    QStringList titles;
-    for (const Statistic& statistic : statistics)
-        titles << statistic.title;
-    m_statistic = makeChoice("statistic", titles, [this](int) { m_series->draw(chosenStatistic()); });
-    m_statistic->setCurrentIndex(2);
-    m_scopes->addWidget(m_layerTable);
-    m_scopes->addWidget(m_series);
-    m_layersCard->addControls({m_statistic, m_scope});
-
-    m_state->setHorizontalHeaderLabels({tr("Key"), tr("Value")});
-    QTreeView* state = named("state", makeTable(m_state));
-    state->setRootIsDecorated(true);
-    state->setIndentation(14);
-    state->header()->resizeSection(0, 210);
-    QWidget* below = makeSplitter(Qt::Horizontal, {{m_groupsCard, 65}, {new Card(tr("Other state"), {state}), 35}});
-    setLayout(column({m_findingsCard, {makeSplitter(Qt::Vertical, {{m_layersCard, 62}, {below, 38}}), 1}}));
-
-    m_layerTable->onPicked = [this](int row) { selection().setTensor(m_layers[row].tensor); };
-    m_layerTable->onOpened = [this](int row) {
-        selection().setTensor(m_layers[row].tensor);
-        emit this->workspace().viewRequested("tensor");
-    };
-    m_series->onPicked = [this](const CheckpointHealth& step, const LayerStatistics& layer) {
-        selection().setElement(layer.tensor, chosenStatistic().role, {});
-        this->workspace().openCheckpoint({.path = step.path}, "tensor");
-    };
-}
-
-TableView* OptimizerPage::makeLayerTable() {
-    std::vector<Column> columns{
-        {tr("Layer"), 0, Column::Left, [this](int row) { return Cell{qt(m_layers[row].layer)}; }},
-        {tr("Elements"), 90, Column::Right, [this](int row) {
-             return Cell{shortCountText(m_layers[row].elements), static_cast<qlonglong>(m_layers[row].elements)};
-         }}};
-    for (std::size_t at = 0; at < statistics.size(); ++at) {
-        const auto cell = [this, at](int row) {
-            const std::optional<double> value = m_layers[row].*statistics[at].member;
-            if (value && statistics[at].member == &LayerStatistics::untouched)
-                return Cell{QString::number(100 * *value, 'g', 3) + '%', *value, *value};
-            return numberCell(value, m_largest[at]);
-        };
-        columns.push_back({statistics[at].title, 116, Column::Right, cell, statistics[at].help});
-    }
-    columns.push_back({tr("NaN, Inf"), 84, Column::Right, [this](int row) {
-                           Cell cell = countCell(m_layers[row].nonFinite);
-                           cell.tone = m_layers[row].nonFinite > 0 ? std::optional(Tone::Bad) : std::nullopt;
-                           return cell;
-                       }});
-    return new TableView("layers", std::move(columns));
-}
-
-TableView* OptimizerPage::makeGroupTable() {
-    static constexpr std::array<std::string_view, 4> usual{"lr", "betas", "eps", "weight_decay"};
-    std::vector<Column> columns{
-        {tr("Group"), 58, Column::Right, [](int row) { return countCell(row); }},
-        {tr("Tensors"), 70, Column::Right, [this](int row) { return countCell(m_groups[row].tensors); }},
-        {tr("Step"), 76, Column::Right, [this](int row) { return countCell(m_groups[row].step); }}};
-    for (const std::string_view key : usual)
-        columns.push_back({qt(key),
-                           key == "eps"  ? 70
-                           : key == "lr" ? 100
-                                         : 112,
-                           Column::Right, [this, key](int row) {
-                               const Json* value = m_groups[row].hyperparameters.find(key);
-                               return Cell{!value              ? QString()
-                                           : value->isNumber() ? numberText(value->number(), 5)
-                                                               : jsonText(*value)};
-                           }});
-    columns.push_back({tr("Other"), 0, Column::Left, [this](int row) {
-                           QStringList rest;
-                           if (const Json& all = m_groups[row].hyperparameters; all.isObject())
-                               for (const auto& [key, value] : all.object())
-                                   if (std::ranges::count(usual, key) == 0)
-                                       rest << qt(key) + '=' + jsonText(value);
-                           return Cell{rest.join(", ")};
-                       }});
-    auto* table = new TableView("groups", std::move(columns));
-    table->setTextElideMode(Qt::ElideRight);
-    table->setPlaceholder(tr("This checkpoint has no optimizer."));
-    return table;
-}
-
-void OptimizerPage::refresh(Selection::Changes changes) {
-    if (!selection().hasCheckpoint()) {
-        m_examining = {};
-        m_examiningSeries = {};
-        return;
-    }
-    if (changes & Selection::Checkpoint) {
-        showState();
-        examine();
-    }
-    if (changes & (Selection::Checkpoint | Selection::Series))
-        showScope();
-}
-
-void OptimizerPage::showState() {
-    const InspectReply& summary = selection().summary();
-    m_groups = summary.groups;
-    m_groupTable->setRowCount(m_groups.size());
-    QStringList facts;
-    if (summary.step)
-        facts << tr("step %1").arg(countText(*summary.step));
-    if (summary.lossScale)
-        facts << tr("loss scale %1").arg(numberText(*summary.lossScale, 10));
-    m_groupsCard->setNote(facts.join("  ·  "));
-    m_state->setRowCount(0);
-    addState(*m_state->invisibleRootItem(), summary.state);
-}
-
-void OptimizerPage::examine() {
-    const auto offerAgain = [this](Tone tone, const QString& text) {
-        m_examining = {};
-        m_progress->showMessage(tone, text, tr("Examine"), [this] { examine(); });
-    };
-    m_layerTable->setRowCount(0);
-    m_findings->setFindings({});
-    m_findingsCard->setNote({});
-    m_progress->showMessage(Tone::Note, tr("Reading every weight and moment…"), tr("Cancel"),
-                            [offerAgain] { offerAgain(Tone::Note, tr("Not examined.")); });
-    m_examining = backend().send(
-        DoctorRequest{{selection().checkpoint()}},
-        [this](DoctorReply reply) {
-            CheckpointHealth health =
-                reply.checkpoints.empty() ? CheckpointHealth() : std::move(reply.checkpoints.back());
-            m_progress->hide();
-            if (const Finding* found = nonFiniteErrorIn(health.findings);
-                found && !nonFiniteErrorIn(selection().findings())) {
-                std::vector<Finding> findings = selection().findings();
-                findings.push_back(*found);
-                selection().setFindings(std::move(findings), selection().deepChecked());
-            }
-            m_findings->setFindings(health.findings,
-                                    tr("The doctor found nothing wrong with the weights or the optimizer's state."));
-            m_findingsCard->setNote(health.findings.empty() ? QString() : tr("Click one to land on its elements."));
-            m_layers = std::move(health.layers);
-            m_largest = {};
-            for (const LayerStatistics& layer : m_layers)
-                for (std::size_t at = 0; at < statistics.size(); ++at)
-                    if (const double value = (layer.*statistics[at].member).value_or(0); std::isfinite(value))
-                        m_largest[at] = std::max(m_largest[at], value);
-            m_layerTable->setRowCount(m_layers.size());
-        },
-        [offerAgain](const QString& error) { offerAgain(Tone::Bad, error); });
-}
-
-void OptimizerPage::showScope() {
-    const std::string& folder = selection().series();
-    m_scope->setVisible(!folder.empty());
-    if (folder.empty() || (m_scope->currentIndex() == 0 && m_examiningSeries.active())) {
-        m_scope->setCurrentIndex(0);
-        m_examiningSeries = {};
-        m_seriesShown.clear();
-    }
-    const bool overSteps = m_scope->currentIndex() == 1;
-    m_statistic->setVisible(overSteps);
-    m_scopes->setCurrentIndex(m_scope->currentIndex());
-    if (overSteps && std::exchange(m_seriesShown, folder) != folder) {
-        m_series->setSeries({}, chosenStatistic());
-        m_seriesNote = tr("Reading every step…");
-        const auto conclude = [this](const QString& note) {
-            m_seriesNote = note;
-            showScope();
-        };
-        m_examiningSeries = backend().send(
-            DoctorRequest{{{.path = folder}}},
-            [this, conclude](DoctorReply reply) {
-                m_series->setSeries(std::move(reply.checkpoints), chosenStatistic());
-                conclude((reply.healthy ? tr("Every step is healthy.")
-                          : reply.lastHealthyStep
-                              ? tr("The last healthy step is %1.").arg(countText(*reply.lastHealthyStep))
-                              : tr("The first step is not healthy.")) +
-                         tr(" Pink is NaN or Inf. Click a cell to open it."));
-            },
-            conclude);
-    }
-    m_layersCard->setNote(overSteps ? m_seriesNote : tr("Double-click a layer to see its largest tensor."));
-}
 
 } // namespace
 

@@ -166,10 +166,8 @@ std::vector<ShardMap::Line> ShardMap::visibleLines() const {
 void ShardMap::paintEvent(QPaintEvent*) {
     QPainter painter(this);
     painter.fillRect(rect(), theme().surface);
-    if (m_backdrop.strips.empty()) {
-        drawPlaceholder(painter, rect(), m_message);
-        return;
-    }
+    if (m_backdrop.strips.empty())
+        return drawPlaceholder(painter, rect(), m_message);
     painter.setFont(smallFont());
     drawGutter(painter);
     // Ticks are powers of two. Far along a row, rounded units could not tell neighbours apart.

@@ -22,67 +22,65 @@ QPushButton* makeTile(QAction* action) {
 
 class StartPage : public Page {
 public:
-    StartPage(Workspace& workspace, RecentItems& recent, const QList<QAction*>& tiles);
+    StartPage(Workspace& workspace, RecentItems& recent, const QList<QAction*>& tiles)
+        : Page(workspace, "start", tr("Start")), m_recent(recent) {
+        QLabel* mark = makeLabel();
+        QPixmap picture(":/icon/shardscope.png");
+        picture.setDevicePixelRatio(4);
+        mark->setPixmap(picture);
+        QBoxLayout* name =
+            column({makeLabel("Shardscope", "display"),
+                    makeLabel(tr("See, check and reshape sharded checkpoints, and train your own."), "muted")},
+                   0);
+
+        QBoxLayout* actions = row({}, 12);
+        for (QAction* action : tiles)
+            actions->addWidget(makeTile(action), 1);
+
+        auto* path = named("path", new QLineEdit);
+        path->setPlaceholderText(tr("Type the path or host:path of a checkpoint or a run, or drop one on this window"));
+        const auto openTyped = [this, path] {
+            const QString typed = path->text().trimmed();
+            if (!typed.isEmpty())
+                this->workspace().openAddress(typed);
+        };
+        connect(path, &QLineEdit::returnPressed, this, openTyped);
+        connect(&workspace, &Workspace::opened, path, &QLineEdit::clear);
+        setFocusProxy(path);
+
+        QWidget* middle = makePanel(
+            column({Stretch{}, row({mark, {name, 1}}, 18), actions, row({{path, 1}, makeButton(tr("Open"), openTyped)}),
+                    new Card(tr("Recent"), {m_list}), Stretch{}, Stretch{}},
+                   22));
+        middle->setMaximumWidth(940);
+        setLayout(row({Stretch{}, {middle, 8}, Stretch{}}));
+        connect(&recent, &RecentItems::changed, this, [this] { listRecent(); });
+        listRecent();
+    }
+
     bool available() const override { return false; }
 
 private:
     void refresh(Selection::Changes) override {}
-    void listRecent();
+
+    void listRecent() {
+        clearLayout(m_list);
+        for (const QString& path : m_recent.paths()) {
+            auto* where = new ElidedLabel("muted");
+            where->setText(printable(path));
+            QPushButton* open = makeButton(
+                printable(QDir(path).dirName()).left(60).replace('&', "&&"),
+                [this, path] { workspace().openAddress(path); }, "link");
+            QPushButton* forget = makeButton(tr("Forget"), [this, path] { m_recent.forget(path); }, "link");
+            m_list->addLayout(row({open, {where, 1}, forget}));
+        }
+        if (m_list->count() == 0)
+            m_list->addWidget(makeLabel(tr("Checkpoints and runs that you open are listed here."), "muted"));
+    }
 
     RecentItems& m_recent;
     QBoxLayout* m_list = column({}, 0);
 };
-
-StartPage::StartPage(Workspace& workspace, RecentItems& recent, const QList<QAction*>& tiles)
-    : Page(workspace, "start", tr("Start")), m_recent(recent) {
-    QLabel* mark = makeLabel();
-    QPixmap picture(":/icon/shardscope.png");
-    picture.setDevicePixelRatio(4);
-    mark->setPixmap(picture);
-    QBoxLayout* name =
-        column({makeLabel("Shardscope", "display"),
-                makeLabel(tr("See, check and reshape sharded checkpoints, and train your own."), "muted")},
-               0);
-
-    QBoxLayout* actions = row({}, 12);
-    for (QAction* action : tiles)
-        actions->addWidget(makeTile(action), 1);
-
-    auto* path = named("path", new QLineEdit);
-    path->setPlaceholderText(tr("Type the path or host:path of a checkpoint or a run, or drop one on this window"));
-    const auto openTyped = [this, path] {
-        const QString typed = path->text().trimmed();
-        if (!typed.isEmpty())
-            this->workspace().openAddress(typed);
-    };
-    connect(path, &QLineEdit::returnPressed, this, openTyped);
-    connect(&workspace, &Workspace::opened, path, &QLineEdit::clear);
-    setFocusProxy(path);
-
-    QWidget* middle = makePanel(
-        column({Stretch{}, row({mark, {name, 1}}, 18), actions, row({{path, 1}, makeButton(tr("Open"), openTyped)}),
-                new Card(tr("Recent"), {m_list}), Stretch{}, Stretch{}},
-               22));
-    middle->setMaximumWidth(940);
-    setLayout(row({Stretch{}, {middle, 8}, Stretch{}}));
-    connect(&recent, &RecentItems::changed, this, [this] { listRecent(); });
-    listRecent();
-}
-
-void StartPage::listRecent() {
-    clearLayout(m_list);
-    for (const QString& path : m_recent.paths()) {
-        auto* where = new ElidedLabel("muted");
-        where->setText(printable(path));
-        QPushButton* open = makeButton(
-            printable(QDir(path).dirName()).left(60).replace('&', "&&"),
-            [this, path] { workspace().openAddress(path); }, "link");
-        QPushButton* forget = makeButton(tr("Forget"), [this, path] { m_recent.forget(path); }, "link");
-        m_list->addLayout(row({open, {where, 1}, forget}));
-    }
-    if (m_list->count() == 0)
-        m_list->addWidget(makeLabel(tr("Checkpoints and runs that you open are listed here."), "muted"));
-}
 
 } // namespace
 

@@ -1,6 +1,7 @@
 // This part of `diff` compares everything but the model's tensors and their moments.
 
 #include "engine/analysis/diff/diff.h"
+#include "engine/formats/common/state_dict.h"
 #include "engine/layout/layout_index.h"
 #include "engine/support/text.h"
 
@@ -37,7 +38,7 @@ py::Value hyperparametersOf(const ParameterGroup& group) {
 /// Leaves out the keys that only repeat the step, which some formats add.
 py::Value ownKeysOf(const TrainingState& state) {
     std::vector<std::string_view> left = setupKeys;
-    for (const std::string_view key : {"global_steps", "global_step", "step", "iteration", "iter_num"})
+    for (const std::string_view key : stepKeys)
         if (const py::Value& value = state.other[key]; value.kind() == py::Kind::Int && value.integer() == state.step)
             left.push_back(key);
     return state.other.without(left);

@@ -129,7 +129,7 @@ std::optional<Index> stepOf(const py::Value& value) {
 }
 
 std::optional<Index> trainingStepOf(const py::Value& root) {
-    for (const std::string_view key : {"global_steps", "global_step", "step", "iteration", "iter_num"})
+    for (const std::string_view key : stepKeys)
         if (const std::optional<Index> step = stepOf(root[key]))
             return step;
     return std::nullopt;

@@ -25,7 +25,8 @@ GroupNames parseGroupNames(std::string_view text);
 bool isOptimizerStateDict(const py::Value& value);
 /// Returns the integer in a `step`, which may be a tensor.
 std::optional<Index> stepOf(const py::Value& value);
-/// Reads the first of the usual keys for the training step that the root has.
+/// These are the usual keys for the training step. trainingStepOf() reads the first that the root has.
+inline constexpr std::string_view stepKeys[] = {"global_steps", "global_step", "step", "iteration", "iter_num"};
 std::optional<Index> trainingStepOf(const py::Value& root);
 
 /// An optimizer's state dict with full parameters, and the masters that a mixed-precision wrapper keeps beside it.

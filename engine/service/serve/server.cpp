@@ -23,13 +23,46 @@ constexpr std::size_t maxUnanswered = 1024;
 class Server {
 public:
     Server(const Operations& operations, int output) : m_operations(operations), m_output(output) {}
-    ~Server();
 
-    void greet();
-    void accept(Frame frame);
+    ~Server() {
+        const std::scoped_lock lock(m_mutex);
+        m_closing = true;
+        for (const auto& [id, task] : m_unanswered)
+            task->cancel();
+        m_changed.notify_all();
+    }
+
+    void greet() {
+        HelloBody hello{.program = std::string(programVersion())};
+        for (const auto& [name, operation] : m_operations)
+            hello.operations.push_back(name);
+        send(encodeFrame({.type = FrameType::Hello, .body = toJson(hello)}));
+    }
+
+    void accept(Frame frame) {
+        const std::int64_t id = frame.id;
+        try {
+            if (frame.type == FrameType::Request) {
+                enqueue(std::move(frame));
+            } else if (frame.type == FrameType::Cancel) {
+                const std::scoped_lock lock(m_mutex);
+                if (const auto found = m_unanswered.find(id); found != m_unanswered.end())
+                    found->second->cancel();
+            } else {
+                refuse("a client sends 'request' and 'cancel', not '{}'", nameOf(frame.type));
+            }
+        } catch (const Error& error) {
+            sendError(id, error.exitStatus(), printableMessage(error));
+        }
+    }
+
     void sendError(std::int64_t id, int status, const std::string& message) { send(errorFrame(id, status, message)); }
+
     /// Tells whether all requests were answered within that time.
-    bool waitUntilIdle(std::chrono::milliseconds time);
+    bool waitUntilIdle(std::chrono::milliseconds time) {
+        std::unique_lock lock(m_mutex);
+        return m_changed.wait_for(lock, time, [this] { return m_active == 0; });
+    }
 
 private:
     struct Call {
@@ -37,11 +70,77 @@ private:
         std::shared_ptr<Task> task;
     };
 
-    static std::string errorFrame(std::int64_t id, int status, const std::string& message);
-    void enqueue(Frame request);
-    void work();
-    std::string answer(const Call& call);
-    void send(std::string_view line);
+    static std::string errorFrame(std::int64_t id, int status, const std::string& message) {
+        // A message may quote a request, and must still fit in a frame.
+        return encodeFrame(
+            {.type = FrameType::Error, .id = id, .body = toJson(ErrorBody{status, message.substr(0, 65536)})});
+    }
+
+    void enqueue(Frame request) {
+        if (!m_operations.contains(request.operation))
+            refuse("Shardscope {} has no operation '{}'", programVersion(), request.operation.substr(0, 100));
+        const std::scoped_lock lock(m_mutex);
+        if (request.id <= 0 || m_unanswered.contains(request.id))
+            refuse("a request needs a positive \"id\" that no unanswered request has");
+        if (m_unanswered.size() >= maxUnanswered)
+            refuse("more than {} requests are unanswered", maxUnanswered);
+        auto task = std::make_shared<Task>([this, id = request.id](const Progress& progress) {
+            send(encodeFrame({.type = FrameType::Progress,
+                              .id = id,
+                              .body = toJson(ProgressBody{progress.phase, progress.done, progress.total})}));
+        });
+        if (request.body.isNull())
+            request.body = Json::Object();
+        m_unanswered[request.id] = task;
+        m_queue.push_back({std::move(request), std::move(task)});
+        if (++m_active > m_threads.size() && m_threads.size() < maxThreads)
+            m_threads.emplace_back([this] { work(); });
+        m_changed.notify_all();
+    }
+
+    void work() {
+        std::unique_lock lock(m_mutex);
+        for (;;) {
+            m_changed.wait(lock, [this] { return m_closing || !m_queue.empty(); });
+            if (m_closing)
+                return;
+            const Call call = std::move(m_queue.front());
+            m_queue.pop_front();
+            lock.unlock();
+            const std::string line = answer(call);
+            // The id is free again by the time that the client reads the answer.
+            lock.lock();
+            m_unanswered.erase(call.request.id);
+            lock.unlock();
+            send(line);
+            lock.lock();
+            --m_active;
+            m_changed.notify_all();
+        }
+    }
+
+    std::string answer(const Call& call) {
+        const Frame& request = call.request;
+        try {
+            call.task->checkCancelled();
+            Context context{*call.task, m_checkpoints};
+            Json reply = m_operations.at(request.operation)(request.body, context);
+            return encodeFrame({.type = FrameType::Reply, .id = request.id, .body = std::move(reply)});
+        } catch (const std::exception& error) {
+            return errorFrame(request.id, exitStatusOf(error), printableMessage(error));
+        }
+    }
+
+    void send(std::string_view line) {
+        const std::scoped_lock lock(m_outputMutex);
+        while (!line.empty()) {
+            const ssize_t written = ::write(m_output, line.data(), line.size());
+            if (written >= 0)
+                line.remove_prefix(static_cast<std::size_t>(written));
+            else if (errno != EINTR)
+                return; // The reader is gone, which serve() sees too.
+        }
+    }
 
     const Operations& m_operations;
     CheckpointCache m_checkpoints;
@@ -57,115 +156,6 @@ private:
     bool m_closing = false;
     std::vector<std::jthread> m_threads;
 };
-
-Server::~Server() {
-    const std::scoped_lock lock(m_mutex);
-    m_closing = true;
-    for (const auto& [id, task] : m_unanswered)
-        task->cancel();
-    m_changed.notify_all();
-}
-
-void Server::greet() {
-    HelloBody hello{.program = std::string(programVersion())};
-    for (const auto& [name, operation] : m_operations)
-        hello.operations.push_back(name);
-    send(encodeFrame({.type = FrameType::Hello, .body = toJson(hello)}));
-}
-
-void Server::accept(Frame frame) {
-    const std::int64_t id = frame.id;
-    try {
-        if (frame.type == FrameType::Request) {
-            enqueue(std::move(frame));
-        } else if (frame.type == FrameType::Cancel) {
-            const std::scoped_lock lock(m_mutex);
-            if (const auto found = m_unanswered.find(id); found != m_unanswered.end())
-                found->second->cancel();
-        } else {
-            refuse("a client sends 'request' and 'cancel', not '{}'", nameOf(frame.type));
-        }
-    } catch (const Error& error) {
-        sendError(id, error.exitStatus(), printableMessage(error));
-    }
-}
-
-void Server::enqueue(Frame request) {
-    if (!m_operations.contains(request.operation))
-        refuse("Shardscope {} has no operation '{}'", programVersion(), request.operation.substr(0, 100));
-    const std::scoped_lock lock(m_mutex);
-    if (request.id <= 0 || m_unanswered.contains(request.id))
-        refuse("a request needs a positive \"id\" that no unanswered request has");
-    if (m_unanswered.size() >= maxUnanswered)
-        refuse("more than {} requests are unanswered", maxUnanswered);
-    auto task = std::make_shared<Task>([this, id = request.id](const Progress& progress) {
-        send(encodeFrame({.type = FrameType::Progress,
-                          .id = id,
-                          .body = toJson(ProgressBody{progress.phase, progress.done, progress.total})}));
-    });
-    if (request.body.isNull())
-        request.body = Json::Object();
-    m_unanswered[request.id] = task;
-    m_queue.push_back({std::move(request), std::move(task)});
-    if (++m_active > m_threads.size() && m_threads.size() < maxThreads)
-        m_threads.emplace_back([this] { work(); });
-    m_changed.notify_all();
-}
-
-void Server::work() {
-    std::unique_lock lock(m_mutex);
-    for (;;) {
-        m_changed.wait(lock, [this] { return m_closing || !m_queue.empty(); });
-        if (m_closing)
-            return;
-        const Call call = std::move(m_queue.front());
-        m_queue.pop_front();
-        lock.unlock();
-        const std::string line = answer(call);
-        // The id is free again by the time that the client reads the answer.
-        lock.lock();
-        m_unanswered.erase(call.request.id);
-        lock.unlock();
-        send(line);
-        lock.lock();
-        --m_active;
-        m_changed.notify_all();
-    }
-}
-
-std::string Server::answer(const Call& call) {
-    const Frame& request = call.request;
-    try {
-        call.task->checkCancelled();
-        Context context{*call.task, m_checkpoints};
-        Json reply = m_operations.at(request.operation)(request.body, context);
-        return encodeFrame({.type = FrameType::Reply, .id = request.id, .body = std::move(reply)});
-    } catch (const std::exception& error) {
-        return errorFrame(request.id, exitStatusOf(error), printableMessage(error));
-    }
-}
-
-std::string Server::errorFrame(std::int64_t id, int status, const std::string& message) {
-    // A message may quote a request, and must still fit in a frame.
-    return encodeFrame(
-        {.type = FrameType::Error, .id = id, .body = toJson(ErrorBody{status, message.substr(0, 65536)})});
-}
-
-void Server::send(std::string_view line) {
-    const std::scoped_lock lock(m_outputMutex);
-    while (!line.empty()) {
-        const ssize_t written = ::write(m_output, line.data(), line.size());
-        if (written >= 0)
-            line.remove_prefix(static_cast<std::size_t>(written));
-        else if (errno != EINTR)
-            return; // The reader is gone, which serve() sees too.
-    }
-}
-
-bool Server::waitUntilIdle(std::chrono::milliseconds time) {
-    std::unique_lock lock(m_mutex);
-    return m_changed.wait_for(lock, time, [this] { return m_active == 0; });
-}
 
 bool readerIsGone(int output) {
     pollfd state{output, 0, 0};
