@@ -251,10 +251,14 @@ Located locate(const Location& path, Task& task) {
 
 std::optional<Finding> findNewerCheckpoint(const Located& located) {
     const Listing& own = located.around ? *located.around : located.listing;
-    const Location read =
-        located.format->isConsolidated() && !own.chosen.empty() ? own.folder / own.chosen : own.folder;
+    // Lightning has one tag in each of its checkpoints, so it is these that form the series.
+    const bool isInLightning = own.folder.name() == "checkpoint" && own.folder.parent().key().ends_with(".ckpt");
+    const bool wasChosen = located.wasChosen && !isInLightning;
+    const Location read = isInLightning                                             ? own.folder.parent()
+                          : located.format->isConsolidated() && !own.chosen.empty() ? own.folder / own.chosen
+                                                                                    : own.folder;
     const std::string name = read.name();
-    if (!located.wasChosen && (!countsSteps(name) || withoutDigits(name) == name))
+    if (!wasChosen && (!countsSteps(name) || withoutDigits(name) == name))
         return std::nullopt;
     std::string newest = name;
     for (const std::string& other : seriesOf(read))
@@ -262,11 +266,10 @@ std::optional<Finding> findNewerCheckpoint(const Located& located) {
             newest = other;
     if (newest == name)
         return std::nullopt;
-    return Finding{.severity = located.wasChosen ? Severity::Warning : Severity::Note,
+    return Finding{.severity = wasChosen ? Severity::Warning : Severity::Note,
                    .code = std::string(finding::newerCheckpoint),
-                   .message =
-                       fmt::format("this is {}{}, and the newer {} lies beside it", name,
-                                   located.wasChosen ? ", which the save folder marks as its latest" : "", newest),
+                   .message = fmt::format("this is {}{}, and the newer {} lies beside it", name,
+                                          wasChosen ? ", which the save folder marks as its latest" : "", newest),
                    .advice = "`shardscope latest` finds the newest one that is whole."};
 }
 

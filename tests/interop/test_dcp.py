@@ -39,10 +39,13 @@ def test_torchtitan_resumes_a_reshape(shardscope, check_merge, tmp_path, mesh, f
     checkpoint = dcp_oracle.save_with_titan(job)
     reply = json.loads(shardscope("inspect", checkpoint.parent, "--json").stdout)
     assert reply["step"] == dcp_oracle.SAVED_STEP and flavour in reply["flavour"]
+    names = [tensor["name"] for tensor in reply["tensors"] if tensor["name"].startswith("layers.")]
+    assert names == list(dcp_oracle.Stage(replace(job, pp=1), 0).state_dict())
     check_merge(job, checkpoint, "--optimizer")
 
     job, out = replace(job, **target), tmp_path / "new" / checkpoint.name
     assert "exclude_from_loading" in shardscope("reshape", checkpoint, out, "--dp", job.ranks).stdout
+    shardscope("diff", checkpoint, out)
     assert keys_of(out) == keys_of(checkpoint) | {"shardscope": ("shardscope",)}
     dcp_oracle.resume_with_titan(job, out.parent, excluded)
 
@@ -51,7 +54,7 @@ def test_ranks_that_save_without_collectives_keep_their_own_values(shardscope, c
     job = Job(tmp_path, replicate=2)
     dcp_oracle.run_without_collectives(job, tmp_path / "saved", own_seeds=2)
     assert "own value of" in shardscope("verify", tmp_path / "saved", "--deep").stdout
-    check_merge(job, tmp_path / "saved", "--optimizer", "--allow-loss")
+    check_merge(job, tmp_path / "saved", "--optimizer")
     shardscope("reshape", tmp_path / "saved", tmp_path / "between")
     shardscope("reshape", tmp_path / "between", tmp_path / "out", "--dp", 3)
     dcp_oracle.run_without_collectives(Job(tmp_path, shard=3), tmp_path / "out", resumes=True, own_seeds=2)

@@ -71,6 +71,23 @@ def test_two_optimizers_stay_apart(shardscope, saved, tmp_path):
     assert "2 optimizers, and DeepSpeed takes one" in refused.stderr
 
 
+def test_two_optimizers_may_train_one_parameter(shardscope, tmp_path):
+    model = torch.nn.Linear(2, 3)
+    optimizers = [torch.optim.Adam(model.parameters(), betas=(beta, 0.9)) for beta in (0.5, 0.7)]
+    model(torch.ones(2)).sum().backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    states = [optimizer.state_dict() for optimizer in optimizers]
+    torch.save({"pytorch-lightning_version": "2.6.6", "state_dict": model.state_dict(), "optimizer_states": states},
+               tmp_path / "in.ckpt")
+    shardscope("merge", tmp_path / "in.ckpt", tmp_path / "weights.pt")
+    shardscope("reshape", tmp_path / "in.ckpt", tmp_path / "out.ckpt")
+    for saved, written in zip(states, torch.load(tmp_path / "out.ckpt")["optimizer_states"], strict=True):
+        optimizer = torch.optim.Adam(model.parameters())
+        optimizer.load_state_dict(written)
+        torch.testing.assert_close(optimizer.state_dict(), saved, rtol=0, atol=0)
+
+
 def test_the_loss_scale_goes_to_pytorch_and_back(shardscope, saved, tmp_path):
     job, checkpoint = saved("zero2", precision="16-mixed")
     shardscope("reshape", checkpoint, tmp_path / "file.ckpt", "--format", "lightning")
@@ -93,6 +110,7 @@ def test_a_checkpoint_of_the_loading_run_names_a_file_of_ddp(shardscope, saved, 
 def test_what_the_files_do_not_prove_is_asked_for(shardscope, saved, tmp_path):
     out = tmp_path / "out.ckpt"
     assert "--names" in shardscope("reshape", saved("ddp")[1], out, "--format", "dcp", status=2).stderr
+    assert "--names" in shardscope("reshape", saved("ddp")[1], out, "--format", "deepspeed", status=2).stderr
     # FSDP sorts each group of a full state dict, so the optimizer's own order is lost.
     assert "--names" in shardscope("reshape", saved("fsdp-full")[1], out, "--format", "deepspeed", status=2).stderr
     torch.save(torch.nn.Linear(2, 2).state_dict(), tmp_path / "plain.pt")
@@ -115,6 +133,7 @@ def test_a_save_without_its_last_file_is_not_whole(shardscope, saved, tmp_path, 
     (cut / last).unlink()
     assert f"{last} is missing" in shardscope("verify", cut, status=1).stdout
     assert "did not finish" in shardscope("reshape", cut, tmp_path / "out", status=1).stderr
+    assert f"the newer {cut.name}" in shardscope("inspect", whole).stdout
     assert shardscope("latest", tmp_path).stdout.strip() == str(whole)
 
 

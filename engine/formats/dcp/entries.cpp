@@ -229,6 +229,8 @@ std::vector<Entry> readEntries(LayoutBuilder& builder, const std::string& folder
             continue;
         if (name.ends_with(".distcp") && path.stamp().size > 0)
             builder.addStray(name, "the metadata does not refer to it");
+        else if (const auto idle = matchNumbers(name, folder + "__{}_{}.distcp")) // a rank with nothing to save
+            builder.layout.topology.dp = std::clamp(idle->front() + 1, builder.layout.topology.dp, maxRanks);
         else if (matchNumbers(name, folder + "__{}.metadata"))
             builder.addStray(name, "it is of a save without collectives, and .metadata of another");
     }
@@ -282,19 +284,6 @@ std::vector<Replica> replicasOf(const LayoutBuilder& builder, const Entry& entry
         replicas[copies][part] = {boxSlice(copy.box), placementOf(builder, copy)};
     }
     return replicas;
-}
-
-bool copiesAgree(const LayoutBuilder& builder, const Entry& entry) {
-    const auto recordsOf = [&](const Chunk& chunk) {
-        return std::span(builder.layout.files[chunk.file].records).subspan(chunk.firstRecord, chunk.records);
-    };
-    return std::ranges::all_of(entry.copies, [&](const Chunk& copy) {
-        const Chunk& first = entry.chunks.front();
-        return !builder.isIntact(first.file) || !builder.isIntact(copy.file) ||
-               std::ranges::equal(recordsOf(first), recordsOf(copy), [](const Record& a, const Record& b) {
-                   return a.bytes == b.bytes && a.crc && a.crc == b.crc;
-               });
-    });
 }
 
 std::string flavourOf(const LayoutBuilder& builder, const std::vector<Entry>& entries, const Details& details) {

@@ -43,9 +43,6 @@ Placement placementOf(const LayoutBuilder& builder, const Chunk& chunk, const Sh
 /// The first replica has the entry's chunks, and each further one has the next copy of every chunk that has one.
 std::vector<Replica> replicasOf(const LayoutBuilder& builder, const Entry& entry);
 
-/// Tells by their checksums whether all ranks stored the same bytes for an entry in one chunk.
-bool copiesAgree(const LayoutBuilder& builder, const Entry& entry);
-
 /// Returns a text for Layout::flavour, such as "torchtitan, flattened optimizer state".
 std::string flavourOf(const LayoutBuilder& builder, const std::vector<Entry>& entries, const Details& details);
 

@@ -4,6 +4,7 @@
 #include "engine/formats/common/parameter_order.h"
 #include "engine/formats/consolidated/ungathered.h"
 #include "engine/formats/dcp/entries.h"
+#include "engine/formats/dcp/rank_values.h"
 #include "engine/formats/trainers/saved_models.h"
 #include "engine/support/text.h"
 
@@ -62,7 +63,7 @@ public:
                 addWeight(entry.key, entry);
             } else {
                 insert(m_state.other, entry.path, entry.value(), m_listRoom);
-                keepOwnValues(entry);
+                m_rankValues.keepIfOwn(entry);
             }
         }
         for (const Entry& entry : m_entries)
@@ -72,7 +73,7 @@ public:
         addGroups(m_builder, saved);
         m_state.groupEvidence = evidenceOf(saved, m_builder.tensors);
         readTrainingState();
-        reportDifferingRanks();
+        m_rankValues.report();
         m_builder.layout.flavour = flavourOf(m_builder, m_entries, *m_details);
         m_builder.layout.details = m_details;
     }
@@ -155,50 +156,6 @@ private:
         return m_details->modelTwin && keyOf({entry.path.front()}) == keyOf(*m_details->modelTwin);
     }
 
-    void keepOwnValues(const Entry& entry) {
-        if (copiesAgree(m_builder, entry))
-            return;
-        py::List& values = m_details->ownValues[entry.key];
-        values.assign(m_builder.layout.topology.dp, entry.value());
-        for (const Chunk& copy : entry.copies)
-            values[m_builder.layout.files[copy.file].rank] = copy.root;
-    }
-
-    void reportDifferingRanks() {
-        std::vector<std::string> keys;
-        for (const auto& [key, values] : m_details->ownValues)
-            keys.push_back(key);
-        if (!keys.empty())
-            m_builder.report({.severity = Severity::Warning,
-                              .code = std::string(ownValuesFinding),
-                              .message = fmt::format("each rank has its own value of {}, and only DCP output keeps "
-                                                     "more than the first",
-                                                     joinFirst(keys))});
-        if (!m_disputed.empty())
-            m_builder.report({.code = "mixed_saves",
-                              .message = fmt::format("the ranks disagree about {}, so their files are of different "
-                                                     "steps or runs",
-                                                     joinFirst(m_disputed, 2)),
-                              .advice = "Use a checkpoint that all ranks finished."});
-    }
-
-    /// Returns a text that is equal for equal settings. A description leaves out the value of a tensor.
-    static std::string settingOf(const py::Value& value) {
-        const std::optional<double> number = value.isTensor() ? py::scalarOf(value) : std::nullopt;
-        return number ? fmt::format("{}", *number) : toText(py::describe(value));
-    }
-
-    /// An optimizer's steps and hyperparameters are the same on all ranks.
-    py::Value agreedValue(const Entry& entry) {
-        const py::Value value = entry.value();
-        if (!entry.copies.empty() && m_builder.isIntact(entry.chunks.front().file) &&
-            std::ranges::any_of(entry.copies, [&](const Chunk& copy) {
-                return m_builder.isIntact(copy.file) && settingOf(copy.root) != settingOf(value);
-            }))
-            m_disputed.push_back(entry.key);
-        return value;
-    }
-
     std::optional<std::string> nameInModel(const Entry& entry) {
         const Path& root = m_details->model;
         if (m_isAllModel && entry.dtype)
@@ -238,15 +195,15 @@ private:
         const std::string field = key.substr(last + 1);
         if (key.starts_with("param_groups.")) {
             const auto [group, isNew] = m_groups.try_emplace({root, owner}, py::makeDict());
-            group->second.node()->items.emplace_back(field,
-                                                     field.starts_with("param") ? entry.value() : agreedValue(entry));
+            group->second.node()->items.emplace_back(field, field.starts_with("param") ? entry.value()
+                                                                                       : m_rankValues.agreed(entry));
             return;
         }
         Tensor* tensor = m_builder.tensors.find(stateName(root, owner));
         const bool isScalar =
             !entry.dtype || field == "step" || (entry.shape.empty() && !(tensor && tensor->shape.empty()));
         if (isScalar) {
-            m_scalars[stateName(root, owner)].emplace_back(field, agreedValue(entry));
+            m_scalars[stateName(root, owner)].emplace_back(field, m_rankValues.agreed(entry));
             return;
         }
         if (!tensor) {
@@ -278,9 +235,13 @@ private:
                    : m_builder.tensors.find(name)  ? m_statePositions.size() + m_builder.tensors.indexOf(name)
                                                    : 0;
         };
+        const auto optimizerOf = [&](const std::string& root) {
+            return std::distance(m_optimizers.begin(), m_optimizers.find(root));
+        };
         std::ranges::stable_sort(keys, {}, [&](const auto& key) {
-            return std::pair(key.first, m_optimizers.at(key.first).isFlat ? static_cast<Index>(positionOf(key.second))
-                                                                          : parseIndex(key.second).value_or(0));
+            return std::pair(optimizerOf(key.first), m_optimizers.at(key.first).isFlat
+                                                         ? static_cast<Index>(positionOf(key.second))
+                                                         : parseIndex(key.second).value_or(0));
         });
         std::map<std::string, std::size_t> bySettings;
         std::vector<NamedGroup> groups;
@@ -298,7 +259,7 @@ private:
             if (isNew) {
                 groups.push_back({hyperparameters, stepOf(saved["step"])});
                 m_details->numbersOfGroup.emplace_back();
-                m_details->optimizerOfGroup.push_back(std::distance(m_optimizers.begin(), m_optimizers.find(root)));
+                m_details->optimizerOfGroup.push_back(optimizerOf(root));
             }
             NamedGroup* group = &groups[index->second];
             for (const py::Value& name : saved["params"].isSequence() ? saved["params"].elements() : py::List{owner}) {
@@ -375,7 +336,7 @@ private:
     std::unordered_map<std::string, py::Items> m_scalars;
     std::unordered_map<std::string, std::size_t> m_statePositions;
     std::set<std::string> m_unread;
-    std::vector<std::string> m_disputed;
+    RankValues m_rankValues{m_builder, *m_details};
 };
 
 bool isPartOfCheckpoint(std::string_view name) {

@@ -61,7 +61,9 @@ void arrangeForDeepSpeed(Layout& layout) {
     if (const std::vector<std::size_t> optimizers = optimizersOf(layout); !optimizers.empty() && optimizers.back() > 0)
         refuse("the source has {} optimizers, and DeepSpeed takes one", optimizers.back() + 1);
     layout.tag = tag;
-    // Lightning's default is far above DeepSpeed's own.
+    // These are the defaults of DeepSpeedStrategy, which differ from DeepSpeed's own.
+    if (!layout.topology.zeroStage && !layout.state.groups.empty())
+        layout.topology.zeroStage = 2;
     constexpr Index subGroupSize = 1'000'000'000'000;
     if (!layout.state.other.find("ds_config"))
         layout.state.other = layout.state.other.with(
@@ -122,6 +124,10 @@ void stateRequirements(TargetBuilder& builder) {
             builder.require("Fabric.load with the same keys, at any world size");
         return;
     }
+    for (Finding& obstacle : builder.target.obstacles)
+        if (obstacle.code == "unproven_order" && source.format == "torch")
+            obstacle.message = "DeepSpeed loads parameters by position, and this file does not prove their order: "
+                               "Lightning numbers the optimizer's state, and FSDP also sorts it";
     if (format == "dcp")
         builder.require("Lightning's ckpt_path, with FSDPStrategy or ModelParallelStrategy at any world size");
     else if (format == "deepspeed")

@@ -5,11 +5,13 @@
 #include "engine/formats/lightning/saved.h"
 #include "engine/support/text.h"
 
-#include <unordered_map>
-#include <unordered_set>
+#include <algorithm>
+#include <map>
 
 namespace shardscope::lightning {
 namespace {
+
+constexpr std::size_t mostOptimizers = 256;
 
 /// Returns the numbers group by group, or nothing if the parameters are saved by name.
 std::vector<Index> numbersIn(const py::Value& optimizer) {
@@ -100,6 +102,26 @@ void sortAsModel(GroupNames& groups, TensorTable& table) {
         });
 }
 
+/// A tensor has the state of one optimizer, so this tries on a copy of the table whether a further one would claim it.
+bool trainsAgain(LayoutBuilder& builder, const UnshardedOptimizer& optimizer) {
+    TensorTable table = builder.tensors;
+    const std::size_t findings = builder.layout.findings.size();
+    const std::vector<NamedGroup> groups = addOptimizerState(builder, table, optimizer);
+    builder.layout.findings.resize(findings);
+    return std::ranges::any_of(groups, [&](const NamedGroup& group) {
+        return std::ranges::any_of(group.members,
+                                   [&](const std::string& name) { return table.find(name)->group.has_value(); });
+    });
+}
+
+UnshardedOptimizer withoutNames(const UnshardedOptimizer& optimizer) {
+    py::List groups;
+    for (const py::Value& group : optimizer.stateDict.at("param_groups").elements())
+        groups.push_back(group.with("param_names", py::makeList({py::Value()})));
+    return {.stateDict = optimizer.stateDict.with("param_groups", py::makeList(std::move(groups))),
+            .label = optimizer.label};
+}
+
 } // namespace
 
 void readOptimizers(LayoutBuilder& builder) {
@@ -125,7 +147,8 @@ void readOptimizers(LayoutBuilder& builder) {
     // ModelParallelStrategy saves a plain dict, and its numbers can look like an optimizer's own.
     bool hasLostOrder = model.kind() == py::Kind::Dict && !numbersIn(saved.elements().front()).empty();
     bool isOrdered = true;
-    std::unordered_set<std::string> trained;
+    if (saved.elements().size() > mostOptimizers)
+        refuse("it has more than {} optimizers, which is the limit", mostOptimizers);
     for (std::size_t index = 0; index < saved.elements().size(); ++index) {
         UnshardedOptimizer optimizer{.stateDict = saved.elements()[index],
                                      .module = flattenStateDict(model),
@@ -142,11 +165,9 @@ void readOptimizers(LayoutBuilder& builder) {
                 withNames(optimizer.stateDict, namesOfNumbers(optimizer.stateDict, optimizer.module, builder.tensors));
             sortAsModel(optimizer.names, builder.tensors);
         }
+        if (index > 0 && trainsAgain(builder, optimizer))
+            optimizer = withoutNames(optimizer);
         const std::vector<NamedGroup> groups = addOptimizerState(builder, builder.tensors, optimizer);
-        for (const NamedGroup& group : groups)
-            for (const std::string& name : group.members)
-                if (!trained.insert(name).second)
-                    refuse("two of its optimizers train {}, and a tensor can have the state of only one", name);
         isOrdered = isOrdered && state.groupEvidence == GroupEvidence::Order;
         addGroups(builder, groups);
     }
