@@ -107,12 +107,14 @@ void listCompanions(Layout& layout, const Listing& listing) {
         read.insert(marker.file);
     const auto add = [&](const std::string& name, const Location& path) {
         // DCP leaves an empty data file for a rank that has nothing to save.
-        if (!name.starts_with('.') && !read.contains(std::string_view(name).substr(0, name.find('/'))) &&
+        if (!name.starts_with('.') && !read.contains(name) &&
             !name.ends_with(".distcp"))
             layout.companions.push_back({name, path, isOwnFolder && !layout.tag.empty()});
     };
+    // The files in FSDP's folders go with those folders.
     for (const auto& [name, path] : listing.files)
-        add(name, path);
+        if (name.find('/') == std::string::npos)
+            add(name, path);
     for (const std::string& name : listing.folders)
         add(name, listing.folder / name);
 }

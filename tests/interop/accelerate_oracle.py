@@ -34,7 +34,8 @@ def new_accelerator(options):
     if options.plain:
         return Accelerator(cpu=True, step_scheduler_with_optimizer=False)
     if options.fsdp:
-        plugin = FullyShardedDataParallelPlugin(fsdp_version=options.fsdp_version, state_dict_type=options.fsdp)
+        plugin = FullyShardedDataParallelPlugin(fsdp_version=options.fsdp_version, state_dict_type=options.fsdp,
+                                                use_orig_params=options.fsdp_version == 1 or None)
         return Accelerator(fsdp_plugin=plugin, step_scheduler_with_optimizer=False)
     config = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1,
               "zero_optimization": {"stage": options.stage, **hf_oracle.BUCKETS}}

@@ -83,7 +83,8 @@ void requireTrainerSettings(TargetBuilder& builder) {
         isTrainer ? requireSameBatch(builder, before, after) : warnOfSchedulerPace(builder, before, after);
     if (source.state.groups.empty())
         return;
-    if (isTrainer && isOfDeepSpeed(output.format) && !isOfDeepSpeed(source.format))
+    if (isTrainer && isOfDeepSpeed(output.format) && !isOfDeepSpeed(source.format) &&
+        source.state.scheduler.find("last_epoch"))
         builder.require(source.state.groups.size() > 1
                             ? "a DeepSpeed config without `optimizer` and `scheduler`, so that the Trainer makes both"
                             : "a DeepSpeed config without `scheduler`, so that the Trainer makes it");
