@@ -137,6 +137,8 @@ Command reshapeCommand() {
                  {"--precision", &request.precision, "The precision of the loading run", "fp32|bf16|fp16"},
                  {"--sub-group-size", &request.subGroupSize, "The loading run's ZeRO-3 sub_group_size", "N"},
                  {"--max-group-size", &request.maxGroupSize, "The loading run's max_group_size for experts", "N"},
+                 {"--mics-shard-size", &request.micsShardSize, "The loading run's mics_shard_size, for MiCS", "N"},
+                 {"--plain", &request.plain, "Write for a run without the source's MiCS, ZeRO++ or AutoEP"},
                  {"--partition", &request.partition,
                   "Pipeline stages: uniform, parameters, or first layers such as 0,3,7", "HOW"},
                  {"--set", &request.set,

@@ -20,9 +20,12 @@ const Content* originOf(const Tensor& source, const Content& wanted) {
 
 /// The flows count each byte of the output once, so they follow only the first of several inputs.
 const Replica& firstStoredInput(const Values& values) {
+    static const Replica none;
     const Expression* expression = expressionOf(values);
-    return expression ? firstStoredInput(expression->inputs(values).at(0))
-                      : values.content.replicas.at(values.replica.value_or(0));
+    if (!expression)
+        return values.content.replicas.at(values.replica.value_or(0));
+    const std::vector<Values> inputs = expression->inputs(values);
+    return inputs.empty() ? none : firstStoredInput(inputs.front());
 }
 
 } // namespace

@@ -66,6 +66,7 @@ void checkOptions(const ReshapeRequest& request, const Format& format) {
     requireMeaning("zero_stage", request.zeroStage.has_value());
     requireMeaning("sub_group_size", request.subGroupSize.has_value());
     requireMeaning("max_group_size", request.maxGroupSize.has_value());
+    requireMeaning("mics_shard_size", request.micsShardSize.has_value());
     requireMeaning("partition", !request.partition.empty());
 }
 
@@ -97,6 +98,10 @@ void refuseDamaged(const Layout& source) {
         if (deepspeed::intactWeightsOf(source))
             lines.emplace_back(
                 "The model's weights are intact: `merge --allow-loss` writes them without the optimizer's files.");
+        else if (std::ranges::all_of(source.findings, [](const Finding& finding) {
+                     return finding.severity != Severity::Error || deepspeed::sparesTrainedParameters(finding);
+                 }))
+            lines.emplace_back("The trained parameters are intact: `merge --trainable-only` writes them.");
         else if (const std::optional<Location> model = deepspeed::gatheredModelOf(source))
             lines.push_back(fmt::format("{} lies beside the shards, and can be merged by itself.", model->string()));
         failInLines(std::move(lines));
@@ -180,6 +185,8 @@ std::shared_ptr<const Plan> planConversion(const Conversion& conversion, std::sh
     const auto isHarmless = [&](const Finding& finding) {
         if (finding.severity != Severity::Error ||
             (conversion.merge && !conversion.merge->optimizer && sparesWeights(*source, finding)))
+            return true;
+        if (conversion.merge && conversion.merge->trainableOnly && deepspeed::sparesTrainedParameters(finding))
             return true;
         return allowsDropping &&
                (finding.code == finding::missingOptimizer || finding.code == finding::unfinishedSave ||

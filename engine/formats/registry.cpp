@@ -16,7 +16,8 @@ namespace shardscope {
 const std::vector<Format>& formats() {
     const auto deepSpeedOptions = [] {
         return std::vector<std::string_view>{
-            "dp", "tp", "pp", "ep", "zero_stage", "sub_group_size", "max_group_size", "partition"};
+            "dp",   "tp", "pp", "ep", "zero_stage", "sub_group_size", "max_group_size", "partition", "mics_shard_size",
+            "plain"};
     };
     static const std::vector<Format> all{
         {"universal", "DeepSpeed universal", universal::recognises, universal::read, universal::write,

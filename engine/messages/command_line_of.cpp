@@ -75,6 +75,8 @@ std::string spell(const ReshapeRequest& reshape) {
     words.add("--zero-stage", reshape.zeroStage);
     words.add("--sub-group-size", reshape.subGroupSize);
     words.add("--max-group-size", reshape.maxGroupSize);
+    words.add("--mics-shard-size", reshape.micsShardSize);
+    words.add("--plain", reshape.plain);
     words.add("--partition", reshape.partition);
     for (const std::string& setting : reshape.set)
         words.add("--set", setting);

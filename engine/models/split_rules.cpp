@@ -327,9 +327,12 @@ void SplitRules::checkUserRules() const {
 }
 
 bool SplitRules::isAutoTp() const {
-    const py::Value& state = m_sources->clientState;
-    return state["universal_checkpoint_info"].find(unsupportedKey) ||
-           positive(state["ds_config"]["tensor_parallel"]["autotp_size"]);
+    return shardscope::isAutoTp(m_sources->clientState);
+}
+
+bool isAutoTp(const py::Value& clientState) {
+    return clientState["universal_checkpoint_info"].find(unsupportedKey) ||
+           positive(clientState["ds_config"]["tensor_parallel"]["autotp_size"]);
 }
 
 std::optional<Index> SplitRules::vocabularySize() const {

@@ -45,6 +45,9 @@ private:
     std::unique_ptr<Sources> m_sources;
 };
 
+/// Tells whether the client state is that of a run under DeepSpeed's AutoTP.
+bool isAutoTp(const py::Value& clientState);
+
 /// Returns the split as a rule file spells it, without the pattern.
 Json describeSplit(const Split& split);
 

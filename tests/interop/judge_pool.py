@@ -23,6 +23,7 @@ import pytest
 # The judges import most of these lazily, which each rank of each run would otherwise repeat.
 JUDGES = """
 deepspeed deepspeed.module_inject.auto_ep_layer deepspeed.moe.layer deepspeed.pipe
+deepspeed.runtime.sequence_parallel.ulysses_sp
 torch.distributed.checkpoint.state_dict torch.distributed.fsdp torch.utils.serialization
 transformers.trainer transformers.models.gpt2.modeling_gpt2 transformers.models.llama.modeling_llama
 """

@@ -65,6 +65,7 @@ def saves(tmp_path_factory):
 
 @pytest.mark.parametrize("form", ["zero1", "zero2-round-robin"])
 def test_the_momentum_is_read(shardscope, saves, tmp_path, form):
+    assert "Muon" in shardscope("inspect", saves / form).stdout
     shardscope("merge", saves / form, tmp_path / "out.safetensors", "--optimizer")
     merged, prefix = load_file(tmp_path / "out.safetensors"), "optimizer.momentum_buffer."
     found = {name.removeprefix(prefix): value for name, value in merged.items() if name.startswith(prefix)}

@@ -1,5 +1,7 @@
 #include "engine/formats/deepspeed/autotp.h"
 
+#include "engine/models/model.h"
+
 #include <numeric>
 
 namespace shardscope::deepspeed {
@@ -58,17 +60,14 @@ bool isEven(const Widths& widths) {
 } // namespace
 
 std::optional<Index> keyValueHeadsOf(const Layout& source) {
-    for (const Location& folder : {source.folder, source.tag.empty() ? source.folder : source.folder.parent()}) {
-        const Location path = folder / "config.json";
-        if (folder.empty() || !path.isFile())
-            continue;
-        const Json root = path.readJson();
-        const Json& config = root["text_config"].isObject() ? root["text_config"] : root;
-        for (const std::string_view key : {"multi_query_group_num", "num_kv_heads", "num_key_value_heads",
-                                           "num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"})
-            if (config[key].isInteger() && config[key].integer() > 0)
-                return config[key].integer();
-    }
+    if (!source.model)
+        return std::nullopt;
+    const Json& root = source.model->config;
+    const Json& config = root["text_config"].isObject() ? root["text_config"] : root;
+    for (const std::string_view key : {"multi_query_group_num", "num_kv_heads", "num_key_value_heads",
+                                       "num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"})
+        if (config[key].isInteger() && config[key].integer() > 0)
+            return config[key].integer();
     return std::nullopt;
 }
 
@@ -86,9 +85,9 @@ Widths autoTpWidthsOf(const Layout& source, const Tensor& tensor, const Split& s
     const bool needsNoHeads =
         hasSlices && source.topology.tp % tp == 0 && isReproduced && isEven(before) && isEven(widths(tp));
     if (byHeads && !heads && !needsNoHeads)
-        refuse("AutoTP cuts {} between key-value heads, and the checkpoint does not say how many there are; put the "
-               "model's config.json in {}",
-               tensor.name, source.folder.string());
+        refuse("AutoTP cuts {} between key-value heads, and the checkpoint does not say how many there are; give the "
+               "model's config.json with --model",
+               tensor.name);
     if (!isReproduced)
         refuse("the source's slices of {} are not those that AutoTP gives a model{}, so --tp {} cannot be placed; "
                "check that config.json is this model's",

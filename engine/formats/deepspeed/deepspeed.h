@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/formats/common/format.h"
+#include "engine/formats/deepspeed/autoep.h"
 
 namespace shardscope::deepspeed {
 
@@ -9,6 +9,9 @@ inline constexpr const char* writtenVersion = "0.19.6";
 
 /// This key in a model file that we wrote says that the source lacked frozen parameters, and so does the output.
 inline constexpr std::string_view excludesFrozenKey = "shardscope_excludes_frozen";
+
+/// This key of `zero_optimization` gives the size of ZeRO++'s secondary partitions, which no file holds.
+inline constexpr std::string_view hpzSizeKey = "zero_hpz_partition_size";
 
 enum class Wrapper : std::uint8_t { None, Fused, Unfused };
 
@@ -51,11 +54,23 @@ struct Details : FormatDetails {
     bool expertsSpanTensorRanks = false;
     /// Each group of the optimizer is the index of a user's group and an expert degree, which is 0 for the dense part.
     std::vector<std::pair<int, int>> groupOrder;
+    std::optional<AutoEp> autoEp;
+
+    /// Ulysses' ranks count as data-parallel ones, unless they are copies that all save the same files.
+    int sequenceRanks = 1;
+    bool sequenceRanksAreCopies = false;
+    /// Under MiCS, only this many of the data-parallel ranks save, and the others repeat them.
+    std::optional<int> micsShardSize;
+
+    /// An AutoTP checkpoint of the loading run gives its `universal_checkpoint_info`, and each tensor's slices by name.
+    py::Value exampleInfo;
+    std::map<std::string, std::shared_ptr<const Split>> exampleSplits;
 };
 
 bool recognises(const Listing& listing);
 void read(LayoutBuilder& builder);
-/// Reads the model files of a universal checkpoint. `optimizer` is the root of its optimizer_state.pt.
+/// Reads the model files of a universal checkpoint. `optimizer` is the root of its optimizer_state.pt. AutoEP's
+/// tensors keep their own names, for the caller to join.
 void readWithoutShards(LayoutBuilder& builder, const py::Value& optimizer);
 void write(TargetBuilder& builder);
 

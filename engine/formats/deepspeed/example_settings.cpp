@@ -1,6 +1,7 @@
 #include "engine/formats/deepspeed/example_settings.h"
 
 #include "engine/formats/deepspeed/deepspeed.h"
+#include "engine/models/split_rules.h"
 #include "engine/support/text.h"
 
 namespace shardscope::deepspeed {
@@ -16,6 +17,20 @@ void takeSettingsOf(const Layout& example, Layout& source, ReshapeRequest& reque
     details->subGroupSizes = theirs->subGroupSizes;
     details->maxGroupSizes = theirs->maxGroupSizes;
     details->groupOrder = theirs->groupOrder;
+    details->sequenceRanks = theirs->sequenceRanks;
+    details->sequenceRanksAreCopies = theirs->sequenceRanksAreCopies;
+    details->micsShardSize = theirs->micsShardSize;
+    if (!request.micsShardSize && !request.plain && request.zeroStage == 3 && example.format == "deepspeed")
+        request.micsShardSize = theirs->micsShardSize;
+    request.plain |= details->autoEp && !theirs->autoEp;
+    if (theirs->autoEp)
+        details->autoEp = theirs->autoEp;
+    if (example.topology.tp > 1 && isAutoTp(example.state.other)) {
+        details->exampleInfo = example.state.other["universal_checkpoint_info"];
+        for (const Tensor& tensor : example.tensors)
+            if (tensor.split && request.tp == example.topology.tp && std::ssize(tensor.split->slices) == request.tp)
+                details->exampleSplits.emplace(tensor.name, tensor.split);
+    }
     source.topology.dataBeforeExperts = example.topology.dataBeforeExperts;
     if (const py::Value config = example.state.other["ds_config"]; config.isMapping()) {
         source.state.other = source.state.other.with("ds_config", config);

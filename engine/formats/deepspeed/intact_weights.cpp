@@ -1,5 +1,6 @@
 #include "engine/formats/deepspeed/intact_weights.h"
 
+#include "engine/formats/common/file_names.h"
 #include "engine/formats/deepspeed/deepspeed.h"
 #include "engine/support/text.h"
 
@@ -51,6 +52,12 @@ std::shared_ptr<const Layout> intactWeightsOf(const Layout& damaged) {
                          lacksMasters ? "all fp32 masters and optimizer state" : "the optimizer state",
                          joinFirst(unreadable, 3), lacksMasters ? "; every weight is in training precision" : "")});
     return layout;
+}
+
+bool sparesTrainedParameters(const Finding& fault) {
+    const std::optional<std::vector<int>> ranks =
+        matchNumbers(fault.file, "zero_pp_rank_{}_mp_rank_{}_model_states.pt");
+    return fault.code == "missing_shard" && ranks && ranks->front() > 0;
 }
 
 } // namespace shardscope::deepspeed

@@ -10,4 +10,7 @@ namespace shardscope::deepspeed {
 /// model mixes them with 16-bit weights. Returns null unless that leaves every weight, and no other error.
 std::shared_ptr<const Layout> intactWeightsOf(const Layout& damaged);
 
+/// Tells whether the fault is in the model file of a later ZeRO-3 rank, which holds nothing that was trained.
+bool sparesTrainedParameters(const Finding& fault);
+
 } // namespace shardscope::deepspeed

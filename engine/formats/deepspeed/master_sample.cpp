@@ -43,6 +43,23 @@ std::optional<std::size_t> partnerOf(const Layout& layout, const Content& master
     return weights.combine == Combine::Equal ? std::optional<std::size_t>(0) : std::nullopt;
 }
 
+/// Lists the parts of the weights that go with one part of their masters, and the range of it that each covers. There
+/// is more than one where AutoEP keeps a rank's experts stacked in the masters, and their weights in a file each.
+std::vector<std::pair<const Part*, Range>> weightsWithin(const Replica& masters, std::size_t index,
+                                                         const Replica& weights) {
+    const Slice& slice = *masters[index].slice;
+    if (weights.size() <= masters.size() || slice.blocks.size() != 1 || slice.shape.size() != 3)
+        return {{&weights[weights.size() == masters.size() ? index : 0], {0, elementsOf(slice.shape)}}};
+    std::vector<std::pair<const Part*, Range>> within;
+    const Box& share = slice.blocks.front().box;
+    const Index matrix = slice.shape[1] * slice.shape[2];
+    for (const Part& part : weights)
+        for (const Block& block : part.slice->blocks)
+            if (const Index first = block.box.offset[0] - share.offset[0]; intersect(share, block.box))
+                within.emplace_back(&part, Range{first * matrix, (first + block.box.size[0]) * matrix});
+    return within;
+}
+
 void pairWithinCheckpoint(const Layout& layout, Pairings& pairings) {
     for (const Tensor& tensor : layout.tensors) {
         const Content* master = tensor.find(role::master);
@@ -52,16 +69,18 @@ void pairWithinCheckpoint(const Layout& layout, Pairings& pairings) {
             const Replica& parts = master->replicas[replica];
             for (std::size_t index = 0; partner && index < parts.size(); ++index) {
                 const Replica& others = weights->replicas[*partner];
-                const std::optional<FileId> file = firstFileOf(others[others.size() == parts.size() ? index : 0]);
-                parts[index].placement.forEachPiece([&](const Piece& piece) {
-                    if (file && piece.address.file != *file) // one file is of one save
-                        pairings[{piece.address.file, piece.address.record, *file}].push_back(
-                            {{tensor, *master, replica},
-                             {tensor, *weights, partner},
-                             parts[index].slice.get(),
-                             piece.range,
-                             weights->dtype});
-                });
+                for (const auto& [other, range] : weightsWithin(parts, index, others)) {
+                    const std::optional<FileId> file = firstFileOf(*other);
+                    parts[index].placement.forEachPiece(range, [&, range = range](const Piece& piece) {
+                        if (file && piece.address.file != *file) // one file is of one save
+                            pairings[{piece.address.file, piece.address.record, *file}].push_back(
+                                {{tensor, *master, replica},
+                                 {tensor, *weights, partner},
+                                 parts[index].slice.get(),
+                                 intersect(piece.range, range),
+                                 weights->dtype});
+                    });
+                }
             }
         }
     }

@@ -40,6 +40,10 @@ std::string sideFileName(int rank) {
     return fmt::format("shardscope_rank_{}.safetensors", rank);
 }
 
+std::string expertGroupName(int ep) {
+    return fmt::format("ep_size_{}", ep);
+}
+
 Inventory::Inventory(const Listing& listing) {
     const std::pair<std::string_view, Numbers*> kinds[] = {
         {"zero_pp_rank_{}_mp_rank_{}_optim_states.pt", &shards},

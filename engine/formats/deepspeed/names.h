@@ -14,6 +14,8 @@ std::string layerFileName(int layer, std::optional<int> tensorRank);
 /// `layer` is empty for releases that keep an expert of all layers in one file.
 std::string expertFileName(std::optional<int> layer, int expert, int modelRank);
 std::string sideFileName(int rank);
+/// DeepSpeed finds the ranks of an optimizer group of experts by this name.
+std::string expertGroupName(int ep);
 
 /// The DeepSpeed files of a folder, by the numbers in their names.
 struct Inventory {

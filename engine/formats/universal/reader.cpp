@@ -53,8 +53,6 @@ std::vector<StateFile> loadStateFiles(LayoutBuilder& builder) {
     builder.loadTorch(files, [&](std::size_t index, const py::Value& root) {
         if (states[index].key != "step")
             (root.isMapping() ? root.at("param") : root).tensor();
-        if (root["is_expert_param"].truth())
-            refuse("it holds DeepSpeed AutoEP experts, which are not read");
         states[index].root = root;
     });
     return states;
@@ -220,6 +218,8 @@ void read(LayoutBuilder& builder) {
     }
 
     const auto& details = static_cast<const deepspeed::Details&>(*builder.layout.details);
+    if (details.autoEp)
+        deepspeed::joinAutoEp(builder, *details.autoEp);
     if (details.roundRobin && !optimizer.find("optimizer_state_dict"))
         builder.report(
             {.severity = Severity::Warning,

@@ -48,16 +48,18 @@ py::Items slicingOf(const TargetRun& run, const Tensor& tensor) {
     return items;
 }
 
-void writeParameter(const TargetRun& run, const Tensor& tensor, const std::set<std::string>& moments,
+/// The parameter is an entire tensor, or under AutoEP one matrix of all experts.
+void writeParameter(const TargetRun& run, const deepspeed::Local& parameter, const std::set<std::string>& moments,
                     const py::Value& step) {
     TargetBuilder& builder = run.builder;
-    if (!isPlainName(tensor.name) || tensor.name == fs::path(optimizerFile).filename())
+    const Tensor& tensor = *parameter.tensor;
+    if (!isPlainName(parameter.name) || parameter.name == fs::path(optimizerFile).filename())
         refuse("a universal checkpoint has a folder for each parameter, and '{}' cannot be the name of one",
-               tensor.name);
+               parameter.name);
     const auto addFile = [&](const std::string& key) {
         if (!isPlainName(key + ".pt"))
             refuse("the optimizer state '{}' cannot be the name of a file", key);
-        return run.addFile(fmt::format("zero/{}/{}.pt", tensor.name, key), {});
+        return run.addFile(fmt::format("zero/{}/{}.pt", parameter.name, key), {});
     };
     const auto writeState = [&](const std::string& key, std::string_view role) {
         const FileId file = addFile(key);
@@ -65,10 +67,15 @@ void writeParameter(const TargetRun& run, const Tensor& tensor, const std::set<s
         const DType dtype = values && values->dtype == DType::F64 ? DType::F64 : DType::F32;
         if (!values && role != role::master)
             builder.warn("parameters that have no optimizer state yet get zero moments");
-        py::Items items = slicingOf(run, tensor);
-        items.emplace_back("param", values || role == role::master
-                                        ? builder.addFull(file, tensor, role, dtype)
-                                        : builder.addSlot(file, dtype, elementsOf(tensor.shape)).view(tensor.shape));
+        py::Items items =
+            run.holdsStackedExperts(tensor)
+                ? py::Items{{"cat_dim", 0}, {"is_expert_param", true}, {"ep_num_experts", tensor.shape[0]}}
+                : slicingOf(run, tensor);
+        const TargetBuilder::Slot slot = builder.addSlot(file, dtype, parameter.count());
+        if (values || role == role::master)
+            builder.addPart(tensor, role, dtype, 0,
+                            {parameter.slice, Placement::single(parameter.count(), slot.address)});
+        items.emplace_back("param", slot.view(parameter.shape));
         builder.appendArchive(file, py::makeDict(std::move(items)));
     };
     writeState("fp32", role::master);
@@ -111,7 +118,8 @@ py::Value writeParameters(const TargetRun& run) {
                 "of the optimizer's counters and coefficients, a universal checkpoint keeps only the step");
         first = first.isNone() ? scalars["step"] : first;
         for (const deepspeed::Local& member : members)
-            writeParameter(run, *member.tensor, moments, scalars["step"]);
+            for (const deepspeed::Local& parameter : run.parametersOf(*member.tensor))
+                writeParameter(run, parameter, moments, scalars["step"]);
     }
     return first;
 }
@@ -129,7 +137,10 @@ void write(TargetBuilder& builder) {
     for (int pp = 0; pp < run.topology.pp; ++pp) {
         for (int tp = 0; tp < run.topology.tp; ++tp) {
             const Coordinates at{0, tp, pp};
-            const deepspeed::RankGroups own = run.groupsOf(at);
+            deepspeed::RankGroups own = run.groupsOf(at);
+            // The loader would replace the name by which a group of experts finds its ranks.
+            for (py::Value& group : own.hyperparameters)
+                group = run.autoEp && group["moe"].truth() ? group.without({"name"}) : group;
             groups = groups.isNone() ? flatParameterGroups(own) : groups;
             writeModel(run, at, own);
             // ZeRO-3 opens this name instead, and takes only the counters and the user's keys from it.

@@ -1,5 +1,6 @@
 // Joins the model-parallel ranks into one model: slices across the tensor axis, layers along the pipeline.
 
+#include "engine/formats/deepspeed/autotp.h"
 #include "engine/formats/deepspeed/reader/reading.h"
 #include "engine/models/tensor_slices.h"
 #include "engine/support/text.h"
@@ -60,6 +61,23 @@ void checkModelStep(Reading& reading, ModelRank& rank) {
                         .message = fmt::format("the model is at step {} and the optimizer at step {}", *step, saved),
                         .advice = "That is right only if one of them was reset, as when fine-tuning. Otherwise the "
                                   "files are of two saves."});
+}
+
+/// Earlier releases do not record how AutoTP has cut a model. Unless the run had a plan of its own, the model tells.
+void supplyAutoTpInfo(Reading& reading) try {
+    Layout& layout = reading.builder.layout;
+    const py::Value client = layout.state.other;
+    const py::Value& config = client["ds_config"]["tensor_parallel"];
+    if (layout.topology.tp == 1 || !isAutoTp(client) || client.find("universal_checkpoint_info") ||
+        config["partition_config"].truth() || config["preset_model"].truth())
+        return;
+    std::vector<const Tensor*> slices;
+    for (const Tensor& tensor : reading.ranks.front().table.all())
+        slices.push_back(&tensor);
+    if (const std::optional<AutoTpPlan> plan = autoTpPlanOf(layout, slices, layout.topology.tp))
+        layout.state.other = client.with("universal_checkpoint_info", plan->info);
+} catch (const Error&) {
+    return; // the slices stay stacked, and the user is asked for rules
 }
 
 class Assembler {
@@ -177,6 +195,7 @@ private:
     Tensor join(int stage, const std::vector<const Tensor*>& slices) {
         const Tensor& first = *slices.front();
         const bool isOnOneRank = first.kind == TensorKind::Nameless ||
+                                 (m_reading.details->autoEp && m_reading.details->autoEp->namesExperts(first.name)) ||
                                  (m_reading.details->expertsSpanTensorRanks && expertNameOf(first.name));
         if (isOnOneRank && slices.size() == 1)
             return first;
@@ -261,6 +280,7 @@ void assemble(Reading& reading) {
     reportExcludedParameters(reading);
     for (ModelRank& rank : reading.ranks)
         checkModelStep(reading, rank);
+    supplyAutoTpInfo(reading);
     Assembler(reading).run();
     std::vector<NamedGroup> groups = mergeGroups(reading.ranks);
     std::ranges::for_each(groups, orderExperts);

@@ -87,6 +87,11 @@ std::vector<std::string> gapsIn(const Reading& reading, ModelRank& rank) {
     if (const py::Value attributes = reading.details->moduleAttributes.value_or(py::Value());
         attributes["_metadata"].isMapping())
         std::ranges::move(modulesWithoutParameters(rank, attributes["_metadata"]), std::back_inserter(names));
+    // AutoEP's experts have files of their own, and its router's second name is not read.
+    if (const std::optional<AutoEp>& autoEp = reading.details->autoEp)
+        std::erase_if(names, [&](const std::string& name) {
+            return autoEp->namesExperts(name + ".w1") || autoEp->repeatsRouter(name);
+        });
     return names;
 }
 

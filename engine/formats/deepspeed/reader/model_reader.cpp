@@ -228,6 +228,8 @@ void readModule(Reading& reading, ModelRank& rank) {
         return;
     const py::Value& module = rank.root["module"];
     rank.module = flattenStateDict(module);
+    if (const std::optional<AutoEp>& autoEp = reading.details->autoEp)
+        std::erase_if(rank.module, [&](const auto& entry) { return autoEp->repeatsRouter(entry.first); });
     if (module.kind() == py::Kind::Object && reading.topology().pp == 1)
         reading.details->moduleAttributes = module.node()->call->state;
     if (!reading.stage3 && !reading.ranks.front().root["shared_params"].truth())

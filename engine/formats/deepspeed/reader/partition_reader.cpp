@@ -85,10 +85,12 @@ private:
                 if (position.integer() >= 0 && std::cmp_less(position.integer(), count))
                     groups[position.integer()] = {{}, index, saved[index].without({"params"})};
         for (std::size_t index = 0; index < count; ++index) {
-            const bool hasExperts =
-                index < shapes.size() && !shapes[index].empty() && expertNameOf(shapes[index].front().first);
-            groups[index].ep =
-                groups[index].hyperparameters["moe"].truth() || hasExperts ? expertDegreeOf(groups[index], index) : 0;
+            const std::string first =
+                index < shapes.size() && !shapes[index].empty() ? shapes[index].front().first : "";
+            if (m_details.autoEp)
+                groups[index].ep = m_details.autoEp->namesExperts(first) ? m_topology.ep : 0;
+            else if (groups[index].hyperparameters["moe"].truth() || expertNameOf(first))
+                groups[index].ep = expertDegreeOf(groups[index], index);
         }
         if (shapes.empty() && m_reference && !m_rank.root.isNone())
             return withMappedMembers(std::move(groups));
@@ -164,6 +166,8 @@ private:
 
     /// Lists the files that partition each share of the experts, or a dense group, in order.
     std::vector<std::pair<int, Owners>> ownersOf(const FlatGroup& group) const {
+        if (m_details.autoEp && group.ep > 0 && (m_reading.universal || m_topology.tp > 1))
+            return ownersAmongAllRanks(group);
         const int across = group.ep > 0 && m_details.expertsSpanTensorRanks ? m_topology.tp : 1;
         Topology topology = m_topology;
         topology.ep = std::max(group.ep, 1) / across;
@@ -181,7 +185,21 @@ private:
         return owners;
     }
 
+    /// AutoEP spreads its experts over the data and tensor ranks alike, so the first tensor rank reads them for all. A
+    /// universal checkpoint has them in one share.
+    std::vector<std::pair<int, Owners>> ownersAmongAllRanks(const FlatGroup& group) const {
+        std::vector<std::pair<int, Owners>> owners;
+        for (int share = 0; m_rank.tp == 0 && share < (m_reading.universal ? 1 : group.ep); ++share) {
+            Owners& holders = owners.emplace_back(share, Owners()).second;
+            for (int rank = share; m_reading.hasShards && rank < m_topology.ranks(); rank += group.ep)
+                holders.push_back(&m_reading.ranks[rank % m_topology.tp].shards[rank / m_topology.tp]);
+        }
+        return owners;
+    }
+
     std::string globalName(const FlatGroup& group, const std::string& name, int expertRank) const {
+        if (m_details.autoEp)
+            return shareName(name, expertRank);
         const std::optional<ExpertName> expert = group.ep > 0 ? expertNameOf(name) : std::nullopt;
         if (group.ep > 1 && !expert)
             refuse("its expert group holds {}, whose name has no expert number", name);
@@ -192,7 +210,9 @@ private:
 
     std::vector<Tensor*> tensorsOf(const FlatGroup& group, int expertRank) {
         std::vector<Tensor*> tensors;
-        for (const auto& [name, shape] : group.members) {
+        for (auto [name, shape] : group.members) {
+            if (m_details.autoEp && m_reading.universal && group.ep > 0 && !shape.empty())
+                shape.front() = checkedMultiply(shape.front(), group.ep);
             tensors.push_back(&m_rank.table.obtain(globalName(group, name, expertRank), shape));
             if (std::exchange(tensors.back()->kind, TensorKind::Trainable) == TensorKind::Trainable)
                 refuse("it lists {} twice", name);
@@ -314,8 +334,8 @@ private:
     }
 
     NamedShapes unshuffled(const FlatGroup& group) const {
-        const Index ranks =
-            Index{m_topology.dp} * (group.ep > 0 && m_details.expertsSpanTensorRanks ? m_topology.tp : 1);
+        const bool spans = group.ep > 0 && (m_details.expertsSpanTensorRanks || m_details.autoEp);
+        const Index ranks = Index{m_topology.dp} * (spans ? m_topology.tp : 1);
         const std::vector<std::size_t> order =
             roundRobinOrder(group.members.size(), std::max<Index>(ranks / std::max(group.ep, 1), 1));
         NamedShapes members(order.size());
@@ -348,11 +368,12 @@ private:
         if (group.members.empty() || (before && before->members.empty()))
             return false;
         if (m_reading.stage3) {
-            const bool isCut = before && before->saved == group.saved;
-            const Index total = totalOf(group.members, m_topology.dp);
-            narrow(m_details.subGroupSizes, {total - totalOf({group.members.back()}, m_topology.dp) + 1,
-                                             isCut ? totalOf(before->members, m_topology.dp) + 1 : unbounded});
-            return isCut;
+            const bool isCut = before && before->saved == group.saved && before->ep == group.ep;
+            const Index ranks = m_topology.dp / std::max(group.ep, 1);
+            narrow(m_details.subGroupSizes, {totalOf(group.members, ranks) - totalOf({group.members.back()}, ranks) + 1,
+                                             isCut ? totalOf(before->members, ranks) + 1 : unbounded});
+            if (isCut || sharesItsGroup(group))
+                return isCut;
         }
         if (group.ep == 0)
             return false;
@@ -360,10 +381,27 @@ private:
         const bool isCut = before && before->ep == group.ep && py::describe(before->hyperparameters) == settings &&
                            positionOf(globalName(group, group.members.front().first, firstShare())) >
                                positionOf(globalName(group, before->members.back().first, firstShare()));
+        const NamedShapes piece = withOtherSubGroups(group);
         narrow(m_details.maxGroupSizes,
-               {group.members.size() > 1 ? totalOf(group.members) : 1,
-                isCut ? totalOf(before->members) + totalOf({group.members.front()}) : unbounded});
+               {piece.size() > 1 ? totalOf(piece) : 1,
+                isCut ? totalOf(withOtherSubGroups(*before)) + totalOf({group.members.front()}) : unbounded});
         return isCut;
+    }
+
+    NamedShapes withOtherSubGroups(const FlatGroup& group) const {
+        if (!m_reading.stage3)
+            return group.members;
+        NamedShapes members;
+        for (const FlatGroup& other : m_groups)
+            if (other.saved == group.saved)
+                members.insert(members.end(), other.members.begin(), other.members.end());
+        return members;
+    }
+
+    /// Tells whether these are experts that the optimizer has not been given a group for.
+    bool sharesItsGroup(const FlatGroup& group) const {
+        return m_details.autoEp && m_reading.stage3 && group.ep > 0 && m_reference &&
+               !group.hyperparameters["moe"].truth();
     }
 
     int firstShare() const { return m_details.expertsSpanTensorRanks ? m_rank.tp : 0; }
@@ -380,7 +418,8 @@ private:
 
     /// ZeRO-3 keeps a group whose parameters are all frozen, though it has no sub-group.
     void addGroupsWithoutParameters(std::size_t before) {
-        const py::List saved = m_reading.stage3 ? parameterGroupsOf(wrapperStateOf(m_reading, m_rank)) : py::List();
+        const py::List saved =
+            m_reading.stage3 && !m_details.autoEp ? parameterGroupsOf(wrapperStateOf(m_reading, m_rank)) : py::List();
         while (m_rank.groups.size() < std::min(before, saved.size()))
             m_rank.groups.push_back({saved[m_rank.groups.size()].without({"params"})});
     }
@@ -393,7 +432,12 @@ private:
             const FlatGroup& group = m_groups[index];
             if (!continues(index)) {
                 addGroupsWithoutParameters(group.saved);
-                user = userGroupFor(group, nextByDegree[group.ep]);
+                if (sharesItsGroup(group))
+                    m_details.autoEp->sharesGroups = true;
+                if (!m_details.autoEp || index == 0 || m_groups[index - 1].saved != group.saved)
+                    user = userGroupFor(group, sharesItsGroup(group) ? m_rank.groups.size() : nextByDegree[group.ep]);
+                if (m_details.autoEp && user == m_rank.firstSavedGroups.size())
+                    m_rank.firstSavedGroups.push_back(group.saved);
                 nextByDegree[group.ep] = user + 1;
                 order.emplace_back(user, group.ep);
             }
@@ -410,6 +454,8 @@ private:
             m_topology.ep = std::max(m_topology.ep, group.ep);
         }
         addGroupsWithoutParameters(std::numeric_limits<std::size_t>::max());
+        if (m_details.autoEp && !m_groups.empty())
+            m_rank.savedGroupCount = m_groups.back().saved + 1;
         if (m_topology.pp == 1)
             m_details.groupOrder = std::move(order);
     }

@@ -20,7 +20,7 @@ const std::vector<std::string_view> layoutKeys{"module",
                                                "ds_version",
                                                "num_experts",
                                                "checkpoint_parallel_dimensions",
-                                               "ds_autoep_layers",
+                                               autoEpLayersKey,
                                                excludesFrozenKey};
 
 int degreeOf(const py::Value& value, std::string_view what) {
@@ -87,8 +87,6 @@ void refuseUnsupported(const Reading& reading, const py::Value& shard) {
                version.isString() ? version.string() : "0.3 or earlier");
     if (shard["optimizer_state_dict"].find("local_sub_partitions_of_fp32_groups"))
         refuse("this is DeepSpeed's legacy ZeRO stage 1 (legacy_stage1, removed in 0.5.9), which is not read");
-    if (!reading.head["ds_autoep_layers"].isNone())
-        refuse("this checkpoint has DeepSpeed AutoEP experts, which are not read");
     if (reading.builder.listing.folders.contains("offloaded_tensors"))
         refuse("this checkpoint keeps its optimizer state in NVMe swap files (offloaded_tensors), which are not read");
 }
@@ -111,12 +109,16 @@ void readTopology(Reading& reading, const py::Value& shard) {
     const int models =
         degreeOf(head.find("mp_world_size") ? head["mp_world_size"] : listedModels, "model-parallel size");
     degreeOf(Index{topology.dp} * models, "number of ranks");
+    findUlysses(reading);
+    findMics(reading, shard);
 
     const bool hasLayers = !inventory.layers.empty() || !inventory.layersWithoutAxis.empty();
     const py::Value& inArgs =
         head["args"]
             [head["args"].find("tensor_model_parallel_size") ? "tensor_model_parallel_size" : "model_parallel_size"];
-    if (const py::Value& recorded = head["checkpoint_parallel_dimensions"]["tp_degree"]; !recorded.isNone())
+    if (reading.hasSequenceMpu)
+        topology.tp = 1;
+    else if (const py::Value& recorded = head["checkpoint_parallel_dimensions"]["tp_degree"]; !recorded.isNone())
         topology.tp = degreeOf(recorded, "tensor-parallel size");
     else if (inArgs.kind() == py::Kind::Int && inArgs.integer() > 0 && models % inArgs.integer() == 0)
         topology.tp = degreeOf(inArgs, "tensor-parallel size");
@@ -134,7 +136,11 @@ void readTopology(Reading& reading, const py::Value& shard) {
 void loadModelFiles(Reading& reading, const EarlyFile& head) {
     LayoutBuilder& builder = reading.builder;
     const Topology& topology = reading.topology();
-    const int copies = reading.stage3 ? topology.dp : 1;
+    // Each rank's model file has its part of the frozen parameters. Without those, the first says all.
+    const bool isOneEnough = hasOneModelFile(reading) && !reading.head["frozen_param_shapes"].truth();
+    if (isOneEnough)
+        reportOneModelFile(reading);
+    const int copies = reading.stage3 && !isOneEnough ? topology.dp : 1;
     builder.checkPlausible(Index{copies} * topology.tp * topology.pp);
     std::vector<FileId> others;
     std::vector<py::Value*> otherRoots;
@@ -142,7 +148,8 @@ void loadModelFiles(Reading& reading, const EarlyFile& head) {
         ModelRank& rank = reading.ranks.emplace_back(ModelRank{model / topology.tp, model % topology.tp});
         rank.roots.resize(copies);
         for (int dp = 0; dp < copies; ++dp) {
-            const std::string name = reading.stage3 ? rankModelFileName(dp, model) : modelFileName(model);
+            const std::string name =
+                reading.stage3 ? rankModelFileName(dp, reading.numberInNames(rank, dp)) : modelFileName(model);
             if (dp > 0 && reading.universal && !builder.listing.has(name)) { // only the first is needed to load it
                 rank.roots.resize(dp);
                 break;
@@ -175,11 +182,9 @@ void rejectModelFilesOfOtherSaves(Reading& reading) {
     builder.layout.state.step = steps.empty() ? std::nullopt : mostCommon(steps);
     for (std::size_t i = 0; i < readable.size(); ++i) {
         const auto [file, root] = readable[i];
-        if (const std::optional<Index> ranks = stepOf((*root)["dp_world_size"]);
-            ranks && *ranks != reading.topology().dp)
-            builder.reject(
-                file, FileStatus::Stray, "stray_shard",
-                fmt::format("is from a save on {} data-parallel ranks, not {}", *ranks, reading.topology().dp));
+        if (const std::optional<Index> ranks = stepOf((*root)["dp_world_size"]); ranks && *ranks != reading.dataRanks)
+            builder.reject(file, FileStatus::Stray, "stray_shard",
+                           fmt::format("is from a save on {} data-parallel ranks, not {}", *ranks, reading.dataRanks));
         else if (steps[i] != builder.layout.state.step)
             builder.reject(file, FileStatus::Stray, "mixed_step",
                            fmt::format("is from step {}, and the other model files from step {}", steps[i].value_or(0),
@@ -260,7 +265,7 @@ void readTrainingState(Reading& reading) {
     if (first == reading.ranks.end())
         return;
     state.other = first->root.without(layoutKeys);
-    state.scheduler = first->root["lr_scheduler"];
+    state.scheduler = withGroupsOf(first->root["lr_scheduler"], first->savedGroupCount, first->firstSavedGroups);
     const py::Value& wrapper = wrapperStateOf(reading, *first);
     reading.details->gradientClipping = wrapper["clip_grad"];
     state.lossScaler = wrapper.find("cur_scale") ? makeLossScaler(lossScaleOf(wrapper)) : wrapper["loss_scaler"];
@@ -294,11 +299,14 @@ void describe(Reading& reading) {
     for (const auto& [applies, text] :
          {std::pair(reading.details->bf16Optimizer, "BF16_Optimizer"),
           std::pair(reading.details->roundRobin, "round robin"), std::pair(reading.details->pipeline, "pipeline"),
-          std::pair(reading.head["num_experts"].truth(), "experts")})
+          std::pair(reading.head["num_experts"].truth() && !reading.details->autoEp, "experts")})
         layout.flavour += applies ? fmt::format(", {}", text) : "";
+    for (const std::string& variant : variantsOf(reading))
+        layout.flavour += ", " + variant;
     if (const py::Value& version = reading.head["ds_version"]; version.isString())
         layout.producer = version.string().ends_with("+shardscope") ? "Shardscope" : "DeepSpeed " + version.string();
     layout.tag = layout.folder.name();
+    layout.topology.dp = reading.dataRanks;
     layout.details = reading.details;
 }
 
@@ -334,6 +342,7 @@ void run(Reading reading) {
         reading.stage3 = true;
     readTopology(reading, shard);
     readStage(reading, shard);
+    findAutoEp(reading);
 
     loadModelFiles(reading, head);
     rejectModelFilesOfOtherSaves(reading);
@@ -350,7 +359,7 @@ void run(Reading reading) {
 
     for (ModelRank& rank : reading.ranks)
         reading.blaming(rank.file, [&] { readModule(reading, rank); }, true);
-    readExperts(reading);
+    reading.details->autoEp ? readAutoEpExperts(reading) : readExperts(reading);
     const std::function<void()> readTiedLayers = readLayers(reading);
     for (ModelRank& rank : reading.ranks) {
         if (isWrapped && !reading.builder.options.names.empty())
@@ -363,6 +372,8 @@ void run(Reading reading) {
     readTiedLayers();
     readTrainingState(reading);
     assemble(reading);
+    if (reading.details->autoEp && !reading.universal)
+        joinAutoEp(reading.builder, *reading.details->autoEp);
     readSideFiles(reading);
     accountForOtherFiles(reading);
     describe(reading);

@@ -64,6 +64,9 @@ struct ModelRank {
     NamedValues module;
     TensorTable table;
     std::vector<NamedGroup> groups;
+    /// Under AutoEP, these give the optimizer's number of groups, and the first of them for each of `groups`.
+    std::size_t savedGroupCount = 0;
+    std::vector<std::size_t> firstSavedGroups;
     /// parameterShapesOf() caches its result here.
     mutable std::optional<std::vector<NamedShapes>> parameterShapes;
 };
@@ -80,10 +83,19 @@ struct Reading {
     bool stage3 = false;
     bool hasShards = false;
     std::deque<ModelRank> ranks;
+    /// While the files are read, the topology counts the ranks that save. Under MiCS the run has more, this many.
+    int dataRanks = 1;
+    /// Ulysses' mpu makes DeepSpeed record the sequence ranks as tensor ranks, or even number its files by them.
+    bool hasSequenceMpu = false;
+    int sequenceRanksInNames = 1;
 
     Topology& topology() const { return builder.layout.topology; }
     const py::Value& zeroConfig() const { return head["ds_config"]["zero_optimization"]; }
     int globalRank(const ModelRank& rank, int dp = 0) const { return topology().rankOf({dp, rank.tp, rank.pp}); }
+    /// Returns the number after `mp_rank_` in the names of that data-parallel rank's files.
+    int numberInNames(const ModelRank& rank, int dp) const {
+        return rank.pp * topology().tp + rank.tp + dp % sequenceRanksInNames;
+    }
     /// Runs `step`, whose Error marks the file as damaged. It skips a file that is not intact, unless told otherwise.
     void blaming(FileId file, const std::function<void()>& step, bool evenIfDamaged = false) const;
 };
@@ -92,6 +104,19 @@ struct Reading {
 bool isOlder(const py::Value& version, const std::vector<int>& release);
 /// Returns an entry for each group or sub-group, or one entry for releases that list all together.
 const std::vector<NamedShapes>& parameterShapesOf(const ModelRank& rank);
+
+// variants.cpp
+/// These two need the data-parallel size that the run records. `shard` is the root of an optimizer file.
+void findUlysses(Reading& reading);
+void findMics(Reading& reading, const py::Value& shard);
+/// Tells whether only the first data-parallel rank of a ZeRO-3 run has saved a model file.
+bool hasOneModelFile(const Reading& reading);
+void reportOneModelFile(Reading& reading);
+std::vector<std::string> variantsOf(const Reading& reading);
+
+// autoep_reader.cpp
+void findAutoEp(Reading& reading);
+void readAutoEpExperts(Reading& reading);
 
 // model_reader.cpp
 void readModule(Reading& reading, ModelRank& rank);

@@ -139,7 +139,7 @@ void loadShards(Reading& reading, bool bf16, const EarlyFile& first) {
         for (int dp = 0; dp < topology.dp; ++dp) {
             Shard& shard = rank.shards[dp];
             shard.file =
-                builder.expect(shardFileName(bf16, dp, rank.pp * topology.tp + rank.tp), reading.globalRank(rank, dp));
+                builder.expect(shardFileName(bf16, dp, reading.numberInNames(rank, dp)), reading.globalRank(rank, dp));
             if (first.becomes(builder.layout.files[shard.file])) {
                 reading.blaming(shard.file, [&] { summarise(builder, shard, first.content.root, withMappings); });
             } else {

@@ -18,9 +18,13 @@ public:
             root.emplace_back(std::string(excludesFrozenKey), true);
         if (!m_run.expertLayers.empty())
             root.emplace_back("num_experts", writeExperts());
-        m_builder.appendArchive(m_file, m_run.modelRoot(m_at, std::move(root)));
+        const py::Value complete = m_run.modelRoot(m_at, std::move(root));
+        const std::vector<Record> slots = m_builder.target.layout.files[m_file].records;
+        m_builder.appendArchive(m_file, m_run.autoEp ? m_run.withAutoEpKeys(complete, 0) : complete);
         if (m_run.isStage3())
-            addOtherRanks();
+            addOtherRanks(complete, slots);
+        else if (m_run.autoEp)
+            writeAutoEpExperts();
         if (hasLayerFiles)
             writeLayers();
     }
@@ -55,7 +59,7 @@ private:
                 continue;
             const py::Value weight = weightOf(local);
             items.emplace_back(local.name, weight);
-            for (const std::string& alias : local.tensor->aliases)
+            for (const std::string& alias : local.aliases)
                 items.emplace_back(alias, weight);
             // A loader that finds fragments wants one for each of its frozen parameters.
             if (kindOf(local) == TensorKind::Frozen && !m_run.saved.lacksFrozen)
@@ -89,7 +93,7 @@ private:
             if (kindOf(local) == TensorKind::Buffer && (local.tensor->kind == TensorKind::Buffer || m_run.hasShards))
                 buffers.emplace_back(local.name);
             else
-                for (const std::string& alias : local.tensor->aliases)
+                for (const std::string& alias : local.aliases)
                     ties.emplace_back(alias, local.name);
         }
         py::Items frozenShapes;
@@ -106,7 +110,11 @@ private:
             fragments.emplace_back(local->name, weight);
         }
         // The model may have frozen parameters that the source calls buffers, so no list is better than an empty one.
-        const bool listsFrozen = topology.zeroStage >= 2 && !m_run.universal && !fragments.empty();
+        // A list would have to name frozen AutoEP experts too, and every rank would then load the same ones.
+        const bool hasFrozenExperts = std::ranges::any_of(m_run.source.tensors, [&](const Tensor& tensor) {
+            return m_run.holdsStackedExperts(tensor) && m_run.kindOf(tensor) != TensorKind::Trainable;
+        });
+        const bool listsFrozen = topology.zeroStage >= 2 && !m_run.universal && !fragments.empty() && !hasFrozenExperts;
         const bool isWrapped = !m_run.hasShards && !m_run.universal && !m_run.groups.empty();
         return {{"module", module},
                 {"buffer_names", py::makeList(std::move(buffers))},
@@ -117,12 +125,21 @@ private:
                 {"frozen_param_fragments", listsFrozen ? py::makeOrderedDict(std::move(fragments)) : py::Value()}};
     }
 
-    void addOtherRanks() const {
+    /// The ranks' files are alike, except that under AutoEP each says which experts it has.
+    void addOtherRanks(const py::Value& root, const std::vector<Record>& slots) const {
         const int ranks = m_run.topology.dp;
         std::vector<FileId> files{m_file};
-        for (int dp = 1; dp < ranks; ++dp)
-            files.push_back(m_builder.addTwin(m_file, m_run.tag + "/" + rankModelFileName(dp, m_model),
-                                              m_run.topology.rankOf({dp, m_at.tp, m_at.pp})));
+        for (int dp = 1; dp < ranks; ++dp) {
+            const Coordinates at{dp, m_at.tp, m_at.pp};
+            const std::string name = rankModelFileName(dp, m_model);
+            if (!m_run.autoEp) {
+                files.push_back(m_builder.addTwin(m_file, m_run.tag + "/" + name, m_run.topology.rankOf(at)));
+                continue;
+            }
+            files.push_back(m_run.addFile(name, at));
+            m_builder.target.layout.files[files.back()].records = slots;
+            m_builder.appendArchive(files.back(), m_run.withAutoEpKeys(root, dp));
+        }
         for (const auto& [local, address] : m_buffers)
             for (int dp = 0; dp < ranks; ++dp)
                 m_run.place(*local, role::weight, local->tensor->weightType(),
@@ -145,7 +162,7 @@ private:
             const py::Value weight =
                 m_run.addTensor(file, *local, role::weight, local->tensor->weightType(), copy, copies);
             items.emplace_back(key(local->name), weight);
-            for (const std::string& alias : local->tensor->aliases)
+            for (const std::string& alias : local->aliases)
                 items.emplace_back(key(alias), weight);
         }
         m_builder.appendArchive(file, py::makeOrderedDict(std::move(items)));
@@ -169,6 +186,26 @@ private:
         for (const std::string& layer : layers)
             counts.emplace_back(m_run.expertLayers.at(layer).experts);
         return py::makeList(std::move(counts));
+    }
+
+    void writeAutoEpExperts() const {
+        const std::vector<AutoEp::Block>& blocks = m_run.autoEp->blocks();
+        std::vector<std::vector<const Tensor*>> stacked(blocks.size());
+        for (const Tensor& tensor : m_run.source.tensors)
+            if (m_run.holdsStackedExperts(tensor))
+                stacked[m_run.autoEp->memberOf(tensor.name)->block].push_back(&tensor);
+        for (int layer = 0; layer < std::ssize(blocks); ++layer) {
+            for (int expert = 0; expert < blocks[layer].experts; ++expert) {
+                std::vector<Local> matrices = m_run.expertsOf(stacked[layer], expert, blocks[layer].experts);
+                std::vector<const Local*> locals;
+                for (Local& matrix : matrices) {
+                    matrix.shape.erase(matrix.shape.begin());
+                    locals.push_back(&matrix);
+                }
+                writeStateDict(expertFileName(layer, expert, m_model), locals,
+                               [&](const std::string& name) { return fmt::format("{}.{}", name, expert); });
+            }
+        }
     }
 
     void writeLayers() const {

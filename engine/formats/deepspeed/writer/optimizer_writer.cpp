@@ -69,7 +69,7 @@ public:
         for (int dp = 0; dp < m_run.topology.dp; ++dp) {
             const Coordinates at{dp, m_at.tp, m_at.pp};
             const std::string name = shardFileName(m_run.bf16, dp, m_run.modelRank(at));
-            if (dp > 0 && m_run.isStage3()) { // all ranks' headers are the same
+            if (dp > 0 && m_run.isStage3() && !m_run.autoEp) { // all ranks' headers are the same
                 const FileId twin = m_builder.addTwin(first, m_run.tag + "/" + name, m_run.topology.rankOf(at));
                 for (Group& group : m_flat)
                     for (Shards& shards : group.addresses.front())
@@ -178,7 +178,30 @@ private:
                                        {"partition_count", py::makeList(std::move(counts))},
                                        {"ds_version", writtenVersion},
                                        {"param_slice_mappings", py::makeList(std::move(mappings))}});
+        if (m_run.isStage3() && m_run.autoEp)
+            items.emplace_back("ds_zero_partition_groups", partitionGroupsOf(dp));
         return py::makeDict(std::move(items));
+    }
+
+    /// AutoEP's loader compares this with the ranks that partition each of its own sub-groups.
+    py::Value partitionGroupsOf(int dp) const {
+        py::List entries;
+        for (const Group& group : m_flat) {
+            const Topology& topology = group.topology;
+            const bool holdsExperts = m_run.holdsStackedExperts(*group.shares.front().front().tensor);
+            py::List ranks;
+            for (int other = 0; other < topology.dp; ++other)
+                if (topology.expertRankOf(other) == topology.expertRankOf(dp))
+                    ranks.emplace_back(other);
+            entries.push_back(py::makeDict(
+                {{"sub_group", entries.size()},
+                 {"partition_count", topology.dp / topology.ep},
+                 {"partition_rank", topology.expertReplicaOf(dp)},
+                 {"partition_ranks", py::makeList(std::move(ranks))},
+                 {"families", py::makeList({holdsExperts ? "autoep_expert" : "replicated"})},
+                 {"group_names", py::makeList({holdsExperts ? expertGroupName(topology.ep) : "replicated"})}}));
+        }
+        return py::makeList(std::move(entries));
     }
 
     void placeMembers(Group& group) const {

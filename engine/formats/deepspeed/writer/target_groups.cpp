@@ -5,6 +5,7 @@
 #include "engine/support/text.h"
 
 #include <numeric>
+#include <span>
 
 namespace shardscope::deepspeed {
 namespace {
@@ -28,7 +29,7 @@ std::vector<std::size_t> expertPieceEnds(const std::vector<Local>& members, Inde
 }
 
 /// A sub-group ends after the parameter that brings one rank's share up to the limit.
-std::vector<std::size_t> subGroupEnds(const std::vector<Local>& members, Index limit, int ranks) {
+std::vector<std::size_t> subGroupEnds(std::span<const Local> members, Index limit, int ranks) {
     const auto addShare = [&](Index sum, const Local& member) { return sum + ceilDiv(member.count(), ranks); };
     const bool staysUncut = std::accumulate(members.begin(), members.end(), Index{0}, addShare) <= limit;
     std::vector<std::size_t> ends;
@@ -58,8 +59,9 @@ void TargetRun::findExperts() {
                      own == saved.expertDegrees.end() || builder.reshape.ep || universal ? topology.ep : own->second};
         }
     }
-    if (expertLayers.empty() && topology.ep > 1)
-        refuse("--ep {} needs DeepSpeed MoE layers, and the model has none", topology.ep);
+    if (expertLayers.empty() && !autoEp && topology.ep > 1)
+        refuse("--ep {} needs DeepSpeed MoE layers or the stacked experts of transformers, and the model has none",
+               topology.ep);
     if (expertLayers.empty())
         return;
     const bool hasState =
@@ -85,6 +87,11 @@ void TargetRun::findExperts() {
     }
 }
 
+int TargetRun::expertDegreeOf(const Tensor& tensor) const {
+    const std::optional<ExpertName> expert = expertNameOf(tensor.name);
+    return expert ? expertLayers.at(expert->layer).ep : holdsStackedExperts(tensor) ? topology.ep : 0;
+}
+
 std::vector<std::pair<int, int>> TargetRun::groupOrder() const {
     std::vector<std::pair<int, int>> order;
     for (int group = 0; group < std::ssize(groups); ++group)
@@ -92,8 +99,8 @@ std::vector<std::pair<int, int>> TargetRun::groupOrder() const {
     for (int group = 0; group < std::ssize(groups); ++group) {
         std::set<int> degrees;
         for (const std::size_t member : groups[group].members)
-            if (const std::optional<ExpertName> expert = expertNameOf(source.tensors[member].name))
-                degrees.insert(expertLayers.at(expert->layer).ep);
+            if (const int degree = expertDegreeOf(source.tensors[member]); degree > 0)
+                degrees.insert(degree);
         for (const int degree : degrees)
             order.emplace_back(group, degree);
     }
@@ -101,7 +108,8 @@ std::vector<std::pair<int, int>> TargetRun::groupOrder() const {
     std::vector<std::pair<int, int>> own = saved.groupOrder;
     for (auto& [group, degree] : own)
         degree = degree > 0 && (builder.reshape.ep || universal) ? topology.ep : degree;
-    if (!expertLayers.empty() && !own.empty())
+    const bool staysAutoEp = autoEp && saved.autoEp && autoEp->sharesGroups == saved.autoEp->sharesGroups;
+    if ((!expertLayers.empty() || staysAutoEp) && !own.empty())
         std::ranges::stable_sort(order, {}, [&](const auto& entry) { return std::ranges::find(own, entry); });
     return order;
 }
@@ -109,10 +117,19 @@ std::vector<std::pair<int, int>> TargetRun::groupOrder() const {
 std::vector<std::vector<Local>> TargetRun::membersOf(std::size_t group, int ep, Coordinates at) const {
     const int across = ep > 0 && expertsSpanTensorRanks ? topology.tp : 1;
     std::vector<std::vector<Local>> shares(std::max(ep, 1) / across);
+    if (autoEp && ep > 0) {
+        std::vector<const Tensor*> stacked;
+        for (const std::size_t member : groups[group].members)
+            if (holdsStackedExperts(source.tensors[member]))
+                stacked.push_back(&source.tensors[member]);
+        for (int share = 0; share < ep; ++share)
+            shares[share] = expertsOf(stacked, share, ep);
+        return shares;
+    }
     for (const std::size_t member : groups[group].members) {
         const std::optional<ExpertName> expert = expertNameOf(source.tensors[member].name);
         std::optional<Local> local =
-            (expert ? expertLayers.at(expert->layer).ep : 0) == ep ? localOf(source.tensors[member], at) : std::nullopt;
+            expertDegreeOf(source.tensors[member]) == ep ? localOf(source.tensors[member], at) : std::nullopt;
         if (!local)
             continue;
         const int each = expert ? expertLayers.at(expert->layer).experts / ep : 1;
@@ -141,7 +158,7 @@ void TargetRun::chooseGroupLimits() {
         refuse("the source has sub-groups and does not record their size; give the loading run's --sub-group-size");
 
     m_maxGroupSize = builder.reshape.maxGroupSize.value_or(defaultMaxGroupSize);
-    if (builder.reshape.maxGroupSize || holds(saved.maxGroupSizes, m_maxGroupSize))
+    if (builder.reshape.maxGroupSize || (saved.autoEp && !autoEp) || holds(saved.maxGroupSizes, m_maxGroupSize))
         return;
     // DeepSpeed does not record it, but the source's pieces bound it. That is enough if the bounds cut alike.
     const Range bounds = *saved.maxGroupSizes;
@@ -168,23 +185,31 @@ RankGroups TargetRun::groupsOf(Coordinates at) const {
         if (members.empty() && !keepsEmpty)
             continue;
         const py::Value& own = groups[group].hyperparameters;
+        const bool hasOwnGroups = ep > 0 && !(autoEp && autoEp->sharesGroups);
+        const int partitions = topology.dp / static_cast<int>(shares.size());
         std::size_t begin = 0;
-        if (isStage3())
-            result.hyperparameters.push_back(own);
-        for (const std::size_t end : isStage3() ? subGroupEnds(members, m_subGroupSize, topology.dp)
-                                     : ep > 0   ? expertPieceEnds(members, m_maxGroupSize)
-                                                : std::vector{members.size()}) {
-            if (!isStage3())
-                result.hyperparameters.push_back(
-                    ep > 0 ? own.with("name", fmt::format("ep_size_{}", ep)).with("moe", true) : own);
-            FlatGroup& flat = result.flat.emplace_back(FlatGroup{result.hyperparameters.size() - 1});
-            for (const std::vector<Local>& share : shares) {
-                flat.shares.emplace_back();
-                for (const std::size_t position :
-                     roundRobinOrder(end - begin, m_roundRobin ? topology.dp / shares.size() : 1))
-                    flat.shares.back().push_back(share[begin + position]);
+        for (const std::size_t pieceEnd :
+             hasOwnGroups ? expertPieceEnds(members, m_maxGroupSize) : std::vector{members.size()}) {
+            const bool joinsLast = autoEp && autoEp->sharesGroups && !result.origins.empty() &&
+                                   std::cmp_equal(result.origins.back(), group);
+            if (!joinsLast) {
+                result.hyperparameters.push_back(hasOwnGroups ? own.with("name", expertGroupName(ep)).with("moe", true)
+                                                              : own);
+                result.origins.push_back(group);
             }
-            begin = end;
+            const std::span<const Local> piece = std::span(members).subspan(begin, pieceEnd - begin);
+            const std::size_t pieceBegin = begin;
+            for (const std::size_t length :
+                 isStage3() ? subGroupEnds(piece, m_subGroupSize, partitions) : std::vector{piece.size()}) {
+                const std::size_t end = pieceBegin + length;
+                FlatGroup& flat = result.flat.emplace_back(FlatGroup{result.hyperparameters.size() - 1});
+                for (const std::vector<Local>& share : shares) {
+                    flat.shares.emplace_back();
+                    for (const std::size_t position : roundRobinOrder(end - begin, m_roundRobin ? partitions : 1))
+                        flat.shares.back().push_back(share[begin + position]);
+                }
+                begin = end;
+            }
         }
     }
     return result;

@@ -29,14 +29,19 @@ py::Value updated(py::Value value, const std::vector<std::pair<std::string_view,
 TargetRun::TargetRun(TargetBuilder& builder, bool universal)
     : builder(builder), source(builder.source), saved(detailsOf(source)), universal(universal) {
     chooseTopology();
+    chooseMics();
+    chooseAutoEp();
     findExperts();
     chooseGroups();
+    checkAutoEpBlocks();
     cutTensors();
     chooseStages();
     chooseOptimizerForm();
     chooseGroupLimits();
     stateRequirements();
+    stateVariantRequirements();
     builder.target.layout.topology = topology;
+    builder.target.layout.topology.dp = dataRanks;
     builder.target.layout.tag = tag;
 }
 
@@ -55,7 +60,8 @@ void TargetRun::chooseTopology() {
     if (Index{topology.dp} * topology.tp * topology.pp > maxRanks)
         refuse("{} x {} x {} ranks are over the limit of {}", topology.dp, topology.tp, topology.pp,
                formatCount(maxRanks));
-    if (universal && options.ep > 1)
+    if (universal && options.ep > 1 &&
+        std::ranges::any_of(source.tensors, [](const Tensor& tensor) { return expertNameOf(tensor.name).has_value(); }))
         refuse("DeepSpeed loads experts from a universal checkpoint by their local numbers, which is right only for "
                "--ep 1");
     constexpr std::string_view suffix = "_universal";
@@ -87,8 +93,15 @@ void TargetRun::chooseGroups() {
         if (all.members.empty())
             refuse("the source has no named parameters, which ZeRO needs; --names can give them");
     }
+    // A source under AutoEP may leave open where transformers has the experts, but not where AutoEP has them.
+    const bool needsOrder = !universal && !(autoEp && saved.autoEp);
     std::optional<Finding> unproven =
-        unprovenGroups(source, hasGroups, universal ? GroupEvidence::Members : GroupEvidence::Order);
+        unprovenGroups(source, hasGroups, needsOrder ? GroupEvidence::Order : GroupEvidence::Members);
+    if (unproven && saved.autoEp && !source.model) {
+        unproven->message = "DeepSpeed loads parameters by position, and AutoEP's files do not say whether this model "
+                            "lists its routers or its experts first";
+        unproven->advice = "Give the model's config.json with --model.";
+    }
     if (unproven && !groups.empty())
         builder.target.obstacles.push_back(std::move(*unproven));
     for (const Tensor& tensor : source.tensors)
@@ -169,7 +182,7 @@ void TargetRun::stateRequirements() const {
     if (universal) {
         builder.require("checkpoint.load_universal: true, at any data-parallel size and ZeRO stage 1, 2 or 3");
     } else {
-        builder.require(fmt::format("data-parallel size: {}", topology.dp));
+        builder.require(fmt::format("data-parallel size: {}", dataRanks));
         builder.require(fmt::format("zero_optimization.stage: {}", *topology.zeroStage));
     }
     if (topology.tp > 1 || source.topology.tp > 1)
@@ -206,12 +219,14 @@ void TargetRun::stateRequirements() const {
             "DeepSpeed sorts model files as text, so past 100 model-parallel ranks it gives some ranks another's file");
     if (builder.reshape.subGroupSize && !isStage3())
         builder.warn("--sub-group-size has no effect: only ZeRO stage 3 has sub-groups");
-    if (builder.reshape.maxGroupSize && expertLayers.empty())
+    if (builder.reshape.maxGroupSize && expertLayers.empty() && !autoEp)
         builder.warn("--max-group-size has no effect: the model has no experts");
 }
 
 std::optional<Local> TargetRun::localOf(const Tensor& tensor, Coordinates at) const {
     Local local{&tensor, tensor.name, splitOf(tensor), nullptr, tensor.shape, at.tp};
+    local.aliases = tensor.aliases;
+    renameForAutoEp(local);
     if (pipeline && tensor.kind != TensorKind::Nameless) {
         const LayerName name = *layerNameOf(tensor.name);
         const std::set<int> stages =
@@ -238,9 +253,10 @@ std::optional<Local> TargetRun::localOf(const Tensor& tensor, Coordinates at) co
 std::vector<Local> TargetRun::localsOf(Coordinates at) const {
     std::vector<Local> locals;
     for (const Tensor& tensor : source.tensors)
-        if (std::optional<Local> local =
-                tensor.kind != TensorKind::Nameless && tensor.bestWeights() ? localOf(tensor, at) : std::nullopt)
-            locals.push_back(std::move(*local));
+        if (tensor.kind != TensorKind::Nameless && tensor.bestWeights() && !holdsStackedExperts(tensor) &&
+            !isDiscardedByAutoEp(tensor))
+            if (std::optional<Local> local = localOf(tensor, at))
+                locals.push_back(std::move(*local));
     return locals;
 }
 
@@ -283,17 +299,22 @@ py::Value TargetRun::clientStateOf(Coordinates at) const {
     const bool keepsRanks = topology.tp == source.topology.tp && topology.pp == source.topology.pp &&
                             std::ssize(saved.clientStates) == topology.tp * topology.pp;
     py::Value state = keepsRanks ? saved.clientStates[modelRank(at)] : source.state.other;
+    if (saved.autoEp)
+        state = state.without({"universal_checkpoint_info", "folding", "autoep_layers"});
+    if (m_autoTp)
+        state = state.with("universal_checkpoint_info", m_autoTp->info);
     const py::Value padded = m_paddedVocabulary ? py::Value(*m_paddedVocabulary) : py::Value();
     const py::Value& args = state["args"];
-    state =
-        updated(state, {{"args", updated(args, {{"tensor_model_parallel_size", topology.tp},
-                                                {"model_parallel_size", topology.tp},
-                                                {"pipeline_model_parallel_size", topology.pp},
-                                                {"pipe_parallel_size", pipeline ? py::Value(topology.pp) : py::Value()},
-                                                {"data_parallel_size", topology.dp},
-                                                {"world_size", topology.ranks()},
-                                                {"moe_expert_parallel_size", topology.ep},
-                                                {"padded_vocab_size", padded}})}});
+    state = updated(
+        state, {{"args", updated(args, {{"tensor_model_parallel_size", topology.tp},
+                                        {"model_parallel_size", topology.tp},
+                                        {"pipeline_model_parallel_size", topology.pp},
+                                        {"pipe_parallel_size", pipeline ? py::Value(topology.pp) : py::Value()},
+                                        {"data_parallel_size",
+                                         dataRanks / (dataRanks % saved.sequenceRanks == 0 ? saved.sequenceRanks : 1)},
+                                        {"world_size", dataRanks * topology.tp * topology.pp},
+                                        {"moe_expert_parallel_size", topology.ep},
+                                        {"padded_vocab_size", padded}})}});
     for (const std::string_view key : {"universal_checkpoint_info", "checkpoint_info"}) {
         py::Value info = updated(state[key], {{"padded_vocab_size", padded}});
         if (info.isMapping() && topology.tp != source.topology.tp)
@@ -310,7 +331,7 @@ py::Value TargetRun::clientStateOf(Coordinates at) const {
         if (topology.tp != source.topology.tp)
             changed = updated(
                 changed, {{"tensor_parallel", updated(config["tensor_parallel"], {{"autotp_size", topology.tp}})}});
-        state = state.with("ds_config", changed);
+        state = state.with("ds_config", withVariants(changed));
     }
     // The model file's order of parameters would pass for the run's.
     if (source.state.groupEvidence != GroupEvidence::Order && universal)
@@ -321,9 +342,11 @@ py::Value TargetRun::clientStateOf(Coordinates at) const {
 }
 
 py::Value TargetRun::modelRoot(Coordinates at, py::Items items) const {
-    items.insert(items.end(), {{"lr_scheduler", source.state.scheduler},
+    const py::Value scheduler =
+        autoEp ? withGroupsOf(source.state.scheduler, groups.size(), groupsOf(at).origins) : source.state.scheduler;
+    items.insert(items.end(), {{"lr_scheduler", scheduler},
                                {"global_steps", source.state.step.value_or(0)},
-                               {"dp_world_size", topology.dp},
+                               {"dp_world_size", dataRanks},
                                {"mp_world_size", topology.tp * topology.pp},
                                {"checkpoint_parallel_dimensions",
                                 py::makeDict({{"pp_degree", topology.pp}, {"tp_degree", topology.tp}})},

@@ -4,6 +4,7 @@
 // repeats what that run will compute for itself.
 
 #include "engine/formats/common/target_builder.h"
+#include "engine/formats/deepspeed/autotp.h"
 #include "engine/formats/deepspeed/deepspeed.h"
 #include "engine/formats/deepspeed/loss_scaler.h"
 #include "engine/formats/deepspeed/names.h"
@@ -22,6 +23,7 @@ struct Local {
     /// The tensor is part of this replica of the target.
     std::size_t replica = 0;
     int pp = 0;
+    std::vector<std::string> aliases = {};
     Index count() const { return elementsOf(shape); }
 };
 
@@ -36,6 +38,8 @@ struct FlatGroup {
 /// The optimizer of one model-parallel rank.
 struct RankGroups {
     std::vector<py::Value> hyperparameters;
+    /// Each of the optimizer's groups comes from this group of the user's.
+    std::vector<std::size_t> origins;
     std::vector<FlatGroup> flat;
 };
 
@@ -53,7 +57,10 @@ public:
     /// These are the source's details, or defaults if it has none.
     const Details& saved;
     const bool universal;
+    /// The topology counts the ranks that have files. Under MiCS the run has more data-parallel ranks, `dataRanks`.
     Topology topology;
+    int dataRanks = 1;
+    std::optional<int> micsShardSize;
     std::string tag;
     bool bf16 = false;
     /// The optimizer has files of its own.
@@ -70,6 +77,7 @@ public:
     std::map<std::string, TiedLayer> tiedLayers;
     std::map<std::string, ExpertLayer> expertLayers;
     bool expertsSpanTensorRanks = false;
+    std::optional<AutoEp> autoEp;
 
     bool isStage3() const { return topology.zeroStage == 3 && !universal; }
     int modelRank(Coordinates at) const { return at.pp * topology.tp + at.tp; }
@@ -78,6 +86,7 @@ public:
     /// Returns null if its rank holds the full tensor.
     const Split* splitOf(const Tensor& tensor) const { return m_splits[indexOf(tensor)].get(); }
     /// Lists the tensors on this rank in order, with all the experts that it shares with its data-parallel peers.
+    /// AutoEP's experts are not among them.
     std::vector<Local> localsOf(Coordinates at) const;
     RankGroups groupsOf(Coordinates at) const;
     py::Value clientStateOf(Coordinates at) const;
@@ -95,6 +104,15 @@ public:
         return builder.addFile(tag + "/" + name, topology.rankOf(at));
     }
 
+    // target_autoep.cpp
+    bool holdsStackedExperts(const Tensor& tensor) const;
+    /// Cuts one of `shares` equal shares out of transformers' stacked experts, as AutoEP's matrices in their order.
+    std::vector<Local> expertsOf(const std::vector<const Tensor*>& stacked, Index share, Index shares) const;
+    /// Returns what the tensor is to a run on one rank: itself under the run's name, or AutoEP's matrices of it.
+    std::vector<Local> parametersOf(const Tensor& tensor) const;
+    /// Adds what AutoEP records in the model file of that data-parallel rank.
+    py::Value withAutoEpKeys(const py::Value& root, int dp) const;
+
 private:
     std::size_t indexOf(const Tensor& tensor) const { return &tensor - source.tensors.data(); }
     std::optional<Local> localOf(const Tensor& tensor, Coordinates at) const;
@@ -106,6 +124,19 @@ private:
     void chooseGroups();
     void chooseOptimizerForm();
     void stateRequirements() const;
+    // target_variants.cpp
+    void chooseMics();
+    /// Returns the source's size of secondary partitions, if the target has them too.
+    std::optional<Index> hpzSize() const;
+    py::Value withVariants(py::Value config) const;
+    void stateVariantRequirements() const;
+    // target_autoep.cpp
+    void chooseAutoEp();
+    void checkAutoEpBlocks() const;
+    bool isDiscardedByAutoEp(const Tensor& tensor) const;
+    void renameForAutoEp(Local& local) const;
+    py::Value autoEpLayersOf(int dp) const;
+    py::Value autoEpConfig() const;
     // target_slices.cpp
     void cutTensors();
     /// Returns this stage's replica of a tied layer's untied parameter, if the stages still correspond.
@@ -114,6 +145,8 @@ private:
     void chooseStages();
     // target_groups.cpp
     void findExperts();
+    /// Returns the expert-parallel size of the tensor, which is 0 for a dense one.
+    int expertDegreeOf(const Tensor& tensor) const;
     void chooseGroupLimits();
     std::vector<std::vector<Local>> membersOf(std::size_t group, int ep, Coordinates at) const;
     std::vector<std::pair<int, int>> groupOrder() const;
@@ -123,6 +156,8 @@ private:
     std::optional<Index> m_paddedVocabulary;
     /// This is AutoTP's `sub_param_shard_widths` at the new degree.
     py::Items m_partWidths;
+    /// This is set if AutoTP is to cut a source that does not say how.
+    std::optional<AutoTpPlan> m_autoTp;
     bool m_roundRobin = false;
     Index m_subGroupSize = 0;
     Index m_maxGroupSize = 0;

@@ -3,6 +3,7 @@
 #include "engine/formats/deepspeed/autotp.h"
 #include "engine/formats/deepspeed/writer/target_run.h"
 #include "engine/layout/replicas.h"
+#include "engine/support/printable.h"
 
 namespace shardscope::deepspeed {
 namespace {
@@ -15,6 +16,16 @@ bool holdsKeys(const std::string& name) {
     return name.find(".k_proj.") != std::string::npos || name.find(".qkv_proj.") != std::string::npos;
 }
 
+[[noreturn]] void refuseUnknownCut(const Layout& source) try {
+    refuseMissingRules(source, source.rules);
+} catch (const MultilineError& error) {
+    if (source.model || !source.rules.empty() || source.topology.tp > 1)
+        throw;
+    std::vector<std::string> lines = error.lines();
+    lines.emplace(lines.begin() + 1, "For AutoTP, the model's config.json is enough: give it with --model.");
+    refuseInLines(std::move(lines));
+}
+
 } // namespace
 
 void TargetRun::cutTensors() {
@@ -22,7 +33,21 @@ void TargetRun::cutTensors() {
     const bool isSame = topology.tp == source.topology.tp;
     if (universal || !isSame)
         builder.requireFullTensors();
-    const SplitRules rules(source.state.other, source.rules, namedTensorsOf(source));
+    const py::Value& client = source.state.other;
+    const bool saysHowToCut =
+        !source.rules.empty() || client.find(storedRulesKey) || client.find("universal_checkpoint_info");
+    if (topology.tp > 1 && saved.exampleInfo.isMapping()) {
+        const py::Value& config = client["ds_config"]["tensor_parallel"];
+        m_autoTp = {saved.exampleInfo, config.isMapping() ? config : py::makeDict()};
+        builder.requireFullTensors();
+        if (const py::Value& widths = saved.exampleInfo["sub_param_shard_widths"];
+            widths.isMapping() && !saved.exampleSplits.empty())
+            m_partWidths = widths.items();
+    } else if (topology.tp > 1 && source.topology.tp == 1 && !saysHowToCut && expertLayers.empty()) {
+        m_autoTp = autoTpPlanOf(source, namedTensorsOf(source), 1);
+    }
+    const SplitRules rules(m_autoTp ? client.with("universal_checkpoint_info", m_autoTp->info) : client, source.rules,
+                           namedTensorsOf(source));
     rules.checkUserRules();
     if (!isSame)
         rules.checkHeads(topology.tp);
@@ -31,10 +56,14 @@ void TargetRun::cutTensors() {
     for (const Tensor& tensor : source.tensors) {
         if (tensor.kind == TensorKind::Nameless || (expertsSpanTensorRanks && expertNameOf(tensor.name)))
             continue;
-        Split split = tensor.split ? *tensor.split : rules.ruleFor(tensor).split;
+        if (const auto known = saved.exampleSplits.find(tensor.name); known != saved.exampleSplits.end()) {
+            m_splits[indexOf(tensor)] = known->second;
+            continue;
+        }
+        Split split = tensor.split && !m_autoTp ? *tensor.split : rules.ruleFor(tensor).split;
         if (split.kind == SplitKind::Unknown && !tensor.split) {
             if (topology.tp > 1)
-                refuseMissingRules(source, source.rules);
+                refuseUnknownCut(source);
             continue;
         }
         const bool isCutAnew = !isSame || split.slices.empty();
