@@ -8,8 +8,8 @@ ROOT = Path(__file__).parent.parent
 ORDER = """
     kernels engine/support engine/storage engine/messages engine/shapes engine/containers engine/layout engine/edits
     engine/models
-    engine/formats/common engine/formats/trainers engine/formats/consolidated engine/formats/dcp engine/formats/ort
-    engine/formats/lightning
+    engine/formats/common engine/formats/quantized
+    engine/formats/trainers engine/formats/consolidated engine/formats/dcp engine/formats/ort engine/formats/lightning
     engine/formats/deepspeed engine/formats/deepspeed/reader engine/formats/deepspeed/writer engine/formats/universal
     engine/formats engine/conversion
     engine/analysis/values engine/analysis/verify engine/analysis/diff engine/analysis/doctor

@@ -105,14 +105,15 @@ Command mergeCommand() {
     const auto shardSize = std::make_shared<std::string>();
     MergeRequest& request = state->request;
     return {"merge", "Join the shards into full tensors",
-            state->with(
-                {{"SRC", &request.source.path, "The checkpoint"},
-                 {"OUT", &request.destination, "x.safetensors, x.pt, or a folder for Hugging Face shards"},
-                 {"--optimizer", &request.optimizer, "Also write the optimizer's moments"},
-                 {"--dtype", &request.dtype, "The type of floating tensors (default fp32)", "fp32|bf16|fp16|float64"},
-                 {"--max-shard-size", shardSize.get(), "The size of a folder's shards (default 5GB)", "SIZE"},
-                 {"--trainable-only", &request.trainableOnly, "Leave out frozen parameters and buffers"},
-                 {"--drop-tied", &request.dropTied, "Write a tied weight under its first name only"}}),
+            state->with({{"SRC", &request.source.path, "The checkpoint"},
+                         {"OUT", &request.destination, "x.safetensors, x.pt, or a folder for Hugging Face shards"},
+                         {"--optimizer", &request.optimizer, "Also write the optimizer's moments"},
+                         {"--dtype", &request.dtype,
+                          "The type of floating tensors (default fp32); dequantizes a quantized model",
+                          "fp32|bf16|fp16|float64"},
+                         {"--max-shard-size", shardSize.get(), "The size of a folder's shards (default 5GB)", "SIZE"},
+                         {"--trainable-only", &request.trainableOnly, "Leave out frozen parameters and buffers"},
+                         {"--drop-tied", &request.dropTied, "Write a tied weight under its first name only"}}),
             [state, shardSize] {
                 if (!shardSize->empty())
                     state->request.maxShardSize = parseBytes(*shardSize);

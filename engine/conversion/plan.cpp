@@ -18,16 +18,6 @@ const Content* originOf(const Tensor& source, const Content& wanted) {
     return wanted.role == role::weight || wanted.role == role::master ? source.bestWeights() : nullptr;
 }
 
-/// The flows count each byte of the output once, so they follow only the first of several inputs.
-const Replica& firstStoredInput(const Values& values) {
-    static const Replica none;
-    const Expression* expression = expressionOf(values);
-    if (!expression)
-        return values.content.replicas.at(values.replica.value_or(0));
-    const std::vector<Values> inputs = expression->inputs(values);
-    return inputs.empty() ? none : firstStoredInput(inputs.front());
-}
-
 } // namespace
 
 Plan::Plan(std::shared_ptr<const Layout> source, Target target, std::vector<std::shared_ptr<const Plan>> others)
@@ -93,7 +83,16 @@ std::vector<Flow> Plan::flows() const {
                 totals[{m_target.layout.files[file].rank, m_source->files[piece.address.file].rank}] +=
                     bytesOf(fill.written->dtype, elements);
             };
-            const Replica& replica = firstStoredInput({*fill.tensor, *fill.content, fill.replica});
+            // The flows count each byte of the output once, so they follow only the first of several inputs.
+            const StoredOrigin origin = storedOriginOf({*fill.tensor, *fill.content, fill.replica});
+            const Replica& replica = origin.replica();
+            if (const Shape& stored = origin.values.tensor.shape; stored != fill.tensor->shape) {
+                for (const Box& box : boxesOf(origin.storedRangeOf(fill.range), stored))
+                    overlaps.forEach(replica, box, [&](const Overlap& overlap) {
+                        add(overlap.piece, elementsOf(overlap.box.size) * origin.packing);
+                    });
+                continue;
+            }
             if (const Part* part = flatPart(replica, fill.tensor->shape);
                 part && isFull(*fill.slice, fill.tensor->shape)) {
                 part->placement.forEachPiece(

@@ -10,6 +10,7 @@
 #include "engine/formats/deepspeed/intact_weights.h"
 #include "engine/formats/lightning/lightning.h"
 #include "engine/formats/open.h"
+#include "engine/formats/quantized/dequantized.h"
 #include "engine/formats/registry.h"
 #include "engine/formats/several_models.h"
 #include "engine/formats/trainers/handover.h"
@@ -196,6 +197,8 @@ std::shared_ptr<const Plan> planConversion(const Conversion& conversion, std::sh
         refuseDamaged(*source);
     if (conversion.reshape)
         return planReshape(source, *conversion.reshape);
+    if (!conversion.merge->dtype.empty() && !conversion.merge->trainableOnly)
+        source = fullyDequantized(std::move(source));
     return std::make_shared<const Plan>(source, proposeMerge(*source, *conversion.merge));
 }
 

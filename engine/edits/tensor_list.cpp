@@ -1,5 +1,7 @@
 #include "engine/edits/tensor_list.h"
 
+#include "engine/edits/flat_expression.h"
+
 namespace shardscope {
 namespace {
 
@@ -23,6 +25,19 @@ Part movedInto(const Box& box, Part part) {
     }
     part.slice = std::make_shared<const Slice>(std::move(slice));
     return part;
+}
+
+/// Computed matrices have no parts that could move. Their boxes follow each other, and so can their values.
+std::optional<Tensor> withComputedMatrices(Tensor stack, const std::vector<std::pair<const Tensor*, Box>>& matrices) {
+    std::vector<Tensor> parts;
+    for (const auto& [matrix, box] : matrices) {
+        if (!matrix || withLeading(1, matrix->shape) != box.size || matrix->contents.size() != 1 ||
+            matrix->contents.front().dtype != stack.contents.front().dtype)
+            return std::nullopt;
+        parts.push_back(*matrix);
+    }
+    stack.contents = {concatenate(std::move(parts))};
+    return stack;
 }
 
 } // namespace
@@ -105,6 +120,8 @@ std::optional<Tensor> stackMatrices(const std::string& name, const Shape& shape,
     stack.name = name;
     stack.shape = shape;
     stack.split = nullptr;
+    if (stack.contents.size() == 1 && stack.contents.front().replicas.empty())
+        return withComputedMatrices(std::move(stack), matrices);
     for (Content& content : stack.contents)
         std::ranges::fill(content.replicas, Replica());
     for (const auto& [matrix, box] : matrices) {

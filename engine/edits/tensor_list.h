@@ -24,7 +24,7 @@ void addTiedCopy(Tensor& tensor, const Tensor& copy);
 void markRedundant(Layout& layout, const Content& content);
 
 /// Joins matrices into a tensor with one more axis, in which each fills its box. Returns nothing unless they have the
-/// same roles and types, and all are stored.
+/// same roles and types.
 std::optional<Tensor> stackMatrices(const std::string& name, const Shape& shape,
                                     const std::vector<std::pair<const Tensor*, Box>>& matrices);
 

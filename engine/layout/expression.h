@@ -35,4 +35,30 @@ void forEachStoredInput(const Values& values, const Visit& visit) {
         visit(values);
 }
 
+/// The stored values that a content comes from, or chiefly comes from.
+struct StoredOrigin {
+    Values values;
+    /// Each stored element holds this many of the content's, as a byte holds two 4-bit codes.
+    Index packing = 1;
+
+    /// Values that are computed from nothing, such as a constant, have a replica without parts.
+    const Replica& replica() const {
+        static const Replica none;
+        return expressionOf(values) ? none : values.content.replicas.at(values.replica.value_or(0));
+    }
+    Range storedRangeOf(Range range) const {
+        return intersect({range.begin / packing, ceilDiv(range.end, packing)}, {0, elementsOf(values.tensor.shape)});
+    }
+};
+
+inline StoredOrigin storedOriginOf(const Values& values) {
+    const Expression* expression = expressionOf(values);
+    const std::vector<Values> inputs = expression ? expression->inputs(values) : std::vector<Values>();
+    if (inputs.empty())
+        return {values};
+    const Values stored = storedOriginOf(inputs.front()).values;
+    const Index count = std::max<Index>(elementsOf(stored.tensor.shape), 1);
+    return {stored, std::max<Index>(ceilDiv(elementsOf(values.tensor.shape), count), 1)};
+}
+
 } // namespace shardscope

@@ -8,12 +8,18 @@
 #include "engine/analysis/values/tensor_explorer.h"
 #include "engine/analysis/verify/verify.h"
 #include "engine/models/model_check.h"
+#include "engine/service/shown_layouts.h"
 
 namespace shardscope {
 namespace {
 
+/// A request that names its tensors can also name the scales of a quantized weight.
+std::shared_ptr<const Layout> openValues(const CheckpointRef& checkpoint, Context& context, bool namesTensors = true) {
+    return shownLayoutOf(context.open(checkpoint), namesTensors ? KeptScales::All : KeptScales::OfActivations);
+}
+
 std::shared_ptr<const Layout> openIfGiven(const std::optional<CheckpointRef>& checkpoint, Context& context) {
-    return checkpoint ? context.open(*checkpoint) : nullptr;
+    return checkpoint ? openValues(*checkpoint, context) : nullptr;
 }
 
 template <class Reply>
@@ -26,7 +32,7 @@ Reply withOrigin(Reply reply, const Layout& layout) {
 /// An explorer, and the layouts that it points into.
 struct OpenExplorer {
     OpenExplorer(const QuantityRef& values, Context& context)
-        : layout(context.open(values.checkpoint)), baseline(openIfGiven(values.baseline, context)),
+        : layout(openValues(values.checkpoint, context)), baseline(openIfGiven(values.baseline, context)),
           explorer(*layout, baseline.get(), values) {}
 
     std::shared_ptr<const Layout> layout;
@@ -52,7 +58,7 @@ VerifyReply handle(const VerifyRequest& request, Context& context) {
     for (Finding& finding : reply.findings)
         if (finding.code == finding::damagedModelCopy)
             finding.severity = Severity::Error;
-    const ModelCheck model = checkAgainstModel(*layout, !request.checkpoint.model.empty());
+    const ModelCheck model = checkAgainstModel(*shownLayoutOf(layout), !request.checkpoint.model.empty());
     reply.findings.insert(reply.findings.end(), model.findings.begin(), model.findings.end());
     if (!model.unexamined.empty())
         reply.unexamined.push_back(model.unexamined);
@@ -71,19 +77,19 @@ DiffReply handle(const DiffRequest& request, Context& context) {
 }
 
 StatisticsReply handle(const StatisticsRequest& request, Context& context) {
-    const std::shared_ptr<const Layout> layout = context.open(request.checkpoint);
+    const std::shared_ptr<const Layout> layout = openValues(request.checkpoint, context, !request.tensors.empty());
     return withOrigin(computeStatistics(*layout, openIfGiven(request.baseline, context).get(), request, context.task),
                       *layout);
 }
 
 ValuesReply handle(const ValuesRequest& request, Context& context) {
-    const std::shared_ptr<const Layout> layout = context.open(request.checkpoint);
+    const std::shared_ptr<const Layout> layout = openValues(request.checkpoint, context);
     return withOrigin(readValues(*layout, request), *layout);
 }
 
 DoctorReply handle(const DoctorRequest& request, Context& context) {
     return consultDoctor(
-        request, [&](const CheckpointRef& checkpoint) { return context.open(checkpoint); }, context.task);
+        request, [&](const CheckpointRef& checkpoint) { return openValues(checkpoint, context, false); }, context.task);
 }
 
 TileReply handle(const TileRequest& request, Context& context) {

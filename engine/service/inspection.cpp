@@ -1,5 +1,8 @@
+#include "engine/edits/dequantize.h"
+#include "engine/layout/expression.h"
 #include "engine/models/split_rules.h"
 #include "engine/service/checkpoint_operations.h"
+#include "engine/service/shown_layouts.h"
 
 #include <map>
 
@@ -70,15 +73,24 @@ void countBytes(const Layout& layout, InspectReply& reply) {
 
 TensorInfo infoOf(const Tensor& tensor) {
     TensorInfo info{tensor.name, nameOf(tensor.kind), tensor.shape, tensor.aliases, tensor.group};
-    for (const Content& content : tensor.contents)
-        info.roles.push_back({content.role, std::string(nameOf(content.dtype)),
-                              bytesOf(content.dtype, elementsOf(tensor.shape)), std::ssize(content.replicas)});
+    for (const Content& content : tensor.contents) {
+        RoleInfo& role = info.roles.emplace_back(RoleInfo{content.role, std::string(nameOf(content.dtype)),
+                                                          bytesOf(content.dtype, elementsOf(tensor.shape)),
+                                                          std::ssize(content.replicas)});
+        if (const Quantization* quantization = quantizationOf(content)) {
+            role = {content.role, quantization->name};
+            forEachStoredInput({tensor, content}, [&](const Values& input) {
+                role.bytes += bytesOf(input.content.dtype, elementsOf(input.tensor.shape));
+            });
+        }
+    }
     info.source = tensor.bestWeights() ? tensor.bestWeights()->role : "";
     return info;
 }
 
 InspectReply handle(const InspectRequest& request, Context& context) {
-    const std::shared_ptr<const Layout> layout = context.open(request.checkpoint);
+    const std::shared_ptr<const Layout> stored = context.open(request.checkpoint);
+    const std::shared_ptr<const Layout> layout = shownLayoutOf(stored);
     const TrainingState& state = layout->state;
     InspectReply reply{.path = layout->location().string(),
                        .format = layout->format,
@@ -93,7 +105,7 @@ InspectReply handle(const InspectRequest& request, Context& context) {
     for (const Tensor& tensor : layout->tensors)
         if (tensor.kind != TensorKind::Buffer && tensor.kind != TensorKind::Nameless)
             reply.parameters = checkedAdd(reply.parameters, elementsOf(tensor.shape));
-    countBytes(*layout, reply);
+    countBytes(*stored, reply);
     for (const ParameterGroup& group : state.groups) {
         GroupInfo& info = reply.groups.emplace_back(
             GroupInfo{std::ssize(group.members), 0, group.step, py::describe(group.hyperparameters)});

@@ -2,8 +2,10 @@
 
 #include "engine/analysis/values/damage.h"
 #include "engine/analysis/values/sweep.h"
+#include "engine/formats/common/quantization.h"
 #include "engine/formats/consolidated/own_names.h"
 #include "engine/formats/open.h"
+#include "engine/formats/quantized/dequantized.h"
 #include "engine/formats/several_models.h"
 #include "engine/layout/replicas.h"
 #include "engine/support/text.h"
@@ -247,6 +249,9 @@ void noteLayouts(const Layout& a, const Layout& b, const std::vector<Comparison>
             warning.message = fmt::format("in {}: {}", side, warning.message);
             reply.findings.push_back(std::move(warning));
         }
+        if (const auto note = std::ranges::find(layout->findings, finding::dequantized, &Finding::code);
+            note != layout->findings.end())
+            reply.notes.push_back(fmt::format("in {}, {}", side, note->message));
         std::vector<std::string> unread;
         for (const Companion& companion : layout->companions)
             unread.push_back(companion.name);
@@ -291,14 +296,34 @@ void compareOtherModels(const Layout& a, const Layout& b, const DiffRequest& req
     }
 }
 
+/// Gives both layouts as the values that they stand for, or nothing for one that is compared as it is stored.
+std::pair<std::optional<Layout>, std::optional<Layout>> valuesOf(const Layout& a, const Layout& b) {
+    const bool areBothQuantized = isQuantized(a) && isQuantized(b);
+    const KeptScales kept = areBothQuantized ? KeptScales::OfActivations : KeptScales::None;
+    std::optional<Layout> inA = dequantized(a, kept);
+    std::optional<Layout> inB = dequantized(b, kept);
+    // A copy without its config may still have the same codes and scales.
+    if (areBothQuantized && (whyStillQuantized(*inA) == nullptr) != (whyStillQuantized(*inB) == nullptr)) {
+        const Finding problem = *whyStillQuantized(whyStillQuantized(*inA) ? *inA : *inB);
+        Layout& stuck = whyStillQuantized(*inA) ? *inA : *inB;
+        inA = a;
+        inB = b;
+        stuck.findings.push_back(problem);
+    }
+    return {std::move(inA), std::move(inB)};
+}
+
 } // namespace
 
-DiffReply compareCheckpoints(const Layout& first, const Layout& second, const DiffRequest& request, Task& task) {
+DiffReply compareCheckpoints(const Layout& storedA, const Layout& storedB, const DiffRequest& request, Task& task) {
     for (const double tolerance : {request.absoluteTolerance, request.relativeTolerance})
         if (!std::isfinite(tolerance) || tolerance < 0)
             refuse("a tolerance is a finite number of at least 0, not {}", tolerance);
-    requireWhole(first);
-    requireWhole(second);
+    requireWhole(storedA);
+    requireWhole(storedB);
+    const auto [valuesOfA, valuesOfB] = valuesOf(storedA, storedB);
+    const Layout& first = valuesOfA ? *valuesOfA : storedA;
+    const Layout& second = valuesOfB ? *valuesOfB : storedB;
     // A folder from `merge` has the names that transformers loads, which need not be its source's.
     const std::optional<Layout> renamedB = consolidated::withNamesOf(first, second);
     const std::optional<Layout> renamedA = renamedB ? std::nullopt : consolidated::withNamesOf(second, first);

@@ -1,6 +1,7 @@
 #include "engine/analysis/values/damage.h"
 
 #include "engine/analysis/values/sweep.h"
+#include "engine/layout/expression.h"
 #include "engine/layout/replicas.h"
 #include "engine/support/text.h"
 
@@ -17,6 +18,10 @@ std::vector<TensorContent> contentsOf(const Layout& layout) {
 }
 
 ReplicaReport checkReplicas(const Layout& layout, std::vector<TensorContent> contents, Task& task) {
+    for (std::size_t index = 0, count = contents.size(); index < count; ++index)
+        if (const auto [tensor, content] = contents[index]; content->replicas.empty() && content->expression)
+            forEachStoredInput({*tensor, *content},
+                               [&](const Values& input) { contents.emplace_back(&input.tensor, &input.content); });
     std::erase_if(contents, [](const TensorContent& entry) { return !hasEqualReplicas(*entry.second); });
     if (contents.empty())
         return {};

@@ -1,4 +1,6 @@
 #include "engine/analysis/values/damage.h"
+
+#include "engine/layout/expression.h"
 #include "engine/layout/layout_index.h"
 
 namespace shardscope {
@@ -27,6 +29,12 @@ void forEachRow(const Shape& logical, const Slice& slice, const Block& block, co
 
 std::vector<OwnedRange> ownersOf(const Layout& layout, const Tensor& tensor, const Content& content, Range range) {
     std::vector<OwnedRange> owned;
+    if (content.replicas.empty() && content.expression) {
+        const StoredOrigin origin = storedOriginOf({tensor, content});
+        owned = ownersOf(layout, origin.values.tensor, origin.values.content, origin.storedRangeOf(range));
+        for (OwnedRange& run : owned)
+            run.range = intersect({run.range.begin * origin.packing, run.range.end * origin.packing}, range);
+    }
     if (content.replicas.empty())
         return owned;
     const std::vector<Box> boxes = boxesOf(range, tensor.shape);
@@ -61,7 +69,9 @@ void locate(Finding& finding, const Layout& layout, const Tensor& tensor, const 
     finding.role = content.role;
     finding.elementBegin = elements.begin;
     finding.elementEnd = elements.end;
-    if (const std::optional<LocatedPiece> held = pieceHolding(tensor, content, at, replica)) {
+    const StoredOrigin origin = storedOriginOf({tensor, content, replica});
+    if (const std::optional<LocatedPiece> held =
+            pieceHolding(origin.values.tensor, origin.values.content, at / origin.packing, replica)) {
         const File& file = layout.files[held->piece.address.file];
         finding.file = file.name;
         finding.rank = file.rank;

@@ -61,7 +61,7 @@ const Tensor& requireTensor(const Layout& layout, std::string_view name) {
 void chooseReplica(Quantity& quantity, std::optional<Index> replica) {
     if (!replica)
         return;
-    const Index replicas = quantity.second ? 1 : std::ssize(quantity.content->replicas);
+    const Index replicas = quantity.second ? 1 : std::max<Index>(std::ssize(quantity.content->replicas), 1);
     if (*replica < 0 || *replica >= replicas)
         refuse("the {} of {} has {}, counted from 0", quantity.name, quantity.tensor->name,
                counted(replicas, "replica"));

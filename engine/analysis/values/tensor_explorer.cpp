@@ -3,6 +3,8 @@
 #include "engine/analysis/values/damage.h"
 #include "engine/analysis/values/quantity.h"
 #include "engine/analysis/values/sweep.h"
+#include "engine/edits/dequantize.h"
+#include "engine/layout/expression.h"
 #include "engine/layout/overlap.h"
 #include "kernels/statistics.h"
 
@@ -20,16 +22,21 @@ PickedValue pickQuantity(TensorExplorer& explorer, const Quantity& quantity, con
     picked.dtype = nameOf(quantity.second ? DType::F32 : quantity.content->dtype);
     picked.error =
         damageIn(explorer.layout().whole(), [&] { picked.value = readBox(explorer.files(), quantity, cell).front(); });
-    if (quantity.second || quantity.content->replicas.empty())
+    const StoredOrigin origin = storedOriginOf({*quantity.tensor, *quantity.content, quantity.replica.value_or(0)});
+    if (quantity.second || origin.values.content.replicas.empty())
         return picked;
-    OverlapFinder().forEach(quantity.content->replicas[picked.replica], cell, [&](const Overlap& overlap) {
-        Address address = overlap.piece.address;
-        address.element = overlap.element;
-        picked.rank = explorer.layout().files[address.file].rank;
-        picked.file = explorer.layout().files[address.file].name;
-        if (address.record >= 0)
-            picked.byteOffset = explorer.layout().byteOffsetOf(address, quantity.content->dtype);
-    });
+    if (const Quantization* quantization = quantizationOf(*quantity.content))
+        picked.dtype = quantization->name;
+    const Index element = dot(cell.offset, contiguousStrides(quantity.tensor->shape)) / origin.packing;
+    OverlapFinder().forEach(
+        origin.replica(), cellAt(unflatten(element, origin.values.tensor.shape)), [&](const Overlap& overlap) {
+            Address address = overlap.piece.address;
+            address.element = overlap.element;
+            picked.rank = explorer.layout().files[address.file].rank;
+            picked.file = explorer.layout().files[address.file].name;
+            if (address.record >= 0)
+                picked.byteOffset = explorer.layout().byteOffsetOf(address, origin.values.content.dtype);
+        });
     return picked;
 }
 
@@ -122,7 +129,7 @@ std::span<const float> TensorExplorer::Reader::read(const Box& box) {
 void TensorExplorer::splitByDamage(const Box& box, const std::function<void(const Box&, bool)>& visit) const {
     const std::vector<Replica>& replicas = m_quantity.content->replicas;
     if (m_whole || replicas.empty())
-        return visit(box, replicas.empty());
+        return visit(box, replicas.empty() && !m_quantity.content->expression);
     OverlapFinder().forEach(replicas[m_quantity.replica.value_or(0)], box,
                             [&](const Overlap& overlap) { visit(overlap.box, overlap.piece.address.record < 0); });
 }

@@ -1,4 +1,5 @@
 #include "engine/analysis/values/damage.h"
+#include "engine/analysis/values/owners.h"
 #include "engine/analysis/values/sweep.h"
 #include "engine/analysis/values/tensor_explorer.h"
 #include "engine/layout/overlap.h"
@@ -115,7 +116,7 @@ public:
     void markOwners(Index y, const Box& firstRow, OverlapFinder& overlaps) {
         const Quantity& quantity = m_explorer.quantity();
         if (quantity.content->replicas.empty())
-            return;
+            return markOwnersOfCodes(y, firstRow);
         overlaps.forEach(
             quantity.content->replicas[quantity.replica.value_or(0)], firstRow, [&](const Overlap& overlap) {
                 const Range held = m_matrix.columns(overlap.box);
@@ -131,6 +132,18 @@ public:
     std::vector<std::int32_t> ranks;
 
 private:
+    /// A quantized weight has no pieces of its own, and its codes may have another shape.
+    void markOwnersOfCodes(Index y, const Box& firstRow) {
+        const Quantity& quantity = m_explorer.quantity();
+        const Index first = dot(firstRow.offset, contiguousStrides(m_explorer.shape()));
+        const Index shift = m_matrix.columns(firstRow).begin - first;
+        for (const auto& [rank, run] : ownersOf(m_explorer.layout(), *quantity.tensor, *quantity.content,
+                                                {first, first + elementsOf(firstRow.size)}))
+            for (Index x = ceilDiv(run.begin + shift - m_columns.range.begin, m_columns.perCell);
+                 x < m_columns.cellsOf({run.begin + shift, run.end + shift}).end; ++x)
+                ranks[y * m_columns.cells + x] = rank;
+    }
+
     void reduce(Index y, const Box& box, std::span<const float> values) {
         const Range columns = m_matrix.columns(box);
         const Range cells = m_columns.cellsOf(columns);

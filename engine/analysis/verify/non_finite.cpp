@@ -166,10 +166,9 @@ bool NonFiniteScreen::isSuspect(const Replica& replica) const {
 }
 
 std::vector<Finding> NonFiniteScreen::findings(Task& task) const {
-    if (std::ranges::none_of(m_records, [](const std::vector<Watch>& records) {
-            return std::ranges::any_of(records, [](const Watch& record) { return record.suspect.load(); });
-        }))
-        return {};
+    const bool hasSuspects = std::ranges::any_of(m_records, [](const std::vector<Watch>& records) {
+        return std::ranges::any_of(records, [](const Watch& record) { return record.suspect.load(); });
+    });
     struct Subject {
         Values values;
         kernels::Tally tally = {};
@@ -180,14 +179,19 @@ std::vector<Finding> NonFiniteScreen::findings(Task& task) const {
     for (const auto& [tensor, content] : contentsOf(m_layout)) {
         // A copy that differs from the first is a finding of its own.
         const std::size_t replicas = content->combine == Combine::Equal ? 1 : content->replicas.size();
-        for (std::size_t replica = 0; replica < std::min(replicas, content->replicas.size()); ++replica) {
-            if (!isFloating(content->dtype) || !isSuspect(content->replicas[replica]))
+        // No screen of the stored bytes shows whether a code times its scale is finite.
+        const bool isComputed = content->replicas.empty() && content->expression;
+        for (std::size_t replica = 0; replica < (isComputed ? 1 : std::min(replicas, content->replicas.size()));
+             ++replica) {
+            if (!isFloating(content->dtype) || !(isComputed || (hasSuspects && isSuspect(content->replicas[replica]))))
                 continue;
             stretches.push_back({subjects.size(), {0, elementsOf(tensor->shape)}});
             subjects.push_back({{*tensor, *content, replica}});
             bytes = checkedAdd(bytes, bytesOf(content->dtype, elementsOf(tensor->shape)));
         }
     }
+    if (subjects.empty())
+        return {};
     task.begin("Counting NaN and Inf", bytes);
     SourceFiles files(m_layout);
     auto readers = perWorker<TallyReader>(files);
@@ -213,7 +217,7 @@ std::optional<Finding> sampleForNonFinite(const Layout& layout, SampleSize size)
         const Tensor& tensor = sample.values.tensor;
         const Content& content = sample.values.content;
         const Range range{0, std::min(sample.count, elementsOf(tensor.shape))};
-        if (!isFloating(content.dtype) || content.replicas.empty() || range.empty())
+        if (!isFloating(content.dtype) || (content.replicas.empty() && !content.expression) || range.empty())
             continue;
         kernels::Tally tally;
         damageIn(false, [&] { tally = reader.read(sample.values, range); });

@@ -3,6 +3,7 @@
 #include "engine/analysis/values/damage.h"
 #include "engine/conversion/planning.h"
 #include "engine/formats/deepspeed/foreign_files.h"
+#include "engine/formats/quantized/dequantized.h"
 #include "engine/formats/several_models.h"
 #include "engine/formats/trainers/full_state.h"
 #include "engine/messages/jobs.h"
@@ -12,8 +13,9 @@
 namespace shardscope {
 namespace {
 
-void examineEveryByte(const Layout& layout, VerifyReply& reply, Task& task) {
-    NonFiniteScreen screen(layout);
+/// `values` is the layout with its quantized weights dequantized.
+void examineEveryByte(const Layout& layout, const Layout& values, VerifyReply& reply, Task& task) {
+    NonFiniteScreen screen(values);
     const ChecksumReport checksums = checkChecksums(layout, screen, task);
     reply.bytesRead = checksums.bytesRead;
     reply.checksumsChecked = checksums.checked;
@@ -112,18 +114,23 @@ bool holdsOptimizer(const Layout& layout) {
 }
 
 VerifyReply verifyCheckpoint(const Layout& layout, bool deep, Task& task) {
+    const std::optional<Layout> computed = dequantized(layout, KeptScales::OfActivations);
+    const Layout& values = computed ? *computed : layout;
     VerifyReply reply{.path = layout.location().string(),
                       .format = layout.format,
                       .step = layout.state.step,
                       .topology = layout.topology,
                       .deep = deep,
                       .fileCount = std::ssize(layout.files),
-                      .tensorCount = std::ssize(layout.tensors),
-                      .findings = layout.findings};
+                      .tensorCount = std::ssize(values.tensors),
+                      .findings = values.findings};
+    for (Finding& finding : reply.findings)
+        if (finding.code == finding::damagedQuantization)
+            finding.severity = Severity::Error;
     if (deep)
-        examineEveryByte(layout, reply, task);
+        examineEveryByte(layout, values, reply, task);
     else
-        examineASample(layout, reply);
+        examineASample(values, reply);
     reply.unexamined.emplace_back("whether training is healthy (`shardscope doctor` judges that)");
     std::vector<std::string> others;
     for (const Companion& companion : layout.companions)

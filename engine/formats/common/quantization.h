@@ -6,6 +6,13 @@
 
 namespace shardscope {
 
+/// Returns the `quantization_config` of the layout's model, or null.
+const Json& quantizationConfigOf(const Layout& layout);
+
+/// Tells from its type and name whether a tensor holds codes, if the layout is quantized at all.
+bool holdsCodes(const Layout& layout, const Tensor& tensor);
+bool isQuantized(const Layout& layout);
+
 /// Returns one of the tensors that holds codes or scales of a quantized weight, or null if none does.
 const Tensor* findQuantized(const Layout& layout, const std::vector<const Tensor*>& tensors);
 

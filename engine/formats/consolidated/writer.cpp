@@ -5,6 +5,8 @@
 #include "engine/formats/consolidated/adapter_names.h"
 #include "engine/formats/consolidated/consolidated.h"
 #include "engine/formats/consolidated/pretrained_names.h"
+#include "engine/formats/quantized/dequantized.h"
+#include "engine/support/json_edit.h"
 #include "engine/support/text.h"
 
 #include <unordered_set>
@@ -61,8 +63,9 @@ std::vector<Output> outputsOf(TargetBuilder& builder, const std::vector<const Te
         for (std::size_t copy = 0; weights && copy <= (options.dropTied ? 0 : tensor->aliases.size()); ++copy) {
             const std::string& own = copy == 0 ? tensor->name : tensor->aliases[copy - 1];
             const DType dtype = isFloating(weights->dtype) ? type.value_or(weights->dtype) : weights->dtype;
+            // Neither moments nor scales would follow their experts out of a stack.
             const std::vector<ExpertPart> experts =
-                options.optimizer ? std::vector<ExpertPart>() : names.expertsIn(own, tensor->shape);
+                options.optimizer || !type ? std::vector<ExpertPart>() : names.expertsIn(own, tensor->shape);
             for (const ExpertPart& expert : experts)
                 outputs.push_back({{expert.name, dtype, {expert.box.size[1], expert.box.size[2]}},
                                    tensor,
@@ -169,6 +172,16 @@ void addShards(TargetBuilder& builder, const std::vector<Output>& outputs, const
     builder.appendBytes(builder.addFile("model.safetensors.index.json"), toText(index, true) + "\n");
 }
 
+bool describesQuantization(const std::string& file) {
+    return file == "quantize_config.json" || file == "quantization_config.json" || file == "hf_quant_config.json";
+}
+
+std::string withoutQuantization(std::string config) {
+    for (const char* key : {"quantization_config", "text_config.quantization_config"})
+        config = withConfigValue(std::move(config), key, {});
+    return config;
+}
+
 void refuseShardSize(const TargetBuilder& builder) {
     if (builder.merge.maxShardSize)
         refuse("--max-shard-size is for a folder of shards, and the destination is one file");
@@ -216,9 +229,16 @@ void writeFolder(TargetBuilder& builder) {
     }
     // transformers loads the weights in the type that the config names.
     const std::optional<DType> type = weightTypeOf(builder, tensors);
+    const bool isDequantized = hasFinding(builder.source, finding::dequantized);
+    if (isDequantized)
+        std::erase_if(files, [](const auto& file) { return describesQuantization(file.first); });
     for (const auto& [name, path] : files)
         name == "config.json" && type
-            ? builder.addRewritten(name, path, configFor(builder, configWithType(path.readText(), *type)))
+            ? builder.addRewritten(
+                  name, path,
+                  configFor(
+                      builder,
+                      configWithType(isDequantized ? withoutQuantization(path.readText()) : path.readText(), *type)))
             : builder.addCopy(name, path);
     if (!files.contains("config.json") && !names.areOfAdapter())
         builder.warn("no config.json lies beside the source; transformers needs one in the folder");

@@ -3,11 +3,13 @@
 #include "engine/conversion/planning.h"
 #include "engine/formats/open.h"
 #include "engine/formats/series.h"
+#include "engine/layout/expression.h"
 #include "engine/runs/watch/foreign_run.h"
 #include "engine/service/analysis_operations.h"
 #include "engine/service/checkpoint_operations.h"
 #include "engine/service/serve/server.h"
 #include "engine/service/serve/shard_map_index.h"
+#include "engine/service/shown_layouts.h"
 #include "engine/support/text.h"
 
 #include <cmath>
@@ -71,6 +73,22 @@ Index coveredElements(const PieceInfo& piece) {
     for (std::size_t at = 0; at < piece.rectangles.size(); at += 4)
         elements += piece.rectangles[at + 2] * piece.rectangles[at + 3];
     return elements;
+}
+
+/// Makes a piece of flat, packed codes cover the elements of the weight that they stand for.
+void unpack(PieceInfo& piece, const Tensor& weight) {
+    const Index packing = storedOriginOf({weight, weight.contents.front()}).packing;
+    const Range range =
+        intersect(Range{piece.elementBegin * packing, piece.elementEnd * packing}, {0, elementsOf(weight.shape)});
+    piece.elementBegin = range.begin;
+    piece.elementEnd = range.end;
+    piece.elements = range.size();
+    piece.rectangles.clear();
+    if (range.empty())
+        return;
+    const Index columns = weight.shape.empty() ? 1 : weight.shape.back();
+    for (const Box& box : boxesOf(range, {elementsOf(weight.shape) / columns, columns}))
+        piece.rectangles.insert(piece.rectangles.end(), {box.offset[0], box.offset[1], box.size[0], box.size[1]});
 }
 
 void addNonFinitePieces(const ShardMapIndex& shardMap, const QuantityStatistics& statistics,
@@ -145,7 +163,9 @@ ListFolderReply handle(const ListFolderRequest& request, Context& context) {
 }
 
 CatalogReply handle(const CatalogRequest& request, Context& context) {
-    const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
+    const std::shared_ptr<const Layout> stored = context.open(request.checkpoint);
+    const std::shared_ptr<const Layout> shown = shownLayoutOf(stored, KeptScales::All);
+    const auto shardMap = ShardMapIndex::of(stored);
     CatalogReply reply{.total = std::ssize(shardMap->tensors())};
     const std::vector<int> unreadable = unreadableTensors(*shardMap);
     std::string_view previous;
@@ -158,7 +178,7 @@ CatalogReply handle(const CatalogRequest& request, Context& context) {
         if (number < request.first)
             continue;
         reply.names.push_back(tensor.name);
-        reply.shapes.push_back(tensor.shape);
+        reply.shapes.push_back(shown->tensors[&tensor - stored->tensors.data()].shape);
         reply.layers.push_back(layer);
         reply.groups.push_back(tensor.group.value_or(-1));
         reply.lost.push_back(unreadable[number]);
@@ -201,9 +221,12 @@ PieceAtReply handle(const PieceAtRequest& request, Context& context) {
 }
 
 TensorPiecesReply handle(const TensorPiecesRequest& request, Context& context) {
-    const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
+    const std::shared_ptr<const Layout> stored = context.open(request.checkpoint);
+    const std::shared_ptr<const Layout> values = shownLayoutOf(stored, KeptScales::All);
+    const auto shardMap = ShardMapIndex::of(stored);
     const Tensor& tensor = shardMap->tensorNamed(request.tensor);
-    TensorPiecesReply reply{infoOf(tensor), quantitiesOf(tensor)};
+    const Tensor& shown = values->tensors[&tensor - stored->tensors.data()];
+    TensorPiecesReply reply{infoOf(shown), quantitiesOf(shown)};
     Index numbers = 0;
     for (const Content& content : tensor.contents) {
         forEachPieceOf(tensor, content, [&](const LocatedPiece& located) {
@@ -213,6 +236,8 @@ TensorPiecesReply handle(const TensorPiecesRequest& request, Context& context) {
                 return;
             }
             PieceInfo piece = shardMap->describe(located);
+            if (shown.shape != tensor.shape)
+                unpack(piece, shown);
             numbers += std::ssize(piece.rectangles);
             reply.complete = reply.complete && coveredElements(piece) == piece.elements;
             if (piece.elements > 0)
