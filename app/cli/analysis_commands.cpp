@@ -263,6 +263,8 @@ Command diffCommand() {
              {"--all", &given->all, "List every difference, not only the largest"},
              {"--with-a", &request.a.otherFolders, "Another folder of A; may be repeated", "DIR"},
              {"--with-b", &request.b.otherFolders, "Another folder of B; may be repeated", "DIR"},
+             {"--base", &request.a.base, "The model that supplies frozen weights which A lacks", "PATH"},
+             {"--base-b", &request.b.base, "The same for B", "PATH"},
              {"--rules", &request.a.rules, "How tensors are split between tensor-parallel ranks", "FILE"},
              {"--names", &request.a.names, "Parameter names for optimizer state that has none", "FILE"},
              jsonOption(given->json)},

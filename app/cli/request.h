@@ -38,8 +38,11 @@ inline std::vector<Option> withOpenOptions(std::vector<Option> options, Checkpoi
         {"--with", &checkpoint.otherFolders, "Another folder of the same checkpoint; may be repeated", "DIR"});
     options.push_back({"--rules", &checkpoint.rules, "How tensors are split between tensor-parallel ranks", "FILE"});
     options.push_back({"--names", &checkpoint.names, "The parameter names of each optimizer group, in order", "FILE"});
+    options.push_back({"--model", &checkpoint.model,
+                       "The model's config.json, its adapter_config.json or their folder, if none lies beside it",
+                       "PATH"});
     options.push_back(
-        {"--model", &checkpoint.model, "The model's config.json or its folder, if none lies beside it", "PATH"});
+        {"--base", &checkpoint.base, "The model that supplies frozen weights which were not saved", "PATH"});
     return options;
 }
 

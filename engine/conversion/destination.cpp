@@ -1,6 +1,7 @@
 #include "engine/conversion/destination.h"
 
 #include "engine/formats/members.h"
+#include "engine/layout/base_files.h"
 #include "engine/support/text.h"
 
 namespace shardscope {
@@ -19,10 +20,11 @@ bool touchesSource(const Layout& source, const Location& destination) {
         const Location listed = file.location.resolved();
         if (listed.isWithin(destination) || listed.store().followLink(listed).isWithin(destination))
             return true;
-        folders.insert(listed.parent());
+        if (!isOfBase(file))
+            folders.insert(listed.parent());
     }
     // A lone file shares its folder with anything, but the folder of a sharded checkpoint is the checkpoint.
-    const bool ownsFolder = source.files.size() > 1 || !source.tag.empty();
+    const bool ownsFolder = std::ranges::count_if(source.files, std::not_fn(isOfBase)) > 1 || !source.tag.empty();
     return ownsFolder &&
            std::ranges::any_of(folders, [&](const Location& folder) { return destination.isWithin(folder); });
 }

@@ -3,14 +3,15 @@
 #include "engine/conversion/ledger.h"
 #include "engine/conversion/like.h"
 #include "engine/conversion/loading_run.h"
+#include "engine/formats/adapter_state.h"
 #include "engine/formats/common/optimizer_defaults.h"
 #include "engine/formats/common/quantization.h"
 #include "engine/formats/companions.h"
 #include "engine/formats/deepspeed/foreign_files.h"
 #include "engine/formats/deepspeed/intact_weights.h"
 #include "engine/formats/lightning/lightning.h"
+#include "engine/formats/merge_source.h"
 #include "engine/formats/open.h"
-#include "engine/formats/quantized/dequantized.h"
 #include "engine/formats/registry.h"
 #include "engine/formats/several_models.h"
 #include "engine/formats/trainers/handover.h"
@@ -146,7 +147,10 @@ std::shared_ptr<const Plan> planOtherModel(ReshapeRequest request, const std::sh
 }
 
 std::shared_ptr<const Plan> planReshape(const std::shared_ptr<const Layout>& source, ReshapeRequest request) {
-    const FittedSource fitted = fitToLoadingRun(source, request);
+    FittedSource fitted = fitToLoadingRun(source, request);
+    const std::string& format = fitted.request.format.empty() ? source->format : fitted.request.format;
+    if (std::optional<Layout> renamed = withAdapterNamesFor(*fitted.layout, format))
+        fitted.layout = std::make_shared<const Layout>(std::move(*renamed));
     Target target = proposeReshape(*fitted.layout, fitted.request);
     target.warnings.insert(target.warnings.end(), fitted.warnings.begin(), fitted.warnings.end());
     std::vector<std::shared_ptr<const Plan>> others;
@@ -197,9 +201,9 @@ std::shared_ptr<const Plan> planConversion(const Conversion& conversion, std::sh
         refuseDamaged(*source);
     if (conversion.reshape)
         return planReshape(source, *conversion.reshape);
-    if (!conversion.merge->dtype.empty() && !conversion.merge->trainableOnly)
-        source = fullyDequantized(std::move(source));
-    return std::make_shared<const Plan>(source, proposeMerge(*source, *conversion.merge));
+    const bool writesFolder = consolidatedWriterOf(conversion.merge->destination).name == "huggingface";
+    const MergeSource fitted = fitForMerge(std::move(source), *conversion.merge, writesFolder);
+    return std::make_shared<const Plan>(fitted.layout, proposeMerge(*fitted.layout, fitted.request));
 }
 
 std::vector<WritableFormat> writableFormats() {

@@ -1,5 +1,7 @@
 #include "engine/formats/open.h"
 
+#include "engine/formats/adapter_state.h"
+#include "engine/formats/base_model.h"
 #include "engine/formats/common/layout_builder.h"
 #include "engine/formats/common/model_files.h"
 #include "engine/formats/common/parameter_order.h"
@@ -48,6 +50,7 @@ Layout read(const Located& located, const OpenOptions& options, Task& task) {
             consolidated::checkModelCopies(builder, *located.around);
     }
     Layout layout = builder.finish();
+    joinAdapterNames(layout);
     nameOptimizerState(layout);
     tieAsInConfig(layout);
     // A lone file shares its folder with anything, and so does a set of ONNX Runtime's files.
@@ -70,7 +73,10 @@ Layout openCheckpoint(const Location& path, const OpenOptions& options, Task& ta
         return read(model, own, task);
     };
     try {
-        return located.models ? readSavedModels(located, options, readModel) : readModel(located, options);
+        Layout layout = located.models ? readSavedModels(located, options, readModel) : readModel(located, options);
+        if (!options.base.empty())
+            addBase(layout, openCheckpoint(options.base, {}, task));
+        return layout;
     } catch (const Error& error) {
         if (error.kind() != Error::Kind::Input)
             throw;

@@ -1,5 +1,7 @@
 #include "engine/layout/layout.h"
 
+#include "engine/layout/base_files.h"
+
 namespace shardscope {
 
 const Content* Tensor::find(std::string_view role) const {
@@ -35,7 +37,8 @@ const Tensor* Layout::find(std::string_view name) const {
 }
 
 Location Layout::location() const {
-    const bool isLoneFile = files.size() == 1 && tag.empty() && !files.front().location.empty();
+    const bool isLoneFile =
+        std::ranges::count_if(files, std::not_fn(isOfBase)) == 1 && tag.empty() && !files.front().location.empty();
     return trainer ? trainer->location : !entry.empty() ? entry : isLoneFile ? files.front().location : folder;
 }
 

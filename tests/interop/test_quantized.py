@@ -82,7 +82,8 @@ def test_fp8_with_block_scales(shardscope, tmp_path, name, shape, block, scale_f
     stored, values = fp8(name, weights(*shape), block, scale_fmt)
     if block[0] == 1:  # MXFP8 stores the exponents as plain bytes
         stored[name + "_scale_inv"] = stored[name + "_scale_inv"].view(torch.uint8)
-    assert_stands_for(shardscope, save(tmp_path / "in", stored, quant_method="fp8", weight_block_size=block), name, values)
+    source = save(tmp_path / "in", stored, quant_method="fp8", weight_block_size=block)
+    assert_stands_for(shardscope, source, name, values)
 
 
 @pytest.mark.parametrize("block, shape", [((20, 30), ()), ((20, 30), (1,)), ((1, 30), (20, 1)), ((1, 30), (20,))])
@@ -102,6 +103,11 @@ def test_a_scale_for_the_tensor_or_each_row_needs_no_config(shardscope, tmp_path
 def test_four_bits(shardscope, tmp_path, kind, shape, dtype, nested, storage, block):
     stored, values = four_bits("fc.weight", weights(*shape).to(dtype), quant_type=kind, compress_statistics=nested,
                                quant_storage=storage, blocksize=block)
+    if kind == "fp4" and shape[-1] % 2:
+        # For an odd width, bitsandbytes falls back on Python, which lacks the negative zero of its kernels.
+        codes = stored["fc.weight"].view(torch.uint8).view(-1, 1)
+        signs = torch.cat([codes & 128, codes & 8], dim=1).flatten()[:values.numel()].view(shape)
+        values = values.copysign(1 - 2 * signs.bool().to(dtype))
     assert_stands_for(shardscope, save(tmp_path / "in", stored), "fc.weight", values)
 
 
@@ -239,7 +245,7 @@ def test_a_block_size_is_not_guessed(shardscope, tmp_path):
     stored, values = fp8("fc.weight", weights(200, 200), (128, 128))  # blocks of 100 would fit as well
     source, out = save(tmp_path / "in", stored), tmp_path / "out.safetensors"
     assert "weight_block_size" in shardscope("merge", source, out, "--dtype", "fp32", status=2).stderr
-    assert "weight_block_size" in shardscope("inspect", source, "--tensor", "fc.weight").stderr
+    assert "weight_block_size" in shardscope("inspect", source, "--tensor", "fc.weight").stdout
     config = save(tmp_path / "config", {}, quant_method="fp8", weight_block_size=[128, 128])
     shardscope("merge", source, out, "--dtype", "fp32", "--model", config)
     assert_same_bits(load_file(out), {"fc.weight": values.contiguous()})

@@ -1,6 +1,7 @@
 #include "engine/formats/common/model_files.h"
 
 #include "engine/formats/common/layout_builder.h"
+#include "engine/layout/base_files.h"
 #include "engine/models/model.h"
 #include "engine/support/text.h"
 
@@ -76,13 +77,26 @@ ModelFiles modelFilesIn(const Location& folder) {
     return files;
 }
 
+bool isAdapterConfig(const Location& file) {
+    return file.isFile() && file.readJson().find("peft_type") != nullptr;
+}
+
 void findModel(LayoutBuilder& builder, const std::optional<Listing>& around) {
     const std::string name = "config.json";
-    if (!builder.options.model.empty()) {
-        const Location given(builder.options.model);
+    const Location given(builder.options.model);
+    const auto givesOnlyAdapter = [&] {
+        const auto holdsAdapter = [&](const FolderEntry& entry) {
+            return entry.name == "adapter_config.json" ||
+                   (entry.isFolder && (given / entry.name / "adapter_config.json").isFile());
+        };
+        return isAdapterConfig(given) ||
+               (!(given / name).isFile() && std::ranges::any_of(given.listIfReadable(), holdsAdapter));
+    };
+    if (!given.empty() && !givesOnlyAdapter()) {
         const Location file = given.isFolder() ? given / name : given;
         if (!file.isFile())
-            refuse("--model takes a config.json or its folder, and there is no {}", file.string());
+            refuse("--model takes a config.json, an adapter_config.json or their folder, and there is no {}",
+                   file.string());
         builder.layout.model = std::make_shared<const Model>(readModel(file.resolved()));
         return;
     }
@@ -106,13 +120,19 @@ ModelFiles modelFilesOf(const Layout& layout) {
     if (layout.folder.empty())
         return {};
     ModelFiles files;
-    if (const Location config = layout.model ? layout.model->configFile : Location(); !config.empty()) {
+    const auto baseFile = std::ranges::find_if(layout.files, isOfBase);
+    const Location base = baseFile == layout.files.end() ? Location() : baseFile->location.parent();
+    const Location config = layout.model ? layout.model->configFile : Location();
+    if (!config.empty() && config.parent() != base) {
         files = modelFilesIn(config.parent());
-        files["config.json"] = config;
     }
     files.merge(modelFilesIn(layout.folder));
     if (!layout.tag.empty())
         files.merge(modelFilesIn(layout.folder.parent()));
+    if (!base.empty())
+        files.merge(modelFilesIn(base));
+    if (!config.empty())
+        files["config.json"] = config;
     return files;
 }
 

@@ -15,11 +15,14 @@ using ModelFiles = std::map<std::string, Location>;
 /// refers to.
 ModelFiles modelFilesIn(const Location& folder);
 
+/// Tells by its content whether this is the config of a PEFT adapter, which `--model` takes too.
+bool isAdapterConfig(const Location& file);
+
 /// Sets Layout::model from `--model`, or else from a config.json among the shards or in the folder around them.
 void findModel(LayoutBuilder& builder, const std::optional<Listing>& around);
 
 /// Lists the model files beside the model's config, then those in the checkpoint's own folder, and then those in the
-/// save folder above a tag.
+/// save folder above a tag. Those of a base model come last.
 ModelFiles modelFilesOf(const Layout& layout);
 
 /// Sets every floating-point `dtype` and `torch_dtype` in the text of a config.json.

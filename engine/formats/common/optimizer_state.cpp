@@ -1,5 +1,6 @@
 // Optimizers save their state by position. This file finds the names, where the files prove them.
 
+#include "engine/formats/common/adapter_names.h"
 #include "engine/formats/common/parameter_order.h"
 #include "engine/support/text.h"
 
@@ -60,6 +61,10 @@ GroupNames recordedNames(const py::Value& stateDict, TensorTable& table) {
     for (const py::Value& group : stateDict.at("param_groups").elements()) {
         names.emplace_back();
         for (const py::Value& name : group[group.find("param_names") ? "param_names" : "params"].elements()) {
+            // The model's file may have an adapter's tensor under the name that PEFT saves.
+            if (name.isString() && !table.find(name.string()))
+                if (const Tensor* saved = table.find(savedAdapterName(name.string())))
+                    table.addAlias(name.string(), *saved);
             if (!name.isString() || !table.find(name.string()))
                 return {};
             names.back().push_back(name.string());

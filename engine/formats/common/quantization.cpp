@@ -3,6 +3,8 @@
 #include "engine/layout/layout_index.h"
 #include "engine/models/model.h"
 
+#include <re2/re2.h>
+
 namespace shardscope {
 namespace {
 
@@ -51,6 +53,13 @@ bool holdsCodes(const Layout& layout, const Tensor& tensor) {
 bool isQuantized(const Layout& layout) {
     const auto isPart = [&](const Tensor& tensor) { return isPartOfQuantized(layout, tensor); };
     return std::ranges::any_of(layout.tensors, isPart) && hasScales(layout);
+}
+
+std::string codesDescribedBy(const std::string& name) {
+    static const RE2 part(
+        R"((.*)\.(?:SCB|weight_format|weight\.(?:(?:nested_)?(?:absmax|quant_map)|quant_state\.\w+)))");
+    std::string module;
+    return RE2::FullMatch(name, part, &module) ? module + ".weight" : "";
 }
 
 const Tensor* findQuantized(const Layout& layout, const std::vector<const Tensor*>& tensors) {

@@ -13,6 +13,9 @@ const Json& quantizationConfigOf(const Layout& layout);
 bool holdsCodes(const Layout& layout, const Tensor& tensor);
 bool isQuantized(const Layout& layout);
 
+/// Gives the name of the weight whose scales or settings bitsandbytes saves under this name, or else nothing.
+std::string codesDescribedBy(const std::string& name);
+
 /// Returns one of the tensors that holds codes or scales of a quantized weight, or null if none does.
 const Tensor* findQuantized(const Layout& layout, const std::vector<const Tensor*>& tensors);
 

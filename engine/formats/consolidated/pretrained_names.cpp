@@ -1,7 +1,7 @@
 #include "engine/formats/consolidated/pretrained_names.h"
 
 #include "engine/formats/common/target_builder.h"
-#include "engine/formats/consolidated/adapter_names.h"
+#include "engine/formats/consolidated/adapter_folder.h"
 #include "engine/models/model.h"
 #include "engine/models/model_check.h"
 #include "engine/support/text.h"
@@ -88,7 +88,7 @@ PretrainedNames::PretrainedNames(const Layout& source, const std::vector<const T
     std::erase_if(names, [&](const std::string& name) { return !name.starts_with(m_prefix); });
     for (std::string& name : names)
         name.erase(0, m_prefix.size());
-    m_isAdapter = areOfPeft(names);
+    m_isAdapter = areOfPeft(names, files);
     if (m_isAdapter || !hasConfig)
         return;
     if (!config.find("auto_map"))
@@ -116,7 +116,7 @@ std::string PretrainedNames::of(const std::string& own) const {
     if (name.starts_with(m_prefix))
         name.erase(0, m_prefix.size());
     if (m_isAdapter)
-        return savedAdapterName(std::move(name));
+        return nameInAdapterFile(std::move(name));
     return m_family ? m_family->savedNameOf(std::move(name)) : name;
 }
 

@@ -1,8 +1,9 @@
+#include "engine/formats/common/adapter_names.h"
 #include "engine/formats/common/model_files.h"
 #include "engine/formats/common/own_metadata.h"
 #include "engine/formats/common/quantization.h"
 #include "engine/formats/common/target_builder.h"
-#include "engine/formats/consolidated/adapter_names.h"
+#include "engine/formats/consolidated/adapter_folder.h"
 #include "engine/formats/consolidated/consolidated.h"
 #include "engine/formats/consolidated/pretrained_names.h"
 #include "engine/formats/quantized/dequantized.h"
@@ -25,6 +26,18 @@ struct Output {
     /// The box is set if the entry holds only this part of the tensor.
     std::optional<Box> box;
     Index bytes() const { return bytesOf(entry.dtype, elementsOf(entry.shape)); }
+};
+
+/// Gives tensors the names of a folder, after a change that `before` may make.
+struct Naming {
+    PretrainedNames names;
+    std::function<std::string(const std::string&)> before = std::identity();
+
+    bool keeps(const std::string& own) const { return names.keeps(before(own)); }
+    std::string of(const std::string& own) const { return names.of(before(own)); }
+    std::vector<ExpertPart> expertsIn(const std::string& own, const Shape& shape) const {
+        return names.expertsIn(before(own), shape);
+    }
 };
 
 std::vector<const Tensor*> tensorsToWrite(const TargetBuilder& builder) {
@@ -53,7 +66,7 @@ std::optional<DType> weightTypeOf(const TargetBuilder& builder, const std::vecto
 }
 
 std::vector<Output> outputsOf(TargetBuilder& builder, const std::vector<const Tensor*>& tensors,
-                              const PretrainedNames& names = {}) {
+                              const Naming& names = {}) {
     const MergeRequest& options = builder.merge;
     const std::optional<DType> type = weightTypeOf(builder, tensors);
     std::vector<Output> outputs;
@@ -103,7 +116,7 @@ std::vector<Output> outputsOf(TargetBuilder& builder, const std::vector<const Te
     return outputs;
 }
 
-std::string ownMetadataTextOf(const TargetBuilder& builder, const PretrainedNames& names = {}) {
+std::string ownMetadataTextOf(const TargetBuilder& builder, const Naming& names = {}) {
     OwnMetadata own = ownMetadataOf(builder.source, builder.merge.optimizer);
     std::vector lists{&own.frozen, &own.buffers};
     for (std::vector<std::string>& tie : own.ties)
@@ -117,7 +130,7 @@ std::string ownMetadataTextOf(const TargetBuilder& builder, const PretrainedName
 }
 
 /// Merged weights get published, so a run's own keys stay out. Only another safetensors file's metadata goes along.
-Metadata metadataOf(const TargetBuilder& builder, const PretrainedNames& names = {}) {
+Metadata metadataOf(const TargetBuilder& builder, const Naming& names = {}) {
     const Layout& source = builder.source;
     Metadata metadata{{"format", "pt"}};
     if (source.state.step)
@@ -182,6 +195,82 @@ std::string withoutQuantization(std::string config) {
     return config;
 }
 
+void addModel(TargetBuilder& builder, const std::vector<const Tensor*>& tensors, const Naming& names,
+              const Metadata& metadata, ModelFiles files) {
+    addShards(builder, outputsOf(builder, tensors, names), metadata);
+    // With this file in the folder, transformers would look for an adapter.
+    files.erase(adapterConfigFile);
+    // transformers loads the weights in the type that the config names.
+    const std::optional<DType> type = weightTypeOf(builder, tensors);
+    const bool isDequantized = hasFinding(builder.source, finding::dequantized);
+    if (isDequantized)
+        std::erase_if(files, [](const auto& file) { return describesQuantization(file.first); });
+    for (const auto& [name, path] : files)
+        name == "config.json" && type
+            ? builder.addRewritten(
+                  name, path,
+                  configFor(
+                      builder,
+                      configWithType(isDequantized ? withoutQuantization(path.readText()) : path.readText(), *type)))
+            : builder.addCopy(name, path);
+    if (!files.contains("config.json"))
+        builder.warn("no config.json lies beside the source; transformers needs one in the folder");
+}
+
+/// transformers loads a folder with a model and an adapter as the one with the other.
+void addBaseOfAdapters(TargetBuilder& builder, ModelFiles files) {
+    std::vector<const Tensor*> tensors = tensorsOfPeftModel(builder.source);
+    files.emplace(adapterConfigFile, Location());
+    const PretrainedNames wrapped(builder.source, tensors, files);
+    const auto plain = [&](const std::string& own) {
+        return withoutAdapterWrappers(wrapped.of(own).substr(peftPrefix.size()));
+    };
+    std::erase_if(tensors, [](const Tensor* tensor) { return adapterPartOf(tensor->name).has_value(); });
+    Layout base{.format = builder.source.format, .model = builder.source.model};
+    for (const Tensor* tensor : tensors) {
+        Tensor& renamed = base.tensors.emplace_back(*tensor);
+        renamed.name = plain(renamed.name);
+        std::ranges::transform(renamed.aliases, renamed.aliases.begin(), plain);
+    }
+    std::vector<const Tensor*> renamed;
+    for (const Tensor& tensor : base.tensors)
+        renamed.push_back(&tensor);
+    files.erase(adapterConfigFile);
+    addModel(builder, tensors, {{base, renamed, files}, plain}, {{"format", "pt"}}, files);
+}
+
+void addAdapters(TargetBuilder& builder, ModelFiles files) {
+    const bool withBase = !builder.merge.trainableOnly;
+    if (withBase && !files.contains("config.json"))
+        refuse("this is a PEFT model with its base weights, and no config.json says what model that is. Give "
+               "--trainable-only for the adapter alone, --model for a folder with both, or merge to x.safetensors");
+    std::set<const Tensor*> written;
+    for (const Adapter& adapter : adaptersOf(builder.source, builder.merge)) {
+        Naming names{{builder.source, adapter.tensors, {{adapterConfigFile, adapter.config}}}};
+        // transformers finds DoRA's magnitude only under the name of a module's weight, which PEFT loads too.
+        if (withBase)
+            names.before = [](const std::string& own) {
+                const std::string saved = savedAdapterName(own);
+                return saved.ends_with(".lora_magnitude_vector") ? saved + ".weight" : own;
+            };
+        addSafetensors(builder, adapter.folder + "adapter_model.safetensors",
+                       outputsOf(builder, adapter.tensors, names), metadataOf(builder, names));
+        builder.addCopy(adapter.folder + adapterConfigFile, adapter.config);
+        written.insert(adapter.tensors.begin(), adapter.tensors.end());
+    }
+    if (withBase)
+        return addBaseOfAdapters(builder, std::move(files));
+    // Without the base model, whatever else was saved may have been trained.
+    const bool holdsBase = holdsBaseOfAdapter(builder.source);
+    for (const Tensor& tensor : builder.source.tensors)
+        if (!holdsBase && tensor.kind == TensorKind::Unknown && !written.contains(&tensor))
+            builder.target.dropped.push_back(fmt::format("{}, which is no part of the adapter", tensor.name));
+    // With a config.json in the folder, transformers would look for the base model's weights there too.
+    for (const auto& [name, path] : files)
+        if (name != adapterConfigFile && name != "config.json" && !describesQuantization(name))
+            builder.addCopy(name, path);
+}
+
 void refuseShardSize(const TargetBuilder& builder) {
     if (builder.merge.maxShardSize)
         refuse("--max-shard-size is for a folder of shards, and the destination is one file");
@@ -212,36 +301,13 @@ void writeTorch(TargetBuilder& builder) {
 }
 
 void writeFolder(TargetBuilder& builder) {
+    builder.requireFullTensors();
+    ModelFiles files = modelFilesFor(builder.source, builder.merge);
+    if (holdsAdapter(builder.source, builder.merge))
+        return addAdapters(builder, std::move(files));
     const std::vector<const Tensor*> tensors = tensorsToWrite(builder);
-    ModelFiles files = modelFilesOf(builder.source);
-    const PretrainedNames names(builder.source, tensors, files);
-    const std::vector<Output> outputs = outputsOf(builder, tensors, names);
-    if (names.areOfAdapter()) {
-        std::vector<std::string> own;
-        for (const Tensor* tensor : tensors)
-            own.push_back(tensor->name);
-        requireAdapter(own, files);
-        addSafetensors(builder, "adapter_model.safetensors", outputs, metadataOf(builder, names));
-    } else {
-        addShards(builder, outputs, metadataOf(builder, names));
-        // With this file in the folder, transformers would look for an adapter and its base model.
-        files.erase("adapter_config.json");
-    }
-    // transformers loads the weights in the type that the config names.
-    const std::optional<DType> type = weightTypeOf(builder, tensors);
-    const bool isDequantized = hasFinding(builder.source, finding::dequantized);
-    if (isDequantized)
-        std::erase_if(files, [](const auto& file) { return describesQuantization(file.first); });
-    for (const auto& [name, path] : files)
-        name == "config.json" && type
-            ? builder.addRewritten(
-                  name, path,
-                  configFor(
-                      builder,
-                      configWithType(isDequantized ? withoutQuantization(path.readText()) : path.readText(), *type)))
-            : builder.addCopy(name, path);
-    if (!files.contains("config.json") && !names.areOfAdapter())
-        builder.warn("no config.json lies beside the source; transformers needs one in the folder");
+    const Naming names{{builder.source, tensors, files}};
+    addModel(builder, tensors, names, metadataOf(builder, names), std::move(files));
 }
 
 } // namespace shardscope::consolidated

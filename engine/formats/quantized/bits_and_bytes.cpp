@@ -26,7 +26,7 @@ std::vector<float> levelsOfFourBits(std::string_view kind) {
                 0.5626170039176941F,
                 0.7229568362236023F,
                 1.0F};
-    std::vector<float> levels{0, 0.0625F, 8, 12, 4, 6, 2, 3, 0, -0.0625F, -8, -12, -4, -6, -2, -3};
+    std::vector<float> levels{0, 0.0625F, 8, 12, 4, 6, 2, 3, -0.0F, -0.0625F, -8, -12, -4, -6, -2, -3};
     for (float& level : levels)
         level /= 12;
     return levels;

@@ -1,6 +1,7 @@
 // `exclude_frozen_parameters` leaves part of the model out of a save. Stages 2 and 3 show that it was given. Stages 0
 // and 1 do not, so there the gaps in the state dict must tell.
 
+#include "engine/formats/common/quantization.h"
 #include "engine/formats/deepspeed/reader/reading.h"
 #include "engine/support/text.h"
 
@@ -117,10 +118,13 @@ void reportExcludedParameters(Reading& reading) {
             reading.blaming(rank.file, [&] { std::ranges::move(gapsIn(reading, rank), std::back_inserter(gaps)); });
     if (!isRecorded && gaps.empty())
         return;
-    // Without ZeRO the optimizer names no parameters, but all that are left were trained.
+    // Without ZeRO the optimizer names no parameters, but all that are left were trained, except for scales.
     for (ModelRank& rank : reading.ranks)
         for (Tensor& tensor : rank.table.all())
-            tensor.kind = tensor.kind == TensorKind::Unknown ? TensorKind::Trainable : tensor.kind;
+            if (!codesDescribedBy(tensor.name).empty())
+                tensor.kind = TensorKind::Buffer;
+            else if (tensor.kind == TensorKind::Unknown)
+                tensor.kind = TensorKind::Trainable;
     reading.details->lacksFrozen = true;
     reading.details->exclusion = Finding{
         .severity = Severity::Warning,
@@ -129,7 +133,8 @@ void reportExcludedParameters(Reading& reading) {
             "the frozen parameters are not in this checkpoint, which {} saved with exclude_frozen_parameters{}; "
             "`merge --trainable-only` writes the trained part",
             isRecorded ? "was" : "seems to be", gaps.empty() ? "" : ": it holds nothing for " + joinFirst(gaps, 3)),
-        .advice = "Take them from the base model."};
+        .advice = "Give the model that the run started from with --base.",
+        .tensors = gaps};
     reading.builder.report(*reading.details->exclusion);
 }
 
