@@ -8,6 +8,7 @@
 #include "engine/formats/deepspeed/example_settings.h"
 #include "engine/formats/lightning/lightning.h"
 #include "engine/formats/open.h"
+#include "engine/formats/ranks/ranks.h"
 #include "engine/formats/registry.h"
 #include "engine/layout/layout_index.h"
 #include "engine/models/model_order.h"
@@ -143,6 +144,8 @@ void takeSettingsOf(const Layout& example, Layout& source, ReshapeRequest& reque
         deepspeed::takeSettingsOf(example, source, request);
     else if (request.format == example.format && example.format == "dcp")
         dcp::takeKeysOf(example, source);
+    else if (request.format == example.format)
+        ranks::saveLike(example, source);
 }
 
 } // namespace

@@ -12,6 +12,7 @@
 #include "engine/formats/lightning/lightning.h"
 #include "engine/formats/merge_source.h"
 #include "engine/formats/open.h"
+#include "engine/formats/ranks/ranks.h"
 #include "engine/formats/registry.h"
 #include "engine/formats/several_models.h"
 #include "engine/formats/trainers/handover.h"
@@ -187,6 +188,8 @@ std::shared_ptr<const Plan> planConversion(const Conversion& conversion, std::sh
     if (conversion.merge && allowsDropping && !source->whole())
         if (std::shared_ptr<const Layout> weights = deepspeed::intactWeightsOf(*source))
             source = std::move(weights);
+    if (conversion.merge && source->whole() && consolidatedWriterOf(conversion.destination()).name == "huggingface")
+        source = ranks::asPretrained(std::move(source));
     const auto isHarmless = [&](const Finding& finding) {
         if (finding.severity != Severity::Error ||
             (conversion.merge && !conversion.merge->optimizer && sparesWeights(*source, finding)))

@@ -35,7 +35,8 @@ public:
     void run() {
         const bool isFirst = !m_source.trainer || m_source.trainer->modelNumber == 0;
         for (const auto& [name, path] : isFirst ? modelFilesOf(m_source) : ModelFiles())
-            copy((m_source.trainer ? "" : m_amongShards) + name, path);
+            if (!m_builder.copies(path))
+                copy((m_source.trainer ? "" : m_amongShards) + name, path);
         // A model's folder also holds its weights for other frameworks, its licence and so on.
         if (!m_source.trainer && (m_source.companions.empty() || !isSharded(formatNamed(m_source.format))))
             return;

@@ -1,6 +1,7 @@
 #include "engine/formats/members.h"
 
 #include "engine/formats/deepspeed/names.h"
+#include "engine/formats/ranks/ranks.h"
 #include "engine/formats/registry.h"
 #include "engine/formats/series.h"
 #include "engine/formats/universal/universal.h"
@@ -90,6 +91,7 @@ void addModelAndState(const Listing& old, std::set<std::string>& members) {
 std::set<std::string> staleMembers(const Listing& old, const Listing& fresh, std::optional<Index> step) {
     std::set<std::string> members;
     addShards(old, fresh, members);
+    members.merge(ranks::formerRankFiles(old, fresh));
     // Otherwise a model beside shards is an export, which no loader mixes with them.
     if (anyFile(fresh, isModelFile) || fresh.has(trainerStateFile) || fresh.has("random_states_0.pkl") ||
         fresh.has("pytorch_model_fsdp.bin") || isTrainerCheckpoint(old))

@@ -9,6 +9,7 @@
 #include "engine/formats/consolidated/ungathered.h"
 #include "engine/formats/lightning/lightning.h"
 #include "engine/formats/locate.h"
+#include "engine/formats/ranks/ranks.h"
 #include "engine/formats/registry.h"
 #include "engine/formats/several_models.h"
 #include "engine/formats/trainers/trainer_folder.h"
@@ -61,6 +62,7 @@ Layout read(const Located& located, const OpenOptions& options, Task& task) {
         listCompanions(layout, *located.around);
     else if (layout.trainer && layout.trainer->location != layout.folder)
         listCompanions(layout, Listing::of(layout.trainer->location));
+    ranks::forgetOtherSteps(layout);
     return layout;
 }
 

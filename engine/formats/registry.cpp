@@ -7,6 +7,7 @@
 #include "engine/formats/deepspeed/names.h"
 #include "engine/formats/lightning/lightning.h"
 #include "engine/formats/ort/ort.h"
+#include "engine/formats/ranks/ranks.h"
 #include "engine/formats/trainers/full_state.h"
 #include "engine/formats/universal/universal.h"
 #include "engine/support/text.h"
@@ -41,8 +42,16 @@ const std::vector<Format>& formats() {
          nullptr,
          lightning::write,
          {"dp"}},
+        {ranks::verlFormat, "verl's FSDP files", ranks::recognisesVerl, ranks::read, ranks::write, {"dp", "tp"}},
         {"huggingface", "Hugging Face folders", consolidated::recognisesFolder, consolidated::read,
          consolidated::writeFolder},
+        {ranks::llamaFormat, "Llama's consolidated.NN.pth", ranks::recognisesLlama, ranks::read, ranks::write, {"tp"}},
+        {ranks::seriesFormat,
+         "torch.save files of ranks",
+         ranks::recognisesSeries,
+         ranks::read,
+         ranks::write,
+         {"dp", "tp"}},
         {"safetensors", "safetensors", consolidated::recognisesSafetensors, consolidated::read,
          consolidated::writeSafetensors},
         {"torch", "torch.save files", consolidated::recognisesTorch, consolidated::read, consolidated::writeTorch},
