@@ -24,6 +24,8 @@ void printSummary(const InspectReply& reply) {
     rows.push_back({"Ranks", describeRanks(reply.topology)});
     rows.push_back({"Model", fmt::format("{} in {}", counted(reply.parameters, "parameter"),
                                          counted(reply.tensorCount, "tensor"))});
+    if (!reply.family.empty())
+        rows.push_back({"Family", reply.family});
     if (reply.lossScale && *reply.lossScale != 1)
         rows.push_back({"Loss scale", fmt::format("{}", *reply.lossScale)});
     rows.push_back({"Headers", reply.whole ? "whole" : "NOT WHOLE"});

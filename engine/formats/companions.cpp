@@ -8,6 +8,7 @@
 #include "engine/formats/trainers/saved_models.h"
 #include "engine/formats/trainers/trainer_folder.h"
 #include "engine/formats/trainers/training_arguments.h"
+#include "engine/formats/trainers/verl_step.h"
 #include "engine/support/text.h"
 
 #include <re2/re2.h>
@@ -108,8 +109,7 @@ void listCompanions(Layout& layout, const Listing& listing) {
         read.insert(marker.file);
     const auto add = [&](const std::string& name, const Location& path) {
         // DCP leaves an empty data file for a rank that has nothing to save.
-        if (!name.starts_with('.') && !read.contains(name) &&
-            !name.ends_with(".distcp"))
+        if (!name.starts_with('.') && !read.contains(name) && !name.ends_with(".distcp"))
             layout.companions.push_back({name, path, isOwnFolder && !layout.tag.empty()});
     };
     // The files in FSDP's folders go with those folders.
@@ -124,6 +124,8 @@ void carryCompanions(TargetBuilder& builder) {
     if (builder.source.trainer && builder.source.trainer->kind == TrainerKind::Accelerate)
         nameFilesAsAccelerate(builder);
     Carrier(builder).run();
+    if (writesVerlStep(builder.source, builder.target.layout.format))
+        arrangeAsVerlStep(builder);
 }
 
 bool isUnusableModelCopy(const Layout& layout, const std::string& name) {

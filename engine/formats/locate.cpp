@@ -243,6 +243,11 @@ Located locate(const Location& path, Task& task) {
                  "newest whole one",
                  listing.folder.string(), *tag);
         listing = Listing::of(listing.folder / *tag);
+        if (trainerOf(listing) == TrainerKind::Verl) {
+            Located step = locateInTrainerFolder(listing);
+            step.wasChosen = true;
+            return step;
+        }
     }
     if (const Format* format = formatOf(listing))
         return withTrainer({.listing = std::move(listing), .format = format, .wasChosen = tag.has_value()});

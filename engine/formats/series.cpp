@@ -32,6 +32,11 @@ std::optional<std::string> markedTagOf(const Listing& saves) {
         const Location file = saves.folder / marker.file;
         const std::string text = file.readText(4096);
         std::string tag = marker.folderOf(trimmed(text));
+        // verl shares its marker with Megatron, but names its steps otherwise.
+        if (const std::string ofVerl = fmt::format("global_step_{}", trimmed(text));
+            !saves.folders.contains(tag) && tag.starts_with("iter_") &&
+            std::ranges::any_of(saves.folders, [&](const std::string& name) { return areOfOneSeries(name, ofVerl); }))
+            tag = ofVerl;
         while (tag.ends_with('/'))
             tag.pop_back();
         if (!isPlainName(tag))

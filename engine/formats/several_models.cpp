@@ -2,6 +2,7 @@
 
 #include "engine/formats/trainers/full_state.h"
 #include "engine/formats/trainers/trainer_folder.h"
+#include "engine/formats/trainers/verl_step.h"
 #include "engine/support/text.h"
 
 #include <algorithm>
@@ -41,7 +42,7 @@ public:
 
     Layout run() const {
         Layout layout = readModel(m_located, optionsForModel(m_options, m_located.modelNumber, true));
-        if (m_located.isAlone)
+        if (m_located.isAlone || m_models.entries.size() == 1)
             return layout;
         for (int number = 1; number < std::ssize(m_models.entries); ++number)
             addOther(layout, number);
@@ -164,7 +165,9 @@ Layout readSavedModels(const Located& located, const OpenOptions& options, const
     return SavedModelsReader(located, options, read).run();
 }
 
-bool holdsOtherModels(const Layout&, std::string_view format) {
+bool holdsOtherModels(const Layout& source, std::string_view format) {
+    if (!isOfHuggingFace(source))
+        return writesVerlStep(source, format);
     return format == "deepspeed" || format == "dcp" || isFullState(format);
 }
 

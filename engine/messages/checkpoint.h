@@ -113,8 +113,11 @@ struct InspectReply {
     std::vector<Finding> findings;
     /// Only the page that was asked for is listed.
     std::vector<TensorInfo> tensors;
+    /// The family is empty unless a config.json names one that Shardscope knows.
+    std::string family;
     SHARDSCOPE_FIELDS(path, format, flavour, producer, step, topology, whole, fileCount, tensorCount, parameters,
-                      storedBytes, bytesByRole, paddingBytes, unusedBytes, lossScale, groups, state, findings, tensors)
+                      storedBytes, bytesByRole, paddingBytes, unusedBytes, lossScale, groups, state, findings, tensors,
+                      family)
 };
 
 struct InspectRequest {

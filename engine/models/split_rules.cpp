@@ -1,6 +1,6 @@
 #include "engine/models/split_rules.h"
 
-#include "engine/models/family.h"
+#include "engine/models/model.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
 
@@ -199,6 +199,8 @@ struct SplitRules::Sources {
     bool infoApplies = false;
     std::vector<Pattern> infoVocabulary;
     std::vector<Entry> family;
+    std::vector<Entry> ofModel;
+    std::unordered_map<std::string_view, const ParameterSpec*> parameters;
     std::vector<const Tensor*> all;
     std::unordered_map<std::string_view, const Tensor*> tensors;
 
@@ -242,6 +244,18 @@ struct SplitRules::Sources {
         infoVocabulary.clear();
     }
 
+    void readModel(const Model& model) {
+        for (const auto& [key, value] : model.spec->settings.object())
+            if (value.isInteger() && !clientState.find(key))
+                clientState = (clientState.isMapping() ? clientState : py::makeDict()).with(key, value.integer());
+        ofModel = ruleFileOf(model.family->ruleFile, clientState).entries;
+        for (const ParameterSpec& parameter : model.spec->parameters) {
+            parameters.emplace(parameter.name, &parameter);
+            for (const std::string& alias : parameter.aliases)
+                parameters.emplace(alias, &parameter);
+        }
+    }
+
     void chooseFamily() {
         for (const Family& candidate : families()) {
             const Pattern detect = candidate.detect.empty() ? nullptr : compile(candidate.detect);
@@ -255,16 +269,18 @@ struct SplitRules::Sources {
 };
 
 SplitRules::SplitRules(const py::Value& clientState, const std::string& userRules,
-                       const std::vector<const Tensor*>& tensors)
+                       const std::vector<const Tensor*>& tensors, const Model* model)
     : m_sources(std::make_unique<Sources>(Sources{clientState})) {
+    if (model && model->spec)
+        m_sources->readModel(*model);
     m_sources->all = tensors;
     for (const Tensor* tensor : tensors)
         m_sources->tensors.emplace(tensor->name, tensor);
     for (const std::string& text :
          {userRules, clientState[storedRulesKey].isString() ? clientState[storedRulesKey].string() : ""})
         // Stored rules are a copy of the user's file, which may begin with a byte-order mark.
-        m_sources->given.push_back(text.empty() ? RuleFile()
-                                                : ruleFileOf(parseJson(decodeText(text), "the rules"), clientState));
+        m_sources->given.push_back(
+            text.empty() ? RuleFile() : ruleFileOf(parseJson(decodeText(text), "the rules"), m_sources->clientState));
     for (Entry& stored : m_sources->given.back().entries) // The checkpoint was cut by them.
         stored.rule.basis = SplitRule::Basis::Declared;
     m_sources->readInfo(clientState["universal_checkpoint_info"]);
@@ -288,6 +304,12 @@ SplitRule SplitRules::ruleFor(const Tensor& tensor) const {
         rule.split.kind =
             tensor.kind == TensorKind::Buffer || tensor.shape.empty() ? SplitKind::Replicated : SplitKind::Axis;
         rule.basis = SplitRule::Basis::Convention;
+    } else if (const auto parameter = sources.parameters.find(tensor.name); parameter != sources.parameters.end()) {
+        if (const Entry* entry = sources.match(sources.ofModel, tensor); entry && entry->rule.split.parts.empty())
+            rule = {.split = entry->rule.split,
+                    .basis = SplitRule::Basis::Convention,
+                    .fullShape = parameter->second->shape};
+        rule.split.vocabulary = false;
     } else if (const Entry* usual = sources.match(sources.family, tensor)) {
         rule = usual->rule;
         rule.basis = SplitRule::Basis::Convention;

@@ -20,13 +20,17 @@ struct SplitRule {
     std::string partsPattern;
     /// AutoTP gives this reason if it cut the tensor in a way that it cannot describe.
     std::string undescribed;
+    /// A rule from the model's config holds only if the slices join to this shape.
+    std::optional<Shape> fullShape;
 };
 
 /// The user's rules go first, then those stored by us, then `universal_checkpoint_info`, and then the model's family.
 class SplitRules {
 public:
     /// `clientState` holds `args` and the like. The tensors may be full or one rank's slices, and must outlive this.
-    SplitRules(const py::Value& clientState, const std::string& userRules, const std::vector<const Tensor*>& tensors);
+    /// The family of `model` covers the parameters that are not fused, as programs cut fused ones in different ways.
+    SplitRules(const py::Value& clientState, const std::string& userRules, const std::vector<const Tensor*>& tensors,
+               const Model* model = nullptr);
     ~SplitRules();
 
     SplitRule ruleFor(const Tensor& tensor) const;

@@ -1,5 +1,6 @@
 #include "engine/formats/open.h"
 #include "engine/messages/checkpoint.h"
+#include "engine/models/model.h"
 #include "engine/runs/config/prediction.h"
 #include "engine/service/context.h"
 
@@ -25,6 +26,8 @@ std::vector<std::optional<FileStamp>> folderStamps(const CheckpointRef& checkpoi
     for (const Location& step : {layout.folder, layout.folder.parent()})
         if (step.name().starts_with("checkpoint-"))
             stamps.push_back(stampIfAny(step.parent()));
+    if (layout.model)
+        stamps.push_back(stampIfAny(layout.model->configFile));
     for (const std::string& folder : checkpoint.otherFolders)
         stamps.push_back(stampIfAny(folder));
     return stamps;

@@ -1,5 +1,6 @@
 #include "engine/edits/dequantize.h"
 #include "engine/layout/expression.h"
+#include "engine/models/model.h"
 #include "engine/models/split_rules.h"
 #include "engine/service/checkpoint_operations.h"
 #include "engine/service/shown_layouts.h"
@@ -101,7 +102,8 @@ InspectReply handle(const InspectRequest& request, Context& context) {
                        .whole = layout->whole(),
                        .tensorCount = std::ssize(layout->tensors),
                        .lossScale = state.lossScale,
-                       .findings = layout->findings};
+                       .findings = layout->findings,
+                       .family = layout->model && layout->model->spec ? layout->model->family->name : ""};
     for (const Tensor& tensor : layout->tensors)
         if (tensor.kind != TensorKind::Buffer && tensor.kind != TensorKind::Nameless)
             reply.parameters = checkedAdd(reply.parameters, elementsOf(tensor.shape));

@@ -84,3 +84,22 @@ def test_other_series_are_cut_by_rules(shardscope, jobs, tmp_path):
         assert saved["step"] == 7
         torch.save(saved["model"], tmp_path / f"out/consolidated.0{rank}.pth")
     launch(4, replace(job, folder=tmp_path / "out"))
+
+
+def test_a_config_says_how_slices_with_the_names_of_transformers_are_cut(shardscope, tmp_path):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(
+        hidden_size=32, num_attention_heads=4, num_hidden_layers=1, intermediate_size=48, vocab_size=40))
+    model.save_pretrained(tmp_path / "model")
+    source = tmp_path / "source"
+    model.config.save_pretrained(source)
+
+    def save_slices(by_columns):
+        for rank in range(2):
+            torch.save({name: value if value.ndim == 1 else value.chunk(2, int(name.split(".")[-2] in by_columns))[rank]
+                        for name, value in model.state_dict().items()}, source / f"model-tp{rank}.pt")
+
+    save_slices({"o_proj", "down_proj"})
+    shardscope("diff", source, tmp_path / "model")
+    # This square matrix is cut otherwise than the family says, which only its shape in the config shows.
+    save_slices({"down_proj"})
+    assert "o_proj" in shardscope("merge", source, tmp_path / "x.pt", status=2).stderr

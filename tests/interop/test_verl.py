@@ -109,3 +109,43 @@ def test_flat_state_is_not_guessed_without_the_record_of_the_wrapping(shardscope
     assert "_metadata" in shardscope("reshape", source, tmp_path / "out", "--dp", 2, status=2).stderr
     shardscope("merge", source, tmp_path / "model")
     assert "load_contents=[model,extra]" in shardscope("reshape", source, tmp_path / "out", "--allow-loss").stdout
+
+
+def run_folder(jobs, folder):
+    """verl's trainer saves its roles, then the data loader's state, and then the number of the step."""
+    step = folder / "global_step_3"
+    shutil.copytree(jobs["fsdp2"].saved, step / "actor")
+    shutil.copytree(jobs["fsdp1"].saved, step / "critic")
+    torch.save({"_num_yielded": 3}, step / "data.pt")
+    (folder / "latest_checkpointed_iteration.txt").write_text("3")
+    return folder
+
+
+@pytest.mark.parametrize("named", ["", "global_step_3"], ids=["the run", "one step"])
+def test_a_step_is_reshaped_with_all_its_roles(shardscope, jobs, tmp_path, named):
+    run, output = run_folder(jobs, tmp_path / "run"), tmp_path / "new"
+    shardscope("reshape", run / named, output / named, "--dp", 2)
+    step = output / "global_step_3"
+    assert {path.name for path in step.iterdir()} == {"actor", "critic", "data.pt"}
+    assert (step / "data.pt").read_bytes() == (run / "global_step_3/data.pt").read_bytes()
+    assert (step / "critic/huggingface/config.json").exists()
+    if not named:
+        assert (output / "latest_checkpointed_iteration.txt").read_text() == "3"
+    launch(2, replace(jobs["fsdp2"], folder=step / "actor"), replace(jobs["fsdp1"], folder=step / "critic"))
+    shardscope("diff", run, step)
+
+
+def test_a_merge_of_a_step_takes_the_actor_only_if_it_is_alone(shardscope, jobs, tmp_path):
+    run = run_folder(jobs, tmp_path / "run")
+    assert "critic" in shardscope("merge", run, tmp_path / "model", status=2).stderr
+    shutil.rmtree(run / "global_step_3/critic")
+    shardscope("merge", run, tmp_path / "model")
+    shardscope("diff", tmp_path / "model", jobs["fsdp2"].saved, "--weights-only")
+
+
+def test_latest_passes_over_a_step_whose_critic_is_half_saved(shardscope, jobs, tmp_path):
+    run = run_folder(jobs, tmp_path / "run")
+    shutil.copytree(run / "global_step_3", run / "global_step_4")
+    (run / "global_step_4/critic/optim_world_size_3_rank_1.pt").unlink()
+    assert shardscope("latest", run).stdout.strip() == str(run / "global_step_3")
+    assert "critic" in shardscope("verify", run / "global_step_4", status=1).stdout

@@ -77,8 +77,10 @@ private slots:
             QVERIFY2(family.detect.empty() || priorities.insert(family.priority).second, family.name.c_str());
             for (const std::string& type : family.modelTypes)
                 QCOMPARE(familyOf(type)->name, family.name);
+            const py::Value settings =
+                py::makeDict({{"num_attention_heads", Index{4}}, {"num_key_value_heads", Index{2}}});
             if (!family.detect.empty() || family.ruleFile.find("rules"))
-                QCOMPARE(errorOf([&] { SplitRules({}, toText(family.ruleFile), {}); }), "");
+                QCOMPARE(errorOf([&] { SplitRules(settings, toText(family.ruleFile), {}); }), "");
         }
     }
 

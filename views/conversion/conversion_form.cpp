@@ -14,7 +14,7 @@ namespace {
 
 // These follow the order of the lists on screen.
 const QStringList endings{".safetensors", ".pt", ""};
-const QStringList dtypes{"", "bf16", "fp16"};
+const QStringList dtypes{"", "fp32", "bf16", "fp16"};
 
 std::optional<Index> bytesIn(const QLineEdit& field) {
     const std::string text = field.text().trimmed().toStdString();
@@ -58,13 +58,18 @@ ConversionForm::ConversionForm(Workspace& workspace, std::function<void()> onCha
 
     m_rows->setVerticalSpacing(8);
     m_rows->setHorizontalSpacing(12);
+    m_like = makePath("like", tr("Like"), PathChoice::Folder,
+                      tr("A checkpoint that the loading run saved. It gives the format, sizes, precision and groups."));
+    m_like->edit()->setPlaceholderText(tr("a run's checkpoint"));
     m_rows->addRow(tr("Format"), m_format = makeList("format", {tr("As it is")}));
     for (const ParallelAxis& axis : parallelAxes)
         m_rows->addRow(qt(axis.description), m_degrees.emplace_back(makeDegree(std::string(axis.key).c_str())));
     m_rows->addRow(tr("ZeRO stage"), m_stage = makeList("zero_stage", {tr("As it is"), "0", "1", "2", "3"}));
+    m_rows->addRow(tr("Precision"), m_precision = makeList("precision", QStringList{tr("As it is")} + dtypes.mid(1)));
     m_rows->addRow(tr("Write"), m_container = makeList("container", {tr("One safetensors file"), tr("One PyTorch file"),
                                                                      tr("Hugging Face folder")}));
-    m_rows->addRow(tr("Precision"), m_dtype = makeList("dtype", {"fp32", "bf16", "fp16"}));
+    m_rows->addRow(tr("Precision"), m_dtype = makeList("dtype", QStringList{tr("Full")} + dtypes.mid(1)));
+    m_dtype->setToolTip(tr("Full precision is fp32, and leaves a quantized model as it is. A type dequantizes it."));
     m_rows->addRow(tr("Largest shard"), m_maxShardSize = makeField("max_shard_size", tr("such as 5GB")));
     m_rows->addRow(m_optimizer = makeSwitch("optimizer", tr("With the optimizer's moments")));
     m_rows->addRow(m_trainableOnly = makeSwitch("trainable_only", tr("Only trainable parameters")));
@@ -87,12 +92,16 @@ ConversionForm::ConversionForm(Workspace& workspace, std::function<void()> onCha
     m_rows->addRow(tr("Stage borders"), m_partition = makeField("partition", "uniform, 0,3,7"));
     m_rows->addRow(tr("Sub-group size"), m_subGroupSize = makeField("sub_group_size", tr("elements")));
     m_rows->addRow(tr("Largest group"), m_maxGroupSize = makeField("max_group_size", tr("elements")));
+    m_rows->addRow(tr("MiCS shard size"), m_micsShardSize = makeField("mics_shard_size", tr("ranks")));
+    m_rows->addRow(m_plain = makeSwitch("plain", tr("Without MiCS, ZeRO++ or AutoEP")));
     m_rows->addRow(tr("Hyperparameters"), m_hyperparameters = makeField("set", "lr=1e-5 eps=1e-8"));
     m_hyperparameters->setToolTip(tr("For a source that records none: lr, betas, eps and weight_decay"));
-    m_names = new PathField(workspace, "names", tr("Parameter names"), PathChoice::File);
-    m_names->setToolTip(tr("A JSON file with the names in each of the optimizer's groups, in order"));
-    connect(m_names->edit(), &QLineEdit::textEdited, this, [this] { changed(); });
-    m_rows->addRow(tr("Parameter names"), m_names);
+    m_model = makePath("model", tr("Model's config"), PathChoice::Folder,
+                       tr("The folder with config.json or adapter_config.json, if none lies beside the checkpoint"));
+    m_base = makePath("base", tr("Base model"), PathChoice::Folder,
+                      tr("It supplies the frozen weights that were not saved"));
+    m_names = makePath("names", tr("Parameter names"), PathChoice::File,
+                       tr("A JSON file with the names in each of the optimizer's groups, in order"));
     m_rows->addRow(tr("If copies differ"),
                    m_replicas = makeList("replicas", {tr("Stop"), tr("Take the first"), tr("Take the mean")}));
     m_rows->addRow(tr("Memory"), m_memory = makeField("memory", tr("such as 512M")));
@@ -140,6 +149,14 @@ QLineEdit* ConversionForm::makeField(const char* name, const QString& placeholde
     return field;
 }
 
+PathField* ConversionForm::makePath(const char* name, const QString& title, PathChoice choice, const QString& toolTip) {
+    auto* field = new PathField(m_workspace, name, title, choice);
+    field->setToolTip(toolTip);
+    connect(field->edit(), &QLineEdit::textEdited, this, [this] { changed(); });
+    m_rows->addRow(title, field);
+    return field;
+}
+
 void ConversionForm::reset(const InspectReply& source) {
     m_source = source.topology;
     m_sourceFormat = source.format;
@@ -148,12 +165,17 @@ void ConversionForm::reset(const InspectReply& source) {
     for (const QString& ending : endings)
         m_stem.chop(m_stem.endsWith(ending) ? ending.size() : 0);
     m_destinationChosen = false;
-    (source.format == "safetensors" || source.format == "torch" ? m_merge : m_reshape)->setChecked(true);
-    for (QComboBox* list : {m_format, m_stage, m_replicas})
+    (source.format == "safetensors" || source.format == "torch" || source.format == "huggingface" ||
+             source.format == "llama"
+         ? m_merge
+         : m_reshape)
+        ->setChecked(true);
+    for (QComboBox* list : {m_format, m_stage, m_precision, m_replicas})
         list->setCurrentIndex(0);
-    for (QCheckBox* box : {m_force, m_allowLoss})
+    for (QCheckBox* box : {m_plain, m_force, m_allowLoss})
         box->setChecked(false);
-    for (QLineEdit* field : {m_partition, m_hyperparameters, m_names->edit()})
+    for (QLineEdit* field : {m_partition, m_micsShardSize, m_hyperparameters, m_like->edit(), m_names->edit(),
+                             m_model->edit(), m_base->edit()})
         field->clear();
     // A first proposal that differs from the source shows what the view is for.
     Topology proposal = m_source;
@@ -180,10 +202,16 @@ void ConversionForm::showFormats(std::vector<WritableFormat> formats) {
 }
 
 std::string ConversionForm::chosenFormat() const {
-    return m_format->currentData().toString().toStdString();
+    return followsExample() ? std::string() : m_format->currentData().toString().toStdString();
+}
+
+bool ConversionForm::followsExample() const {
+    return !m_like->edit()->text().trimmed().isEmpty();
 }
 
 bool ConversionForm::takes(const QWidget* field) const {
+    if (followsExample())
+        return false;
     const std::string chosen = chosenFormat();
     const auto format = std::ranges::find(m_formats, chosen.empty() ? m_sourceFormat : chosen, &WritableFormat::name);
     return format == m_formats.end() || std::ranges::count(format->options, field->objectName().toStdString()) > 0;
@@ -191,12 +219,15 @@ bool ConversionForm::takes(const QWidget* field) const {
 
 void ConversionForm::chooseReplicas(ReplicaChoice choice) {
     m_replicas->setCurrentIndex(static_cast<int>(choice));
-    m_more->setChecked(true);
-    changed();
+    showMore();
 }
 
 void ConversionForm::allowLoss() {
     m_allowLoss->setChecked(true);
+    showMore();
+}
+
+void ConversionForm::showMore() {
     m_more->setChecked(true);
     changed();
 }
@@ -215,16 +246,18 @@ void ConversionForm::showRows() {
         for (QWidget* field : fields)
             m_rows->setRowVisible(field, visible);
     };
-    show(!merging, {m_format});
+    show(!merging, {m_like});
+    show(!merging && !followsExample(), {m_format, m_precision});
     for (QWidget* field : m_degrees)
         show(!merging && takes(field), {field});
     show(!merging && takes(m_stage), {m_stage});
     show(merging, {m_container, m_dtype, m_optimizer, m_trainableOnly, m_dropTied});
     show(merging && endings[m_container->currentIndex()].isEmpty(), {m_maxShardSize});
-    for (QWidget* field : {m_partition, m_subGroupSize, m_maxGroupSize})
+    for (QWidget* field :
+         std::initializer_list<QWidget*>{m_partition, m_subGroupSize, m_maxGroupSize, m_micsShardSize, m_plain})
         show(more && !merging && takes(field), {field});
     show(more && !merging, {m_hyperparameters});
-    show(more, {m_names, m_replicas, m_memory, m_allowLoss, m_sync, m_place.choice});
+    show(more, {m_model, m_base, m_names, m_replicas, m_memory, m_allowLoss, m_sync, m_place.choice});
     show(more && m_place.onHosts(), {m_place.hostfile});
     show(more && m_place.onSlurm(), {m_place.nodes, m_place.partition, m_place.time, m_place.account});
     show(more && (m_place.onHosts() || m_place.onSlurm()), {m_ranks});
@@ -235,11 +268,15 @@ QString ConversionForm::suggestedDestination() const {
     if (m_merge->isChecked())
         return m_stem + '-' + (m_dtype->currentIndex() > 0 ? m_dtype->currentText() : "merged") +
                endings[m_container->currentIndex()];
+    if (followsExample())
+        return m_stem + "-reshaped";
     QString name = m_stem;
     if (m_format->currentIndex() > 0)
         name += '-' + verbatim(chosenFormat());
     if (m_stage->currentIndex() > 0 && takes(m_stage))
         name += "-zero" + m_stage->currentText();
+    if (m_precision->currentIndex() > 0)
+        name += '-' + m_precision->currentText();
     for (std::size_t axis = 0; axis < parallelAxes.size(); ++axis)
         if (const QSpinBox* degree = m_degrees[axis];
             takes(degree) && (axis == 0 || degree->value() != m_source.*parallelAxes[axis].degree))
@@ -250,6 +287,9 @@ QString ConversionForm::suggestedDestination() const {
 Conversion ConversionForm::conversion(CheckpointRef source) const {
     if (const std::string names = m_names->path(); !names.empty())
         source.names = names;
+    for (const auto& [field, path] : {std::pair(m_model, &source.model), {m_base, &source.base}})
+        if (!field->path().empty())
+            *path = field->path();
     const std::string destination = m_destination->path();
     if (destination.empty())
         refuse("Name a destination.");
@@ -283,7 +323,10 @@ Conversion ConversionForm::conversion(CheckpointRef source) const {
                            .destination = destination,
                            .format = chosenFormat(),
                            .set = wordsIn(*m_hyperparameters),
-                           .write = write};
+                           .write = write,
+                           .like = m_like->path(),
+                           .precision = followsExample() ? "" : dtypes[m_precision->currentIndex()].toStdString(),
+                           .plain = takes(m_plain) && m_plain->isChecked()};
     forEachDegree(reshape,
                   [&, field = m_degrees.begin()](const ParallelAxis& axis, std::optional<int>& degree) mutable {
                       if (const QSpinBox* given = *field++; takes(given) && given->value() != m_source.*axis.degree)
@@ -295,6 +338,13 @@ Conversion ConversionForm::conversion(CheckpointRef source) const {
         reshape.subGroupSize = elementsIn(*m_subGroupSize);
     if (takes(m_maxGroupSize))
         reshape.maxGroupSize = elementsIn(*m_maxGroupSize);
+    if (const std::string size = m_micsShardSize->text().trimmed().toStdString();
+        takes(m_micsShardSize) && !size.empty()) {
+        const std::optional<Index> ranks = parseIndex(size);
+        if (!ranks || *ranks > maxRanks)
+            refuse("MiCS's shard size is a number of ranks, not '{}'", size);
+        reshape.micsShardSize = static_cast<int>(*ranks);
+    }
     if (takes(m_partition))
         reshape.partition = m_partition->text().trimmed().toStdString();
     return {.reshape = reshape};

@@ -22,13 +22,18 @@ public:
 
     void chooseReplicas(ReplicaChoice choice);
     void allowLoss();
+    /// Shows the fields for the model's config, the base model and the parameters' names.
+    void showMore();
 
 private:
     QSpinBox* makeDegree(const char* name);
     QComboBox* makeList(const char* name, const QStringList& items);
     QCheckBox* makeSwitch(const char* name, const QString& text);
     QLineEdit* makeField(const char* name, const QString& placeholder);
+    PathField* makePath(const char* name, const QString& title, PathChoice choice, const QString& toolTip);
     void showFormats(std::vector<WritableFormat> formats);
+    /// An example of the loading run decides all that the form would otherwise ask about that run.
+    bool followsExample() const;
     /// Tells whether the chosen format has a use for the option of that key.
     bool takes(const QWidget* field) const;
     std::string chosenFormat() const;
@@ -50,10 +55,11 @@ private:
     QPushButton *m_reshape, *m_merge, *m_more;
     /// There is one for each of `parallelAxes`.
     std::vector<QSpinBox*> m_degrees;
-    QComboBox *m_format, *m_stage, *m_container, *m_dtype, *m_replicas;
-    QLineEdit *m_subGroupSize, *m_maxGroupSize, *m_partition, *m_hyperparameters, *m_maxShardSize, *m_memory;
-    QCheckBox *m_optimizer, *m_trainableOnly, *m_dropTied, *m_force, *m_allowLoss, *m_sync;
-    PathField *m_destination, *m_names;
+    QComboBox *m_format, *m_stage, *m_precision, *m_container, *m_dtype, *m_replicas;
+    QLineEdit *m_subGroupSize, *m_maxGroupSize, *m_micsShardSize, *m_partition, *m_hyperparameters, *m_maxShardSize,
+        *m_memory;
+    QCheckBox *m_optimizer, *m_trainableOnly, *m_dropTied, *m_plain, *m_force, *m_allowLoss, *m_sync;
+    PathField *m_destination, *m_like, *m_names, *m_model, *m_base;
     PlaceFields m_place;
     QSpinBox* m_ranks;
 };

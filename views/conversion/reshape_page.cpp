@@ -5,6 +5,8 @@
 #include "views/conversion/rule_editor.h"
 #include "views/inspector/inspector.h"
 
+#include <QRegularExpression>
+
 namespace shardscope {
 namespace {
 
@@ -153,7 +155,7 @@ private:
             addRemark(Tone::Bad, qt(obstacle.message));
             m_rules->edit(m_source);
         } else {
-            addRemark(Tone::Bad, qt(obstacle.message) + (obstacle.advice.empty() ? "" : '\n' + qt(obstacle.advice)));
+            addFault(qt(obstacle.message) + (obstacle.advice.empty() ? "" : '\n' + qt(obstacle.advice)));
         }
     }
 
@@ -173,8 +175,15 @@ private:
             addRemark(Tone::Bad, reason.section('\n', 0, 0));
             m_rules->edit(m_source);
         } else {
-            addRemark(Tone::Bad, reason);
+            addFault(reason);
         }
+    }
+
+    /// The engine names its flags, whose fields may be folded away.
+    void addFault(const QString& text) {
+        static const QRegularExpression folded("--(model|base|names|set|plain|[a-z]+-[a-z]+-size)\\b");
+        addRemark(Tone::Bad, text, text.contains(folded) ? tr("More Options") : QString(),
+                  [this] { m_form->showMore(); });
     }
 
     void loadFlow(const ConversionReply& dryRun) {

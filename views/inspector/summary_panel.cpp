@@ -116,6 +116,8 @@ private:
             add(tr("With"), rest);
         if (!summary.producer.empty())
             add(tr("Written by"), qt(summary.producer));
+        if (!summary.family.empty())
+            add(tr("Family"), qt(summary.family));
         if (summary.step)
             add(tr("Step"), countText(*summary.step));
         add(tr("Ranks"), topologyText(summary.topology));

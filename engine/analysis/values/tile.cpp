@@ -1,5 +1,4 @@
 #include "engine/analysis/values/damage.h"
-#include "engine/analysis/values/owners.h"
 #include "engine/analysis/values/sweep.h"
 #include "engine/analysis/values/tensor_explorer.h"
 #include "engine/layout/overlap.h"

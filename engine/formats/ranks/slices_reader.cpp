@@ -119,6 +119,8 @@ private:
     SplitRule provenRule(const SplitRules& rules, const std::vector<const Tensor*>& slices,
                          TensorReader& reader) const {
         const SplitRule rule = rules.ruleFor(*slices.front());
+        if (rule.fullShape && slices.size() > 1 && joinSlices(slices, rule, {}).shape != *rule.fullShape)
+            return {};
         if (rule.split.kind != SplitKind::Axis || rule.basis == SplitRule::Basis::Declared ||
             likenessOf(slices, reader) != Likeness::Equal)
             return rule;
@@ -152,7 +154,7 @@ private:
                 seen.insert(tensor.aliases.begin(), tensor.aliases.end());
             }
         }
-        const SplitRules rules(m_details.ruleSettings, m_builder.options.rules, firsts);
+        const SplitRules rules(m_details.ruleSettings, m_builder.options.rules, firsts, m_layout.model.get());
         if (m_layout.whole())
             rules.checkUserRules();
         SourceFiles files(m_layout);

@@ -76,7 +76,7 @@ private:
 
     void cutTensors() {
         const std::vector<const Tensor*> tensors = namedTensorsOf(m_source);
-        const SplitRules rules(settings(), m_source.rules, tensors);
+        const SplitRules rules(settings(), m_source.rules, tensors, m_source.model.get());
         rules.checkUserRules();
         rules.checkHeads(m_ranks);
         for (const Tensor* tensor : tensors) {

@@ -1,6 +1,7 @@
 #include "engine/formats/trainers/saved_models.h"
 
 #include "engine/formats/trainers/full_state.h"
+#include "engine/formats/trainers/verl_step.h"
 #include "engine/support/text.h"
 
 #include <algorithm>
@@ -53,6 +54,8 @@ bool namesSavedOptimizer(std::string_view name) {
 }
 
 std::optional<SavedModels> savedModelsIn(const Listing& folder, TrainerKind trainer) {
+    if (trainer == TrainerKind::Verl)
+        return SavedModels{verlRolesIn(folder)};
     if (trainer != TrainerKind::Accelerate)
         return std::nullopt;
     std::vector<std::string> names(folder.folders.begin(), folder.folders.end());

@@ -25,7 +25,7 @@ struct SavedModels {
     std::string_view format;
 };
 
-/// Returns nothing unless the trainer's folder has several models.
+/// Returns nothing unless the trainer's folder has several models, or has a folder for each as verl's does.
 std::optional<SavedModels> savedModelsIn(const Listing& folder, TrainerKind trainer);
 
 } // namespace shardscope

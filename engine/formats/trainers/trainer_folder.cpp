@@ -3,6 +3,7 @@
 #include "engine/formats/common/state_dict.h"
 #include "engine/formats/trainers/full_state.h"
 #include "engine/formats/trainers/saved_models.h"
+#include "engine/formats/trainers/verl_step.h"
 #include "engine/support/text.h"
 
 namespace shardscope {
@@ -171,6 +172,8 @@ private:
 } // namespace
 
 std::optional<TrainerKind> trainerOf(const Listing& listing) {
+    if (isVerlStep(listing))
+        return TrainerKind::Verl;
     // An output folder holds the final model and a trainer_state.json beside its checkpoints.
     if (std::ranges::any_of(listing.folders, isStepFolder))
         return std::nullopt;
@@ -188,6 +191,8 @@ std::optional<TrainerKind> trainerOf(const Listing& listing) {
 }
 
 void readTrainerFolder(LayoutBuilder& builder, const Listing& listing) {
+    if (builder.layout.trainer->kind == TrainerKind::Verl)
+        return readVerlStep(builder, listing);
     Reader(builder, listing).run();
 }
 

@@ -7,20 +7,16 @@
 
 namespace shardscope {
 
-inline constexpr std::string_view verlDataFile = "data.pt";
-
 bool isVerlStep(const Listing& folder);
 /// Lists the roles' folders. The actor is listed even if it is missing.
 std::vector<std::string> verlRolesIn(const Listing& step);
+/// Reports what verl needs to resume the step, and does not find.
+void readVerlStep(LayoutBuilder& builder, const Listing& step);
 
-/// Tells whether `path` named the run folder above the source's step, rather than the step itself.
-bool namesVerlRun(const Layout& source, const Location& path);
-
-/// Gives the folder of the output that stands for the source's step, with a final slash. It is empty unless the output
-/// is a run folder.
-std::string verlStepFolderOf(const TargetBuilder& builder);
-
-/// Adds the marker to a run folder, and says how verl finds the output.
-void finishVerlStep(TargetBuilder& builder);
+/// Tells whether the output is a step of verl, as the source is.
+bool writesVerlStep(const Layout& source, std::string_view format);
+/// Moves the files of the role into its folder, and says how verl finds the output. If the source was named by its run
+/// folder, the output becomes a run folder too.
+void arrangeAsVerlStep(TargetBuilder& builder);
 
 } // namespace shardscope
