@@ -1,4 +1,4 @@
-"""What a PyTorch user would run in place of verify --deep, diff and doctor, and an independent check of a merge."""
+"""What a PyTorch user would run in place of our commands, and an independent check of a merge."""
 
 import sys
 import zipfile
@@ -53,5 +53,17 @@ def same_weights(ours, theirs):
     assert all(torch.equal(value.float(), expected[name].float()) for name, value in merged.items())
 
 
+def accelerate(checkpoint, output):
+    from accelerate.utils import merge_fsdp_weights  # This is what `accelerate merge-weights` calls.
+
+    merge_fsdp_weights(f"{checkpoint}/pytorch_model_fsdp_0", output)
+
+
+def dcp_to_torch_save(checkpoint, output):
+    from torch.distributed.checkpoint import format_utils
+
+    format_utils.dcp_to_torch_save(checkpoint, output)
+
+
 if __name__ == "__main__":
-    {job.__name__: job for job in (verify, diff, doctor, same_weights)}[sys.argv[1]](*sys.argv[2:])
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -51,8 +51,8 @@ def new_table(title, limit):
     return Table(title, "Work", "Time", "CPU", "Resident", limit, "Time / limit", "Faster than the peer")
 
 
-def time_conversion(options, source, command, output, synced=False, cold=False):
-    """Our sample, and that of copying what we wrote."""
+def time_conversion(options, source, command, output, synced=False, cold=False, compared=()):
+    """Our sample, and that of copying what we wrote. `compared` are the options of the `diff` that checks it."""
     copy = options.work / "copy"
     ours = Job(
         [options.shardscope, command[0], source, output, *command[1:], *([] if synced else ["--no-sync"])],
@@ -62,9 +62,8 @@ def time_conversion(options, source, command, output, synced=False, cold=False):
     script = 'cp -r --reflink=never --sparse=never "$0" "$1"' + (' && sync -f "$1"' if synced else "")
     samples = measure.best([ours, Job(["sh", "-c", script, output, copy], copy, (output,))], options.repeats, cold)
     measure.remove(copy)
-    measure.run(
-        Job([options.shardscope, "diff", source, output, *(["--weights-only"] if command[0] == "merge" else [])])
-    )
+    scope = ["--weights-only"] if command[0] == "merge" else []
+    measure.run(Job([options.shardscope, "diff", source, output, *scope, *compared]))
     return samples
 
 
