@@ -4,12 +4,14 @@
 #include "engine/edits/precision.h"
 #include "engine/edits/tensor_list.h"
 #include "engine/formats/common/optimizer_defaults.h"
+#include "engine/formats/common/state_dict.h"
 #include "engine/formats/dcp/dcp.h"
 #include "engine/formats/deepspeed/example_settings.h"
 #include "engine/formats/lightning/lightning.h"
 #include "engine/formats/open.h"
 #include "engine/formats/ranks/ranks.h"
 #include "engine/formats/registry.h"
+#include "engine/formats/trainers/trainer_folder.h"
 #include "engine/layout/layout_index.h"
 #include "engine/models/model_order.h"
 #include "engine/support/text.h"
@@ -125,6 +127,32 @@ private:
     std::vector<std::string> m_warnings;
 };
 
+/// DeepSpeed's schedulers and PyTorch's cannot load each other's state, but either can go on from the other's position.
+/// A run with a scheduler also fails on a checkpoint without one.
+void takeSchedulerOf(const Layout& example, Layout& source) {
+    const py::Value& theirs = example.state.scheduler;
+    py::Value& ours = source.state.scheduler;
+    const bool isOfEngine = theirs.find("last_batch_iteration") != nullptr;
+    if ((!isOfEngine && !theirs.find("last_epoch")) ||
+        !(ours.isNone() || ours.find(isOfEngine ? "last_epoch" : "last_batch_iteration")))
+        return;
+    const Index done = ours.isNone() ? 0
+                       : isOfEngine  ? stepOf(ours["last_epoch"]).value_or(0)
+                                     : stepOf(ours["last_batch_iteration"]).value_or(-1) + 1;
+    if (isOfEngine) {
+        ours = theirs.with("last_batch_iteration", done - 1);
+    } else {
+        py::List rates;
+        for (const ParameterGroup& group : source.state.groups)
+            rates.push_back(group.hyperparameters["lr"]);
+        ours = theirs.with("last_epoch", done).with("_step_count", done + 1).with("_last_lr", py::makeList(rates));
+        ours = done == 0 ? ours.with("base_lrs", py::makeList(rates)) : ours;
+    }
+    if (source.trainer)
+        std::erase_if(source.companions,
+                      [&](const Companion& file) { return file.name == schedulerFileName(*source.trainer); });
+}
+
 void takeSettingsOf(const Layout& example, Layout& source, ReshapeRequest& request) {
     if (request.format.empty())
         request.format = lightning::ownFormatOf(example);
@@ -158,6 +186,8 @@ std::vector<std::string> followExample(Layout& source, ReshapeRequest& request) 
     const bool regroups = !example.state.groups.empty() && !hasNamelessState(source) && request.source.names.empty();
     std::vector<std::string> warnings =
         regroups ? Regrouper(example, source, request).run() : std::vector<std::string>();
+    if (regroups)
+        takeSchedulerOf(example, source);
     takeSettingsOf(example, source, request);
     return warnings;
 }

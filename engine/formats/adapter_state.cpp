@@ -131,14 +131,16 @@ std::optional<Layout> withAdapterNamesFor(const Layout& source, std::string_view
         details && details->exclusion)
         std::erase_if(layout.findings,
                       [&](const Finding& finding) { return finding.message == details->exclusion->message; });
+    // From one file, FSDP2 loads the names in the model, and fails on any other.
+    if (format == fsdpFullFormat && source.format != format)
+        return layout;
     std::vector<Tensor> states;
     std::unordered_map<std::size_t, std::size_t> moved;
     for (std::size_t index = 0; index < layout.tensors.size(); ++index) {
         Tensor& tensor = layout.tensors[index];
         if (!isRenamed(tensor))
             continue;
-        // From one file, FSDP1 loads the saved name and FSDP2 the other, and each passes over what it does not know.
-        if (format == fsdpFullFormat || !hadSavedNames) {
+        if (!hadSavedNames) {
             for (std::size_t copy = 0, aliases = tensor.aliases.size(); copy <= aliases; ++copy)
                 if (const std::string name = copy == 0 ? tensor.name : tensor.aliases[copy - 1];
                     savedAdapterName(name) != name)

@@ -93,7 +93,9 @@ def test_peft_loads_the_adapter(shardscope, saved, tmp_path, name):
 def test_the_trainer_resumes_a_reshape(shardscope, saved, tmp_path, name, flags, loader):
     job, source = saved(name)
     shardscope("reshape", source, tmp_path / "checkpoint-3", "--dp", 3, *flags)
-    shardscope("diff", source, tmp_path / "checkpoint-3", "--weights-only")
+    # FSDP's sharded state also needs the frozen embeddings that the adapter adapts.
+    gains_embeddings = name == "zero2" and "dcp" in flags
+    shardscope("diff", source, tmp_path / "checkpoint-3", "--weights-only", status=int(gains_embeddings))
     peft_oracle.resume(dataclasses.replace(job, folder=tmp_path / "checkpoint-3", ranks=3, **loader))
 
 

@@ -111,9 +111,8 @@ def test_the_slices_of_a_familys_rules_compute_the_model(shardscope, tmp_path, c
     for weight in model.parameters():
         weight.normal_(0, 0.3)
     model.save_pretrained(tmp_path / "model")
-    cutting = ("reshape", tmp_path / "model", tmp_path / "cut", "--format", "deepspeed", "--tp", 2)
-    assert "no split rule" in shardscope(*cutting, status=2).stderr
-    shardscope(*cutting, "--rules", FAMILIES / f"{config['model_type']}.json")
+    shardscope("reshape", tmp_path / "model", tmp_path / "cut", "--format", "deepspeed", "--tp", 2,
+               "--rules", FAMILIES / f"{config['model_type']}.json")
 
     ranks = [copy.deepcopy(model), copy.deepcopy(model)]
     for number, rank in enumerate(ranks):

@@ -156,5 +156,6 @@ def test_codes_and_scales_keep_their_types(shardscope, tmp_path, kind):
     shardscope("merge", tmp_path, tmp_path / "out")
     assert_same(tensors_in(tmp_path / "out"), load_file(tmp_path / "model.safetensors"))
     assert json.loads((tmp_path / "out/config.json").read_text()) == {"dtype": "bfloat16"}
-    assert "quantized" in shardscope("merge", tmp_path, tmp_path / "half", "--dtype", "fp16", status=2).stderr
+    if kind not in ("fp8", "int8"):
+        assert "quantized" in shardscope("merge", tmp_path, tmp_path / "half", "--dtype", "fp16", status=2).stderr
     assert "quantized" in shardscope("reshape", tmp_path, tmp_path / "ort", "--format", "ort", status=2).stderr

@@ -80,7 +80,7 @@ class Run:
 
     def new_model(self, seed):
         torch.manual_seed(seed)
-        model = transformers.AutoModelForCausalLM.from_config(self.model_config())
+        model = transformers.AutoModelForCausalLM.from_config(self.model_config(), experts_implementation="eager")
         if self.model == "gpt2":
             replace_conv1d(model)
         for name, parameter in model.named_parameters():

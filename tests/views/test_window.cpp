@@ -375,6 +375,30 @@ private slots:
         QCOMPARE(std::ssize(session.find<ShardMap>("shard_map")->rows().rows), ranks);
     }
 
+    void matchesTheLoadingRun() {
+        const Scratch scratch;
+        const fs::path example = scratch / "example";
+        QCOMPARE(runShardscope({"reshape", checkpointCase(zero2), example, "--dp", "5", "--zero-stage", "3"}).status,
+                 0);
+        Session session(checkpointCase(zero2), "reshape");
+        const auto command = [&] { return session.find<QLineEdit>("command")->text().toStdString(); };
+        session.type("destination", (scratch / "out").c_str());
+        session.choose("precision", "fp16");
+        VERIFY_CONTAINS(command(), "--precision fp16");
+        session.type("like", example.c_str());
+        VERIFY_CONTAINS(command(), "--like '" + example.string());
+        QVERIFY(command().find("--precision") == std::string::npos);
+        session.runJob();
+        const Json topology = runShardscope({"inspect", scratch / "out", "--json"}).json()["topology"];
+        QCOMPARE(std::pair(topology["dp"].integer(), topology["zero_stage"].integer()),
+                 (std::pair<Index, Index>(5, 3)));
+
+        session.click("tab_reshape");
+        session.click("more");
+        session.type("names", (scratch / "absent.json").c_str());
+        VERIFY_CONTAINS(session.textIn("remark"), "absent.json");
+    }
+
     void explainsAnImpossibleTargetInPlace() {
         const Scratch scratch;
         Session session(checkpointCase("moe-zero2-bf16-dp4-ep2"), "reshape");

@@ -118,7 +118,11 @@ private:
     /// A rule that would join equal copies as if they were slices is wrong.
     SplitRule provenRule(const SplitRules& rules, const std::vector<const Tensor*>& slices,
                          TensorReader& reader) const {
-        const SplitRule rule = rules.ruleFor(*slices.front());
+        SplitRule rule = rules.ruleFor(*slices.front());
+        // Some runs cut the embeddings that the family keeps whole, which the rows in the config then show.
+        if (const Shape& held = slices.front()->shape;
+            rule.split.kind == SplitKind::Replicated && rule.fullShape && held.size() == 2 && held != *rule.fullShape)
+            rule.split = {.kind = SplitKind::Axis, .axis = held.front() == rule.fullShape->front() ? 1 : 0};
         if (rule.fullShape && slices.size() > 1 && joinSlices(slices, rule, {}).shape != *rule.fullShape)
             return {};
         if (rule.split.kind != SplitKind::Axis || rule.basis == SplitRule::Basis::Declared ||

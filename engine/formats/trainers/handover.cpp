@@ -15,11 +15,13 @@
 namespace shardscope {
 namespace {
 
-/// The Trainer exempts these names and every nn.LayerNorm. A vector of weights is taken for one of those.
+/// The Trainer exempts these names and every nn.LayerNorm. A vector of weights is taken for one of those,
+/// unless it is DoRA's magnitude.
 bool trainerDecays(const Tensor& tensor) {
     static const RE2 exempt(R"(bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.))");
     return !RE2::PartialMatch(lowerCase(tensor.name), exempt) &&
-           !(tensor.shape.size() == 1 && tensor.name.ends_with(".weight"));
+           !(tensor.shape.size() == 1 && tensor.name.ends_with(".weight") &&
+             tensor.name.find(".lora_magnitude_vector.") == std::string::npos);
 }
 
 bool isAdamGroup(const py::Value& hyperparameters) {
