@@ -124,7 +124,8 @@ def test_weights_alone_take_the_examples_hyperparameters(shardscope, source, tmp
     reply = json.loads(shardscope("inspect", tmp_path / "out", "--json").stdout)
     settings = reply["groups"][0]["hyperparameters"]
     assert (settings["lr"], settings["eps"], reply["flavour"]) == (0.01, 1e-6, "ZeRO-2, bfloat16")
-    save_file({name: value for name, value in weights.items() if name[:4] in ("zeta", "alph")}, tmp_path / "expected")
+    save_file({name: value for name, value in weights.items() if name[:4] in ("zeta", "alph") or name == "twin.bias"},
+              tmp_path / "expected")
     ds_oracle.launch(2, resume, tmp_path / "out", tmp_path / "expected", SOURCE, 0.01, [0.1])
 
 

@@ -134,13 +134,13 @@ def start(run, seed):
             self, str(type(model))) or {}
         preset = "qwen3_moe" if run.model == "qwen2_moe" else run.model
         config["expert_parallel"] = {"enabled": True, "autoep_size": run.ep, "preset_model": preset,
-                                     "use_grouped_mm": False}
+                                     "use_grouped_mm": False} | run.config.get("expert_parallel", {})
     model, mpu = run.new_model(seed), None
     if run.sp:
         mpu = MegatronMpu(run.sp) if run.mpu == "megatron" else UlyssesSPAttentionHF.register_with_transformers(
             model, "sdpa", run.sp, micro_batch_size=2, seq_length=8)
     engine = deepspeed.initialize(
-        model=model, mpu=mpu, config=config | run.config,
+        model=model, mpu=mpu, config=run.config | config if run.ep else config | run.config,
         optimizer=(lambda parameters: torch.optim.AdamW(parameters, lr=1e-2)) if run.own_optimizer else None,
         lr_scheduler=lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step))[0]
     if run.sequence_rank_in_names:
