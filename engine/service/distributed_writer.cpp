@@ -63,9 +63,6 @@ PlanInputs pinned(PlanInputs recipe, const Layout& opened) {
     source.path = fs::absolute(opened.location().localPath());
     for (std::string& folder : source.otherFolders)
         folder = fs::absolute(folder);
-    for (std::string* path : {&source.model, &source.base})
-        if (!path->empty())
-            *path = fs::absolute(*path);
     for (Attachment* attachment : {&source.rules, &source.names})
         if (!attachment->file.empty())
             attachment->file = fs::absolute(attachment->file);
