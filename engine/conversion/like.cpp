@@ -100,7 +100,7 @@ private:
         group.hyperparameters = theirs;
         if (!saved.hyperparameters.find("lr")) {
             // The example's scheduler has already moved its rate.
-            const py::Value rate = theirs["initial_lr"];
+            const py::Value& rate = theirs["initial_lr"];
             group.hyperparameters =
                 withSettings(rate.isNone() ? theirs : theirs.with("lr", rate), m_request.set, index);
             return;

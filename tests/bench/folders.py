@@ -56,7 +56,8 @@ def save(name, case):
     if kind == "lora":
         return peft_oracle.save(peft_oracle.Job(case, stage=3, model=SIZES, adapter={"r": 64}))
     if kind == "dcp":
-        dcp_oracle.save_as_safetensors(dcp_oracle.Job(case, width=2048, layers=12), {"model": {"save_distributed": True}})
+        job = dcp_oracle.Job(case, width=2048, layers=12)
+        dcp_oracle.save_as_safetensors(job, {"model": {"save_distributed": True}})
     elif kind == "llama":
         llama_oracle.launch(2, llama_oracle.Job(case, llama_oracle.THIRD | {"dim": 1024, "n_layers": 8}))
     elif kind in VARIANTS:

@@ -163,7 +163,7 @@ private slots:
 
     void bashCompletesChoicesAndLeavesPathsToReadline() {
         QCOMPARE(completionsOf({"resh"}), "reshape\n");
-        QCOMPARE(completionsOf({"reshape", "a", "b", "--format", "d"}), "deepspeed dcp\n");
+        QCOMPARE(completionsOf({"reshape", "a", "b", "--format", "d"}), "deepspeed dcp dcp-safetensors\n");
         QCOMPARE(completionsOf({"merge", "a", "--force", "--dt"}), "--dtype\n");
         QCOMPARE(completionsOf({"completion", "z"}), "zsh\n");
         QCOMPARE(completionsOf({"merge", "--rules", ""}), "\n");

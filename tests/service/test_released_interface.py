@@ -161,7 +161,7 @@ def run(*command):
 
 def flags_in(help_text):
     """A flag with a fixed set of values gives one fact for each, as in `--device=cpu`."""
-    for names, values in re.findall(r"^  (-[\w-]+(?:, ?-[\w-]+)*)(?: (\w+(?:\|\w+)+))?", help_text, re.M):
+    for names, values in re.findall(r"^  (-[\w-]+(?:, ?-[\w-]+)*)(?: ([\w-]+(?:\|[\w-]+)+))?", help_text, re.M):
         yield from re.split(", ?", names)
         yield from (f"{names}={value}" for value in values.split("|") if value)
 

@@ -174,7 +174,7 @@ Pending Backend::start(std::string_view operation, Json body, Decoder decode, Ca
         QMetaObject::invokeMethod(
             this, [this, id] { deliver(id, nullptr, tr("shardscope serve has stopped")); }, Qt::QueuedConnection);
     Pending pending;
-    pending.m_ticket.reset(new Pending::Ticket{this, id});
+    pending.m_ticket = std::make_unique<Pending::Ticket>(this, id);
     return pending;
 }
 

@@ -5,6 +5,7 @@
 #include "engine/formats/open.h"
 #include "engine/layout/checksum_audit.h"
 #include "engine/layout/layout_index.h"
+#include "engine/layout/replicas.h"
 #include "engine/layout/tensor_reader.h"
 #include "engine/training/state/divergence.h"
 
@@ -77,15 +78,21 @@ struct SavedState::Source {
     void requireTied(const Parameter& parameter, const Tensor& tensor, const at::Tensor& owned) {
         for (const std::string& alias : parameter.aliases) {
             const Tensor* other = byName.find(alias);
-            if (other == nullptr || other == &tensor || other->bestWeights() == nullptr)
+            if (other == nullptr || other->bestWeights() == nullptr)
                 continue;
-            const at::Tensor values = at::empty(owned.sizes());
-            if (other->shape == tensor.shape)
-                read(*other, *other->bestWeights(), parameter.owned, values);
-            if (other->shape != tensor.shape || !values.equal(owned.cpu()))
-                refuse("{} and {} differ in {}, and the model ties them. Untie them: for a built-in model, with --set "
-                       "model.tie_word_embeddings=false",
-                       tensor.name, alias, layout.folder.string());
+            // A copy that only starts like the tensor is already one of its replicas in the layout.
+            const Content& weights = *other->bestWeights();
+            const std::size_t copies = hasEqualReplicas(weights) ? weights.replicas.size() : 1;
+            for (std::size_t replica = other == &tensor ? 1 : 0; replica < copies; ++replica) {
+                const at::Tensor values = at::empty(owned.sizes());
+                if (other->shape == tensor.shape && !parameter.owned.empty())
+                    reader.read({*other, weights, replica}, parameter.owned, DType::F32,
+                                static_cast<std::byte*>(values.data_ptr()));
+                if (other->shape != tensor.shape || !values.equal(owned.cpu()))
+                    refuse("{} and {} differ in {}, and the model ties them. Untie them: for a built-in model, with "
+                           "--set model.tie_word_embeddings=false",
+                           tensor.name, alias, layout.folder.string());
+            }
         }
     }
 
