@@ -52,7 +52,7 @@ def new_table(title, limit):
 
 
 def time_conversion(options, source, command, output, synced=False, cold=False, compared=()):
-    """Our sample, and that of copying what we wrote. `compared` are the options of the `diff` that checks it."""
+    """Our sample, and that of copying what we wrote. `compared` are the arguments of the `diff` that checks it."""
     copy = options.work / "copy"
     ours = Job(
         [options.shardscope, command[0], source, output, *command[1:], *([] if synced else ["--no-sync"])],
@@ -63,7 +63,7 @@ def time_conversion(options, source, command, output, synced=False, cold=False, 
     samples = measure.best([ours, Job(["sh", "-c", script, output, copy], copy, (output,))], options.repeats, cold)
     measure.remove(copy)
     scope = ["--weights-only"] if command[0] == "merge" else []
-    measure.run(Job([options.shardscope, "diff", source, output, *scope, *compared]))
+    measure.run(Job([options.shardscope, "diff", *(compared or [source, output]), *scope]))
     return samples
 
 

@@ -54,7 +54,12 @@ def run(options):
         # Meta's names become those of transformers only in a folder, where `diff` could not pair them.
         is_file = command[0] == "merge" and name in ("llama", "torchtitan")
         output = options.work / ("merged.safetensors" if is_file else "converted")
-        compared = words[1:] if "--base" in words else ["--rtol", "0.004"] if "--dtype" in words else []
+        if name.startswith("verl"):
+            # verl takes the step from the folder's name.
+            output = options.work / source.parent.name
+        # A folder with an adapter opens as its base model.
+        expected = case / "base" if "--base" in words else source
+        compared = [expected, output, *(["--rtol", "0.004"] if "--dtype" in words else [])]
         samples = time_conversion(options, source, words, output, compared=compared)
         sample = None
         if peer and not options.no_peers:

@@ -98,6 +98,7 @@ def test_heads_and_vocabulary_are_cut_as_autotp_cuts_them(shardscope, saves, tmp
             assert "config.json" in shardscope("reshape", source, tmp_path / name, "--tp", ranks, status=2).stderr
             source = with_config(saves, name, tmp_path)
         shardscope("reshape", source, tmp_path / name, "--tp", ranks)
+        shardscope("diff", source, tmp_path / name)
         assert_merges_to_the_model(shardscope, saves, name, tmp_path / name, tmp_path)
         # Three heads go unevenly to two ranks, which DeepSpeed's own save shows.
         config.to_json_file(tmp_path / name / "config.json")
