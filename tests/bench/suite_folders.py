@@ -45,8 +45,7 @@ def make(options, name):
     return case, case / json.loads((case / "case.json").read_text())["checkpoint"]
 
 
-def run(options):
-    table = new_table("Other trainers' folders, with --no-sync and a warm cache", "`cp` of the output")
+def convert_all(options, table, synced):
     theirs = options.work / "peer"
     for name, command, peer in ROWS:
         case, source = make(options, name)
@@ -60,10 +59,16 @@ def run(options):
         # A folder with an adapter opens as its base model.
         expected = case / "base" if "--base" in words else source
         compared = [expected, output, *(["--rtol", "0.004"] if "--dtype" in words else [])]
-        samples = time_conversion(options, source, words, output, compared=compared)
+        samples = time_conversion(options, source, words, output, synced, compared=compared)
         sample = None
         if peer and not options.no_peers:
             sample = measure.run(Job([*PEERS, peer, source, theirs], theirs, (source,)))
         report(table, f"{name}: `{' '.join(command).replace('{case}/', '')}`", *samples, sample, 1.25)
         measure.remove(output)
     measure.remove(theirs)
+
+
+def run(options):
+    title = "Other trainers' folders with a warm cache, {}"
+    convert_all(options, new_table(title.format("at default settings"), "`cp` and `sync` of the output"), True)
+    convert_all(options, new_table(title.format("with --no-sync"), "`cp` of the output"), False)
