@@ -19,7 +19,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(names)}; all by default")
     parser.add_argument("--build", type=Path, default=ROOT / "build")
-    parser.add_argument("--work", type=Path, default=ROOT / "build/bench", help="keeps the inputs; needs about 25 GB")
+    parser.add_argument("--work", type=Path, default=ROOT / "build/bench", help="keeps the inputs; needs about 45 GB")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--no-peers", action="store_true", help="measure against the limits alone")
     options = parser.parse_args()

@@ -58,9 +58,9 @@ ConversionForm::ConversionForm(Workspace& workspace, std::function<void()> onCha
 
     m_rows->setVerticalSpacing(8);
     m_rows->setHorizontalSpacing(12);
-    m_like = makePath("like", tr("Like"), PathChoice::Folder,
+    m_like = makePath("like", tr("Match a checkpoint"), PathChoice::Folder,
                       tr("A checkpoint that the loading run saved. It gives the format, sizes, precision and groups."));
-    m_like->edit()->setPlaceholderText(tr("a run's checkpoint"));
+    m_like->edit()->setPlaceholderText(tr("Optional"));
     m_rows->addRow(tr("Format"), m_format = makeList("format", {tr("As it is")}));
     for (const ParallelAxis& axis : parallelAxes)
         m_rows->addRow(qt(axis.description), m_degrees.emplace_back(makeDegree(std::string(axis.key).c_str())));
