@@ -34,6 +34,17 @@ constexpr std::array sideFileVictims{Victim{"trainers/zero3", "trainer_state.jso
                                      Victim{"trainers/zero3", "config.json"}, Victim{"trainers/zero3", "latest"},
                                      Victim{"trainers/zero3", "scheduler.pt"}, Victim{"merged", "v1.safetensors"}};
 
+constexpr std::array folderVictims{Victim{"trainers/verl-fsdp2", "model_world_size_2_rank_0.pt"},
+                                   Victim{"trainers/verl-fsdp2", "optim_world_size_2_rank_0.pt"},
+                                   Victim{"trainers/verl-fsdp2", "extra_state_world_size_2_rank_0.pt"},
+                                   Victim{"trainers/verl-fsdp1", "model_world_size_2_rank_0.pt"},
+                                   Victim{"trainers/verl-fsdp1", "optim_world_size_2_rank_0.pt"},
+                                   Victim{"trainers/lightning", "last.ckpt"},
+                                   Victim{"trainers/llama-tp2", "consolidated.00.pth"},
+                                   Victim{"trainers/llama-tp2", "params.json"},
+                                   Victim{"trainers/nf4", "model.safetensors"},
+                                   Victim{"trainers/nf4", "config.json"}};
+
 /// The result is a folder of links to the checkpoint's files, in which only the victim has other content.
 fs::path place(const Victim& victim, std::string_view content) {
     fs::path folder = scratchFolder() / victim.folder / victim.file;
@@ -49,12 +60,17 @@ std::string originalOf(const Victim& victim) {
     return readFile(seedPath(victim.folder) / victim.file);
 }
 
-/// This opens the checkpoint, reads every value, and plans a conversion.
+/// This opens the checkpoint, reads every value, and plans a merge and a reshape.
 void exercise(const Victim& victim, std::string_view content) {
     auto layout = std::make_shared<const Layout>(openCheckpoint(place(victim, content)));
     requireWhole(*layout);
     Task task;
     consultDoctor({{{}}}, [&](const CheckpointRef&) { return layout; }, task);
+    try {
+        const Conversion merge{.merge = MergeRequest{.destination = "merged", .dtype = "bf16"}};
+        planConversion(merge, layout)->fillsOf(0);
+    } catch (const Error&) { // NOLINT(bugprone-empty-catch): what cannot be merged may still be reshaped.
+    }
     const Plan plan(layout, proposeReshape(*layout, {.dp = 2 * layout->topology.ep}));
     plan.fillsOf(0);
 }
@@ -146,6 +162,7 @@ std::vector<std::string> targetOptionSeeds() {
 std::vector<Target> checkpointTargets() {
     return {{"dcp", openDcp, [] { return std::vector{originalOf(dcpMetadata)}; }},
             {"readers", openVictim<torchVictims>, victimSeeds<torchVictims>},
+            {"folders", openVictim<folderVictims>, victimSeeds<folderVictims>},
             {"side_files", openVictim<sideFileVictims>, victimSeeds<sideFileVictims>},
             {"rules", applySplitRules, splitRuleSeeds},
             {"names", applyNames, nameSeeds},
