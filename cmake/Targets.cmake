@@ -26,11 +26,13 @@ function(shardscope_add_folders target)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${patterns})
   target_sources(${target} PRIVATE ${sources})
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  # The slowest folders are two units, so that a change is built soon. The second has the sources that start so.
+  string(JOIN | secondUnits cli/command_line dcp/[r-z] deepspeed/reader/[r-z] deepspeed/writer/target_[g-z]
+    engine/models/[p-z] inspector/[r-z] ranks/[s-z])
   foreach(source IN LISTS sources)
     cmake_path(GET source PARENT_PATH folder)
     string(MAKE_C_IDENTIFIER "${folder}" group)
-    # The slowest folders are two units, so that a change is built soon. The second has the sources that start so.
-    if(${CMAKE_CURRENT_SOURCE_DIR}/${source} MATCHES "/(deepspeed/reader/[r-z]|inspector/[r-z]|cli/command_line)[^/]*$")
+    if(${CMAKE_CURRENT_SOURCE_DIR}/${source} MATCHES "/(${secondUnits})[^/]*$")
       string(APPEND group _2)
     endif()
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group}_)
