@@ -148,9 +148,7 @@ void takeSchedulerOf(const Layout& example, Layout& source) {
         ours = theirs.with("last_epoch", done).with("_step_count", done + 1).with("_last_lr", py::makeList(rates));
         ours = done == 0 ? ours.with("base_lrs", py::makeList(rates)) : ours;
     }
-    if (source.trainer)
-        std::erase_if(source.companions,
-                      [&](const Companion& file) { return file.name == schedulerFileName(*source.trainer); });
+    dropSchedulerFile(source);
 }
 
 void takeSettingsOf(const Layout& example, Layout& source, ReshapeRequest& request) {

@@ -86,11 +86,7 @@ public:
         m_state.scheduler = withListsForGroups(m_state.scheduler, m_state.groups);
         if (m_state.scheduler.node() == saved.node())
             return false;
-        // The old file is not carried along, so the new state takes its place.
-        if (m_layout.trainer)
-            std::erase_if(m_layout.companions, [&](const Companion& companion) {
-                return companion.name == schedulerFileName(*m_layout.trainer);
-            });
+        dropSchedulerFile(m_layout);
         return true;
     }
 

@@ -215,6 +215,12 @@ std::string schedulerFileName(const TrainerFolder& trainer) {
     return trainer.kind == TrainerKind::Trainer ? "scheduler.pt" : nameForModel("scheduler.bin", trainer.modelNumber);
 }
 
+void dropSchedulerFile(Layout& layout) {
+    if (layout.trainer)
+        std::erase_if(layout.companions,
+                      [&](const Companion& file) { return file.name == schedulerFileName(*layout.trainer); });
+}
+
 bool isOfHuggingFace(const Layout& layout) {
     return layout.trainer &&
            (layout.trainer->kind == TrainerKind::Trainer || layout.trainer->kind == TrainerKind::Accelerate);

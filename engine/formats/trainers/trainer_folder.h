@@ -17,6 +17,8 @@ void readTrainerFolder(LayoutBuilder& builder, const Listing& listing);
 std::optional<int> randomStateRankOf(std::string_view name);
 std::string randomStateFileName(TrainerKind trainer, int rank, int ranks);
 std::string schedulerFileName(const TrainerFolder& trainer);
+/// Keeps the trainer's file of the scheduler from being carried along, so that a changed state takes its place.
+void dropSchedulerFile(Layout& layout);
 inline constexpr std::string_view scalerFile = "scaler.pt";
 
 /// Tells whether the Trainer or Accelerate saved the folder around this checkpoint.

@@ -57,18 +57,18 @@ struct SavedState::Source {
         return *tensor;
     }
 
-    void read(const Tensor& tensor, const Content& content, Range range, const at::Tensor& into) {
+    void read(const Values& values, Range range, const at::Tensor& into) {
         if (range.empty())
             return;
         const bool direct = into.is_cpu() && into.is_contiguous();
         const at::Tensor host = direct ? into : at::empty(into.sizes(), into.scalar_type());
-        reader.read({tensor, content}, range, dtypeOf(host), static_cast<std::byte*>(host.data_ptr()));
+        reader.read(values, range, dtypeOf(host), static_cast<std::byte*>(host.data_ptr()));
         if (!direct)
             into.copy_(host);
     }
 
     void readFinite(const Tensor& tensor, const Content& content, Range range, const at::Tensor& into) {
-        read(tensor, content, range, into);
+        read({tensor, content}, range, into);
         if (!range.empty() && !allFinite(into))
             fail("the {} of {} in {} holds NaN or infinity. Start from an earlier checkpoint", content.role,
                  tensor.name, layout.folder.string());
@@ -80,19 +80,21 @@ struct SavedState::Source {
             const Tensor* other = byName.find(alias);
             if (other == nullptr || other->bestWeights() == nullptr)
                 continue;
-            // A copy that only starts like the tensor is already one of its replicas in the layout.
-            const Content& weights = *other->bestWeights();
-            const std::size_t copies = hasEqualReplicas(weights) ? weights.replicas.size() : 1;
-            for (std::size_t replica = other == &tensor ? 1 : 0; replica < copies; ++replica) {
+            const auto requireEqual = [&](const Values& copy) {
                 const at::Tensor values = at::empty(owned.sizes());
-                if (other->shape == tensor.shape && !parameter.owned.empty())
-                    reader.read({*other, weights, replica}, parameter.owned, DType::F32,
-                                static_cast<std::byte*>(values.data_ptr()));
+                if (other->shape == tensor.shape)
+                    read(copy, parameter.owned, values);
                 if (other->shape != tensor.shape || !values.equal(owned.cpu()))
                     refuse("{} and {} differ in {}, and the model ties them. Untie them: for a built-in model, with "
                            "--set model.tie_word_embeddings=false",
                            tensor.name, alias, layout.folder.string());
-            }
+            };
+            const Content& weights = *other->bestWeights();
+            if (other != &tensor)
+                requireEqual({*other, weights});
+            // A copy that only starts like the tensor is already one of its replicas in the layout.
+            for (std::size_t replica = 1; hasEqualReplicas(weights) && replica < weights.replicas.size(); ++replica)
+                requireEqual({*other, weights, replica});
         }
     }
 
@@ -136,11 +138,11 @@ void SavedState::loadWeights() const {
     }
     for (const Parameter& parameter : m_state.frozen) {
         const Tensor& tensor = m_source->tensorOf(parameter);
-        m_source->read(tensor, *tensor.bestWeights(), {0, parameter.size}, parameter.tensor);
+        m_source->read({tensor, *tensor.bestWeights()}, {0, parameter.size}, parameter.tensor);
     }
     for (const auto& [name, buffer] : m_state.buffers) {
         const Tensor& tensor = m_source->tensorOf({name, {}, buffer});
-        m_source->read(tensor, *tensor.bestWeights(), {0, buffer.numel()}, buffer);
+        m_source->read({tensor, *tensor.bestWeights()}, {0, buffer.numel()}, buffer);
     }
 }
 
