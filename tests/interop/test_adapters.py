@@ -95,7 +95,10 @@ def test_the_trainer_resumes_a_reshape(shardscope, saved, tmp_path, name, flags,
     shardscope("reshape", source, tmp_path / "checkpoint-3", "--dp", 3, *flags)
     # FSDP's sharded state also needs the frozen embeddings that the adapter adapts.
     gains_embeddings = name == "zero2" and "dcp" in flags
-    shardscope("diff", source, tmp_path / "checkpoint-3", "--weights-only", status=int(gains_embeddings))
+    found = json.loads(shardscope("diff", source, tmp_path / "checkpoint-3", "--weights-only", "--json",
+                                  status=int(gains_embeddings)).stdout)
+    assert not found["differences"] and not found["only_in_a"] and not found["settings"]
+    assert all("embed_tokens" in name or "lm_head" in name for name in found["only_in_b"])
     peft_oracle.resume(dataclasses.replace(job, folder=tmp_path / "checkpoint-3", ranks=3, **loader))
 
 

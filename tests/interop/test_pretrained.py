@@ -156,6 +156,10 @@ def test_codes_and_scales_keep_their_types(shardscope, tmp_path, kind):
     shardscope("merge", tmp_path, tmp_path / "out")
     assert_same(tensors_in(tmp_path / "out"), load_file(tmp_path / "model.safetensors"))
     assert json.loads((tmp_path / "out/config.json").read_text()) == {"dtype": "bfloat16"}
-    if kind not in ("fp8", "int8"):
+    if kind in ("fp8", "int8"):
+        shardscope("merge", tmp_path, tmp_path / "half", "--dtype", "fp16")
+        assert {name: value.dtype for name, value in tensors_in(tmp_path / "half").items()} == {
+            "fc.weight": torch.float16, "norm.weight": torch.float16}
+    else:
         assert "quantized" in shardscope("merge", tmp_path, tmp_path / "half", "--dtype", "fp16", status=2).stderr
     assert "quantized" in shardscope("reshape", tmp_path, tmp_path / "ort", "--format", "ort", status=2).stderr

@@ -128,6 +128,7 @@ def start(run, seed):
         mend_mics()
     if run.tp:
         config["tensor_parallel"] = {"autotp_size": run.tp}
+    config |= run.config
     if run.ep:
         # AutoEP takes this registry for a plain dict.
         type(output_capturing._CAN_RECORD_REGISTRY).get = lambda self, model, _=None: dict.get(
@@ -140,7 +141,7 @@ def start(run, seed):
         mpu = MegatronMpu(run.sp) if run.mpu == "megatron" else UlyssesSPAttentionHF.register_with_transformers(
             model, "sdpa", run.sp, micro_batch_size=2, seq_length=8)
     engine = deepspeed.initialize(
-        model=model, mpu=mpu, config=run.config | config if run.ep else config | run.config,
+        model=model, mpu=mpu, config=config,
         optimizer=(lambda parameters: torch.optim.AdamW(parameters, lr=1e-2)) if run.own_optimizer else None,
         lr_scheduler=lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step))[0]
     if run.sequence_rank_in_names:
