@@ -4,7 +4,7 @@ shardscope_library(shardscope_instruction_sets SOURCES instruction_sets.cpp PRIV
 shardscope_library(shardscope_convert SOURCES convert.cpp PRIVATE PkgConfig::Highway)
 
 shardscope_library(shardscope_statistics_kernels
-  SOURCES exponents.cpp statistics.cpp statistics_reference.cpp
+  SOURCES exponents.cpp statistics.cpp statistics_reference.cpp sums.cpp
   PRIVATE PkgConfig::Highway)
 # With fused multiply-adds, a difference could be within the tolerance on one machine and not on another.
 target_compile_options(shardscope_statistics_kernels PRIVATE -ffp-contract=off)

@@ -16,20 +16,31 @@ struct Attachment;
 
 namespace shardscope::cli {
 
+/// An option whose place among the others counts. It is called each time that it is given.
+struct Action {
+    std::function<void(const std::string&)> call;
+    bool takesValue = true;
+};
+
 struct Option {
     /// A name is a flag such as "--dp", or upper case for a positional argument, which "[PATH]" makes optional.
     std::string name;
     /// A bool is a flag. A vector repeats. `std::optional<std::string>` is an option whose value may be left out.
     std::variant<bool*, std::string*, std::optional<std::string>*, std::vector<std::string>*, std::optional<int>*,
-                 std::optional<Index>*, std::optional<double>*, Attachment*>
+                 std::optional<Index>*, std::optional<double>*, Attachment*, Action>
         value;
     std::string help;
     /// The help text shows this for the value. Words joined by `|` are choices, which the shells complete.
     std::string placeholder = {};
 
     bool isPositional() const { return !name.starts_with('-'); }
-    bool isFlag() const { return std::holds_alternative<bool*>(value); }
-    bool repeats() const { return std::holds_alternative<std::vector<std::string>*>(value); }
+    bool isFlag() const {
+        const Action* action = std::get_if<Action>(&value);
+        return action ? !action->takesValue : std::holds_alternative<bool*>(value);
+    }
+    bool repeats() const {
+        return std::holds_alternative<std::vector<std::string>*>(value) || std::holds_alternative<Action>(value);
+    }
     std::string bareName() const { return name.starts_with('[') ? name.substr(1, name.size() - 2) : name; }
 };
 

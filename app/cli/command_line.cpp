@@ -22,6 +22,12 @@ struct OptionBinder {
     }
     CLI::Option* operator()(std::optional<std::string>* text) const { return assigning(text)->expected(0, 1); }
     CLI::Option* operator()(Attachment* attachment) const { return assigning(attachment); }
+    CLI::Option* operator()(const Action& action) const {
+        return (action.takesValue ? app.add_option_function<std::string>(name, action.call, help)
+                                  : app.add_flag_callback(
+                                        name, [action] { action.call({}); }, help))
+            ->trigger_on_parse();
+    }
     template <class Value>
     CLI::Option* assigning(Value* value) const {
         return app.add_option_function<std::string>(name, [value](const std::string& given) { *value = given; }, help);

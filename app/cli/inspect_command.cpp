@@ -79,6 +79,10 @@ void printTensors(const InspectReply& reply) {
 
 void printInspection(const InspectReply& reply) {
     printSummary(reply);
+    if (!reply.edits.empty())
+        printLine("\nMade by these edits");
+    for (const Json& edit : reply.edits)
+        printLine("  " + toText(edit));
     if (!reply.groups.empty())
         printGroups(reply.groups);
     if (!reply.tensors.empty())

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "app/cli/command.h"
+#include "app/cli/edit_options.h"
 #include "app/cli/terminal.h"
 #include "engine/messages/checkpoint.h"
 #include "engine/service/context.h"
@@ -43,6 +44,7 @@ inline std::vector<Option> withOpenOptions(std::vector<Option> options, Checkpoi
                        "PATH"});
     options.push_back(
         {"--base", &checkpoint.base, "The model that supplies frozen weights which were not saved", "PATH"});
+    std::ranges::move(editsFileOptions(checkpoint), std::back_inserter(options));
     return options;
 }
 

@@ -111,6 +111,8 @@ void printFindings(const std::vector<Finding>& findings) {
             printLine("  tensors: " + joinFirst(finding.tensors, 8));
         if (!finding.advice.empty())
             printLine("  " + finding.advice);
+        if (!finding.fix.empty())
+            printLine(fmt::format("  fix: `shardscope repair` applies {}", finding.fix.front()["edit"].string()));
     }
 }
 

@@ -52,7 +52,7 @@ Command guiCommand() {
         {{"[PATH]", &arguments->path,
           "A checkpoint, a folder of checkpoints, a run, or a run's config; also as HOST:PATH"},
          {"--view", &arguments->view,
-          "shards, partitions, tensor, optimizer, reshape, compare, steps, jobs, run or compression", "NAME"},
+          "shards, partitions, tensor, optimizer, edit, reshape, compare, steps, jobs, run or compression", "NAME"},
          {"--screenshot", &arguments->screenshot, "Save the window as PNG or PDF and exit; needs no display", "FILE"},
          {"--compare", &arguments->compare, "Another run to overlay on the run; may be repeated", "RUN"},
          {"--theme", &arguments->theme, "The window's colours", "light|dark"}},

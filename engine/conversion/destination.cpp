@@ -1,7 +1,6 @@
 #include "engine/conversion/destination.h"
 
 #include "engine/formats/members.h"
-#include "engine/layout/base_files.h"
 #include "engine/support/text.h"
 
 namespace shardscope {
@@ -20,11 +19,11 @@ bool touchesSource(const Layout& source, const Location& destination) {
         const Location listed = file.location.resolved();
         if (listed.isWithin(destination) || listed.store().followLink(listed).isWithin(destination))
             return true;
-        if (!isOfBase(file))
+        if (!file.isBorrowed)
             folders.insert(listed.parent());
     }
     // A lone file shares its folder with anything, but the folder of a sharded checkpoint is the checkpoint.
-    const bool ownsFolder = std::ranges::count_if(source.files, std::not_fn(isOfBase)) > 1 || !source.tag.empty();
+    const bool ownsFolder = std::ranges::count(source.files, false, &File::isBorrowed) > 1 || !source.tag.empty();
     return ownsFolder &&
            std::ranges::any_of(folders, [&](const Location& folder) { return destination.isWithin(folder); });
 }

@@ -69,8 +69,8 @@ void nameStateAs(const Layout& example, Layout& source) {
 /// Takes the example's groups, with the source's progress.
 class Regrouper {
 public:
-    Regrouper(const Layout& example, Layout& source, ReshapeRequest& request)
-        : m_example(example), m_source(source), m_request(request), m_saved(source.state.groups) {}
+    Regrouper(const Layout& example, Layout& source)
+        : m_example(example), m_source(source), m_saved(source.state.groups) {}
 
     std::vector<std::string> run() {
         const TensorsByName byName(m_source);
@@ -81,8 +81,6 @@ public:
                 group.members.push_back(byName.find(m_example.tensors[member].name) - m_source.tensors.data());
             settle(group, theirs.hyperparameters, groups.size() - 1);
         }
-        if (m_saved.empty() || !m_saved.front().hyperparameters.find("lr"))
-            m_request.set.clear();
         setGroups(m_source, std::move(groups));
         m_source.state.groupEvidence = m_example.state.groupEvidence;
         return m_warnings;
@@ -101,8 +99,7 @@ private:
         if (!saved.hyperparameters.find("lr")) {
             // The example's scheduler has already moved its rate.
             const py::Value& rate = theirs["initial_lr"];
-            group.hyperparameters =
-                withSettings(rate.isNone() ? theirs : theirs.with("lr", rate), m_request.set, index);
+            group.hyperparameters = withSettings(rate.isNone() ? theirs : theirs.with("lr", rate), m_source, index);
             return;
         }
         // A run that groups its parameters otherwise does so to decay them otherwise.
@@ -122,7 +119,6 @@ private:
 
     const Layout& m_example;
     Layout& m_source;
-    ReshapeRequest& m_request;
     const std::vector<ParameterGroup> m_saved;
     std::vector<std::string> m_warnings;
 };
@@ -182,8 +178,7 @@ std::vector<std::string> followExample(Layout& source, ReshapeRequest& request) 
     if (hasNamelessState(source))
         nameStateAs(example, source);
     const bool regroups = !example.state.groups.empty() && !hasNamelessState(source) && request.source.names.empty();
-    std::vector<std::string> warnings =
-        regroups ? Regrouper(example, source, request).run() : std::vector<std::string>();
+    std::vector<std::string> warnings = regroups ? Regrouper(example, source).run() : std::vector<std::string>();
     if (regroups)
         takeSchedulerOf(example, source);
     takeSettingsOf(example, source, request);

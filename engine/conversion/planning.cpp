@@ -1,12 +1,14 @@
 #include "engine/conversion/planning.h"
 
+#include "engine/conversion/edited_output.h"
 #include "engine/conversion/ledger.h"
 #include "engine/conversion/like.h"
 #include "engine/conversion/loading_run.h"
+#include "engine/edits/precision.h"
 #include "engine/formats/adapter_state.h"
-#include "engine/formats/common/optimizer_defaults.h"
 #include "engine/formats/common/quantization.h"
 #include "engine/formats/companions.h"
+#include "engine/formats/consolidated/consolidated.h"
 #include "engine/formats/deepspeed/foreign_files.h"
 #include "engine/formats/deepspeed/intact_weights.h"
 #include "engine/formats/lightning/lightning.h"
@@ -82,7 +84,9 @@ Target propose(const Format& format, const Layout& source, const ReshapeRequest&
     lightning::stateRequirements(builder);
     if (!format.isConsolidated() && !builder.target.singleFile)
         carryCompanions(builder);
-    listWhatIsDropped(builder, !format.isConsolidated() || merge.optimizer);
+    const bool keepsOptimizer = !format.isConsolidated() || merge.optimizer || reshape.format == sameFormat;
+    requireFitAfterEdits(builder, format, keepsOptimizer);
+    listWhatIsDropped(builder, keepsOptimizer);
     return std::move(builder.target);
 }
 
@@ -117,10 +121,8 @@ std::shared_ptr<const Plan> planOtherModel(ReshapeRequest request, const std::sh
     request.format = first.layout.format;
     request.dp = first.layout.topology.dp;
     // ZeRO's stages are about an optimizer, which a frozen model does not have.
-    if (model->state.groups.empty()) {
+    if (model->state.groups.empty())
         request.zeroStage.reset();
-        request.set.clear();
-    }
     std::shared_ptr<const Plan> plan;
     try {
         plan = planConversion({.reshape = request}, model);
@@ -152,6 +154,7 @@ std::shared_ptr<const Plan> planReshape(const std::shared_ptr<const Layout>& sou
     const std::string& format = fitted.request.format.empty() ? source->format : fitted.request.format;
     if (std::optional<Layout> renamed = withAdapterNamesFor(*fitted.layout, format))
         fitted.layout = std::make_shared<const Layout>(std::move(*renamed));
+    const std::string staleCopy = withdrawStaleModelCopy(fitted.layout);
     Target target = proposeReshape(*fitted.layout, fitted.request);
     target.warnings.insert(target.warnings.end(), fitted.warnings.begin(), fitted.warnings.end());
     std::vector<std::shared_ptr<const Plan>> others;
@@ -162,7 +165,41 @@ std::shared_ptr<const Plan> planReshape(const std::shared_ptr<const Layout>& sou
         request.like = examples[index];
         others.push_back(planOtherModel(request, source->otherModels[index], target));
     }
+    if (std::shared_ptr<const Plan> copy =
+            staleCopy.empty() ? nullptr : planModelCopy(source, staleCopy, request, target))
+        others.push_back(std::move(copy));
     return std::make_shared<const Plan>(fitted.layout, std::move(target), std::move(others));
+}
+
+/// A model with its adapter folded in is nothing to resume from, so its own format is that of a model's folder.
+std::shared_ptr<const Plan> planFoldedModel(const std::shared_ptr<const Layout>& source,
+                                            const ReshapeRequest& request) {
+    Target target = proposeMerge(*source, {.source = request.source,
+                                           .destination = request.destination,
+                                           .dtype = std::string(nameOf(trainingPrecisionOf(*source))),
+                                           .write = request.write});
+    for (const Finding& finding : source->findings)
+        if (finding.code == finding::unreadState)
+            target.dropped.push_back(finding.message);
+    return std::make_shared<const Plan>(source, std::move(target));
+}
+
+std::shared_ptr<const Plan> planSameFormat(const std::shared_ptr<const Layout>& source, ReshapeRequest request) {
+    if (source->edits && source->edits->foldsAdapter)
+        return planFoldedModel(source, request);
+    Format format = formatNamed(lightning::ownFormatOf(*source));
+    if (!format.write)
+        refuse("{} cannot be written, so `edit` cannot keep that format; `merge` and `reshape` take the same edits",
+               format.title);
+    if (!format.isConsolidated()) {
+        request.format.clear();
+        return planReshape(source, std::move(request));
+    }
+    format.write = consolidated::rewrite;
+    const bool hasMoments = std::ranges::any_of(source->tensors, [](const Tensor& tensor) {
+        return std::ranges::any_of(tensor.contents, role::isMoment, &Content::role);
+    });
+    return std::make_shared<const Plan>(source, propose(format, *source, request, {.optimizer = hasMoments}));
 }
 
 } // namespace
@@ -171,7 +208,6 @@ Target proposeReshape(const Layout& source, const ReshapeRequest& request) {
     const Format& format =
         shardedWriterOf(request.format.empty() ? lightning::ownFormatOf(source) : lowerCase(request.format));
     checkOptions(request, format);
-    checkGivenHyperparameters(source, request);
     std::optional<Layout> fitted = handedOver(source, format.name, request);
     if (std::optional<Layout> arranged = lightning::arrangedFor(format.name, fitted ? *fitted : source, request))
         fitted = std::move(arranged);
@@ -203,10 +239,17 @@ std::shared_ptr<const Plan> planConversion(const Conversion& conversion, std::sh
     if (!std::ranges::all_of(source->findings, isHarmless))
         refuseDamaged(*source);
     if (conversion.reshape)
-        return planReshape(source, *conversion.reshape);
+        return (conversion.reshape->format == sameFormat ? planSameFormat : planReshape)(source, *conversion.reshape);
     const bool writesFolder = consolidatedWriterOf(conversion.merge->destination).name == "huggingface";
     const MergeSource fitted = fitForMerge(std::move(source), *conversion.merge, writesFolder);
     return std::make_shared<const Plan>(fitted.layout, proposeMerge(*fitted.layout, fitted.request));
+}
+
+std::string outputFormatOf(const Conversion& conversion, const Layout& source) {
+    if (!conversion.reshape || !conversion.reshape->like.empty())
+        return {};
+    const std::string format = lowerCase(conversion.reshape->format);
+    return format.empty() || format == sameFormat ? lightning::ownFormatOf(source) : format;
 }
 
 std::vector<WritableFormat> writableFormats() {

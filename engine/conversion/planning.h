@@ -15,6 +15,9 @@ Target proposeMerge(const Layout& source, const MergeRequest& request);
 /// Refuses a damaged source, unless the conversion needs nothing of what is damaged.
 std::shared_ptr<const Plan> planConversion(const Conversion& conversion, std::shared_ptr<const Layout> source);
 
+/// Names the format that a reshape writes, if the request itself shows it.
+std::string outputFormatOf(const Conversion& conversion, const Layout& source);
+
 std::vector<WritableFormat> writableFormats();
 
 } // namespace shardscope

@@ -1,6 +1,6 @@
 #include "engine/edits/dequantize.h"
 
-#include "engine/edits/flat_expression.h"
+#include "engine/edits/operand.h"
 
 #include <array>
 
@@ -100,14 +100,12 @@ private:
     std::vector<float> m_scales;
 };
 
-class Dequantize : public FlatExpression {
+class Dequantize : public FlatOperation {
 public:
-    explicit Dequantize(Quantization given) : quantization(std::move(given)) {}
-
-    std::vector<Values> inputs(const Values&) const override {
-        return {{quantization.codes, quantization.codes.contents.front()},
-                {quantization.scales, quantization.scales.contents.front()}};
-    }
+    explicit Dequantize(Quantization given)
+        : FlatOperation(std::vector<Operand>{{given.codes, given.codes.contents.front()},
+                                             {given.scales, given.scales.contents.front()}}),
+          quantization(std::move(given)) {}
 
     const Quantization quantization;
 

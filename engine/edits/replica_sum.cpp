@@ -79,7 +79,7 @@ Layout withAveragedReplicas(Layout layout, const std::vector<Finding>& differenc
         differing.emplace(finding.tensors.front(), finding.role);
     for (Tensor& tensor : layout.tensors) {
         for (Content& content : tensor.contents) {
-            if (!differing.contains({tensor.name, content.role}))
+            if (!differing.contains({tensor.name, content.role}) || content.replicas.size() < 2)
                 continue;
             if (!isFloating(content.dtype))
                 refuse("the copies of {} are {}, which has no mean; give --replicas first", tensor.name,

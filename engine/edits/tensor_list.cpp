@@ -1,6 +1,6 @@
 #include "engine/edits/tensor_list.h"
 
-#include "engine/edits/flat_expression.h"
+#include "engine/edits/rearrange.h"
 
 namespace shardscope {
 namespace {
@@ -29,14 +29,14 @@ Part movedInto(const Box& box, Part part) {
 
 /// Computed matrices have no parts that could move. Their boxes follow each other, and so can their values.
 std::optional<Tensor> withComputedMatrices(Tensor stack, const std::vector<std::pair<const Tensor*, Box>>& matrices) {
-    std::vector<Tensor> parts;
+    std::vector<Operand> parts;
     for (const auto& [matrix, box] : matrices) {
         if (!matrix || withLeading(1, matrix->shape) != box.size || matrix->contents.size() != 1 ||
             matrix->contents.front().dtype != stack.contents.front().dtype)
             return std::nullopt;
-        parts.push_back(*matrix);
+        parts.emplace_back(*matrix, matrix->contents.front());
     }
-    stack.contents = {concatenate(std::move(parts))};
+    stack.contents = {reshaped(concatenated(parts, 0), stack.shape).content()};
     return stack;
 }
 

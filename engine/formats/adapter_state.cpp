@@ -1,5 +1,6 @@
 #include "engine/formats/adapter_state.h"
 
+#include "engine/edits/borrowing.h"
 #include "engine/edits/tensor_list.h"
 #include "engine/formats/base_model.h"
 #include "engine/formats/common/adapter_names.h"
@@ -106,10 +107,9 @@ Layout withSavedEmbeddings(Layout layout, TensorKind kind) {
     const auto isHeld = [&](const Tensor& tensor) { return held.contains(tensor.name); };
     if (std::ranges::none_of(adapter.tensors, isHeld))
         return layout;
-    const FileId firstFile = borrowFiles(layout, adapter);
-    for (const Tensor& tensor : adapter.tensors) {
+    for (const Tensor& tensor : borrowTensors(layout, adapter, baseFilePrefix)) {
         if (!isHeld(tensor) && tensor.bestWeights())
-            layout.tensors.emplace_back(borrowWeights(tensor, firstFile)).kind = kind;
+            layout.tensors.emplace_back(frozenWeightsOf(tensor)).kind = kind;
         else if (isHeld(tensor) && layout.tensors[held.at(tensor.name)].kind != TensorKind::Trainable)
             layout.tensors[held.at(tensor.name)].kind = kind;
     }

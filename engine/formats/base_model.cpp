@@ -1,12 +1,12 @@
 #include "engine/formats/base_model.h"
 
+#include "engine/edits/borrowing.h"
 #include "engine/edits/tensor_list.h"
 #include "engine/formats/common/adapter_names.h"
 #include "engine/formats/common/model_files.h"
 #include "engine/formats/common/quantization.h"
 #include "engine/formats/deepspeed/deepspeed.h"
 #include "engine/formats/quantized/dequantized.h"
-#include "engine/layout/base_files.h"
 #include "engine/layout/layout_index.h"
 #include "engine/layout/tensor_reader.h"
 #include "engine/models/model.h"
@@ -292,13 +292,12 @@ private:
     }
 
     void supplyTensors() {
-        const FileId firstFile = borrowFiles(m_layout, m_base);
         const auto trained = std::ranges::find(m_layout.tensors, TensorKind::Trainable, &Tensor::kind);
         const std::optional<DType> precision = trained == m_layout.tensors.end() || isQuantized(m_base)
                                                    ? std::nullopt
                                                    : std::optional(trained->weightType());
         const std::size_t before = m_layout.tensors.size();
-        for (const Tensor& theirs : m_base.tensors) {
+        for (const Tensor& theirs : borrowTensors(m_layout, m_base, baseFilePrefix)) {
             std::vector<std::string> names;
             std::optional<std::size_t> tied;
             for (const std::string& name : allNamesOf(theirs)) {
@@ -314,7 +313,7 @@ private:
             if (tied) {
                 std::ranges::copy(allNamesOf(m_layout.tensors[*tied]), std::back_inserter(names));
             } else {
-                m_layout.tensors.push_back(borrowWeights(theirs, firstFile));
+                m_layout.tensors.push_back(frozenWeightsOf(theirs));
                 if (Tensor& added = m_layout.tensors.back();
                     added.kind == TensorKind::Frozen && isFloating(added.weightType()))
                     added.precision = precision;
@@ -389,33 +388,9 @@ private:
 
 } // namespace
 
-FileId borrowFiles(Layout& layout, const Layout& other) {
-    const auto first = static_cast<FileId>(layout.files.size());
-    for (File file : other.files) {
-        file.name.insert(0, baseFilePrefix);
-        file.rank = 0;
-        file.onlyForResuming = false;
-        for (Record& record : file.records)
-            record.slack = record.slack == Record::Slack::Unused ? Record::Slack::Duplicate : record.slack;
-        layout.files.push_back(std::move(file));
-    }
-    return first;
-}
-
-Tensor borrowWeights(const Tensor& tensor, FileId firstFile) {
+Tensor frozenWeightsOf(const Tensor& tensor) {
     Content weights = *tensor.bestWeights();
     weights.role = role::weight;
-    for (Replica& replica : weights.replicas) {
-        for (Part& part : replica) {
-            std::vector<Piece> pieces;
-            part.placement.forEachPiece(
-                [&](const Piece& piece) { pieces.emplace_back(piece).address.file += firstFile; });
-            const Shape strides = part.placement.strides();
-            part.placement = strides.empty() || pieces.empty()
-                                 ? Placement::listed(std::move(pieces))
-                                 : Placement::single(pieces.front().range.size(), pieces.front().address, strides);
-        }
-    }
     const bool isBuffer = tensor.kind == TensorKind::Buffer || !codesDescribedBy(tensor.name).empty();
     return {.name = tensor.name,
             .kind = isBuffer ? TensorKind::Buffer : TensorKind::Frozen,

@@ -10,10 +10,7 @@ namespace shardscope {
 /// Refuses a base that does not fit.
 void addBase(Layout& layout, const Layout& base);
 
-/// Appends the other layout's files, without counting what they hold as the layout's own. Returns the first one's id.
-FileId borrowFiles(Layout& layout, const Layout& other);
-
-/// Gives a frozen copy of the best weights of a tensor whose files were borrowed.
-Tensor borrowWeights(const Tensor& tensor, FileId firstFile);
+/// Gives a frozen copy of a tensor, with only its best weights.
+Tensor frozenWeightsOf(const Tensor& tensor);
 
 } // namespace shardscope

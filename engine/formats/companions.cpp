@@ -1,6 +1,7 @@
 #include "engine/formats/companions.h"
 
 #include "engine/formats/common/model_files.h"
+#include "engine/formats/common/own_metadata.h"
 #include "engine/formats/common/target_builder.h"
 #include "engine/formats/registry.h"
 #include "engine/formats/trainers/full_state.h"
@@ -34,6 +35,9 @@ public:
     }
 
     void run() {
+        if (!m_source.history.empty())
+            m_builder.appendBytes(m_builder.addFile(m_amongShards + std::string(editsRecordFile)),
+                                  toText(editsFileOf(m_source.history), true) + '\n');
         const bool isFirst = !m_source.trainer || m_source.trainer->modelNumber == 0;
         for (const auto& [name, path] : isFirst ? modelFilesOf(m_source) : ModelFiles())
             if (!m_builder.copies(path))
@@ -107,6 +111,7 @@ void listCompanions(Layout& layout, const Listing& listing) {
             read.insert(std::string_view(file.name).substr(0, file.name.find('/')));
     for (const TagMarker& marker : tagMarkers())
         read.insert(marker.file);
+    read.insert(editsRecordFile);
     const auto add = [&](const std::string& name, const Location& path) {
         // DCP leaves an empty data file for a rank that has nothing to save.
         if (!name.starts_with('.') && !read.contains(name) && !name.ends_with(".distcp"))

@@ -1,5 +1,6 @@
 #include "engine/formats/members.h"
 
+#include "engine/formats/common/own_metadata.h"
 #include "engine/formats/deepspeed/names.h"
 #include "engine/formats/ranks/ranks.h"
 #include "engine/formats/registry.h"
@@ -103,6 +104,8 @@ std::set<std::string> staleMembers(const Listing& old, const Listing& fresh, std
     for (const TagMarker& marker : tagMarkers())
         if (old.has(marker.file))
             members.emplace(marker.file);
+    if (old.has(editsRecordFile))
+        members.emplace(editsRecordFile);
     std::erase_if(members, [&](const std::string& name) { return fresh.has(name) || fresh.folders.contains(name); });
     return members;
 }

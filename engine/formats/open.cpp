@@ -4,6 +4,7 @@
 #include "engine/formats/base_model.h"
 #include "engine/formats/common/layout_builder.h"
 #include "engine/formats/common/model_files.h"
+#include "engine/formats/common/own_metadata.h"
 #include "engine/formats/common/parameter_order.h"
 #include "engine/formats/companions.h"
 #include "engine/formats/consolidated/ungathered.h"
@@ -32,6 +33,15 @@ void includeOtherFolders(Located& located, const OpenOptions& options, Task& tas
     }
 }
 
+void readHistory(LayoutBuilder& builder) try {
+    if (const auto record = builder.listing.files.find(editsRecordFile); record != builder.listing.files.end())
+        builder.layout.history = entriesOf(record->second.readJson());
+} catch (const Error& error) {
+    builder.report({.severity = Severity::Warning,
+                    .code = "damaged_edits",
+                    .message = fmt::format("{} cannot be read: {}", editsRecordFile, error.what())});
+}
+
 Layout read(const Located& located, const OpenOptions& options, Task& task) {
     LayoutBuilder builder(located.listing, options, task);
     builder.layout.format = located.format->name;
@@ -43,6 +53,8 @@ Layout read(const Located& located, const OpenOptions& options, Task& task) {
     findModel(builder, located.around);
     located.format->read(builder);
     lightning::read(builder);
+    if (!located.format->isConsolidated())
+        readHistory(builder);
     if (!options.names.empty())
         regroup(builder, parseGroupNames(options.names));
     if (located.trainer) {

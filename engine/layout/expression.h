@@ -16,6 +16,8 @@ public:
                           std::byte* out) const = 0;
     /// Plans and checks follow these to the stored values.
     virtual std::vector<Values> inputs(const Values& values) const = 0;
+    /// Tells whether an element comes from about the same place in the first input, so that its file can be named.
+    virtual bool keepsPositions() const { return true; }
 };
 
 /// Gives null if the values are stored. Asking for one stored replica passes by the expression that combines them.
@@ -54,7 +56,7 @@ struct StoredOrigin {
 inline StoredOrigin storedOriginOf(const Values& values) {
     const Expression* expression = expressionOf(values);
     const std::vector<Values> inputs = expression ? expression->inputs(values) : std::vector<Values>();
-    if (inputs.empty())
+    if (inputs.empty() || !expression->keepsPositions())
         return {values};
     const Values stored = storedOriginOf(inputs.front()).values;
     const Index count = std::max<Index>(elementsOf(stored.tensor.shape), 1);

@@ -1,7 +1,5 @@
 #include "engine/layout/layout.h"
 
-#include "engine/layout/base_files.h"
-
 namespace shardscope {
 
 const Content* Tensor::find(std::string_view role) const {
@@ -38,7 +36,7 @@ const Tensor* Layout::find(std::string_view name) const {
 
 Location Layout::location() const {
     const bool isLoneFile =
-        std::ranges::count_if(files, std::not_fn(isOfBase)) == 1 && tag.empty() && !files.front().location.empty();
+        std::ranges::count(files, false, &File::isBorrowed) == 1 && tag.empty() && !files.front().location.empty();
     return trainer ? trainer->location : !entry.empty() ? entry : isLoneFile ? files.front().location : folder;
 }
 

@@ -8,6 +8,8 @@
 #include "engine/support/finding.h"
 #include "engine/support/topology.h"
 
+#include <set>
+
 namespace shardscope {
 
 /// What a tensor's values are for. Other optimizer state keeps the optimizer's own key, such as "momentum_buffer".
@@ -45,6 +47,8 @@ struct File {
     std::vector<Record> records;
     /// An export of the weights needs nothing in it, and so goes on if it is damaged.
     bool onlyForResuming = false;
+    /// It belongs to another checkpoint, which supplies values: the base model, or an input of an edit.
+    bool isBorrowed = false;
 };
 
 struct Part {
@@ -194,6 +198,31 @@ struct Companion {
     bool liesInTag = false;
 };
 
+struct Layout;
+
+/// What the edits did that have not been written yet.
+struct PendingEdits {
+    /// Each edit says what it changes in one line.
+    std::vector<std::string> changes;
+    /// The edits gave these tensors other values or names.
+    std::set<std::string> tensors;
+    /// The masters and weights that these tensors had before need not agree, as an edit has replaced one of them.
+    std::set<std::string> reconciled;
+    /// The loading run must have these settings.
+    std::vector<std::string> requirements;
+    /// These hyperparameters, such as "lr=1e-5", are for groups that have none yet.
+    std::vector<std::string> hyperparameters;
+    /// The edits take values from these checkpoints, by name.
+    std::map<std::string, std::shared_ptr<const Layout>> inputs;
+    /// A copy of the model beside the shards is out of date.
+    bool changesModel = false;
+    /// Rules that go by names and shapes no longer apply.
+    bool changesStructure = false;
+    /// The edits have left the order of the parameters open.
+    bool opensOrder = false;
+    bool foldsAdapter = false;
+};
+
 struct Layout {
     /// The format has its name from the registry, such as "deepspeed", "dcp" or "safetensors".
     std::string format;
@@ -221,6 +250,9 @@ struct Layout {
     Location entry;
     /// The trainer's folder opens as its first model, and these are the others.
     std::vector<std::shared_ptr<const Layout>> otherModels;
+    /// These edits made the checkpoint, in the form of an edits file. Those that are pending come last.
+    Json::Array history;
+    std::optional<PendingEdits> edits;
 
     /// A checkpoint is whole if no finding is an error. Only a whole one can be converted.
     bool whole() const;

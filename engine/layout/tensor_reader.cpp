@@ -170,6 +170,19 @@ TensorReader::TensorReader(SourceFiles& files) : m_gatherer(std::make_unique<Gat
 
 TensorReader::~TensorReader() = default;
 
+const std::byte* TensorReader::cached(const CacheKey& key, Index bytes,
+                                      const std::function<void(std::byte*)>& compute) {
+    constexpr std::size_t capacity = 3;
+    for (const auto& [known, values] : m_cache)
+        if (known == key)
+            return values.get();
+    auto values = std::make_unique_for_overwrite<std::byte[]>(bytes);
+    compute(values.get());
+    if (m_cache.size() == capacity)
+        m_cache.erase(m_cache.begin());
+    return m_cache.emplace_back(key, std::move(values)).second.get();
+}
+
 void TensorReader::read(const Values& values, Range range, DType as, std::byte* out) {
     m_gatherer->read(values, *fullSlice(values.tensor.shape), range, as, out);
 }

@@ -52,9 +52,15 @@ public:
     /// Reads a range of a flattened slice of the tensor, which need not be how it is stored. Padding becomes zero.
     void read(const Values& values, const Slice& slice, Range range, DType as, std::byte* out);
 
+    /// Names a part of an expression's values by its first element and its type.
+    using CacheKey = std::tuple<const Expression*, Index, DType>;
+    /// Keeps the last few parts that are costly to compute in small steps. The result is valid until the next read.
+    const std::byte* cached(const CacheKey& key, Index bytes, const std::function<void(std::byte*)>& compute);
+
 private:
     class Gatherer;
     std::unique_ptr<Gatherer> m_gatherer;
+    std::vector<std::pair<CacheKey, std::unique_ptr<std::byte[]>>> m_cache;
 };
 
 } // namespace shardscope

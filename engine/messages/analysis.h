@@ -351,4 +351,23 @@ struct DoctorRequest {
     SHARDSCOPE_FIELDS(checkpoints)
 };
 
+struct RepairReply {
+    /// This is the checkpoint with the fixes as its edits.
+    CheckpointRef repaired;
+    /// The edits fix these findings, and leave these errors.
+    std::vector<Finding> fixed;
+    std::vector<Finding> remaining;
+    SHARDSCOPE_FIELDS(repaired, fixed, remaining)
+};
+
+/// Works out the edits that repair a checkpoint, and writes nothing.
+struct RepairRequest {
+    static constexpr std::string_view operation = "repair";
+    using Reply = RepairReply;
+    CheckpointRef checkpoint;
+    /// This earlier checkpoint supplies what the files do not prove.
+    std::string from;
+    SHARDSCOPE_FIELDS(checkpoint, from)
+};
+
 } // namespace shardscope

@@ -17,4 +17,11 @@ std::string Attachment::read() const {
     return validUtf8(content);
 }
 
+CheckpointRef CheckpointRef::unedited() const {
+    CheckpointRef stored = *this;
+    stored.edits.clear();
+    stored.inputs.clear();
+    return stored;
+}
+
 } // namespace shardscope

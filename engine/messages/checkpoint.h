@@ -2,6 +2,7 @@
 
 // These requests and replies look at and convert one checkpoint.
 
+#include "engine/messages/edits.h"
 #include "engine/messages/slurm_options.h"
 #include "engine/support/finding.h"
 #include "engine/support/topology.h"
@@ -49,7 +50,11 @@ struct CheckpointRef {
     std::string model;
     /// This checkpoint supplies the frozen weights that were not saved.
     std::string base;
-    SHARDSCOPE_FIELDS(path, otherFolders, rules, names, plannedRun, model, base)
+    /// The checkpoint is read as these edits leave it. They name the inputs that they take values from.
+    std::vector<Edit> edits;
+    std::vector<EditInput> inputs;
+    SHARDSCOPE_FIELDS(path, otherFolders, rules, names, plannedRun, model, base, edits, inputs)
+    CheckpointRef unedited() const;
     bool operator==(const CheckpointRef&) const = default;
 };
 
@@ -72,7 +77,9 @@ struct TensorInfo {
     std::vector<RoleInfo> roles;
     /// `merge` takes the weights from this role.
     std::string source;
-    SHARDSCOPE_FIELDS(name, kind, shape, aliases, group, roles, source)
+    /// An edit that is not written yet has changed it.
+    bool edited = false;
+    SHARDSCOPE_FIELDS(name, kind, shape, aliases, group, roles, source, edited)
 };
 
 struct RoleBytes {
@@ -115,9 +122,12 @@ struct InspectReply {
     std::vector<TensorInfo> tensors;
     /// The family is empty unless a config.json names one that Shardscope knows.
     std::string family;
+    /// These edits made the checkpoint, as an edits file has them. Each that is not written yet has a line of changes.
+    Json::Array edits;
+    std::vector<std::string> changes;
     SHARDSCOPE_FIELDS(path, format, flavour, producer, step, topology, whole, fileCount, tensorCount, parameters,
                       storedBytes, bytesByRole, paddingBytes, unusedBytes, lossScale, groups, state, findings, tensors,
-                      family)
+                      family, edits, changes)
 };
 
 struct InspectRequest {
@@ -173,8 +183,10 @@ struct ConversionReply {
     double seconds = 0;
     /// This many processes write, each with `memory_bytes`.
     int ranks = 1;
+    /// Each edit says what it changes.
+    std::vector<std::string> changes;
     SHARDSCOPE_FIELDS(source, destination, format, topology, written, files, diskBytes, memoryBytes, settings, losses,
-                      warnings, obstacles, seconds, ranks)
+                      warnings, obstacles, seconds, ranks, changes)
 };
 
 struct MergeRequest {
@@ -193,6 +205,9 @@ struct MergeRequest {
     SHARDSCOPE_FIELDS(source, destination, optimizer, dtype, maxShardSize, trainableOnly, dropTied, write)
 };
 
+/// `edit` reshapes to this format: the source's own, even if that is one of full tensors.
+inline constexpr std::string_view sameFormat = "same";
+
 /// What is not given stays as in the source.
 struct ReshapeRequest {
     static constexpr std::string_view operation = "reshape";
@@ -209,8 +224,6 @@ struct ReshapeRequest {
     std::optional<Index> subGroupSize;
     std::optional<Index> maxGroupSize;
     std::string partition;
-    /// These give hyperparameters to a source that records none, as in "lr=1e-5".
-    std::vector<std::string> set;
     WriteOptions write;
     /// The loading run saved this checkpoint. It gives the parameter groups, and all that the request leaves open.
     std::string like;
@@ -221,7 +234,7 @@ struct ReshapeRequest {
     /// The loading run does without the source's MiCS, ZeRO++ and AutoEP.
     bool plain = false;
     SHARDSCOPE_FIELDS(source, destination, format, dp, tp, pp, ep, zeroStage, subGroupSize, maxGroupSize, partition,
-                      set, write, like, precision, micsShardSize, plain)
+                      write, like, precision, micsShardSize, plain)
 };
 
 /// It holds exactly one of the two requests.
@@ -259,7 +272,9 @@ struct WritableFormat {
 
 struct FormatsReply {
     std::vector<WritableFormat> formats;
-    SHARDSCOPE_FIELDS(formats)
+    /// A server that sends 0 would pass over a checkpoint's edits, as it does over any key that it does not know.
+    int editsVersion = 0;
+    SHARDSCOPE_FIELDS(formats, editsVersion)
 };
 
 struct FormatsRequest {

@@ -1,6 +1,9 @@
 #include "engine/messages/jobs.h"
 #include "engine/support/text.h"
 
+#include <algorithm>
+#include <set>
+
 namespace shardscope {
 namespace {
 
@@ -29,6 +32,7 @@ public:
         add("--names", source.names.spelling());
         add("--model", source.model);
         add("--base", source.base);
+        addEdits(source);
         add("--replicas", write.replicas == ReplicaChoice::Stop ? std::string() : nameOf(write.replicas));
         add("--memory", write.memory);
         add("--ranks", write.ranks);
@@ -48,6 +52,33 @@ public:
     }
 
 private:
+    /// Edits without an option of their own go into `--edits`, which also takes the text of a list.
+    void addEdits(const CheckpointRef& source) {
+        Json::Array listed;
+        std::set<std::string> named;
+        const auto flush = [&] {
+            add("--edits", listed.empty() ? "" : toText(editsFileOf(std::exchange(listed, {}))));
+        };
+        for (const Edit& edit : source.edits) {
+            const auto input = edit.from.size() == 1
+                                   ? std::ranges::find(source.inputs, edit.from.front(), &EditInput::name)
+                                   : source.inputs.end();
+            const std::optional<std::string> value = optionValueOf(edit);
+            if (!value || (edit.edit == EditKind::Take && input == source.inputs.end())) {
+                listed.push_back(entryOf(edit));
+                named.insert(edit.from.begin(), edit.from.end());
+                continue;
+            }
+            flush();
+            const std::string flag = optionOf(edit.edit);
+            value->empty() ? add(flag, true) : add(flag, *value);
+            add("--from", input == source.inputs.end() ? "" : input->path);
+        }
+        flush();
+        for (const EditInput& input : source.inputs)
+            add("--input", named.contains(input.name) ? input.name + '=' + input.path : "");
+    }
+
     static std::string pathWord(const std::string& path) {
         return shellQuoted(path.starts_with('-') ? "./" + path : path);
     }
@@ -66,9 +97,10 @@ std::string spell(const MergeRequest& merge) {
 }
 
 std::string spell(const ReshapeRequest& reshape) {
-    Words words("reshape", reshape.source.path, reshape.destination);
+    const bool isEdit = reshape.format == sameFormat;
+    Words words(isEdit ? "edit" : "reshape", reshape.source.path, reshape.destination);
     words.add("--like", reshape.like);
-    words.add("--format", reshape.format);
+    words.add("--format", isEdit ? "" : reshape.format);
     words.add("--precision", reshape.precision);
     forEachDegree(reshape,
                   [&](const ParallelAxis& axis, std::optional<int> degree) { words.add(axis.flag(), degree); });
@@ -78,8 +110,6 @@ std::string spell(const ReshapeRequest& reshape) {
     words.add("--mics-shard-size", reshape.micsShardSize);
     words.add("--plain", reshape.plain);
     words.add("--partition", reshape.partition);
-    for (const std::string& setting : reshape.set)
-        words.add("--set", setting);
     return words.finish(reshape.source, reshape.write);
 }
 

@@ -55,7 +55,9 @@ struct CatalogReply {
     std::vector<int> groups;
     /// An entry is 1 if a missing or damaged file holds a part of the tensor.
     std::vector<int> lost;
-    SHARDSCOPE_FIELDS(total, names, shapes, layers, groups, lost)
+    /// Edits that are not written yet have changed the tensors of these numbers.
+    std::vector<Index> edited;
+    SHARDSCOPE_FIELDS(total, names, shapes, layers, groups, lost, edited)
 };
 
 struct CatalogRequest {

@@ -4,6 +4,7 @@ namespace shardscope {
 
 Model readModel(const Location& configFile) {
     Model model{configFile, configFile.readJson()};
+    model.folder = configFile.parent();
     if (!model.config.isObject())
         refuse("{} is not a model's config: it holds no JSON object", configFile.string());
     const Json& type = model.config["model_type"];

@@ -16,6 +16,8 @@ struct Model {
     std::optional<ModelSpec> spec;
     /// This says why there is no spec.
     std::string whyUnknown;
+    /// The tokenizer lies here, even if the config has been edited in memory.
+    Location folder;
 };
 
 /// Refuses a file that holds no JSON object.

@@ -92,6 +92,10 @@ DoctorReply handle(const DoctorRequest& request, Context& context) {
         request, [&](const CheckpointRef& checkpoint) { return openValues(checkpoint, context, false); }, context.task);
 }
 
+RepairReply handle(const RepairRequest& request, Context& context) {
+    return planRepair(request, [&](const CheckpointRef& checkpoint) { return context.open(checkpoint); }, context.task);
+}
+
 TileReply handle(const TileRequest& request, Context& context) {
     OpenExplorer opened(request.values, context);
     return drawTile(opened.explorer, request, context.task);

@@ -11,6 +11,7 @@ LatestReply handle(const LatestRequest& request, Context& context);
 DiffReply handle(const DiffRequest& request, Context& context);
 StatisticsReply handle(const StatisticsRequest& request, Context& context);
 ValuesReply handle(const ValuesRequest& request, Context& context);
+RepairReply handle(const RepairRequest& request, Context& context);
 DoctorReply handle(const DoctorRequest& request, Context& context);
 
 TileReply handle(const TileRequest& request, Context& context);

@@ -1,3 +1,5 @@
+#include "engine/conversion/edits/apply.h"
+#include "engine/formats/lightning/lightning.h"
 #include "engine/formats/open.h"
 #include "engine/messages/checkpoint.h"
 #include "engine/models/model.h"
@@ -85,7 +87,7 @@ struct CheckpointCache::Entries {
         CheckpointRef step = opened.checkpoint;
         step.path = opened.layout->folder.string();
         if (opened.layout->tag.empty() || !opened.layout->entry.empty() || !step.otherFolders.empty() ||
-            step == opened.checkpoint)
+            !step.edits.empty() || step == opened.checkpoint)
             return;
         const auto entry = obtain(step);
         if (const std::unique_lock lock(entry->opening, std::try_to_lock); lock && !entry->layout) {
@@ -118,7 +120,13 @@ std::shared_ptr<const Layout> CheckpointCache::open(const CheckpointRef& checkpo
         task.checkCancelled();
     if (!entry->isCurrent()) {
         entry->layout.reset();
-        entry->layout = std::make_shared<const Layout>(checkpoint.plannedRun.has_value()
+        const auto edited = [&] {
+            const InputOpener openOther = [&](const CheckpointRef& other) { return open(other, task); };
+            const std::shared_ptr<const Layout> stored = openOther(checkpoint.unedited());
+            return withEdits(*stored, checkpoint, openOther, lightning::ownFormatOf(*stored));
+        };
+        entry->layout = std::make_shared<const Layout>(!checkpoint.edits.empty() ? edited()
+                                                       : checkpoint.plannedRun.has_value()
                                                            ? plannedLayout(*checkpoint.plannedRun, checkpoint.path)
                                                            : openCheckpoint(checkpoint.path, options, task));
         entry->folders = folderStamps(checkpoint, *entry->layout);

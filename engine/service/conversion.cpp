@@ -1,6 +1,7 @@
 // `merge` and `reshape` make these checks between making a plan and executing it.
 
 #include "engine/conversion/destination.h"
+#include "engine/conversion/edits/apply.h"
 #include "engine/conversion/planning.h"
 #include "engine/edits/replica_sum.h"
 #include "engine/formats/deepspeed/foreign_files.h"
@@ -32,6 +33,8 @@ ConversionReply describePlan(const Plan& plan, const Location& destination, cons
                           .losses = target.dropped,
                           .warnings = target.warnings,
                           .obstacles = target.obstacles};
+    if (plan.source().edits)
+        reply.changes = plan.source().edits->changes;
     for (const Plan* each : plan.withOthers())
         for (const File& file : each->target().layout.files)
             reply.files.push_back({target.singleFile ? destination.name() : file.name, file.stamp.size});
@@ -48,10 +51,41 @@ void refuseObstacles(const std::vector<Finding>& obstacles) {
         refuseInLines(std::move(reasons));
 }
 
+/// Lists the plans of the models in the source's folder. A new copy of the edited model is none of them.
+std::vector<const Plan*> plansOfModels(const Plan& plan) {
+    std::vector<const Plan*> plans = plan.withOthers();
+    std::erase_if(plans, [&](const Plan* each) { return each != &plan && each->source().edits; });
+    return plans;
+}
+
+/// Finds the files of other saves among all that the plan reads. A real run stops at the first checkpoint with any.
+std::vector<Finding> foreignFilesIn(const Plan& plan, const Layout& stored, bool isDryRun, Task& task) {
+    const PendingEdits edits = plan.source().edits.value_or(PendingEdits());
+    // Masters that the plan leaves out as damaged can still show that a model file is another run's.
+    std::vector<const Layout*> models;
+    for (const Plan* each : plansOfModels(plan))
+        models.push_back(each == &plan ? &stored : &each->source());
+    for (const auto& [name, input] : edits.inputs)
+        models.push_back(input.get());
+    std::vector<Finding> all;
+    for (const Layout* model : models) {
+        std::vector<Finding> foreign = deepspeed::findForeignFiles(*model, task).findings;
+        std::erase_if(foreign, [&](const Finding& finding) {
+            return model == &stored && !finding.tensors.empty() &&
+                   std::ranges::all_of(finding.tensors,
+                                       [&](const auto& name) { return edits.reconciled.contains(name); });
+        });
+        if (!isDryRun)
+            deepspeed::requireOneSave(*model, foreign);
+        all.insert(all.end(), foreign.begin(), foreign.end());
+    }
+    return all;
+}
+
 /// A finding about another model than the first has that model's entry as its key.
 std::vector<Finding> compareReplicasOf(const Plan& plan, Task& task) {
     std::vector<Finding> differences;
-    for (const Plan* each : plan.withOthers()) {
+    for (const Plan* each : plansOfModels(plan)) {
         for (Finding& finding : compareReplicas(each->source(), each->inputs(), task)) {
             if (each != &plan) {
                 finding.key = each->source().entry.name();
@@ -86,8 +120,8 @@ ConversionReply convert(const Conversion& conversion, Context& context) {
     const auto start = std::chrono::steady_clock::now();
     const WriteOptions write = conversion.write();
     const DistributedWriter writer(write);
-    const std::shared_ptr<const Layout> source = context.open(conversion.source());
-    std::shared_ptr<const Plan> plan = planConversion(conversion, source);
+    const std::shared_ptr<const Layout> source = context.open(conversion.source().unedited());
+    std::shared_ptr<const Plan> plan = planOf({conversion}, source, context);
     const Location destination = resolvedDestination(conversion.destination());
     if (conversion.reshape)
         refuseSaveFolder(*conversion.reshape, *source, destination);
@@ -96,14 +130,7 @@ ConversionReply convert(const Conversion& conversion, Context& context) {
     if (!write.dryRun)
         refuseObstacles(reply.obstacles);
 
-    // Masters that the plan leaves out as damaged can still show that a model file is another run's.
-    for (const Plan* each : plan->withOthers()) {
-        const Layout& model = each == plan.get() ? *source : each->source();
-        const std::vector<Finding> foreign = deepspeed::findForeignFiles(model, context.task).findings;
-        if (!write.dryRun)
-            deepspeed::requireOneSave(model, foreign);
-        reply.obstacles.insert(reply.obstacles.end(), foreign.begin(), foreign.end());
-    }
+    std::ranges::move(foreignFilesIn(*plan, *source, write.dryRun, context.task), std::back_inserter(reply.obstacles));
     if (!write.dryRun && !write.allowLoss && !reply.losses.empty())
         refuseWithList("the output would drop:", shortened(reply.losses, mostListed),
                        "Give --allow-loss to write it all the same.");
@@ -128,7 +155,9 @@ ConversionReply convert(const Conversion& conversion, Context& context) {
         const PlanInputs recipe{conversion,
                                 write.replicas == ReplicaChoice::Mean ? differences : std::vector<Finding>()};
         if (!recipe.means.empty())
-            plan = planOf(recipe, source);
+            plan = planOf(recipe, source, context);
+        if (!recipe.means.empty() && plan->source().edits && !compareReplicasOf(*plan, context.task).empty())
+            refuse("--replicas mean cannot follow a tensor through these edits; write the mean first, and edit that");
         writer.alone() ? execute(*plan, destination, write, context.task)
                        : writer.write(*plan, recipe, destination.localPath(), context.task);
         reply.written = true;
@@ -137,8 +166,19 @@ ConversionReply convert(const Conversion& conversion, Context& context) {
     return reply;
 }
 
-std::shared_ptr<const Plan> planOf(const PlanInputs& recipe, const std::shared_ptr<const Layout>& source) {
-    return planConversion(recipe.conversion, recipe.means.empty() ? source : withMeans(*source, recipe.means, ""));
+std::shared_ptr<const Plan> planOf(const PlanInputs& recipe, const std::shared_ptr<const Layout>& stored,
+                                   Context& context) {
+    const auto averaged = [&](const std::shared_ptr<const Layout>& layout) {
+        return recipe.means.empty() ? layout : withMeans(*layout, recipe.means, "");
+    };
+    const CheckpointRef source = recipe.conversion.source();
+    if (source.edits.empty())
+        return planConversion(recipe.conversion, averaged(stored));
+    // A mean goes by the name that its tensor had when it was read, which may be before or after a rename.
+    const auto open = [&](const CheckpointRef& input) { return averaged(context.open(input)); };
+    return planConversion(recipe.conversion,
+                          averaged(std::make_shared<const Layout>(
+                              withEdits(*averaged(stored), source, open, outputFormatOf(recipe.conversion, *stored)))));
 }
 
 ConversionReply handle(const MergeRequest& request, Context& context) {
@@ -150,7 +190,7 @@ ConversionReply handle(const ReshapeRequest& request, Context& context) {
 }
 
 FormatsReply handle(const FormatsRequest&, Context&) {
-    return {writableFormats()};
+    return {writableFormats(), editsVersion};
 }
 
 } // namespace shardscope

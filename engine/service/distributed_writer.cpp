@@ -1,6 +1,7 @@
 #include "engine/service/distributed_writer.h"
 
 #include "engine/conversion/distributed_write.h"
+#include "engine/formats/registry.h"
 #include "engine/runs/launchers/slurm.h"
 #include "engine/storage/staging.h"
 #include "engine/support/printable.h"
@@ -52,15 +53,23 @@ std::string fingerprintOf(const Plan& plan, const CheckpointRef& source) {
     std::string plans;
     for (const Plan* each : plan.withOthers())
         plans += fmt::format(" {:08x}", fingerprintOf(*each));
-    return fmt::format("{}{}\n{}\n{}", programVersion(), plans, validUtf8(plan.source().rules),
-                       validUtf8(source.names.read()));
+    return fmt::format("{}{}\n{}\n{}\n{}", programVersion(), plans, validUtf8(plan.source().rules),
+                       validUtf8(source.names.read()), toText(plan.source().history));
 }
 
 /// The ranks start later and elsewhere, when `latest` may have moved on and relative paths mean other files.
 PlanInputs pinned(PlanInputs recipe, const Layout& opened) {
     Conversion& conversion = recipe.conversion;
     CheckpointRef& source = conversion.merge ? conversion.merge->source : conversion.reshape->source;
-    source.path = fs::absolute(opened.location().localPath());
+    // A model's folder has only one model, and more files than its location shows.
+    const auto pin = [](std::string& path, const Layout& layout) {
+        path =
+            fs::absolute(formatNamed(layout.format).isConsolidated() ? fs::path(path) : layout.location().localPath());
+    };
+    pin(source.path, opened);
+    for (EditInput& input : source.inputs)
+        if (opened.edits && opened.edits->inputs.contains(input.name))
+            pin(input.path, *opened.edits->inputs.at(input.name));
     for (std::string& folder : source.otherFolders)
         folder = fs::absolute(folder);
     for (Attachment* attachment : {&source.rules, &source.names})
@@ -139,7 +148,8 @@ std::vector<WriteResult> writeSpansOfRank(const WriteSpec& spec, int rank, const
     Task unreported;
     CheckpointCache checkpoints;
     Context context{unreported, checkpoints};
-    const std::shared_ptr<const Plan> plan = planOf(spec.recipe, context.open(spec.recipe.conversion.source()));
+    const std::shared_ptr<const Plan> plan =
+        planOf(spec.recipe, context.open(spec.recipe.conversion.source().unedited()), context);
     if (fingerprintOf(*plan, spec.recipe.conversion.source()) != spec.fingerprint)
         fail("the source, its rules or the program are not what they were when the conversion was planned");
     const WriteOptions write = spec.recipe.conversion.write();

@@ -18,7 +18,9 @@ struct PlanInputs {
     SHARDSCOPE_FIELDS(conversion, means)
 };
 
-std::shared_ptr<const Plan> planOf(const PlanInputs& recipe, const std::shared_ptr<const Layout>& source);
+/// `stored` is the source before its edits.
+std::shared_ptr<const Plan> planOf(const PlanInputs& recipe, const std::shared_ptr<const Layout>& stored,
+                                   Context& context);
 
 class DistributedWriter {
 public:

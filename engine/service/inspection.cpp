@@ -125,8 +125,13 @@ InspectReply handle(const InspectRequest& request, Context& context) {
     const Index first = std::clamp<Index>(request.firstTensor, 0, reply.tensorCount);
     const Index count =
         std::clamp<Index>(request.tensorLimit.value_or(reply.tensorCount), 0, reply.tensorCount - first);
-    for (Index index = first; index < first + count; ++index)
-        reply.tensors.push_back(infoOf(layout->tensors[index]));
+    for (Index index = first; index < first + count; ++index) {
+        TensorInfo& info = reply.tensors.emplace_back(infoOf(layout->tensors[index]));
+        info.edited = layout->edits && layout->edits->tensors.contains(info.name);
+    }
+    reply.edits = layout->history;
+    if (layout->edits)
+        reply.changes = layout->edits->changes;
     return reply;
 }
 

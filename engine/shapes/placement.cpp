@@ -38,6 +38,21 @@ Placement Placement::splitEvenly(Index count, std::shared_ptr<const Shards> shar
     return placement;
 }
 
+void Placement::renumberFiles(FileId first, MovedShards& moved) {
+    for (Piece& piece : m_pieces)
+        piece.address.file += first;
+    if (!m_shards)
+        return;
+    std::shared_ptr<const Shards>& known = moved[m_shards];
+    if (!known) {
+        Shards shards = *m_shards;
+        for (Address& address : shards)
+            address.file += first;
+        known = std::make_shared<const Shards>(std::move(shards));
+    }
+    m_shards = known;
+}
+
 Range Placement::shardsUsed() const {
     return m_count == 0 ? Range() : Range{m_phase / m_period, (m_phase + m_count - 1) / m_period + 1};
 }

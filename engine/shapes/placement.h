@@ -5,6 +5,7 @@
 #include "engine/shapes/region.h"
 
 #include <functional>
+#include <map>
 
 namespace shardscope {
 
@@ -44,6 +45,10 @@ public:
     /// Calls `visit` in ascending order with the pieces that overlap `range`, not clipped to it.
     void forEachPiece(Range range, const std::function<void(const Piece&)>& visit) const;
     void forEachPiece(const std::function<void(const Piece&)>& visit) const;
+
+    /// Adds `first` to the number of every file. Placements that shared their shards still do, through `moved`.
+    using MovedShards = std::map<std::shared_ptr<const Shards>, std::shared_ptr<const Shards>>;
+    void renumberFiles(FileId first, MovedShards& moved);
 
     /// Contiguous elements have no strides.
     const Shape& strides() const { return m_strides; }

@@ -158,4 +158,12 @@ std::unique_ptr<OutputStream> MemoryStore::reopen(const Location& file) {
     return std::make_unique<Writer>(file, objectAt(file));
 }
 
+Location fileInMemory(std::string_view name, const std::string& content) {
+    const Location file = std::make_shared<MemoryStore>()->root() / name;
+    const std::unique_ptr<OutputStream> stream = file.store().create(file, std::ssize(content));
+    stream->write(0, std::as_bytes(std::span(content)));
+    stream->close(false);
+    return file;
+}
+
 } // namespace shardscope

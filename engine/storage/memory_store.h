@@ -45,4 +45,7 @@ private:
     Index m_versions = 0;
 };
 
+/// Makes a file in a store of its own, which lives as long as the location.
+Location fileInMemory(std::string_view name, const std::string& content);
+
 } // namespace shardscope

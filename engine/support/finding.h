@@ -27,7 +27,9 @@ struct Finding {
     std::optional<Index> elementEnd;
     /// A finding about a run's config names its key here, as in "optimizer.params.lr".
     std::string key;
-    SHARDSCOPE_FIELDS(severity, code, message, advice, file, rank, tensors, role, elementBegin, elementEnd, key)
+    /// These edits are a safe fix, in the form of an edits file's entries.
+    Json::Array fix;
+    SHARDSCOPE_FIELDS(severity, code, message, advice, file, rank, tensors, role, elementBegin, elementEnd, key, fix)
 };
 
 } // namespace shardscope

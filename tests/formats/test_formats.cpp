@@ -191,16 +191,15 @@ private slots:
         VERIFY_CONTAINS(toText(dryRun.json()["obstacles"]), "unknown_hyperparameters");
 
         const Words named = target + Words{"--names", trainedNamesOf("ort-adam-fp32-dp3")};
-        const Words set = wordsOf("--set group.0.lr=2e-5 --set lr=1 --set betas=0.8,0.9 --set eps=1e-6");
+        const Words set = wordsOf("--set lr=1 --set group.0.lr=2e-5 --set betas=0.8,0.9 --set eps=1e-6");
         VERIFY_CONTAINS(reshape(source, at("out"), named + set).errors, "optimizer's weight_decay");
         for (const char* wrong : {"lr=fast", "lr=-1", "betas=0.9", "momentum=0.9", "group.1.lr=1", "lr"})
             VERIFY_CONTAINS(reshape(source, at("out"), named + set + Words{"--set", wrong}).errors,
-                            std::string("--set ") + wrong);
+                            std::string("set: ") + wrong);
         QCOMPARE(reshape(source, at("out"), named + set + Words{"--set", "weight_decay=0.25"}).status, 0);
         const Json group = runShardscope({"inspect", at("out"), "--json"}).json()["groups"].array().at(0);
         QCOMPARE(group["hyperparameters"]["lr"].number(), 2e-5);
         QCOMPARE(group["hyperparameters"]["weight_decay"].number(), 0.25);
-        VERIFY_CONTAINS(reshape(at("out"), at("again"), {"--set", "lr=1"}).errors, "records its own");
     }
 
     void namesMustFitTheRecordedGroups() {

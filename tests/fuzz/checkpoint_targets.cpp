@@ -1,6 +1,7 @@
 #include "engine/analysis/doctor/doctor.h"
 #include "engine/analysis/values/damage.h"
 #include "engine/containers/zip.h"
+#include "engine/conversion/edits/apply.h"
 #include "engine/conversion/plan.h"
 #include "engine/conversion/planning.h"
 #include "engine/formats/open.h"
@@ -149,12 +150,37 @@ std::vector<std::string> nameSeeds() {
 
 void applyTargetOption(std::string_view input) {
     const std::string text(input);
-    proposeReshape(pipeline(), text.find('=') == std::string::npos ? ReshapeRequest{.pp = 3, .partition = text}
-                                                                   : ReshapeRequest{.set = {text}});
+    proposeReshape(pipeline(), {.pp = 3, .partition = text});
 }
 
 std::vector<std::string> targetOptionSeeds() {
-    return {"uniform", "parameters", "[0, 2, 4]", "lr=1e-5", "group.1.betas=(0.9, 0.95)"};
+    return {"uniform", "parameters", "[0, 2, 4]"};
+}
+
+/// Whatever edits are accepted must also give a plan or a refusal, and values that can be read.
+void applyEdits(std::string_view input) {
+    static const auto stored =
+        std::make_shared<const Layout>(openCheckpoint(seedPath("checkpoints/zero2-bf16-dp3/checkpoint")));
+    const CheckpointRef checkpoint{.edits = parseEdits(parseJson(input, "the input")), .inputs = {{"other", "other"}}};
+    const auto edited = std::make_shared<const Layout>(
+        withEdits(*stored, checkpoint, [](const CheckpointRef&) { return stored; }, stored->format));
+    SourceFiles files(*edited);
+    TensorReader reader(files);
+    std::array<double, 64> values{};
+    for (const Tensor& tensor : edited->tensors)
+        for (const Content& content : tensor.contents)
+            reader.read({tensor, content},
+                        Range{std::max<Index>(elementsOf(tensor.shape) - 64, 0), elementsOf(tensor.shape)}, DType::F64,
+                        reinterpret_cast<std::byte*>(values.data()));
+    planConversion({.reshape = ReshapeRequest{.format = std::string(sameFormat)}}, edited);
+}
+
+std::vector<std::string> editSeeds() {
+    const Json sample = readJson(seedPath("edits/version-1.json"));
+    std::vector seeds{toText(sample)};
+    for (const Json& entry : entriesOf(sample))
+        seeds.push_back(toText(editsFileOf({entry})));
+    return seeds;
 }
 
 } // namespace
@@ -166,6 +192,7 @@ std::vector<Target> checkpointTargets() {
             {"side_files", openVictim<sideFileVictims>, victimSeeds<sideFileVictims>},
             {"rules", applySplitRules, splitRuleSeeds},
             {"names", applyNames, nameSeeds},
+            {"edits", applyEdits, editSeeds},
             {"target_options", applyTargetOption, targetOptionSeeds}};
 }
 

@@ -209,6 +209,14 @@ std::optional<int> TableView::currentRow() const {
                                                                         : std::nullopt;
 }
 
+std::vector<int> TableView::selectedRows() const {
+    std::vector<int> rows;
+    for (const QModelIndex& index : selectionModel()->selectedRows())
+        rows.push_back(m_model->rowAt(index));
+    std::ranges::sort(rows);
+    return rows;
+}
+
 void TableView::setCurrentRow(std::optional<int> row) {
     setCurrentIndex(row ? m_model->indexOf(*row) : QModelIndex());
 }

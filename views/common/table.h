@@ -43,6 +43,8 @@ public:
     void setRowCount(std::size_t count);
     void setPlaceholder(const QString& text);
     std::optional<int> currentRow() const;
+    /// Lists the rows in ascending order, if the selection mode allows several.
+    std::vector<int> selectedRows() const;
     void setCurrentRow(std::optional<int> row);
     Table table() const { return tableOf(*model()); }
 

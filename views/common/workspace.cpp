@@ -90,8 +90,56 @@ void Workspace::open(const std::string& path, const QString& view) {
 void Workspace::openCheckpoint(const CheckpointRef& checkpoint, const QString& view) {
     emit opening(QString::fromStdString(checkpoint.path));
     // A config that is only being edited has no place among the recent items.
-    load(checkpoint, view, checkpoint.plannedRun ? std::string() : checkpoint.path);
+    const auto show = [=, this] { load(checkpoint, view, checkpoint.plannedRun ? std::string() : checkpoint.path); };
+    // An older `serve` would pass over the edits, and show or write the checkpoint without them.
+    if (checkpoint.edits.empty())
+        show();
+    else
+        m_opening = m_backend.send(FormatsRequest{}, [this, show](const FormatsReply& reply) {
+            reply.editsVersion >= editsVersion
+                ? show()
+                : emit failed(tr("The Shardscope on %1 is too old for edits.").arg(m_host));
+        });
     findSeries(m_selection.run().empty() ? checkpoint.path : m_selection.run());
+}
+
+void Workspace::setEdits(std::vector<Edit> edits, std::vector<EditInput> inputs, const QString& view) {
+    CheckpointRef edited = m_selection.checkpoint();
+    edited.edits = std::move(edits);
+    edited.inputs = std::move(inputs);
+    openCheckpoint(edited, view);
+}
+
+void Workspace::addEdits(std::vector<Edit> edits, const std::string& from, const QString& view) {
+    CheckpointRef edited = m_selection.checkpoint();
+    for (Edit& edit : edits) {
+        if (!from.empty())
+            edit.from = {inputNameFor(from, edited.inputs)};
+        edited.edits.push_back(std::move(edit));
+    }
+    openCheckpoint(edited, view);
+}
+
+void Workspace::showEditsAt(std::size_t place) {
+    if (place >= m_editHistory.size())
+        return;
+    m_editsWanted = place;
+    openCheckpoint(m_editHistory[place]);
+}
+
+void Workspace::rememberEdits(const CheckpointRef& checkpoint) {
+    if (const auto wanted = std::exchange(m_editsWanted, {}); wanted && m_editHistory[*wanted] == checkpoint) {
+        m_editsShown = *wanted;
+        return;
+    }
+    if (m_editHistory.empty() || m_editHistory.front().path != checkpoint.path) {
+        m_editHistory = {checkpoint.unedited()};
+        m_editsShown = 0;
+    }
+    if (m_editHistory[m_editsShown] != checkpoint) {
+        m_editHistory.resize(++m_editsShown);
+        m_editHistory.push_back(checkpoint);
+    }
 }
 
 void Workspace::findSeries(const std::string& path) {
@@ -122,8 +170,10 @@ void Workspace::loadCatalog(const std::shared_ptr<Loading>& loading) {
         append(catalog.layers, page.layers);
         append(catalog.groups, page.groups);
         append(catalog.lost, page.lost);
+        append(catalog.edited, page.edited);
         if (!page.names.empty() && std::ssize(catalog.names) < catalog.total)
             return loadCatalog(loading);
+        rememberEdits(loading->checkpoint);
         m_selection.setCheckpoint(loading->checkpoint, std::make_shared<InspectReply>(std::move(loading->summary)),
                                   std::make_shared<CatalogReply>(std::move(catalog)));
         if (!loading->title.empty())
@@ -157,6 +207,9 @@ void Workspace::close() {
     m_opening = {};
     m_findingSeries = {};
     m_unanswered.reset();
+    m_editHistory.clear();
+    m_editsShown = 0;
+    m_editsWanted.reset();
     m_selection.setRun({});
     m_selection.setSeries({});
     m_selection.setBaseline({});

@@ -29,6 +29,14 @@ public:
     /// An open run stays open beside it. Without a `view`, the current one stays if it can.
     void openCheckpoint(const CheckpointRef& checkpoint, const QString& view = {});
     void openRun(const std::string& folder, const QString& view = "run");
+    /// Shows the open checkpoint as these edits leave it. Edits that are refused emit failed(), and change nothing.
+    void setEdits(std::vector<Edit> edits, std::vector<EditInput> inputs, const QString& view = {});
+    /// Appends edits. Those that take values from elsewhere get the checkpoint at `from` as their input.
+    void addEdits(std::vector<Edit> edits, const std::string& from = {}, const QString& view = {});
+    bool canUndo() const { return m_editsShown > 0; }
+    bool canRedo() const { return m_editsShown + 1 < m_editHistory.size(); }
+    void undoEdit() { showEditsAt(m_editsShown - 1); }
+    void redoEdit() { showEditsAt(m_editsShown + 1); }
     /// Reads everything again and keeps the selection.
     void reload();
     void close();
@@ -56,6 +64,8 @@ private:
 
     void load(const CheckpointRef& checkpoint, const QString& view, const std::string& title);
     void loadCatalog(const std::shared_ptr<Loading>& loading);
+    void rememberEdits(const CheckpointRef& checkpoint);
+    void showEditsAt(std::size_t place);
     void findSeries(const std::string& path);
 
     QStringList m_localCommand;
@@ -65,6 +75,10 @@ private:
     Backend m_backend;
     Selection m_selection;
     JobList m_jobs{m_backend};
+    /// These are the states of one checkpoint that Undo and Redo go through.
+    std::vector<CheckpointRef> m_editHistory;
+    std::size_t m_editsShown = 0;
+    std::optional<std::size_t> m_editsWanted;
     Pending m_opening;
     Pending m_findingSeries;
 };

@@ -319,10 +319,11 @@ Conversion ConversionForm::conversion(CheckpointRef source) const {
                                       wanted.isEmpty() ? bytesIn(*m_maxShardSize) : std::nullopt,
                                       m_trainableOnly->isChecked(), m_dropTied->isChecked(), write}};
     }
+    for (const std::string& setting : wordsIn(*m_hyperparameters))
+        source.edits.push_back(editOfOption(EditKind::Set, setting));
     ReshapeRequest reshape{.source = source,
                            .destination = destination,
                            .format = chosenFormat(),
-                           .set = wordsIn(*m_hyperparameters),
                            .write = write,
                            .like = m_like->path(),
                            .precision = followsExample() ? "" : dtypes[m_precision->currentIndex()].toStdString(),

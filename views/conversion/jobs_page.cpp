@@ -110,7 +110,8 @@ private:
     }
 
     QBoxLayout* m_list = column({});
-    QLabel* m_empty = makeLabel(tr("Merges and reshapes are listed here. They go on when the window closes."), "muted");
+    QLabel* m_empty =
+        makeLabel(tr("Merges, reshapes and edits are listed here. They go on when the window closes."), "muted");
     std::map<std::string, JobCard*> m_cards;
 };
 
@@ -132,7 +133,9 @@ JobCard::JobCard(Workspace& workspace, std::string id)
     : Card({}), m_workspace(workspace), m_id(std::move(id)), m_conversion(workspace.jobs().find(m_id)->conversion),
       m_progress(new QProgressBar) {
     setObjectName("job");
-    setTitle(m_conversion.merge ? tr("Merge") : tr("Reshape"));
+    setTitle(m_conversion.merge                           ? tr("Merge")
+             : m_conversion.reshape->format == sameFormat ? tr("Edit")
+                                                          : tr("Reshape"));
     setNote(leafText(m_conversion.source().path) + "  →  " + qt(m_conversion.destination()));
     const auto button = [](const char* name, const QString& text, std::function<void()> onClick,
                            const char* look = "") { return named(name, makeButton(text, std::move(onClick), look)); };

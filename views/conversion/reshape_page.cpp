@@ -59,6 +59,8 @@ protected:
             return;
         }
         themeChanged();
+        m_source.edits = selection().checkpoint().edits;
+        m_source.inputs = selection().checkpoint().inputs;
         if (m_source.path == selection().checkpoint().path && m_host == workspace().host())
             return formChanged();
         m_source = selection().checkpoint();
@@ -114,6 +116,7 @@ private:
                       [this] { m_form->allowLoss(); });
         addRemarks(Tone::Warning, tr("Would drop:"), reply.losses);
         showSourceHealth(reply.obstacles.empty() && reply.losses.empty());
+        addRemarks(Tone::Note, tr("With these edits:"), reply.changes);
         addRemarks(Tone::Warning, {}, reply.warnings);
         addRemarks(Tone::Note, tr("The run that loads it needs:"), reply.settings);
         m_run->setEnabled(reply.obstacles.empty() && !refusesDropping);

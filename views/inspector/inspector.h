@@ -13,6 +13,7 @@ Page* makeTensorPage(Workspace& workspace);
 Page* makeOptimizerPage(Workspace& workspace);
 Page* makeComparePage(Workspace& workspace);
 Page* makeReshapePage(Workspace& workspace);
+Page* makeEditPage(Workspace& workspace);
 Page* makeJobsPage(Workspace& workspace);
 
 QWidget* makeSummaryPanel(Workspace& workspace);

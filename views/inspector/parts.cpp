@@ -2,6 +2,7 @@
 
 #include "engine/support/text.h"
 #include "engine/support/topology_text.h"
+#include "views/common/paths.h"
 #include "views/common/theme.h"
 #include "views/common/workspace.h"
 
@@ -41,10 +42,29 @@ void landOn(Workspace& workspace, const Finding& finding) {
     emit workspace.viewRequested(aboutValues ? "tensor" : "shards");
 }
 
+/// A repair that has left NaN behind needs an earlier checkpoint, so its button then asks for one.
+QPushButton* makeFixButton(Workspace& workspace, const Finding& finding) {
+    std::vector<Edit> fix;
+    for (const Json& entry : finding.fix)
+        fix.push_back(fromJson<Edit>(entry));
+    const std::vector<Edit>& edits = workspace.selection().checkpoint().edits;
+    const bool needsInput = fix.front().edit == EditKind::RepairWeights && std::ranges::count(edits, fix.front()) > 0;
+    const auto apply = [&workspace, fix, needsInput] {
+        const QString from = needsInput ? choosePath(workspace, nullptr, QObject::tr("An Earlier Checkpoint"),
+                                                     PathChoice::Folder, verbatim(workspace.selection().series()))
+                                        : QString();
+        if (!needsInput || !from.isEmpty())
+            workspace.addEdits(fix, from.toStdString());
+    };
+    QPushButton* button = named("fix", makeButton(needsInput ? QObject::tr("Fix From…") : QObject::tr("Fix"), apply));
+    button->setToolTip(QObject::tr("Add the fix to the list of edits. Nothing is written yet."));
+    return button;
+}
+
 class FindingRow : public QFrame {
 public:
     FindingRow(Tone tone, const QString& message, const QString& advice, const QString& place,
-               std::function<void()> onClick)
+               std::function<void()> onClick, QPushButton* fix = nullptr)
         : m_tone(tone), m_onClick(std::move(onClick)) {
         setObjectName("finding");
         QBoxLayout* words = column({}, 2);
@@ -57,6 +77,8 @@ public:
         }
         QBoxLayout* content = row({{words, 1}});
         content->setContentsMargins(32, 6, 4, 6);
+        if (fix)
+            content->addWidget(fix, 0, Qt::AlignTop);
         if (m_onClick) {
             setLook(this, "clickable");
             setCursor(Qt::PointingHandCursor);
@@ -264,7 +286,8 @@ void FindingList::setFindings(const std::vector<Finding>& findings, const QStrin
         if (m_linked && (finding->rank || !finding->tensors.empty()))
             onClick = [this, finding = *finding] { landOn(m_workspace, finding); };
         add(new FindingRow(toneOf(finding->severity), qt(finding->message), qt(finding->advice), placeText(*finding),
-                           onClick));
+                           onClick,
+                           m_linked && !finding->fix.empty() ? makeFixButton(m_workspace, *finding) : nullptr));
     }
     if (findings.size() > maxFindingsShown)
         add(new FindingRow(

@@ -9,7 +9,9 @@ namespace {
 class StepsPage : public CheckpointPage {
 public:
     explicit StepsPage(Workspace& workspace) : CheckpointPage(workspace, "steps", tr("Steps")) {
-        m_card->addControls({m_checkAll, m_compare, m_open});
+        m_card->addControls({m_checkAll, m_average, m_compare, m_open});
+        m_table->setSelectionMode(QAbstractItemView::ExtendedSelection);
+        m_average->setToolTip(tr("Select several steps with Ctrl or Shift, and average their weights"));
         m_compare->setToolTip(tr("Compare the open checkpoint with this one"));
         m_checkAll->setToolTip(tr("Read every byte of every step, as latest --deep does"));
         setLayout(column({{m_card, 1}, m_findingsCard}));
@@ -153,6 +155,7 @@ private:
     void showChosen() {
         const std::optional<int> row = m_table->currentRow();
         m_open->setEnabled(row.has_value());
+        m_average->setEnabled(m_table->selectedRows().size() > 1);
         m_compare->setEnabled(row && selection().hasCheckpoint() && !isOpen(step(*row)));
         m_findingsCard->setVisible(row && !step(*row).findings.empty());
         if (!row)
@@ -162,14 +165,24 @@ private:
         m_findings->setFindings(step(*row).findings);
     }
 
-    CheckpointRef chosen() const {
-        return {.path = step(*m_table->currentRow()).path,
-                .rules = selection().checkpoint().rules,
-                .names = selection().checkpoint().names};
+    CheckpointRef chosen() const { return checkpointAt(*m_table->currentRow()); }
+    CheckpointRef checkpointAt(int row) const {
+        return {
+            .path = step(row).path, .rules = selection().checkpoint().rules, .names = selection().checkpoint().names};
     }
     void open() {
         if (m_table->currentRow())
             workspace().openCheckpoint(chosen(), "shards");
+    }
+    /// The newest comes first in the list, and keeps its optimizer.
+    void average() {
+        const std::vector<int> rows = m_table->selectedRows();
+        CheckpointRef newest = checkpointAt(rows.front());
+        Edit edit{.edit = EditKind::Average};
+        for (std::size_t older = rows.size(); --older > 0;)
+            edit.from.push_back(inputNameFor(step(rows[older]).path, newest.inputs));
+        newest.edits = {edit};
+        workspace().openCheckpoint(newest, "edit");
     }
     void compare() {
         selection().setBaseline(chosen());
@@ -185,6 +198,7 @@ private:
     Card* m_card = new Card(tr("Checkpoints"), {m_verdict, {m_table, 1}});
     QPushButton* m_open = named("open_step", makeButton(tr("Open"), [this] { open(); }, "primary"));
     QPushButton* m_compare = named("compare_step", makeButton(tr("Compare"), [this] { compare(); }));
+    QPushButton* m_average = named("average_steps", makeButton(tr("Average"), [this] { average(); }));
     QPushButton* m_checkAll = named("check_steps", makeButton(tr("Check All Steps"), [this] { checkAll(); }));
     FindingList* m_findings = new FindingList(workspace(), 260);
     Card* m_findingsCard = new Card({}, {m_findings});

@@ -1,4 +1,5 @@
 #include "views/common/theme.h"
+#include "views/inspector/edit_menu.h"
 #include "views/inspector/inspector.h"
 #include "views/inspector/parts.h"
 
@@ -50,6 +51,10 @@ public:
     std::optional<int> tensorAt(const QModelIndex& index) const {
         return index.isValid() && nodeAt(index).children.empty() ? std::optional(nodeAt(index).tensor) : std::nullopt;
     }
+    /// Gives a tensor's name, or the start that the names below a branch share.
+    std::string nameAt(const QModelIndex& index) const {
+        return catalog().names[nodeAt(index).tensor].substr(0, nodeAt(index).end + 1);
+    }
     std::optional<int> firstTensor() const {
         return m_nodes.size() > 1 ? std::optional(m_nodes[1].tensor) : std::nullopt;
     }
@@ -71,10 +76,13 @@ public:
         const bool leaf = node.children.empty();
         if (role == Qt::ToolTipRole)
             return toolTipText({qt(name.substr(0, node.end)), countedText(node.elements, "element") +
-                                                                  (node.unreadable ? tr(", partly unreadable") : "")});
+                                                                  (node.unreadable ? tr(", partly unreadable") : "") +
+                                                                  (node.edited ? tr(", edited") : "")});
         if (index.column() == 0) {
             if (role == Qt::DecorationRole && node.unreadable)
                 return iconOf(Tone::Bad);
+            if (role == Qt::DecorationRole && node.edited)
+                return iconOf(Tone::Note);
             return role == Qt::DisplayRole ? qt(name.substr(std::min(node.begin, name.size()), node.end - node.begin))
                                            : QVariant();
         }
@@ -102,6 +110,7 @@ private:
         std::size_t end = 0;
         Index elements = 0;
         bool unreadable = false;
+        bool edited = false;
         std::vector<int> children = {};
     };
 
@@ -137,6 +146,7 @@ private:
         for (int node = m_nodeOfTensor[tensor]; node != 0; node = m_nodes[node].parent) {
             m_nodes[node].elements += elements;
             m_nodes[node].unreadable |= catalog().lost[tensor] != 0;
+            m_nodes[node].edited |= std::ranges::binary_search(catalog().edited, tensor);
         }
     }
 
@@ -171,6 +181,12 @@ public:
         connect(m_view, &QTreeView::doubleClicked, this, [this, &workspace](const QModelIndex& index) {
             if (m_model->tensorAt(index))
                 emit workspace.viewRequested("tensor");
+        });
+        m_view->setContextMenuPolicy(Qt::CustomContextMenu);
+        connect(m_view, &QWidget::customContextMenuRequested, this, [this, &workspace](QPoint point) {
+            if (const QModelIndex index = m_view->indexAt(point); index.isValid())
+                makeEditMenu(workspace, m_model->nameAt(index), m_model->tensorAt(index), this)
+                    ->popup(m_view->viewport()->mapToGlobal(point));
         });
         connect(&m_selection, &Selection::changed, this, [this](Selection::Changes changes) {
             if (changes & Selection::Checkpoint)

@@ -3,6 +3,7 @@
 #include "app/gui/window/link_banner.h"
 #include "app/gui/window/pages.h"
 #include "engine/messages/checkpoint.h"
+#include "engine/support/text.h"
 #include "views/common/remote.h"
 #include "views/inspector/inspector.h"
 
@@ -28,7 +29,7 @@ QString droppedPath(const QMimeData& data) {
 
 MainWindow::MainWindow(QStringList serveCommand)
     : m_workspace(std::move(serveCommand)), m_stack(new QStackedWidget), m_banner(new Banner(true)),
-      m_link(new LinkBanner(m_workspace)), m_progress(new QProgressBar) {
+      m_link(new LinkBanner(m_workspace)), m_edited(named("edited", new Banner)), m_progress(new QProgressBar) {
     setAcceptDrops(true);
     resize(1600, 1000);
     addPages(addFileMenu());
@@ -68,7 +69,8 @@ void MainWindow::addPages(const QList<QAction*>& startTiles) {
     }
     tabs->addStretch();
     m_tabStrip = makePanel(tabs, "strip");
-    setCentralWidget(makePanel(column({m_tabStrip, {column({m_link, m_banner, {m_stack, 1}}, 10, 12), 1}}, 0)));
+    setCentralWidget(
+        makePanel(column({m_tabStrip, {column({m_link, m_banner, m_edited, {m_stack, 1}}, 10, 12), 1}}, 0)));
 }
 
 void MainWindow::addDock(const char* name, const QString& title, QWidget* content) {
@@ -176,6 +178,13 @@ void MainWindow::updateTabs() {
     }
     m_tabStrip->setVisible(shown > 0);
     const Selection& selection = m_workspace.selection();
+    const Index edits = std::ssize(selection.checkpoint().edits);
+    if (edits > 0 && dynamic_cast<CheckpointPage*>(currentPage()) && currentPage()->objectName() != "edit")
+        m_edited->showMessage(
+            Tone::Note, tr("This is the checkpoint after %1. Nothing is written yet.").arg(qt(counted(edits, "edit"))),
+            tr("Review and Write"), [this] { showView("edit"); });
+    else
+        m_edited->hide();
     // The Jobs page is among the checkpoint's tabs, which must not move from under the pointer.
     const bool besideCheckpoint = selection.hasCheckpoint() && (dynamic_cast<CheckpointPage*>(currentPage()) ||
                                                                 currentPage()->objectName() == "jobs");

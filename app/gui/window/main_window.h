@@ -76,6 +76,7 @@ private:
     QWidget* m_tabStrip = nullptr;
     Banner* m_banner;
     LinkBanner* m_link;
+    Banner* m_edited;
     QProgressBar* m_progress;
     QByteArray m_defaultLayout;
     bool m_savesSettings = false;

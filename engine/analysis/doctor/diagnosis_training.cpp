@@ -1,5 +1,6 @@
 #include "engine/analysis/doctor/doctor.h"
 #include "engine/analysis/values/damage.h"
+#include "engine/formats/common/state_dict.h"
 #include "engine/support/text.h"
 
 #include <cmath>
@@ -64,7 +65,10 @@ public:
     }
 
     void zeroMoments() {
-        if (m_updates == 0)
+        // Zero moments are right for an optimizer that has been set back to its first step.
+        const std::vector<ParameterGroup>& groups = m_layout.state.groups;
+        if (m_updates == 0 ||
+            (!groups.empty() && std::ranges::count(groups, 0, &ParameterGroup::step) == std::ssize(groups)))
             return;
         const bool momentumGone = isZeroEverywhere(role::expAvg);
         if (isZeroEverywhere(role::expAvgSq))
@@ -75,6 +79,8 @@ public:
             if (!noVariance && (momentumGone || !isAllZero(evidence->tallyOf(role::expAvg))))
                 continue;
             const Tensor& tensor = *evidence->tensor;
+            if (stepOf(tensor.scalars["step"]) == 0)
+                continue;
             const Content& content = *tensor.find(noVariance ? role::expAvgSq : role::expAvg);
             report({.severity = Severity::Warning,
                     .code = "moments_zero",

@@ -63,6 +63,15 @@ void append(std::vector<Finding>& findings, const std::vector<Finding>& more) {
 
 } // namespace
 
+std::vector<Finding> diagnose(const Layout& layout, const Examination& examination, const std::vector<Layer>& layers,
+                              Task& task) {
+    std::vector<Finding> found = diagnoseValues(layout, examination);
+    append(found, checkReplicas(layout, contentsOf(layout), task).findings);
+    append(found, diagnoseTraining(layout, examination, layers));
+    proposeFixes(found, layout, examination);
+    return found;
+}
+
 DoctorReply consultDoctor(const DoctorRequest& request, const OpenFunction& open, Task& task) {
     if (request.checkpoints.empty())
         refuse("no checkpoint is given");
@@ -79,9 +88,7 @@ DoctorReply consultDoctor(const DoctorRequest& request, const OpenFunction& open
             health.path = layout->location().string();
             for (const Layer& layer : layers)
                 health.layers.push_back(layer.statistics);
-            std::vector<Finding> found = diagnoseValues(*layout, examination);
-            append(found, checkReplicas(*layout, contentsOf(*layout), task).findings);
-            append(found, diagnoseTraining(*layout, examination, layers));
+            std::vector<Finding> found = diagnose(*layout, examination, layers, task);
             if (earlier && layout->whole()) {
                 const CheckpointHealth& before = reply.checkpoints[earlierIndex];
                 reply.intervals.push_back(
@@ -89,6 +96,7 @@ DoctorReply consultDoctor(const DoctorRequest& request, const OpenFunction& open
                 append(found, suddenChanges(reply.intervals.back().layers, before));
             }
             health.findings = layout->findings;
+            proposeFixes(health.findings, *layout, examination);
             if (&entry != &entries.back())
                 dropNewerCheckpointWarning(health.findings);
             append(health.findings, condensed(std::move(found)));

@@ -12,7 +12,17 @@ using OpenFunction = std::function<std::shared_ptr<const Layout>(const Checkpoin
 /// Examines the checkpoints in order of their steps, and holds two at a time.
 DoctorReply consultDoctor(const DoctorRequest& request, const OpenFunction& open, Task& task);
 
+/// Turns the fixes of a checkpoint's findings into edits, and examines what they would leave.
+RepairReply planRepair(const RepairRequest& request, const OpenFunction& open, Task& task);
+
+/// Gives each finding that has a safe fix those edits.
+void proposeFixes(std::vector<Finding>& findings, const Layout& layout, const Examination& examination);
+
 // docs/checking.md lists the doctor's rules with their thresholds.
+
+/// Applies all rules for one checkpoint, and proposes fixes.
+std::vector<Finding> diagnose(const Layout& layout, const Examination& examination, const std::vector<Layer>& layers,
+                              Task& task);
 
 /// Judges each tensor by its own values.
 std::vector<Finding> diagnoseValues(const Layout& layout, const Examination& examination);

@@ -83,11 +83,13 @@ std::vector<Finding> condensed(std::vector<Finding> findings) {
         Finding& rest = kept[kind.rest];
         if (!finding.tensors.empty() && (rest.tensors.empty() || rest.tensors.back() != finding.tensors.front()))
             rest.tensors.push_back(finding.tensors.front());
+        std::ranges::move(finding.fix, std::back_inserter(rest.fix));
         rest = {.severity = rest.severity,
                 .code = finding.code,
                 .message = fmt::format("{} more findings of this kind", formatCount(kind.count - mostOfAKind)),
                 .advice = finding.advice,
-                .tensors = std::move(rest.tensors)};
+                .tensors = std::move(rest.tensors),
+                .fix = std::move(rest.fix)};
     }
     return kept;
 }

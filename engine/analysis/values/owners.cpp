@@ -31,7 +31,8 @@ std::vector<OwnedRange> ownersOf(const Layout& layout, const Tensor& tensor, con
     std::vector<OwnedRange> owned;
     if (content.replicas.empty() && content.expression) {
         const StoredOrigin origin = storedOriginOf({tensor, content});
-        owned = ownersOf(layout, origin.values.tensor, origin.values.content, origin.storedRangeOf(range));
+        if (&origin.values.content != &content)
+            owned = ownersOf(layout, origin.values.tensor, origin.values.content, origin.storedRangeOf(range));
         for (OwnedRange& run : owned)
             run.range = intersect({run.range.begin * origin.packing, run.range.end * origin.packing}, range);
     }

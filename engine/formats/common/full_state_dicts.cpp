@@ -30,6 +30,28 @@ py::Value addParameterState(TargetBuilder& builder, FileId file, const Tensor& t
     return py::makeDict(std::move(state));
 }
 
+py::Value addOptimizerStateDict(TargetBuilder& builder, FileId file, bool isByName, bool listsNames) {
+    py::Items states;
+    py::List groups;
+    Index position = 0;
+    for (const ParameterGroup& group : builder.source.state.groups) {
+        py::List keys;
+        py::List names;
+        for (const std::size_t member : group.members) {
+            const Tensor& tensor = builder.source.tensors[member];
+            names.emplace_back(tensor.name);
+            keys.push_back(isByName ? names.back() : py::Value(position++));
+            if (const py::Value state = addParameterState(builder, file, tensor); state.truth())
+                states.emplace_back(keys.back(), state);
+        }
+        const py::Value saved = hyperparametersOf(builder, group.hyperparameters, groups.size())
+                                    .with("params", py::makeList(std::move(keys)));
+        groups.push_back(listsNames ? saved.with("param_names", py::makeList(std::move(names))) : saved);
+    }
+    return py::makeDict(
+        {{"state", py::makeDict(std::move(states))}, {"param_groups", py::makeList(std::move(groups))}});
+}
+
 py::Items torchScalarsOf(const Layout& source, const Tensor& tensor) {
     py::Items scalars = scalarStateOf(source, tensor).items();
     for (auto& [key, value] : scalars) {

@@ -15,4 +15,8 @@ py::Value addParameterState(TargetBuilder& builder, FileId file, const Tensor& t
 /// Returns the tensor's scalar state with its step as a tensor, which is all that FSDP and DCP take.
 py::Items torchScalarsOf(const Layout& source, const Tensor& tensor);
 
+/// Adds an optimizer's state dict, whose keys are names or positions. PyTorch keeps a group's list of names without
+/// using it, so later checkpoints of the run have it too.
+py::Value addOptimizerStateDict(TargetBuilder& builder, FileId file, bool isByName, bool listsNames);
+
 } // namespace shardscope

@@ -1,7 +1,7 @@
 #include "engine/formats/common/model_files.h"
 
+#include "engine/edits/borrowing.h"
 #include "engine/formats/common/layout_builder.h"
-#include "engine/layout/base_files.h"
 #include "engine/models/model.h"
 #include "engine/support/text.h"
 
@@ -120,12 +120,12 @@ ModelFiles modelFilesOf(const Layout& layout) {
     if (layout.folder.empty())
         return {};
     ModelFiles files;
-    const auto baseFile = std::ranges::find_if(layout.files, isOfBase);
+    const auto baseFile =
+        std::ranges::find_if(layout.files, [](const File& file) { return file.name.starts_with(baseFilePrefix); });
     const Location base = baseFile == layout.files.end() ? Location() : baseFile->location.parent();
     const Location config = layout.model ? layout.model->configFile : Location();
-    if (!config.empty() && config.parent() != base) {
-        files = modelFilesIn(config.parent());
-    }
+    if (!config.empty() && layout.model->folder != base)
+        files = modelFilesIn(layout.model->folder);
     files.merge(modelFilesIn(layout.folder));
     if (!layout.tag.empty())
         files.merge(modelFilesIn(layout.folder.parent()));
@@ -133,6 +133,8 @@ ModelFiles modelFilesOf(const Layout& layout) {
         files.merge(modelFilesIn(base));
     if (!config.empty())
         files["config.json"] = config;
+    if (layout.edits && layout.edits->foldsAdapter)
+        files.erase("adapter_config.json");
     return files;
 }
 

@@ -2,44 +2,14 @@
 
 #include "engine/support/text.h"
 
+#include <re2/re2.h>
+
 #include <cmath>
 
 namespace shardscope {
 namespace {
 
 constexpr std::string_view adamKeys[] = {"lr", "betas", "eps", "weight_decay"};
-
-/// One `--set`: "lr=1e-5", "betas=0.9,0.95" or "group.1.weight_decay=0".
-struct Setting {
-    std::optional<Index> group;
-    std::string key;
-    py::Value value;
-};
-
-Setting parseSetting(const std::string& text) try {
-    const std::size_t equals = text.find('=');
-    const std::vector<std::string> path = split(trimmed(text.substr(0, equals)), '.');
-    const bool hasGroup = path.size() == 3 && path[0] == "group" && parseIndex(path[1]);
-    if (equals == std::string::npos || (path.size() != 1 && !hasGroup) ||
-        std::ranges::find(adamKeys, path.back()) == std::end(adamKeys))
-        refuse("it takes lr, betas, eps and weight_decay, as in lr=1e-5 or group.1.weight_decay=0");
-    std::string list = text.substr(equals + 1);
-    std::erase_if(list, [](char c) { return c == '[' || c == ']' || c == '(' || c == ')'; });
-    const Json values = parseJson("[" + list + "]", "the value");
-    const bool isPair = path.back() == "betas";
-    py::List numbers;
-    for (const Json& value : values.array()) {
-        if (!(value.number() >= 0 && value.number() < (isPair ? 1 : HUGE_VAL)))
-            refuse("{} is out of range", value.number());
-        numbers.emplace_back(value.number());
-    }
-    if (numbers.size() != (isPair ? 2 : 1))
-        refuse("it takes {}", isPair ? "two numbers, as in betas=0.9,0.95" : "one number");
-    return {hasGroup ? parseIndex(path[1]) : std::nullopt, path.back(),
-            isPair ? py::makeTuple(std::move(numbers)) : numbers.front()};
-} catch (const Error& error) {
-    refuse("--set {}: {}", text, error.what());
-}
 
 /// Returns what DeepSpeed's Adam runs with under the checkpoint's config. A value of "auto" was filled in elsewhere.
 py::Items configuredHyperparameters(const Layout& source) {
@@ -61,12 +31,44 @@ std::string optimizerTypeOf(const Layout& source) {
     return type.isString() ? lowerCase(type.string()) : "";
 }
 
-py::Value withSettings(py::Value hyperparameters, const std::vector<std::string>& settings, std::size_t group) {
-    for (const bool isForOneGroup : {false, true})
-        for (const std::string& text : settings)
-            if (const Setting setting = parseSetting(text);
-                isForOneGroup ? setting.group == static_cast<Index>(group) : !setting.group)
-                hyperparameters = hyperparameters.with(setting.key, setting.value);
+Setting parseSetting(const std::string& text) try {
+    const std::size_t equals = text.find('=');
+    const std::vector<std::string> path = split(lowerCase(trimmed(text.substr(0, equals))), '.');
+    const bool hasGroup = path.size() == 3 && path[0] == "group" && parseIndex(path[1]);
+    const bool isOfRun = path.size() == 1 && (path.back() == "step" || path.back() == "loss_scale");
+    if (equals == std::string::npos || (path.size() != 1 && !hasGroup) ||
+        (!isOfRun && std::ranges::find(adamKeys, path.back()) == std::end(adamKeys)))
+        refuse("it takes lr, betas, eps, weight_decay, step and loss_scale, as in lr=1e-5 or group.1.weight_decay=0");
+    const std::string& key = path.back();
+    std::string list = text.substr(equals + 1);
+    std::erase_if(list, [](char c) { return c == '[' || c == ']' || c == '(' || c == ')'; });
+    // JSON wants a digit before the point, and people leave it out.
+    static const RE2 barePoint(R"((^|[,\s])\.)");
+    RE2::GlobalReplace(&list, barePoint, R"(\10.)");
+    const Json values = parseJson("[" + list + "]", "the value");
+    const bool isPair = key == "betas";
+    py::List numbers;
+    for (const Json& value : values.array()) {
+        const double number = value.number();
+        if (!(number >= 0 && number < (isPair          ? 1
+                                       : key == "step" ? 0x1p53
+                                                       : HUGE_VAL)) ||
+            (key == "loss_scale" && number == 0))
+            refuse("{} is out of range", number);
+        numbers.push_back(key == "step" ? py::Value(value.integer()) : py::Value(number));
+    }
+    if (numbers.size() != (isPair ? 2 : 1))
+        refuse("it takes {}", isPair ? "two numbers, as in betas=0.9,0.95" : "one number");
+    return {hasGroup ? parseIndex(path[1]) : std::nullopt, key,
+            isPair ? py::makeTuple(std::move(numbers)) : numbers.front()};
+} catch (const Error& error) {
+    refuse("{}: {}", text, error.what());
+}
+
+py::Value withSettings(py::Value hyperparameters, const Layout& source, std::size_t group) {
+    for (const std::string& text : source.edits ? source.edits->hyperparameters : std::vector<std::string>())
+        if (const Setting setting = parseSetting(text); !setting.group || std::cmp_equal(*setting.group, group))
+            hyperparameters = hyperparameters.with(setting.key, setting.value);
     return hyperparameters;
 }
 
@@ -76,22 +78,9 @@ py::Value hyperparametersOf(const TargetBuilder& builder, const py::Value& saved
     py::Value known = saved;
     for (const auto& [key, value] : configuredHyperparameters(builder.source))
         known = saved.find(key.string()) ? known : known.with(key.string(), value);
-    known = withSettings(known, builder.reshape.set, group);
+    known = withSettings(known, builder.source, group);
     // DeepSpeed's Adam looks this up, and PyTorch's always corrects the bias.
     return known.find("lr") && !known.find("bias_correction") ? known.with("bias_correction", true) : known;
-}
-
-void checkGivenHyperparameters(const Layout& source, const ReshapeRequest& options) {
-    const std::vector<ParameterGroup>& groups = source.state.groups;
-    for (const std::string& text : options.set) {
-        const Setting setting = parseSetting(text);
-        if (setting.group >= std::ssize(groups) && !groups.empty())
-            refuse("--set {}: the source has {}, counted from 0", text, counted(std::ssize(groups), "optimizer group"));
-        if (!groups.empty() && groups.front().hyperparameters.find("lr"))
-            refuse("--set {}: it is for a source without hyperparameters, and this one records its own", text);
-        if (options.format == "ort")
-            refuse("--set {}: ONNX Runtime takes hyperparameters from the run", text);
-    }
 }
 
 std::optional<Finding> unknownHyperparameters(const py::Value& saved, const py::Value& completed) {

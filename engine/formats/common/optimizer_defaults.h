@@ -9,15 +9,20 @@ namespace shardscope {
 /// Returns the type in the checkpoint's DeepSpeed config in lower case, or nothing if there is none.
 std::string optimizerTypeOf(const Layout& source);
 
-/// Applies each `--set` that is for all groups, and then each that is for this one.
-py::Value withSettings(py::Value hyperparameters, const std::vector<std::string>& settings, std::size_t group);
+/// One `--set`: "lr=1e-5", "betas=0.9,0.95", "group.1.weight_decay=0" or "step=1000".
+struct Setting {
+    std::optional<Index> group;
+    std::string key;
+    py::Value value;
+};
+Setting parseSetting(const std::string& text);
+
+/// Applies each `--set` that waits for a source's groups to get hyperparameters, if it is for this group.
+py::Value withSettings(py::Value hyperparameters, const Layout& source, std::size_t group);
 
 /// Returns the group's saved hyperparameters. A source without any gets those of its DeepSpeed config, and then those
 /// of `--set`. Nothing is made up, so the result can lack some.
 py::Value hyperparametersOf(const TargetBuilder& builder, const py::Value& saved, std::size_t group);
-
-/// Refuses a `--set` that is malformed, or that the output would not use.
-void checkGivenHyperparameters(const Layout& source, const ReshapeRequest& options);
 
 /// Reports the hyperparameters that are not known. Some loaders replace the run's own with the saved ones.
 std::optional<Finding> unknownHyperparameters(const py::Value& saved, const py::Value& completed);

@@ -5,7 +5,7 @@
 namespace shardscope {
 
 OwnMetadata ownMetadataOf(const Layout& source, bool withOptimizer) {
-    OwnMetadata metadata{.step = source.state.step};
+    OwnMetadata metadata{.step = source.state.step, .edits = source.history};
     for (const Tensor& tensor : source.tensors) {
         if (!tensor.aliases.empty()) {
             std::vector<std::string>& names = metadata.ties.emplace_back(tensor.aliases);
@@ -43,6 +43,7 @@ void applyOwnMetadata(LayoutBuilder& builder, const OwnMetadata& metadata) {
     TrainingState& state = builder.layout.state;
     state.step = metadata.step ? metadata.step : state.step;
     state.lossScale = metadata.lossScale;
+    builder.layout.history = metadata.edits;
     if (state.scheduler.isNone())
         state.scheduler = py::fromJson(metadata.scheduler);
     for (const auto& [names, kind] :

@@ -8,6 +8,8 @@
 namespace shardscope {
 
 inline constexpr std::string_view ownMetadataKey = "shardscope";
+/// A folder of shards has the edits that made it in this file.
+inline constexpr std::string_view editsRecordFile = "shardscope_edits.json";
 
 struct OwnMetadata {
     struct Group {
@@ -28,7 +30,10 @@ struct OwnMetadata {
     GroupEvidence groupEvidence = GroupEvidence::Order;
     std::optional<double> lossScale;
     Json scheduler;
-    SHARDSCOPE_FIELDS(version, step, ties, frozen, buffers, precision, groups, groupEvidence, lossScale, scheduler)
+    /// These edits made the output, as an edits file has them.
+    Json::Array edits;
+    SHARDSCOPE_FIELDS(version, step, ties, frozen, buffers, precision, groups, groupEvidence, lossScale, scheduler,
+                      edits)
 };
 
 OwnMetadata ownMetadataOf(const Layout& source, bool withOptimizer);

@@ -177,4 +177,15 @@ void TargetBuilder::requireFullTensors() const {
         refuseMissingRules(source, source.rules);
 }
 
+std::string archiveOf(const py::Value& root) {
+    const Layout noSource;
+    const ReshapeRequest reshape;
+    const MergeRequest merge;
+    TargetBuilder builder(noSource, reshape, merge);
+    builder.appendArchive(builder.addFile({}), root);
+    if (!builder.target.images.front().copies.empty())
+        refuse("a trainer's file of settings holds a tensor, and cannot be edited");
+    return *builder.target.images.front().literals.front().bytes;
+}
+
 } // namespace shardscope

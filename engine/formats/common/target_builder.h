@@ -67,4 +67,7 @@ private:
     std::set<std::pair<Location, Index>> m_copiedStorages;
 };
 
+/// Gives what torch.save would write for a value that holds no tensor of a file.
+std::string archiveOf(const py::Value& root);
+
 } // namespace shardscope

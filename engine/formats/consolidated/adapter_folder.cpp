@@ -168,6 +168,8 @@ ModelFiles modelFilesFor(const Layout& layout, const MergeRequest& request) {
     ModelFiles files = modelFilesOf(layout);
     if (const Location given = givenFolderOf(request); !given.empty() && (given / adapterConfigFile).isFile())
         files.merge(modelFilesIn(given));
+    if (layout.edits && layout.edits->foldsAdapter)
+        files.erase(adapterConfigFile);
     return files;
 }
 

@@ -85,6 +85,8 @@ public:
         applyOwnMetadata(m_builder, m_ownMetadata);
         reportUngathered(m_builder);
         reportOtherRanks();
+        if (m_sources.size() == 1 && !m_torch.root.isNone() && !isFullState(m_builder.layout.format))
+            m_builder.layout.details = std::make_shared<const TorchDetails>(std::move(m_torch));
     }
 
 private:
@@ -213,7 +215,7 @@ private:
     NamedValues entriesOfTorch(FileId file, const ByteSource& source) {
         TorchFile read = readTorchFile(source);
         m_builder.layout.files[file].records = std::move(read.records);
-        py::Value root = read.root;
+        py::Value root = m_torch.root = read.root;
         if (isOptimizerStateDict(root)) {
             m_optimizer = {file, root};
             return {};
@@ -231,6 +233,7 @@ private:
             if (holdsTensor(root[key]) && !root[key].isTensor()) {
                 m_state.step = trainingStepOf(root);
                 m_state.other = root.without({key});
+                m_torch.modelKey = key;
                 return flattenStateDict(root[key]);
             }
         }
@@ -256,6 +259,7 @@ private:
         for (const std::string_view key : {"lr_scheduler", "scheduler", "scheduler_state_dict", "lr_schedulers"}) {
             if (only(root[key]).isMapping()) {
                 m_state.scheduler = only(root[key]);
+                m_torch.schedulerKey = key;
                 root = root.without({key});
             }
         }
@@ -269,7 +273,8 @@ private:
                                   .code = std::string(finding::unreadState),
                                   .message = fmt::format("the state of further optimizers, under '{}'", key.string())});
             else
-                m_optimizer = {file, only(value)};
+                std::tie(m_optimizer, m_torch.optimizerKey) =
+                    std::pair(UnshardedOptimizer{file, only(value)}, key.string());
             root = root.without({key.string()});
         }
         return root;
@@ -396,6 +401,7 @@ private:
     std::vector<Source> m_sources;
     UnshardedOptimizer m_optimizer;
     OwnMetadata m_ownMetadata;
+    TorchDetails m_torch;
     bool m_holdsPieces = false;
     std::optional<Index> m_indexedBytes;
 };

@@ -1,4 +1,5 @@
 #include "engine/formats/common/adapter_names.h"
+#include "engine/formats/common/file_names.h"
 #include "engine/formats/common/model_files.h"
 #include "engine/formats/common/own_metadata.h"
 #include "engine/formats/common/quantization.h"
@@ -53,6 +54,8 @@ std::vector<const Tensor*> tensorsToWrite(const TargetBuilder& builder) {
 
 /// Chooses the type of floating weights. A quantized model has none, as its codes and scales must stay as they are.
 std::optional<DType> weightTypeOf(const TargetBuilder& builder, const std::vector<const Tensor*>& tensors) {
+    if (builder.reshape.format == sameFormat)
+        return std::nullopt;
     const Tensor* quantized = findQuantized(builder.source, tensors);
     const std::string& asked = builder.merge.dtype;
     const std::optional<DType> type = asked.empty() ? DType::F32 : dtypeNamed(asked);
@@ -159,12 +162,13 @@ void addSafetensors(TargetBuilder& builder, std::string name, std::vector<Output
     builder.appendSafetensors(file, entries, metadata);
 }
 
-void addShards(TargetBuilder& builder, const std::vector<Output>& outputs, const Metadata& metadata) {
+void addShards(TargetBuilder& builder, const std::vector<Output>& outputs, const Metadata& metadata, Index shardBytes,
+               const std::string& stem = "model") {
     std::vector<std::vector<Output>> shards(1);
     Index total = 0;
     Index inShard = 0;
     for (const Output& output : outputs) {
-        if (inShard > 0 && inShard + output.bytes() > builder.merge.maxShardSize.value_or(defaultShardBytes)) {
+        if (inShard > 0 && inShard + output.bytes() > shardBytes) {
             shards.emplace_back();
             inShard = 0;
         }
@@ -174,7 +178,7 @@ void addShards(TargetBuilder& builder, const std::vector<Output>& outputs, const
     }
     Json::Object weightMap;
     for (std::size_t shard = 0; shard < shards.size(); ++shard) {
-        const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
+        const std::string name = fmt::format("{}-{:05}-of-{:05}.safetensors", stem, shard + 1, shards.size());
         for (const Output& output : shards[shard])
             weightMap.emplace_back(output.entry.name, name);
         addSafetensors(builder, name, shards[shard],
@@ -182,7 +186,7 @@ void addShards(TargetBuilder& builder, const std::vector<Output>& outputs, const
     }
     const Json index =
         Json::Object{{"metadata", Json::Object{{"total_size", total}}}, {"weight_map", std::move(weightMap)}};
-    builder.appendBytes(builder.addFile("model.safetensors.index.json"), toText(index, true) + "\n");
+    builder.appendBytes(builder.addFile(stem + ".safetensors.index.json"), toText(index, true) + "\n");
 }
 
 bool describesQuantization(const std::string& file) {
@@ -197,7 +201,8 @@ std::string withoutQuantization(std::string config) {
 
 void addModel(TargetBuilder& builder, const std::vector<const Tensor*>& tensors, const Naming& names,
               const Metadata& metadata, ModelFiles files) {
-    addShards(builder, outputsOf(builder, tensors, names), metadata);
+    addShards(builder, outputsOf(builder, tensors, names), metadata,
+              builder.merge.maxShardSize.value_or(defaultShardBytes));
     // With this file in the folder, transformers would look for an adapter.
     files.erase(adapterConfigFile);
     // transformers loads the weights in the type that the config names.
@@ -271,6 +276,36 @@ void addAdapters(TargetBuilder& builder, ModelFiles files) {
             builder.addCopy(name, path);
 }
 
+void addTorch(TargetBuilder& builder, std::string name) {
+    const FileId file = builder.addFile(std::move(name));
+    py::Items items;
+    for (const Output& output :
+         outputsOf(builder, tensorsToWrite(builder))) // an alias follows its tensor, and shares its storage
+        items.emplace_back(output.entry.name,
+                           output.copy > 0 ? items.back().second
+                                           : builder.addFull(file, *output.tensor, output.role, output.entry.dtype));
+    const py::Value root = py::makeOrderedDict(std::move(items));
+    // The metadata is an attribute, so that `load_state_dict` does not take it for a tensor.
+    root.node()->call->state = py::makeDict({{std::string(ownMetadataKey), ownMetadataTextOf(builder)}});
+    builder.appendArchive(file, root);
+}
+
+bool holdsOtherWeights(const std::string& name) {
+    return std::ranges::any_of(
+        std::array{".index.json", ".h5", ".msgpack", ".onnx", ".onnx_data", ".gguf", ".ot", ".tflite"},
+        [&](const char* ending) { return name.ends_with(ending); });
+}
+
+/// Other weights in the folder, such as those for another framework, would not have the edits.
+void addFilesBesideModel(TargetBuilder& builder) {
+    ModelFiles files = modelFilesOf(builder.source);
+    for (const Companion& companion : builder.source.companions)
+        if (companion.location.isFile() && !isCheckpointFileName(companion.name) && !holdsOtherWeights(companion.name))
+            files.emplace(companion.name, companion.location);
+    for (const auto& [name, path] : files)
+        builder.addCopy(name, path);
+}
+
 void refuseShardSize(const TargetBuilder& builder) {
     if (builder.merge.maxShardSize)
         refuse("--max-shard-size is for a folder of shards, and the destination is one file");
@@ -287,17 +322,7 @@ void writeSafetensors(TargetBuilder& builder) {
 void writeTorch(TargetBuilder& builder) {
     refuseShardSize(builder);
     builder.target.singleFile = true;
-    const FileId file = builder.addFile("model.pt");
-    py::Items items;
-    for (const Output& output :
-         outputsOf(builder, tensorsToWrite(builder))) // an alias follows its tensor, and shares its storage
-        items.emplace_back(output.entry.name,
-                           output.copy > 0 ? items.back().second
-                                           : builder.addFull(file, *output.tensor, output.role, output.entry.dtype));
-    const py::Value root = py::makeOrderedDict(std::move(items));
-    // The metadata is an attribute, so that `load_state_dict` does not take it for a tensor.
-    root.node()->call->state = py::makeDict({{std::string(ownMetadataKey), ownMetadataTextOf(builder)}});
-    builder.appendArchive(file, root);
+    addTorch(builder, "model.pt");
 }
 
 void writeFolder(TargetBuilder& builder) {
@@ -308,6 +333,35 @@ void writeFolder(TargetBuilder& builder) {
     const std::vector<const Tensor*> tensors = tensorsToWrite(builder);
     const Naming names{{builder.source, tensors, files}};
     addModel(builder, tensors, names, metadataOf(builder, names), std::move(files));
+}
+
+void rewrite(TargetBuilder& builder) {
+    const Layout& source = builder.source;
+    const bool isTorch = source.format == "torch";
+    const std::string own = source.files.front().name;
+    const bool isSharded = own.ends_with(".index.json") || own.find("-of-") != std::string::npos;
+    const std::string given = lowerCase(Location(builder.reshape.destination).name());
+    builder.target.singleFile = isCheckpointFileName(given) || (!isSharded && own.find("model.") == std::string::npos);
+    if (isCheckpointFileName(given) && given.ends_with(".safetensors") == isTorch)
+        refuse("`edit` keeps the format, and {} names another; `merge` takes the same edits", given);
+    const std::string stem = own.substr(0, std::min(own.find('.'), own.find("-0")));
+    const std::string name = isSharded ? stem + (isTorch ? ".bin" : ".safetensors") : own;
+    const auto* saved = dynamic_cast<const TorchDetails*>(source.details.get());
+    // `merge --optimizer` has its moments among the weights.
+    if (saved && (!saved->optimizerKey.empty() || !builder.merge.optimizer)) {
+        rewriteTorch(builder, *saved, name);
+    } else if (isTorch) {
+        addTorch(builder, name);
+    } else if (isSharded && !builder.target.singleFile) {
+        Index largest = 0;
+        for (const File& file : source.files)
+            largest = std::max(largest, file.isBorrowed ? 0 : file.stamp.size);
+        addShards(builder, outputsOf(builder, tensorsToWrite(builder)), metadataOf(builder), largest, stem);
+    } else {
+        addSafetensors(builder, name, outputsOf(builder, tensorsToWrite(builder)), metadataOf(builder));
+    }
+    if (!builder.target.singleFile)
+        addFilesBesideModel(builder);
 }
 
 } // namespace shardscope::consolidated

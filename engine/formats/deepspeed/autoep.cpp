@@ -1,10 +1,8 @@
 #include "engine/formats/deepspeed/autoep.h"
 
-#include "engine/layout/expression.h"
+#include "engine/edits/arithmetic.h"
 #include "engine/models/model.h"
 #include "engine/support/text.h"
-
-#include <cstring>
 
 namespace shardscope::deepspeed {
 namespace {
@@ -28,14 +26,6 @@ std::optional<Share> shareOf(std::string_view key) {
         return std::nullopt;
     return Share{*matrix, mark < key.size() ? parseIndex(key.substr(mark + 1)).value_or(0) : 0};
 }
-
-class Zeros : public Expression {
-public:
-    void evaluate(const Values&, TensorReader&, const Slice&, Range range, DType as, std::byte* out) const override {
-        std::memset(out, 0, bytesOf(as, range.size()));
-    }
-    std::vector<Values> inputs(const Values&) const override { return {}; }
-};
 
 class BlockJoiner {
 public:
@@ -129,9 +119,7 @@ private:
             return;
         Tensor& bias = m_builder.tensors.obtain(block.prefix + std::string(scoreBiasKey), {block.experts});
         bias.kind = TensorKind::Buffer;
-        bias.contents = {{.role = std::string(role::weight),
-                          .combine = Combine::Computed,
-                          .expression = std::make_shared<const Zeros>()}};
+        bias.contents = {zerosLike({bias, {std::string(role::weight)}}, bias.shape).content()};
     }
 
     /// The dense parameters keep their order, and the experts go where the model has them.

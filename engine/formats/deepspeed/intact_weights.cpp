@@ -54,6 +54,11 @@ std::shared_ptr<const Layout> intactWeightsOf(const Layout& damaged) {
     return layout;
 }
 
+bool isLostShard(const File& file) {
+    return (file.status == FileStatus::Missing || file.status == FileStatus::Damaged) &&
+           file.name.find("zero_pp_rank_") != std::string::npos;
+}
+
 bool sparesTrainedParameters(const Finding& fault) {
     const std::optional<std::vector<int>> ranks =
         matchNumbers(fault.file, "zero_pp_rank_{}_mp_rank_{}_model_states.pt");

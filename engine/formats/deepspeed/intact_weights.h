@@ -13,4 +13,7 @@ std::shared_ptr<const Layout> intactWeightsOf(const Layout& damaged);
 /// Tells whether the fault is in the model file of a later ZeRO-3 rank, which holds nothing that was trained.
 bool sparesTrainedParameters(const Finding& fault);
 
+/// Tells whether this is a ZeRO rank's file that cannot be read. The other ranks' files say all that it held.
+bool isLostShard(const File& file);
+
 } // namespace shardscope::deepspeed

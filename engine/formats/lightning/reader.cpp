@@ -51,8 +51,10 @@ void read(LayoutBuilder& builder) {
 }
 
 std::string ownFormatOf(const Layout& layout) {
-    return layout.format == "torch" && layout.files.size() == 1 && isOfTrainer(layout) ? std::string(fileFormat)
-                                                                                       : layout.format;
+    return layout.format == "torch" && std::ranges::count(layout.files, false, &File::isBorrowed) == 1 &&
+                   isOfTrainer(layout)
+               ? std::string(fileFormat)
+               : layout.format;
 }
 
 } // namespace shardscope::lightning

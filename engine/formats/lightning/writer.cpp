@@ -2,6 +2,7 @@
 
 #include "engine/formats/common/full_state_dicts.h"
 #include "engine/formats/common/optimizer_defaults.h"
+#include "engine/formats/common/own_metadata.h"
 #include "engine/formats/dcp/dcp.h"
 #include "engine/formats/lightning/lightning.h"
 #include "engine/formats/lightning/saved.h"
@@ -58,6 +59,8 @@ void write(TargetBuilder& builder) {
     py::Value root = source.state.other.with("state_dict", module);
     if (!source.state.groups.empty())
         root = root.with(optimizersKey, addOptimizers(builder, file, *details));
+    if (!source.history.empty())
+        root = root.with(ownMetadataKey, toText(toJson(OwnMetadata{.edits = source.history})));
     builder.appendArchive(file, root);
 
     const bool isNameless =

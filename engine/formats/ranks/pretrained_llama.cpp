@@ -1,5 +1,6 @@
 // transformers has other names for Meta's Llama, and another order of the rows in each head of the queries and keys.
 
+#include "engine/edits/tensor_list.h"
 #include "engine/formats/ranks/details.h"
 #include "engine/formats/ranks/llama_params.h"
 #include "engine/formats/ranks/ranks.h"
@@ -147,14 +148,6 @@ Json configOf(const LlamaParams& params, const Layout& model) {
     return config;
 }
 
-Location fileInMemory(std::string_view name, const std::string& content) {
-    const Location file = std::make_shared<MemoryStore>()->root() / name;
-    const std::unique_ptr<OutputStream> stream = file.store().create(file, std::ssize(content));
-    stream->write(0, std::as_bytes(std::span(content)));
-    stream->close(false);
-    return file;
-}
-
 /// A config that does not fit would make transformers fill tensors at random.
 void requireFit(const Layout& layout) {
     if (!layout.model->spec)
@@ -164,15 +157,6 @@ void requireFit(const Layout& layout) {
         if (const Tensor* tensor = tensors.find(parameter.name); !tensor || tensor->shape != parameter.shape)
             refuse("the model's config needs {} of shape {}, and the files {}", parameter.name,
                    formatShape(parameter.shape), tensor ? "give " + formatShape(tensor->shape) : "lack it");
-}
-
-/// The records of stored values that the expression reads, or that follow from the config, are not dropped.
-void markAccounted(Layout& layout, const Content& content) {
-    for (const Replica& replica : content.replicas)
-        for (const Part& part : replica)
-            part.placement.forEachPiece([&](const Piece& piece) {
-                layout.files[piece.address.file].records[piece.address.record].slack = Record::Slack::Duplicate;
-            });
 }
 
 } // namespace
@@ -203,7 +187,7 @@ std::shared_ptr<const Layout> asPretrained(std::shared_ptr<const Layout> source)
         if (own.kind == TensorKind::Nameless || !own.bestWeights())
             continue;
         if (own.name.ends_with("rope.freqs")) {
-            markAccounted(*layout, *own.bestWeights());
+            markRedundant(*layout, *own.bestWeights());
             continue;
         }
         Tensor& tensor = layout->tensors.emplace_back(
@@ -215,7 +199,7 @@ std::shared_ptr<const Layout> asPretrained(std::shared_ptr<const Layout> source)
         if (params.headWidth % 2 != 0 || own.shape.size() != 2 || own.shape[0] % params.headWidth != 0)
             refuse("{} of shape {} has no heads of {} rows that turn in pairs", own.name, formatShape(own.shape),
                    params.headWidth);
-        markAccounted(*layout, *own.bestWeights());
+        markRedundant(*layout, *own.bestWeights());
         tensor.contents = {{.role = own.bestWeights()->role,
                             .dtype = own.bestWeights()->dtype,
                             .combine = Combine::Computed,

@@ -45,7 +45,7 @@ private:
     bool changesNothing() const {
         const ReshapeRequest& request = m_builder.reshape;
         return m_source.format == m_builder.target.layout.format && request.source.names.empty() &&
-               request.source.base.empty() && request.like.empty() && request.precision.empty() && request.set.empty();
+               request.source.base.empty() && request.like.empty() && request.precision.empty() && !m_source.edits;
     }
 
     std::vector<const Tensor*> modelTensors() const {
@@ -107,28 +107,13 @@ private:
             return;
         const bool isOfTrainer = !m_source.trainer || m_source.trainer->kind != TrainerKind::Accelerate;
         const FileId file = m_builder.addFile(m_isPlain && isOfTrainer ? "optimizer.pt" : "optimizer.bin");
-        py::Items states;
-        py::List savedGroups;
-        Index position = 0;
-        for (const ParameterGroup& group : groups) {
-            py::List keys;
-            py::List names;
-            for (const std::size_t member : group.members) {
-                const Tensor& tensor = m_source.tensors[member];
-                names.emplace_back(tensor.name);
-                keys.push_back(m_isPlain ? py::Value(position++) : names.back());
-                if (const py::Value state = addParameterState(m_builder, file, tensor); state.truth())
-                    states.emplace_back(keys.back(), state);
-            }
-            const py::Value known = hyperparametersOf(m_builder, group.hyperparameters, savedGroups.size());
-            if (std::optional<Finding> unknown = unknownHyperparameters(group.hyperparameters, known))
+        m_builder.appendArchive(file, addOptimizerStateDict(m_builder, file, !m_isPlain, m_isPlain));
+        for (std::size_t index = 0; index < groups.size(); ++index) {
+            const py::Value& saved = groups[index].hyperparameters;
+            if (std::optional<Finding> unknown =
+                    unknownHyperparameters(saved, hyperparametersOf(m_builder, saved, index)))
                 addObstacle(std::move(*unknown));
-            const py::Value saved = known.with("params", py::makeList(std::move(keys)));
-            // PyTorch keeps these names without using them, so later checkpoints of the run have them too.
-            savedGroups.push_back(m_isPlain ? saved.with("param_names", py::makeList(std::move(names))) : saved);
         }
-        m_builder.appendArchive(file, py::makeDict({{"state", py::makeDict(std::move(states))},
-                                                    {"param_groups", py::makeList(std::move(savedGroups))}}));
         if (auto unproven = unprovenGroups(m_source, true, m_isPlain ? GroupEvidence::Order : GroupEvidence::Members))
             addObstacle(std::move(*unproven));
         m_builder.require(fmt::format("{}, with the same parameters{}", counted(std::ssize(groups), "optimizer group"),

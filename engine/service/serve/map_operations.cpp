@@ -14,6 +14,7 @@
 
 #include <cmath>
 #include <map>
+#include <mutex>
 #include <unordered_set>
 
 namespace shardscope {
@@ -49,6 +50,29 @@ std::string seriesAround(fs::path checkpoint) {
             return checkpoint;
     }
     return {};
+}
+
+/// What an edit computes lies in no file yet, so an edited checkpoint is mapped as `edit` would write it.
+std::shared_ptr<const ShardMapIndex> mapOf(const CheckpointRef& checkpoint, Context& context) {
+    const std::shared_ptr<const Layout> layout = context.open(checkpoint);
+    const std::shared_ptr<const ShardMapIndex> stored = ShardMapIndex::of(layout);
+    if (!layout->edits)
+        return stored;
+    static std::mutex mutex;
+    static std::pair<std::shared_ptr<const Layout>, std::shared_ptr<const ShardMapIndex>> last;
+    const std::scoped_lock lock(mutex);
+    if (last.first == layout)
+        return last.second;
+    last = {layout, stored};
+    try {
+        const std::shared_ptr<const Plan> plan = planConversion(
+            {.reshape = ReshapeRequest{checkpoint, layout->location().name(), std::string(sameFormat)}}, layout);
+        last.second = std::make_shared<const ShardMapIndex>(std::shared_ptr<const Layout>(plan, &plan->target().layout),
+                                                            stored.get());
+    } catch (const Error&) {
+        return stored; // The Edit view says why it cannot be written.
+    }
+    return last.second;
 }
 
 std::vector<int> unreadableTensors(const ShardMapIndex& shardMap) {
@@ -182,19 +206,21 @@ CatalogReply handle(const CatalogRequest& request, Context& context) {
         reply.layers.push_back(layer);
         reply.groups.push_back(tensor.group.value_or(-1));
         reply.lost.push_back(unreadable[number]);
+        if (stored->edits && stored->edits->tensors.contains(tensor.name))
+            reply.edited.push_back(number);
     }
     return reply;
 }
 
 ShardRowsReply handle(const ShardRowsRequest& request, Context& context) {
-    const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
+    const auto shardMap = mapOf(request.checkpoint, context);
     return {shardMap->rows(), shardMap->kinds()};
 }
 
 ShardMapReply handle(const ShardMapRequest& request, Context& context) {
     if (request.strips < 1 || request.strips > maxStrips || request.columns < 1 || request.columns > maxColumns)
         refuse("a shard map has 1 to {} strips and 1 to {} columns", maxStrips, maxColumns);
-    const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
+    const auto shardMap = mapOf(request.checkpoint, context);
     const Index rowCount = std::ssize(shardMap->rows());
     const Range rows = intersect(Range{request.rowBegin, request.rowEnd.value_or(rowCount)}, {0, rowCount});
     const Index longest = std::ranges::max(shardMap->rows(), {}, &MapRow::bytes).bytes;
@@ -214,7 +240,7 @@ ShardMapReply handle(const ShardMapRequest& request, Context& context) {
 }
 
 PieceAtReply handle(const PieceAtRequest& request, Context& context) {
-    const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
+    const auto shardMap = mapOf(request.checkpoint, context);
     if (request.row < 0 || request.row >= std::ssize(shardMap->rows()))
         refuse("the shard map has no row {}", request.row);
     return {shardMap->pieceAt(request.row, request.position)};
@@ -223,10 +249,14 @@ PieceAtReply handle(const PieceAtRequest& request, Context& context) {
 TensorPiecesReply handle(const TensorPiecesRequest& request, Context& context) {
     const std::shared_ptr<const Layout> stored = context.open(request.checkpoint);
     const std::shared_ptr<const Layout> values = shownLayoutOf(stored, KeptScales::All);
-    const auto shardMap = ShardMapIndex::of(stored);
-    const Tensor& tensor = shardMap->tensorNamed(request.tensor);
-    const Tensor& shown = values->tensors[&tensor - stored->tensors.data()];
+    const auto shardMap = mapOf(request.checkpoint, context);
+    const Tensor& own = ShardMapIndex::of(stored)->tensorNamed(request.tensor);
+    const Tensor& shown = values->tensors[&own - stored->tensors.data()];
+    const Tensor* mapped = stored->edits ? shardMap->layout().find(own.name) : &own;
     TensorPiecesReply reply{infoOf(shown), quantitiesOf(shown)};
+    if (!mapped)
+        return reply;
+    const Tensor& tensor = *mapped;
     Index numbers = 0;
     for (const Content& content : tensor.contents) {
         forEachPieceOf(tensor, content, [&](const LocatedPiece& located) {
@@ -248,7 +278,7 @@ TensorPiecesReply handle(const TensorPiecesRequest& request, Context& context) {
 }
 
 RanksReply handle(const RanksRequest& request, Context& context) {
-    const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
+    const auto shardMap = mapOf(request.checkpoint, context);
     const Layout& layout = shardMap->layout();
     RanksReply reply;
     for (const ContentKind& kind : shardMap->kinds())
@@ -275,7 +305,7 @@ RanksReply handle(const RanksRequest& request, Context& context) {
 }
 
 RankContentsReply handle(const RankContentsRequest& request, Context& context) {
-    const auto shardMap = ShardMapIndex::of(context.open(request.checkpoint));
+    const auto shardMap = mapOf(request.checkpoint, context);
     if (request.rank < 0 || request.rank >= shardMap->rankCount())
         refuse("there is no rank {}; the last is {}", request.rank, shardMap->rankCount() - 1);
     std::map<int, Holding> holdings;

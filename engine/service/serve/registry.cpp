@@ -17,12 +17,12 @@ Operations operationsOf() {
 
 Operations servedOperations() {
     return operationsOf<InspectRequest, FormatsRequest, RuleTemplateRequest, VerifyRequest, LatestRequest, DiffRequest,
-                        DoctorRequest, StatisticsRequest, ValuesRequest, TileRequest, PickRequest, SearchRequest,
-                        DryRunRequest, StartJobRequest, JobsRequest, IdentifyRequest, ListFolderRequest, CatalogRequest,
-                        ShardRowsRequest, ShardMapRequest, PieceAtRequest, TensorPiecesRequest, RanksRequest,
-                        RankContentsRequest, MeasuresRequest, PlanFlowRequest, PlanRunRequest, StartRunRequest,
-                        RunStatusRequest, SteerRunRequest, RunReportRequest, CompressionRequest, RunPresetsRequest,
-                        ConfigFileRequest>();
+                        DoctorRequest, RepairRequest, StatisticsRequest, ValuesRequest, TileRequest, PickRequest,
+                        SearchRequest, DryRunRequest, StartJobRequest, JobsRequest, IdentifyRequest, ListFolderRequest,
+                        CatalogRequest, ShardRowsRequest, ShardMapRequest, PieceAtRequest, TensorPiecesRequest,
+                        RanksRequest, RankContentsRequest, MeasuresRequest, PlanFlowRequest, PlanRunRequest,
+                        StartRunRequest, RunStatusRequest, SteerRunRequest, RunReportRequest, CompressionRequest,
+                        RunPresetsRequest, ConfigFileRequest>();
 }
 
 } // namespace shardscope

@@ -1,0 +1,161 @@
+// A lost shard is rebuilt from what the other files prove. Whatever they do not prove is a named loss.
+
+#include "engine/conversion/edits/editor.h"
+#include "engine/edits/arithmetic.h"
+#include "engine/edits/rearrange.h"
+#include "engine/edits/tensor_list.h"
+#include "engine/formats/deepspeed/intact_weights.h"
+#include "engine/support/text.h"
+
+namespace shardscope::editing {
+namespace {
+
+/// The boxes of a replica, by whether they can be read.
+struct Survey {
+    std::vector<Box> kept;
+    std::vector<Box> lost;
+};
+
+Survey surveyOf(const Layout& layout, const Replica& replica) {
+    Survey survey;
+    for (const Part& part : replica) {
+        std::vector<std::pair<Range, bool>> runs;
+        part.placement.forEachPiece([&](const Piece& piece) {
+            const bool isLost = deepspeed::isLostShard(layout.files[piece.address.file]);
+            if (!runs.empty() && runs.back().second == isLost && runs.back().first.end == piece.range.begin)
+                runs.back().first.end = piece.range.end;
+            else
+                runs.emplace_back(piece.range, isLost);
+        });
+        for (const auto& [range, isLost] : runs)
+            for (const Block& block : blocksIn(*part.slice, range))
+                (isLost ? survey.lost : survey.kept).push_back(block.box);
+    }
+    return survey;
+}
+
+class Rebuilder {
+public:
+    Rebuilder(Editor& editor, const Supplier* input) : m_editor(editor), m_layout(editor.layout), m_input(input) {}
+
+    void run(const std::vector<std::string>& files) {
+        // The scale of the gradients is measured on what is left, so the gaps in the moments are zeros at first.
+        std::vector<std::tuple<Tensor*, Operand, Survey>> moments;
+        for (Tensor& tensor : m_layout.tensors) {
+            // A lost master falls back on the weight, which must be readable by then.
+            std::vector<Content> contents = tensor.contents;
+            std::ranges::stable_partition(contents, [](const Content& each) { return each.role == role::weight; });
+            for (const Content& content : contents) {
+                const std::optional<Survey> gaps = dropLostReplicas(tensor, content);
+                if (!gaps)
+                    continue;
+                const Operand own(tensor, content);
+                const bool isMoment = role::isMoment(content.role);
+                fill(tensor, own, *gaps, isMoment ? zerosLike(own, tensor.shape) : spareWeightsOf(tensor, content));
+                if (isMoment)
+                    moments.emplace_back(&tensor, own, *gaps);
+            }
+        }
+        const auto scale = m_editor.varianceScaleWithout({});
+        for (const auto& [tensor, own, gaps] : moments)
+            fill(*tensor, own, gaps, spareMomentOf(*tensor, own.content().role, scale));
+        report(joinFirst(files, 3));
+    }
+
+private:
+    /// Returns the gaps of a content that has no whole replica left.
+    std::optional<Survey> dropLostReplicas(Tensor& tensor, const Content& content) {
+        Content whole = content;
+        std::erase_if(whole.replicas,
+                      [&](const Replica& replica) { return !surveyOf(m_layout, replica).lost.empty(); });
+        if (whole.replicas.size() == content.replicas.size())
+            return std::nullopt;
+        if (content.expression)
+            refuse("{} ({}) is combined from several ranks, and one of them is lost", tensor.name, content.role);
+        if (whole.replicas.empty())
+            return surveyOf(m_layout, content.replicas.front());
+        markRedundant(m_layout, content);
+        tensor.content(content.role, content.dtype) = std::move(whole);
+        return std::nullopt;
+    }
+
+    void fill(Tensor& tensor, const Operand& own, const Survey& gaps, const Operand& spare) {
+        std::vector<MosaicTile> tiles;
+        for (const Box& box : gaps.kept)
+            tiles.push_back({box, own, box.offset});
+        const Operand typed = roundedTo(spare, own.dtype());
+        for (const Box& box : gaps.lost)
+            tiles.push_back({box, typed, box.offset});
+        m_editor.replace(tensor, own.content().role, mosaic(tensor.shape, std::move(tiles)));
+    }
+
+    Operand spareWeightsOf(const Tensor& tensor, const Content& content) {
+        if (const Content* weight = tensor.find(role::weight); weight && content.role == role::master) {
+            if (bitsOf(weight->dtype) < bitsOf(content.dtype))
+                m_coarse.insert(tensor.name);
+            return {tensor, *weight};
+        }
+        if (!m_input)
+            fail("part of {} is in no other file, and weights are never invented. Give an earlier checkpoint with "
+                 "--from",
+                 tensor.name);
+        const Operand theirs = bestWeightsOf(m_input->counterpartOf(tensor));
+        (bitsOf(theirs.dtype()) < bitsOf(content.dtype) ? m_coarse : m_taken).insert(tensor.name);
+        return theirs;
+    }
+
+    Operand spareMomentOf(const Tensor& tensor, const std::string& moment,
+                          const std::shared_ptr<const VarianceScale>& scale) {
+        const Tensor* theirs = m_input ? m_input->find(tensor.name) : nullptr;
+        const bool isSupplied = theirs && theirs->shape == tensor.shape && theirs->find(moment);
+        (isSupplied ? m_taken : m_reset).insert(tensor.name);
+        return isSupplied ? operandOf(*theirs, moment)
+                          : m_editor.freshMoment(operandOf(tensor, moment), scale, tensor.shape);
+    }
+
+    void report(const std::string& files) const {
+        const auto partOf = [](const std::set<std::string>& names) {
+            return fmt::format("its part of {}", counted(std::ssize(names), "tensor"));
+        };
+        std::vector<std::string> ways;
+        if (!m_coarse.empty())
+            ways.push_back("the masters from the 16-bit weights");
+        if (!m_taken.empty())
+            ways.push_back(fmt::format("{} from {}", partOf(m_taken), m_input->name));
+        if (!m_reset.empty()) {
+            ways.push_back("the moments anew");
+            m_editor.warn(fmt::format("the moments that {} held for {}, which start anew", files, partOf(m_reset)),
+                          finding::unreadState);
+        }
+        // Whoever takes the moments from an earlier step accepts more than the loss of these bits.
+        if (!m_coarse.empty())
+            m_editor.warn(fmt::format("the low bits of the fp32 masters that {} held for {}", files, partOf(m_coarse)),
+                          m_taken.empty() ? finding::unreadWeights : "edited");
+        m_editor.tell(
+            fmt::format("rebuild {}: {}", files, ways.empty() ? "all from other ranks' copies" : join(ways, ", ")));
+    }
+
+    Editor& m_editor;
+    Layout& m_layout;
+    const Supplier* m_input;
+    /// These tensors have 16-bit masters in the gaps, values of the input there, or moments that start anew.
+    std::set<std::string> m_coarse, m_taken, m_reset;
+};
+
+} // namespace
+
+void rebuildShards(Editor& editor, const Edit& edit) {
+    std::vector<std::string> lost;
+    for (const File& file : editor.layout.files)
+        if (deepspeed::isLostShard(file))
+            lost.push_back(file.name);
+    if (lost.empty())
+        refuse("no ZeRO shard of this checkpoint is missing or damaged");
+    const std::set<std::string_view> names(lost.begin(), lost.end());
+    std::erase_if(editor.layout.findings, [&](const Finding& finding) { return names.contains(finding.file); });
+    if (editor.layout.state.groups.empty())
+        fail("none of the optimizer's files is left. `merge --allow-loss` writes the weights that survive");
+    Rebuilder(editor, editor.inputOf(edit)).run(lost);
+}
+
+} // namespace shardscope::editing
