@@ -90,7 +90,7 @@ foreach(part 1 2)
 endforeach()
 
 shardscope_library(shardscope_pass_cases SOURCES kernels/pass_cases.cpp PUBLIC shardscope_optimizer_kernels)
-shardscope_tests(kernels LIBRARIES shardscope_pass_cases PkgConfig::Highway)
+shardscope_tests(kernels LIBRARIES shardscope_pass_cases shardscope_statistics_kernels PkgConfig::Highway)
 
 if(SHARDSCOPE_TRAINING)
   shardscope_program(training_probe SOURCES training/training_probe.cpp LIBRARIES shardscope_training)

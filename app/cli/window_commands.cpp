@@ -1,9 +1,12 @@
 #include "app/cli/commands.h"
+#include "app/cli/edit_options.h"
 #include "app/cli/terminal.h"
 #include "engine/service/serve/server.h"
 #include "engine/support/process.h"
 
 #include <unistd.h>
+
+#include <algorithm>
 
 namespace shardscope::cli {
 namespace {
@@ -14,6 +17,7 @@ struct GuiArguments {
     std::string screenshot;
     std::string theme;
     std::vector<std::string> compare;
+    CheckpointRef edited;
 };
 
 int openWindow(const GuiArguments& arguments) {
@@ -33,6 +37,8 @@ int openWindow(const GuiArguments& arguments) {
             words.push_back(flag + value);
     for (const std::string& run : arguments.compare)
         words.push_back("--compare=" + run);
+    if (!arguments.edited.edits.empty())
+        words.push_back("--edits=" + toText(toJson(arguments.edited)));
     if (!arguments.path.empty())
         words.push_back(arguments.path.starts_with('-') ? "./" + arguments.path : arguments.path);
     becomeProgram(std::move(words));
@@ -46,17 +52,17 @@ bool hasDisplay() {
 
 Command guiCommand() {
     const auto arguments = std::make_shared<GuiArguments>();
-    return {
-        "gui",
-        "Open the window on a checkpoint or a run",
-        {{"[PATH]", &arguments->path,
-          "A checkpoint, a folder of checkpoints, a run, or a run's config; also as HOST:PATH"},
-         {"--view", &arguments->view,
-          "shards, partitions, tensor, optimizer, edit, reshape, compare, steps, jobs, run or compression", "NAME"},
-         {"--screenshot", &arguments->screenshot, "Save the window as PNG or PDF and exit; needs no display", "FILE"},
-         {"--compare", &arguments->compare, "Another run to overlay on the run; may be repeated", "RUN"},
-         {"--theme", &arguments->theme, "The window's colours", "light|dark"}},
-        [arguments] { return openWindow(*arguments); }};
+    std::vector<Option> options{
+        {"[PATH]", &arguments->path,
+         "A checkpoint, a folder of checkpoints, a run, or a run's config; also as HOST:PATH"},
+        {"--view", &arguments->view,
+         "shards, partitions, tensor, optimizer, edit, reshape, compare, steps, jobs, run or compression", "NAME"},
+        {"--screenshot", &arguments->screenshot, "Save the window as PNG or PDF and exit; needs no display", "FILE"},
+        {"--compare", &arguments->compare, "Another run to overlay on the run; may be repeated", "RUN"},
+        {"--theme", &arguments->theme, "The window's colours", "light|dark"}};
+    std::ranges::move(editsFileOptions(arguments->edited), std::back_inserter(options));
+    return {"gui", "Open the window on a checkpoint or a run", std::move(options),
+            [arguments] { return openWindow(*arguments); }};
 }
 
 Command serveCommand() {

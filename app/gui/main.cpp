@@ -82,6 +82,7 @@ int main(int argc, char** argv) {
                        {"screenshot", "Save a picture of the window and exit.", "file"},
                        {"theme", "light or dark.", "name"},
                        {"compare", "Another run to overlay.", "run"},
+                       {"edits", "Edits to show the checkpoint with, as in a request to serve.", "json"},
                        {"checkpoint", "A checkpoint to open beside the run.", "path"}});
     parser.process(application);
     const QString view = parser.value("view").toLower();
@@ -113,6 +114,14 @@ int main(int argc, char** argv) {
         QObject::connect(
             &window.workspace(), &Workspace::viewRequested, &window,
             [&] { window.workspace().openCheckpoint({.path = parser.value("checkpoint").toStdString()}); },
+            Qt::SingleShotConnection);
+    if (parser.isSet("edits"))
+        QObject::connect(
+            &window.workspace(), &Workspace::opened, &window,
+            [&] {
+                const auto given = fromJson<CheckpointRef>(parseJson(parser.value("edits").toStdString(), "--edits"));
+                window.workspace().setEdits(given.edits, given.inputs, view.isEmpty() ? "edit" : view);
+            },
             Qt::SingleShotConnection);
     window.show();
     return parser.isSet("screenshot") ? takeScreenshot(window, view, parser.value("screenshot")) : QApplication::exec();

@@ -142,8 +142,8 @@ namespace {
 
 class SafeVariance : public BoxOperation {
 public:
-    SafeVariance(const Operand& own, std::shared_ptr<const VarianceScale> scale)
-        : BoxOperation({own}), m_scale(std::move(scale)) {}
+    SafeVariance(const Operand& own, std::shared_ptr<const VarianceScale> scale, double margin)
+        : BoxOperation({own}), m_scale(std::move(scale)), m_margin(static_cast<float>(margin)) {}
     bool keepsPositions() const override { return false; }
 
 private:
@@ -152,10 +152,7 @@ private:
         storeResult<float>(values, std::vector(elementsOf(box.size), valueFor(reader)), as, out);
     }
 
-    /// With betas of 0.9 and 0.999, a variance v bounds the update for gradients up to 10 sqrt(v). The margin makes
-    /// that 20 times the tensor's largest running gradient.
     float valueFor(TensorReader& reader) const {
-        constexpr float margin = 4;
         constexpr Index step = 1 << 16;
         const std::scoped_lock lock(m_mutex);
         if (m_value > 0)
@@ -164,8 +161,8 @@ private:
         float largest = 0;
         for (Index at = 0, count = elementsOf(own.shape()); at < count; at += step)
             largest = std::max(largest, largestIn(reader, own, {at, std::min(at + step, count)}));
-        m_value = margin * m_scale->plausible(largest, reader);
-        if (!(m_value > 0 && std::isfinite(m_value)))
+        m_value = std::min(m_margin * m_scale->plausible(largest, reader), std::numeric_limits<float>::max());
+        if (m_value == 0)
             fail("no variance in the checkpoint shows how large the gradients of {} are. `--reset-optimizer '*'` "
                  "starts the entire optimizer anew",
                  own.name());
@@ -173,6 +170,7 @@ private:
     }
 
     std::shared_ptr<const VarianceScale> m_scale;
+    float m_margin;
     mutable std::mutex m_mutex;
     mutable float m_value = 0;
 };
@@ -200,8 +198,8 @@ std::shared_ptr<const VarianceScale> varianceScaleOf(std::vector<Operand> others
     return std::make_shared<const VarianceScale>(std::move(others));
 }
 
-Operand safeVariance(const Operand& own, std::shared_ptr<const VarianceScale> scale, Shape shape) {
-    return own.with(std::make_shared<const SafeVariance>(own, std::move(scale)), std::move(shape), own.dtype());
+Operand safeVariance(const Operand& own, std::shared_ptr<const VarianceScale> scale, double margin, Shape shape) {
+    return own.with(std::make_shared<const SafeVariance>(own, std::move(scale), margin), std::move(shape), own.dtype());
 }
 
 } // namespace shardscope

@@ -34,8 +34,7 @@ Moments withSoundMoments(const Moments& own, const Moments& spare, UpdateBound b
 class VarianceScale;
 std::shared_ptr<const VarianceScale> varianceScaleOf(std::vector<Operand> others);
 
-/// Gives a variance for elements without one of their own, at a step at which bias correction no longer helps. It is
-/// high enough that Adam's next update stays below the learning rate for any gradient like the tensor's others.
-Operand safeVariance(const Operand& own, std::shared_ptr<const VarianceScale> scale, Shape shape);
+/// Gives `margin` times the largest variance of the tensor, as far as the scale makes that plausible, in every element.
+Operand safeVariance(const Operand& own, std::shared_ptr<const VarianceScale> scale, double margin, Shape shape);
 
 } // namespace shardscope

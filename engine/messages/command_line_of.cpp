@@ -56,6 +56,11 @@ private:
     void addEdits(const CheckpointRef& source) {
         Json::Array listed;
         std::set<std::string> named;
+        for (const Edit& edit : source.edits)
+            if (!optionValueOf(edit))
+                named.insert(edit.from.begin(), edit.from.end());
+        for (const EditInput& input : source.inputs)
+            add("--input", named.contains(input.name) ? input.name + '=' + input.path : "");
         const auto flush = [&] {
             add("--edits", listed.empty() ? "" : toText(editsFileOf(std::exchange(listed, {}))));
         };
@@ -66,7 +71,6 @@ private:
             const std::optional<std::string> value = optionValueOf(edit);
             if (!value || (edit.edit == EditKind::Take && input == source.inputs.end())) {
                 listed.push_back(entryOf(edit));
-                named.insert(edit.from.begin(), edit.from.end());
                 continue;
             }
             flush();
@@ -75,8 +79,6 @@ private:
             add("--from", input == source.inputs.end() ? "" : input->path);
         }
         flush();
-        for (const EditInput& input : source.inputs)
-            add("--input", named.contains(input.name) ? input.name + '=' + input.path : "");
     }
 
     static std::string pathWord(const std::string& path) {

@@ -53,6 +53,40 @@ def same_weights(ours, theirs):
     assert all(torch.equal(value.float(), expected[name].float()) for name, value in merged.items())
 
 
+def average_shards(output, *folders):
+    """Adds up each rank's masters, and leaves them in shards, which spares it the work of joining them."""
+    for index, files in enumerate(zip(*(sorted(Path(f).rglob("*optim_states.pt")) for f in folders), strict=True)):
+        sums = None
+        for file in files:
+            masters = torch.load(file, weights_only=False)["optimizer_state_dict"]["single_partition_of_fp32_groups"]
+            sums = masters if sums is None else [a.add_(b) for a, b in zip(sums, masters, strict=True)]
+        Path(output).mkdir(exist_ok=True)
+        torch.save([each / len(files) for each in sums], Path(output) / f"{index}.pt")
+
+
+def average_models(output, *folders):
+    sums = {}
+    for folder in folders:
+        for name, value in load_file(Path(folder) / "model.safetensors").items():
+            sums[name] = sums[name].add_(value) if name in sums else value.clone()
+    torch.save({name: value / len(folders) for name, value in sums.items()}, output)
+
+
+def make_models(folder):
+    """Saves four Llamas of 305M parameters, and a LoRA adapter of rank 16 on all linear layers of the last."""
+    import peft
+    import transformers
+
+    config = transformers.LlamaConfig(vocab_size=32000, hidden_size=1024, intermediate_size=3504, num_hidden_layers=16,
+                                      num_attention_heads=16)
+    for seed in range(4):
+        torch.manual_seed(seed)
+        model = transformers.LlamaForCausalLM(config)
+        model.save_pretrained(Path(folder) / str(seed))
+    adapter = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(model, adapter).save_pretrained(Path(folder) / "adapter")
+
+
 def accelerate(checkpoint, output):
     from accelerate.utils import merge_fsdp_weights  # This is what `accelerate merge-weights` calls.
 

@@ -78,8 +78,6 @@ constexpr auto zero0Names = R"({"groups": [
 
 } // namespace
 
-#define VERIFY_STATUS(outcome, expected) QVERIFY2((outcome).status == (expected), (outcome).errors.c_str())
-
 class TestFormats : public QObject {
     Q_OBJECT
 
@@ -195,7 +193,7 @@ private slots:
         VERIFY_CONTAINS(reshape(source, at("out"), named + set).errors, "optimizer's weight_decay");
         for (const char* wrong : {"lr=fast", "lr=-1", "betas=0.9", "momentum=0.9", "group.1.lr=1", "lr"})
             VERIFY_CONTAINS(reshape(source, at("out"), named + set + Words{"--set", wrong}).errors,
-                            std::string("set: ") + wrong);
+                            std::string("--set ") + wrong);
         QCOMPARE(reshape(source, at("out"), named + set + Words{"--set", "weight_decay=0.25"}).status, 0);
         const Json group = runShardscope({"inspect", at("out"), "--json"}).json()["groups"].array().at(0);
         QCOMPARE(group["hyperparameters"]["lr"].number(), 2e-5);

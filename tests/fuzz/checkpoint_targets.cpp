@@ -5,6 +5,7 @@
 #include "engine/conversion/plan.h"
 #include "engine/conversion/planning.h"
 #include "engine/formats/open.h"
+#include "engine/layout/tensor_reader.h"
 #include "tests/fuzz/targets.h"
 
 #include <array>

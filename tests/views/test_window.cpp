@@ -23,7 +23,7 @@ using namespace shardscope::testing;
 
 namespace {
 
-constexpr std::string_view zero2 = "zero2-bf16-dp3";
+constexpr std::string_view zero2Case = "zero2-bf16-dp3";
 
 /// Qt's model tester watches every item model.
 class Session : public Driver {
@@ -54,8 +54,8 @@ Index pixelsOf(const QImage& picture, const QColor& colour) {
 
 /// The series has steps 3 and 4 of one run, of which the later has a moment a thousand times too large.
 fs::path makeSeries(const Scratch& scratch) {
-    const fs::path save = scratch.copy(checkpointCase(zero2), "save");
-    const Spot spot = findValue(scratch.copy(save / "global_step3", "save/global_step4"), zero2,
+    const fs::path save = scratch.copy(checkpointCase(zero2Case), "save");
+    const Spot spot = findValue(scratch.copy(save / "global_step3", "save/global_step4"), zero2Case,
                                 "optimizer.exp_avg.blocks.1.1.weight", 100);
     overwrite(spot, 1000 * spot.value);
     return save;
@@ -72,7 +72,7 @@ private slots:
 
     void opensATypedPathAndRemembersIt() {
         const Scratch scratch;
-        const QString path = scratch.copy(checkpointCase(zero2), "<b>a & b").c_str();
+        const QString path = scratch.copy(checkpointCase(zero2Case), "<b>a & b").c_str();
         {
             Session session;
             session.window.useSavedSettings();
@@ -148,8 +148,9 @@ private slots:
     }
 
     void theMapZoomsHoversAndSelects() {
-        Session session(checkpointCase(zero2));
-        const Spot spot = findValue(checkpointCase(zero2), zero2, "optimizer.exp_avg_sq.blocks.1.3.weight", 250);
+        Session session(checkpointCase(zero2Case));
+        const Spot spot =
+            findValue(checkpointCase(zero2Case), zero2Case, "optimizer.exp_avg_sq.blocks.1.3.weight", 250);
         const int rank = spot.file.filename().string().at(std::strlen("bf16_zero_pp_rank_")) - '0';
         auto* map = session.find<ShardMap>("shard_map");
         const auto pixel = [&] { return map->toPixel(QPointF(static_cast<double>(spot.offset), rank + 0.5)); };
@@ -183,8 +184,8 @@ private slots:
 
     void aPlantedNanIsTwoClicksAway() {
         const Scratch scratch;
-        const fs::path copy = scratch.copy(checkpointCase(zero2));
-        const Spot spot = findValue(copy, zero2, "optimizer.exp_avg.blocks.1.1.weight", 17 * 12 + 5);
+        const fs::path copy = scratch.copy(checkpointCase(zero2Case));
+        const Spot spot = findValue(copy, zero2Case, "optimizer.exp_avg.blocks.1.1.weight", 17 * 12 + 5);
         overwrite(spot, std::nanf(""));
         Session session(copy);
         QCOMPARE(pixelsOf(session.pictureOf("shard_map"), theme().nan), 0);
@@ -207,7 +208,7 @@ private slots:
 
     void aDamagedCheckpointSaysWhyItIsRefused() {
         const Scratch scratch;
-        const fs::path copy = scratch.copy(checkpointCase(zero2));
+        const fs::path copy = scratch.copy(checkpointCase(zero2Case));
         const std::string lost = "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt";
         Session session(copy, "reshape");
         QVERIFY(session.find<QPushButton>("run")->isEnabled());
@@ -248,8 +249,8 @@ private slots:
     }
 
     void theHeatmapPicksJumpsAndRescales() {
-        Session session(checkpointCase(zero2), "tensor");
-        const Spot spot = findValue(checkpointCase(zero2), zero2, "embed.weight", 30 * 12 + 7);
+        Session session(checkpointCase(zero2Case), "tensor");
+        const Spot spot = findValue(checkpointCase(zero2Case), zero2Case, "embed.weight", 30 * 12 + 7);
         auto* map = session.find<Heatmap>("heatmap");
         session.clickAt(map, map->toPixel(QPointF(7.5, 30.5)));
         VERIFY_CONTAINS(session.textIn("pick_card"), "Element [30, 7]\n= " + numberText(spot.value, 9).toStdString());
@@ -378,9 +379,9 @@ private slots:
     void matchesTheLoadingRun() {
         const Scratch scratch;
         const fs::path example = scratch / "example";
-        QCOMPARE(runShardscope({"reshape", checkpointCase(zero2), example, "--dp", "5", "--zero-stage", "3"}).status,
-                 0);
-        Session session(checkpointCase(zero2), "reshape");
+        QCOMPARE(
+            runShardscope({"reshape", checkpointCase(zero2Case), example, "--dp", "5", "--zero-stage", "3"}).status, 0);
+        Session session(checkpointCase(zero2Case), "reshape");
         const auto command = [&] { return session.find<QLineEdit>("command")->text().toStdString(); };
         session.type("destination", (scratch / "out").c_str());
         session.choose("precision", "fp16");
@@ -417,7 +418,7 @@ private slots:
     void sharesTheWritingAmongHosts() {
         const Scratch scratch;
         replaceFile(scratch / "hosts", "localhost\n");
-        Session session(checkpointCase(zero2), "reshape");
+        Session session(checkpointCase(zero2Case), "reshape");
         session.type("destination", (scratch / "out").c_str());
         session.click("more");
         session.choose("place", "A Slurm job");
@@ -434,7 +435,7 @@ private slots:
 
     void asksForMissingSplitRules() {
         const Scratch scratch;
-        Session session(checkpointCase(zero2), "reshape");
+        Session session(checkpointCase(zero2Case), "reshape");
         session.type("destination", (scratch / "out").c_str());
         session.type("tp", "2\n");
         QVERIFY(!session.find<QPushButton>("run")->isEnabled());
@@ -497,7 +498,7 @@ private slots:
     }
 
     void restartsServeAndKeepsTheSelection() {
-        Session session(checkpointCase(zero2));
+        Session session(checkpointCase(zero2Case));
         session.clickRow("tensors", "mix.weight");
         ::kill(static_cast<pid_t>(session.window.workspace().backend().processId()), SIGKILL);
         session.waitFor([&] { return session.window.message().contains("has stopped"); }, "the banner");
@@ -522,7 +523,7 @@ private slots:
 
     void switchesThemeAndExports() {
         const Scratch scratch;
-        Session session(checkpointCase(zero2));
+        Session session(checkpointCase(zero2Case));
         session.press("Ctrl+Shift+D");
         QVERIFY(session.pictureOf("shard_map").pixelColor(1, 1).lightness() < 60);
         session.press("Ctrl+Shift+D");
@@ -551,13 +552,13 @@ private slots:
     void takesScreenshotsWithoutADisplay() {
         const Scratch scratch;
         const Outcome taken =
-            runShardscope({"gui", checkpointCase(zero2), "--view", "tensor", "--screenshot", scratch / "view.png"});
+            runShardscope({"gui", checkpointCase(zero2Case), "--view", "tensor", "--screenshot", scratch / "view.png"});
         QVERIFY2(taken.status == 0, taken.errors.c_str());
         const QImage picture((scratch / "view.png").c_str());
         QCOMPARE(picture.size(), QSize(1600, 1000));
         QVERIFY(pixelsOf(picture, theme().surface) + pixelsOf(picture, theme().window) < 1600 * 1000 * 3 / 4);
-        for (const auto& [path, view, message] :
-             {std::tuple{scratch.path(), "shards", "checkpoint"}, {checkpointCase(zero2), "pie", "no view 'pie'"}}) {
+        for (const auto& [path, view, message] : {std::tuple{scratch.path(), "shards", "checkpoint"},
+                                                  {checkpointCase(zero2Case), "pie", "no view 'pie'"}}) {
             const Outcome refused = runShardscope({"gui", path, "--view", view, "--screenshot", scratch / "none.png"});
             QCOMPARE(refused.status, 2);
             VERIFY_CONTAINS(refused.errors, message);

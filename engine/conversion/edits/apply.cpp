@@ -86,11 +86,12 @@ Layout withEdits(Layout stored, const CheckpointRef& checkpoint, const InputOpen
             if (changesNames(edit))
                 requireDistinctNames(editor.layout);
         } catch (const Error& error) {
-            throw Error(error.kind(), fmt::format("{}: {}",
-                                                  checkpoint.edits.size() > 1
-                                                      ? fmt::format("edit {} ({})", index + 1, nameOf(edit.edit))
-                                                      : nameOf(edit.edit),
-                                                  error.what()));
+            const std::optional<std::string> value = optionValueOf(edit);
+            const std::string title =
+                value ? optionOf(edit.edit) + (value->empty() ? "" : ' ' + *value) : nameOf(edit.edit);
+            throw Error(error.kind(), checkpoint.edits.size() > 1
+                                          ? fmt::format("edit {} ({}): {}", index + 1, title, error.what())
+                                          : fmt::format("{}: {}", title, error.what()));
         }
     }
     if (editor.pending().opensOrder)

@@ -76,6 +76,8 @@ const Tensor& Supplier::counterpartOf(const Tensor& ours) const {
 Editor::Editor(Layout stored, const CheckpointRef& checkpoint, const InputOpener& open, bool hasOwnSteps)
     : layout(std::move(stored)), checkpoint(checkpoint), hasOwnSteps(hasOwnSteps), m_open(open) {
     layout.edits.emplace();
+    for (const ParameterGroup& group : layout.state.groups)
+        storedStep = std::max(storedStep, group.step);
 }
 
 const Supplier& Editor::input(const std::string& name) {
@@ -172,29 +174,6 @@ void Editor::giveUpNamelessState() {
                      "--names gives them their names",
                      hasMasters ? "fp32 masters and moments" : "moments"),
          hasMasters ? finding::unreadWeights : finding::unreadState);
-}
-
-std::shared_ptr<const VarianceScale> Editor::varianceScaleWithout(const std::vector<Tensor*>& tensors) const {
-    constexpr std::size_t mostSampled = 512;
-    const std::unordered_set<const Tensor*> excluded(tensors.begin(), tensors.end());
-    std::vector<Operand> others;
-    for (std::size_t at = 0; at < layout.tensors.size(); at += layout.tensors.size() / mostSampled + 1)
-        if (const Tensor& tensor = layout.tensors[at]; !excluded.contains(&tensor) && tensor.find(role::expAvgSq))
-            others.push_back(operandOf(tensor, role::expAvgSq));
-    return varianceScaleOf(std::move(others));
-}
-
-Operand Editor::freshMoment(const Operand& own, const std::shared_ptr<const VarianceScale>& scale, Shape shape) const {
-    const std::string& moment = own.content().role;
-    if (moment == role::expAvg || moment == "momentum_buffer")
-        return zerosLike(own, std::move(shape));
-    if (moment != role::expAvgSq && moment != "max_exp_avg_sq" && moment != "square_avg")
-        refuse("no safe start is known for the optimizer's {} of {}", moment, own.name());
-    // Before the first step, bias correction still makes up for a zero.
-    const bool hasStepped =
-        std::ranges::any_of(layout.state.groups, [](const ParameterGroup& g) { return g.step != 0; });
-    return hasStepped || layout.state.groups.empty() ? safeVariance(own, scale, std::move(shape))
-                                                     : zerosLike(own, std::move(shape));
 }
 
 void Editor::tell(const std::string& change, const std::vector<Tensor*>& tensors) {

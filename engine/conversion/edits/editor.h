@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/conversion/edits/apply.h"
-#include "engine/edits/mending.h"
+#include "engine/edits/operand.h"
 
 #include <unordered_map>
 
@@ -34,6 +34,8 @@ public:
     const CheckpointRef& checkpoint;
     /// The output's optimizer counts steps for each parameter.
     const bool hasOwnSteps;
+    /// The stored moments are averages over this many steps.
+    std::optional<Index> storedStep;
 
     PendingEdits& pending() { return *layout.edits; }
     const Supplier& input(const std::string& name);
@@ -55,11 +57,6 @@ public:
     void remove(const std::function<bool(const Tensor&)>& isGone);
     /// State that was saved by position cannot follow a change of its weight, and becomes a named loss.
     void giveUpNamelessState();
-
-    /// Gives the scale of the variances of all tensors but these.
-    std::shared_ptr<const VarianceScale> varianceScaleWithout(const std::vector<Tensor*>& tensors) const;
-    /// Gives what a moment starts from in elements that have none, in the middle of a run.
-    Operand freshMoment(const Operand& own, const std::shared_ptr<const VarianceScale>& scale, Shape shape) const;
 
     /// Records the line that says what an edit changes, and appends the tensors' names to it.
     void tell(const std::string& change, const std::vector<Tensor*>& tensors = {});
@@ -95,10 +92,6 @@ bool hasMoments(const Tensor& tensor);
 void changeSavedDicts(Layout& layout, const std::function<py::Value(const py::Value&)>& change);
 /// Sets `vocab_size` in the model's config.
 void setVocabularySize(Editor& editor, Index size);
-/// Starts the moments of these tensors anew, so that their next update is no larger than a fresh optimizer's.
-void resetMoments(Editor& editor, const std::vector<Tensor*>& tensors);
-void setOptimizerStep(Tensor& tensor, Index step);
-void setOptimizerStep(Layout& layout, Index step);
 
 // Each of these carries out one kind of edit.
 void average(Editor& editor, const Edit& edit);

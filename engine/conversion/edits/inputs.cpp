@@ -1,6 +1,6 @@
 // These edits take values from other checkpoints.
 
-#include "engine/conversion/edits/editor.h"
+#include "engine/conversion/edits/moments.h"
 #include "engine/edits/arithmetic.h"
 #include "engine/edits/rearrange.h"
 #include "engine/edits/tensor_list.h"

@@ -1,6 +1,6 @@
 // A lost shard is rebuilt from what the other files prove. Whatever they do not prove is a named loss.
 
-#include "engine/conversion/edits/editor.h"
+#include "engine/conversion/edits/moments.h"
 #include "engine/edits/arithmetic.h"
 #include "engine/edits/rearrange.h"
 #include "engine/edits/tensor_list.h"
@@ -56,9 +56,9 @@ public:
                     moments.emplace_back(&tensor, own, *gaps);
             }
         }
-        const auto scale = m_editor.varianceScaleWithout({});
+        const FreshMoments fresh(m_editor, {});
         for (const auto& [tensor, own, gaps] : moments)
-            fill(*tensor, own, gaps, spareMomentOf(*tensor, own.content().role, scale));
+            fill(*tensor, own, gaps, spareMomentOf(*tensor, own.content().role, fresh));
         report(joinFirst(files, 3));
     }
 
@@ -104,13 +104,11 @@ private:
         return theirs;
     }
 
-    Operand spareMomentOf(const Tensor& tensor, const std::string& moment,
-                          const std::shared_ptr<const VarianceScale>& scale) {
+    Operand spareMomentOf(const Tensor& tensor, const std::string& moment, const FreshMoments& fresh) {
         const Tensor* theirs = m_input ? m_input->find(tensor.name) : nullptr;
         const bool isSupplied = theirs && theirs->shape == tensor.shape && theirs->find(moment);
         (isSupplied ? m_taken : m_reset).insert(tensor.name);
-        return isSupplied ? operandOf(*theirs, moment)
-                          : m_editor.freshMoment(operandOf(tensor, moment), scale, tensor.shape);
+        return isSupplied ? operandOf(*theirs, moment) : fresh.of(tensor, operandOf(tensor, moment), tensor.shape);
     }
 
     void report(const std::string& files) const {

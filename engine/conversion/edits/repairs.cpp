@@ -1,6 +1,6 @@
 // These are the edits that the doctor proposes. None of them invents a weight.
 
-#include "engine/conversion/edits/editor.h"
+#include "engine/conversion/edits/moments.h"
 #include "engine/edits/arithmetic.h"
 #include "engine/layout/replicas.h"
 #include "engine/support/text.h"
@@ -53,9 +53,9 @@ void repairWeights(Editor& editor, const Edit& edit) {
 void repairMoments(Editor& editor, const Edit& edit) {
     const Supplier* input = editor.inputOf(edit);
     const std::vector<Tensor*> tensors = selectThose(editor, edit, "moments", hasMoments);
-    const auto scale = editor.varianceScaleWithout(tensors);
+    const FreshMoments fresh(editor, tensors);
     for (Tensor* tensor : tensors) {
-        const auto freshFor = [&](const Operand& own) { return editor.freshMoment(own, scale, tensor->shape); };
+        const auto freshFor = [&](const Operand& own) { return fresh.of(*tensor, own, tensor->shape); };
         std::optional<Moments> adam = adamMomentsOf(tensor);
         for (const Content& content : std::vector(tensor->contents))
             if (const Operand own(*tensor, content);

@@ -1,7 +1,7 @@
 // Loaders replace the job's hyperparameters with the saved ones, and a scheduler then overwrites the saved rate. So a
 // setting changes everywhere that the checkpoint holds it.
 
-#include "engine/conversion/edits/editor.h"
+#include "engine/conversion/edits/moments.h"
 #include "engine/formats/common/optimizer_defaults.h"
 #include "engine/formats/common/state_dict.h"
 #include "engine/formats/dcp/dcp.h"
@@ -114,7 +114,7 @@ void followInConfig(Editor& editor, const RateChange& change, bool isForAll) {
 void setHyperparameter(Editor& editor, const Setting& setting, const std::string& text) {
     std::vector<ParameterGroup>& groups = editor.layout.state.groups;
     if (setting.group >= std::ssize(groups) && !groups.empty())
-        refuse("{}: the checkpoint has {}, counted from 0", text, counted(std::ssize(groups), "optimizer group"));
+        refuse("the checkpoint has {}, counted from 0", counted(std::ssize(groups), "optimizer group"));
     if (groups.empty() || !groups.front().hyperparameters.find("lr"))
         return editor.pending().hyperparameters.push_back(text);
     std::vector<RateChange> changes;
@@ -125,7 +125,7 @@ void setHyperparameter(Editor& editor, const Setting& setting, const std::string
         if (setting.group && *setting.group != &group - groups.data())
             continue;
         if (!saved.find(setting.key))
-            refuse("{}: this optimizer has no {}", text, setting.key);
+            refuse("this optimizer has no {}", setting.key);
         saved = saved.with(setting.key, setting.value);
         if (setting.key == "lr") {
             change.to = setting.value.number();

@@ -1,4 +1,4 @@
-#include "engine/conversion/edits/editor.h"
+#include "engine/conversion/edits/moments.h"
 #include "engine/edits/arithmetic.h"
 #include "engine/edits/rearrange.h"
 #include "engine/formats/common/adapter_names.h"
@@ -91,7 +91,7 @@ void refuseAdaptedVocabulary(const Layout& layout, Index rows) {
             refuse("the adapter's {} has the vocabulary's size too; give --fold-lora first", tensor.name);
 }
 
-void resize(Editor& editor, Tensor& tensor, Index size, const std::shared_ptr<const VarianceScale>& scale) {
+void resize(Editor& editor, Tensor& tensor, Index size, const FreshMoments& fresh) {
     const Index added = size - tensor.shape.front();
     Shape newRows = tensor.shape;
     newRows.front() = added;
@@ -102,7 +102,7 @@ void resize(Editor& editor, Tensor& tensor, Index size, const std::shared_ptr<co
         const Operand own(tensor, content);
         editor.replace(tensor, content.role,
                        !mean ? cropped(own, 0, {0, size})
-                             : concatenated({own, role::isMoment(content.role) ? editor.freshMoment(own, scale, newRows)
+                             : concatenated({own, role::isMoment(content.role) ? fresh.of(tensor, own, newRows)
                                                                                : roundedTo(*mean, content.dtype)},
                                             0));
     }
@@ -143,10 +143,10 @@ void resizeVocabulary(Editor& editor, const Edit& edit) {
     }
     const Index before = tensors.front()->shape.front();
     refuseAdaptedVocabulary(editor.layout, before);
-    const auto scale = editor.varianceScaleWithout({});
+    const FreshMoments fresh(editor, {});
     for (Tensor* tensor : tensors)
         if (size != before)
-            resize(editor, *tensor, size, scale);
+            resize(editor, *tensor, size, fresh);
     setVocabularySize(editor, size);
     editor.pending().changesStructure |= size != before;
     editor.tell(fmt::format("resize the vocabulary from {} to {} tokens", formatCount(before), formatCount(size)),

@@ -31,7 +31,7 @@ std::string optimizerTypeOf(const Layout& source) {
     return type.isString() ? lowerCase(type.string()) : "";
 }
 
-Setting parseSetting(const std::string& text) try {
+Setting parseSetting(const std::string& text) {
     const std::size_t equals = text.find('=');
     const std::vector<std::string> path = split(lowerCase(trimmed(text.substr(0, equals))), '.');
     const bool hasGroup = path.size() == 3 && path[0] == "group" && parseIndex(path[1]);
@@ -61,8 +61,6 @@ Setting parseSetting(const std::string& text) try {
         refuse("it takes {}", isPair ? "two numbers, as in betas=0.9,0.95" : "one number");
     return {hasGroup ? parseIndex(path[1]) : std::nullopt, key,
             isPair ? py::makeTuple(std::move(numbers)) : numbers.front()};
-} catch (const Error& error) {
-    refuse("{}: {}", text, error.what());
 }
 
 py::Value withSettings(py::Value hyperparameters, const Layout& source, std::size_t group) {
