@@ -105,8 +105,9 @@ void ChecksumAudit::finish(const Layout& layout, Task& task) {
         for (const LocatedPiece& located : PiecesByFile(layout).in(file))
             if (located.piece.address.record == record)
                 suspects.push_back(fmt::format("{} ({})", located.tensor->name, located.content->role));
-        fail("{} is damaged: bytes {} to {} do not match their CRC. They hold {}", layout.files[file].name,
-             stored.offset, stored.offset + stored.bytes, joinFirst(suspects));
+        fail("{} is damaged: bytes {} to {} do not match their CRC. They hold {}. `shardscope repair` rebuilds what it "
+             "can",
+             layout.files[file].name, stored.offset, stored.offset + stored.bytes, joinFirst(suspects));
     }
 }
 

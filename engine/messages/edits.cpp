@@ -39,7 +39,7 @@ std::string_view keysOf(EditKind kind) {
     case EditKind::RepairMoments:
         return "tensors [from] [limit]";
     case EditKind::RebuildShards:
-        return "[from]";
+        return "[from] [records]";
     case EditKind::ResetOptimizer:
     case EditKind::Drop:
     case EditKind::Order:
@@ -167,6 +167,10 @@ std::string inputNameFor(const std::string& path, std::vector<EditInput>& inputs
         if (const std::string name = fmt::format("input{}", number);
             std::ranges::count(inputs, name, &EditInput::name) == 0)
             return inputs.emplace_back(EditInput{name, path}).name;
+}
+
+std::string recordNameOf(std::string_view file, Index offset) {
+    return fmt::format("{}@{}", file, offset);
 }
 
 std::string globOfName(std::string_view name) {

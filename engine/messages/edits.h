@@ -36,8 +36,10 @@ struct Edit {
     std::vector<Index> shape;
     /// Moments whose update is larger than this many learning rates count as broken.
     std::optional<double> limit;
+    /// These records of the checkpoint's files are damaged, as recordNameOf() names them.
+    std::vector<std::string> records;
     SHARDSCOPE_FIELDS(edit, tensors, into, from, weights, setting, pattern, replacement, size, axis, begin, end, sizes,
-                      axes, shape, limit)
+                      axes, shape, limit, records)
     bool operator==(const Edit&) const = default;
 };
 
@@ -71,6 +73,8 @@ std::vector<Edit> parseEdits(const Json& file);
 
 /// Returns the name of the input with this path, which is added if there is none.
 std::string inputNameFor(const std::string& path, std::vector<EditInput>& inputs);
+/// Names a record by its file and the byte at which it starts.
+std::string recordNameOf(std::string_view file, Index offset);
 /// Gives the glob that matches only this name.
 std::string globOfName(std::string_view name);
 /// Gives the weights of an exponential average that starts from the first of `count` checkpoints.

@@ -57,15 +57,22 @@ void countBytes(const Layout& layout, InspectReply& reply) {
             auto total = std::ranges::find(reply.bytesByRole, content.role, &RoleBytes::role);
             if (total == reply.bytesByRole.end())
                 total = reply.bytesByRole.insert(total, {content.role});
+            if (layout.edits && content.replicas.empty())
+                total->bytes = checkedAdd(total->bytes, bytesOf(content.dtype, elementsOf(tensor.shape)));
             for (const Replica& replica : content.replicas)
                 for (const Part& part : replica)
                     total->bytes = checkedAdd(total->bytes, counter.add(part, content.dtype));
         }
     }
     for (const File& file : layout.files) {
+        if (layout.edits && file.isBorrowed)
+            continue;
         reply.storedBytes += file.stamp.size;
         reply.fileCount += file.status != FileStatus::Missing ? 1 : 0;
     }
+    // What edits replace is still in the files, and would pass for waste.
+    if (layout.edits)
+        return;
     reply.paddingBytes = counter.slack(Record::Slack::Padding);
     reply.unusedBytes = counter.slack(Record::Slack::Unused) + counter.slack(Record::Slack::Duplicate);
 }

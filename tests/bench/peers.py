@@ -59,7 +59,7 @@ def average_shards(output, *folders):
         sums = None
         for file in files:
             masters = torch.load(file, weights_only=False)["optimizer_state_dict"]["single_partition_of_fp32_groups"]
-            sums = masters if sums is None else [a.add_(b) for a, b in zip(sums, masters, strict=True)]
+            sums = masters if sums is None else [a.data.add_(b.data) for a, b in zip(sums, masters, strict=True)]
         Path(output).mkdir(exist_ok=True)
         torch.save([each / len(files) for each in sums], Path(output) / f"{index}.pt")
 

@@ -43,8 +43,8 @@ def models(options):
 def copies_of(source, count, copy):
     folders = [source.with_name(f"{copy.__name__}-{index}") for index in range(1, count)]
     for folder in folders:
-        measure.remove(folder)
-        shutil.copytree(source, folder, copy_function=copy)
+        if not folder.exists():
+            shutil.copytree(source, folder, copy_function=copy)
     return folders
 
 

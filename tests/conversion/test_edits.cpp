@@ -156,6 +156,17 @@ private slots:
         VERIFY_STATUS(runShardscope({"doctor", bad, "--edits", toText(editsFileOf(fix.array()))}), 0);
     }
 
+    void aRecordThatFailsItsCrcIsRebuiltAndNotCopied() {
+        const Scratch scratch;
+        const fs::path bad = scratch.copy(zero2);
+        plant(bad, "mix.weight", role::weight, {0, 1}, [](float value) { return value + 1; });
+        VERIFY_CONTAINS(runShardscope({"repair", bad, scratch / "out"}).errors, "never invented");
+        plant(bad, "embed.weight", role::weight, {5, 6}, [](float value) { return -value; });
+        plant(bad, "embed.weight", role::expAvg, {5, 6}, [](float value) { return -value; });
+        VERIFY_STATUS(runShardscope({"repair", bad, scratch / "out", "--from", zero2}), 0);
+        VERIFY_STATUS(runShardscope({"diff", zero2, scratch / "out"}), 0);
+    }
+
     void theCopiedCommandAndSeveralRanksWriteTheSameBytes() {
         const Scratch scratch;
         CheckpointRef source{.path = zero2, .edits = parseEdits(readJson(dataPath("edits/version-1.json")))};

@@ -56,7 +56,8 @@ QPushButton* makeFixButton(Workspace& workspace, const Finding& finding) {
         if (!needsInput || !from.isEmpty())
             workspace.addEdits(fix, from.toStdString());
     };
-    QPushButton* button = named("fix", makeButton(needsInput ? QObject::tr("Fix From…") : QObject::tr("Fix"), apply));
+    QPushButton* button =
+        named("fix", makeButton(needsInput ? QObject::tr("Fix From…") : QObject::tr("Fix"), apply, "link"));
     button->setToolTip(QObject::tr("Add the fix to the list of edits. Nothing is written yet."));
     return button;
 }

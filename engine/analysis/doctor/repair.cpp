@@ -1,6 +1,7 @@
 #include "engine/analysis/doctor/doctor.h"
 #include "engine/analysis/values/damage.h"
 #include "engine/analysis/verify/non_finite.h"
+#include "engine/analysis/verify/verify.h"
 #include "engine/edits/tensor_list.h"
 #include "engine/formats/common/state_dict.h"
 #include "engine/formats/deepspeed/foreign_files.h"
@@ -78,6 +79,9 @@ std::vector<Edit> joinedFixes(const std::vector<Finding>& findings, bool hasInpu
                 fix.edit = EditKind::RepairMoments;
             auto& [edit, listed] = joined[{std::ranges::find(sequence, fix.edit) - sequence.begin(), fix.limit}];
             std::vector<std::string> tensors = std::move(edit.tensors);
+            std::vector<std::string> records = std::move(edit.records);
+            std::ranges::move(fix.records, std::back_inserter(records));
+            fix.records = std::move(records);
             if (!fix.tensors.empty() && listed.insert(fix.tensors.front()).second)
                 tensors.push_back(fix.tensors.front());
             edit = std::move(fix);
@@ -158,10 +162,16 @@ RepairReply planRepair(const RepairRequest& request, const OpenFunction& open, T
         std::ranges::move(condensed(std::move(findings)), std::back_inserter(reply.fixed));
         layout = open(reply.repaired);
     };
-    if (!layout->edits)
-        reply.remaining = filesOfOtherSaves(*layout, task);
     std::vector<Finding> damage = layout->findings;
     proposeFixes(damage, *layout, {});
+    if (!layout->edits) {
+        // A record that fails its CRC may hold wrong values that look healthy.
+        NonFiniteScreen unused(*layout);
+        std::vector<Finding> corrupt = checkChecksums(*layout, unused, task).findings;
+        if (corrupt.empty())
+            reply.remaining = filesOfOtherSaves(*layout, task);
+        std::ranges::move(corrupt, std::back_inserter(damage));
+    }
     apply(std::move(damage));
     if (!reply.remaining.empty())
         return reply;

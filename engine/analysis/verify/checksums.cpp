@@ -67,6 +67,8 @@ Finding findingOf(const File& file, const RecordCheck& check, std::span<const Lo
             finding.tensors.push_back(located.tensor->name);
         finding.role = located.content->role;
     }
+    if (!pieces.empty() && !file.isBorrowed)
+        finding.fix = {entryOf({.edit = EditKind::RebuildShards, .records = {recordNameOf(file.name, record.offset)}})};
     if (!check.error.empty()) {
         finding.advice = "Check the disk, and copy the file again or use an earlier checkpoint.";
         return finding;

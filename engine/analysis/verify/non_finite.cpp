@@ -15,7 +15,7 @@ namespace shardscope {
 namespace {
 
 constexpr std::string_view resumeEarlier =
-    "Resume from an earlier checkpoint: the next step would spread these to every weight.";
+    "Repair it, or resume from an earlier checkpoint: the next step would spread these to every weight.";
 
 /// Matches attention masks and the running extremes of quantization observers, but not a module named after masks.
 bool isNamedLikeAMask(const std::string& name) {

@@ -16,12 +16,15 @@ struct Survey {
     std::vector<Box> lost;
 };
 
-Survey surveyOf(const Layout& layout, const Replica& replica) {
+using LostRecords = std::set<std::pair<FileId, std::int32_t>>;
+
+Survey surveyOf(const Layout& layout, const LostRecords& lost, const Replica& replica) {
     Survey survey;
     for (const Part& part : replica) {
         std::vector<std::pair<Range, bool>> runs;
         part.placement.forEachPiece([&](const Piece& piece) {
-            const bool isLost = deepspeed::isLostShard(layout.files[piece.address.file]);
+            const bool isLost = deepspeed::isLostShard(layout.files[piece.address.file]) ||
+                                lost.contains({piece.address.file, piece.address.record});
             if (!runs.empty() && runs.back().second == isLost && runs.back().first.end == piece.range.begin)
                 runs.back().first.end = piece.range.end;
             else
@@ -36,7 +39,8 @@ Survey surveyOf(const Layout& layout, const Replica& replica) {
 
 class Rebuilder {
 public:
-    Rebuilder(Editor& editor, const Supplier* input) : m_editor(editor), m_layout(editor.layout), m_input(input) {}
+    Rebuilder(Editor& editor, const Supplier* input, LostRecords lost)
+        : m_editor(editor), m_layout(editor.layout), m_input(input), m_lost(std::move(lost)) {}
 
     void run(const std::vector<std::string>& files) {
         // The scale of the gradients is measured on what is left, so the gaps in the moments are zeros at first.
@@ -67,13 +71,13 @@ private:
     std::optional<Survey> dropLostReplicas(Tensor& tensor, const Content& content) {
         Content whole = content;
         std::erase_if(whole.replicas,
-                      [&](const Replica& replica) { return !surveyOf(m_layout, replica).lost.empty(); });
+                      [&](const Replica& replica) { return !surveyOf(m_layout, m_lost, replica).lost.empty(); });
         if (whole.replicas.size() == content.replicas.size())
             return std::nullopt;
         if (content.expression)
             refuse("{} ({}) is combined from several ranks, and one of them is lost", tensor.name, content.role);
         if (whole.replicas.empty())
-            return surveyOf(m_layout, content.replicas.front());
+            return surveyOf(m_layout, m_lost, content.replicas.front());
         markRedundant(m_layout, content);
         tensor.content(content.role, content.dtype) = std::move(whole);
         return std::nullopt;
@@ -86,6 +90,7 @@ private:
         const Operand typed = roundedTo(spare, own.dtype());
         for (const Box& box : gaps.lost)
             tiles.push_back({box, typed, box.offset});
+        m_editor.pending().reconciled.insert(tensor.name);
         m_editor.replace(tensor, own.content().role, mosaic(tensor.shape, std::move(tiles)));
     }
 
@@ -95,6 +100,10 @@ private:
                 m_coarse.insert(tensor.name);
             return {tensor, *weight};
         }
+        if (const Content* master = tensor.find(role::master);
+            master && content.role == role::weight &&
+            surveyOf(m_layout, m_lost, master->replicas.empty() ? Replica() : master->replicas.front()).lost.empty())
+            return {tensor, *master};
         if (!m_input)
             fail("part of {} is in no other file, and weights are never invented. Give an earlier checkpoint with "
                  "--from",
@@ -129,13 +138,13 @@ private:
         if (!m_coarse.empty())
             m_editor.warn(fmt::format("the low bits of the fp32 masters that {} held for {}", files, partOf(m_coarse)),
                           m_taken.empty() ? finding::unreadWeights : "edited");
-        m_editor.tell(
-            fmt::format("rebuild {}: {}", files, ways.empty() ? "all from other ranks' copies" : join(ways, ", ")));
+        m_editor.tell(fmt::format("rebuild {}: {}", files, ways.empty() ? "all from other copies" : join(ways, ", ")));
     }
 
     Editor& m_editor;
     Layout& m_layout;
     const Supplier* m_input;
+    LostRecords m_lost;
     /// These tensors have 16-bit masters in the gaps, values of the input there, or moments that start anew.
     std::set<std::string> m_coarse, m_taken, m_reset;
 };
@@ -143,17 +152,30 @@ private:
 } // namespace
 
 void rebuildShards(Editor& editor, const Edit& edit) {
-    std::vector<std::string> lost;
-    for (const File& file : editor.layout.files)
+    const Layout& layout = editor.layout;
+    const std::set<std::string> named(edit.records.begin(), edit.records.end());
+    std::set<std::string> shards;
+    std::vector<std::string> titles;
+    LostRecords records;
+    for (FileId id = 0; id < std::ssize(layout.files); ++id) {
+        const File& file = layout.files[id];
         if (deepspeed::isLostShard(file))
-            lost.push_back(file.name);
-    if (lost.empty())
+            shards.insert(titles.emplace_back(file.name));
+        for (std::int32_t record = 0; !named.empty() && record < std::ssize(file.records); ++record) {
+            if (named.contains(recordNameOf(file.name, file.records[record].offset))) {
+                records.emplace(id, record);
+                titles.push_back("a record of " + file.name);
+            }
+        }
+    }
+    if (records.size() < named.size())
+        refuse("the checkpoint has only {} of the records {}", records.size(), joinFirst(edit.records, 3));
+    if (titles.empty())
         refuse("no ZeRO shard of this checkpoint is missing or damaged");
-    const std::set<std::string_view> names(lost.begin(), lost.end());
-    std::erase_if(editor.layout.findings, [&](const Finding& finding) { return names.contains(finding.file); });
-    if (editor.layout.state.groups.empty())
+    if (!shards.empty() && layout.state.groups.empty())
         fail("none of the optimizer's files is left. `merge --allow-loss` writes the weights that survive");
-    Rebuilder(editor, editor.inputOf(edit)).run(lost);
+    std::erase_if(editor.layout.findings, [&](const Finding& finding) { return shards.contains(finding.file); });
+    Rebuilder(editor, editor.inputOf(edit), std::move(records)).run(titles);
 }
 
 } // namespace shardscope::editing
