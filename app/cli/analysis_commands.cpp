@@ -253,21 +253,25 @@ Command diffCommand() {
     };
     const auto given = std::make_shared<DiffArguments>();
     DiffRequest& request = given->request;
-    return {"diff",
-            "Compare two checkpoints tensor by tensor, whatever their formats and layouts",
-            {{"A", &request.a.path, "A checkpoint"},
-             {"B", &request.b.path, "Another"},
-             {"--atol", &given->absolute, "Elements agree if |A - B| <= atol + rtol x |B|; both default to 0"},
-             {"--rtol", &given->relative, "See --atol"},
-             {"--weights-only", &request.weightsOnly, "Leave out moments, the step and all other state of training"},
-             {"--all", &given->all, "List every difference, not only the largest"},
-             {"--with-a", &request.a.otherFolders, "Another folder of A; may be repeated", "DIR"},
-             {"--with-b", &request.b.otherFolders, "Another folder of B; may be repeated", "DIR"},
-             {"--base", &request.a.base, "The model that supplies frozen weights which A lacks", "PATH"},
-             {"--base-b", &request.b.base, "The same for B", "PATH"},
-             {"--rules", &request.a.rules, "How tensors are split between tensor-parallel ranks", "FILE"},
-             {"--names", &request.a.names, "Parameter names for optimizer state that has none", "FILE"},
-             jsonOption(given->json)},
+    std::vector<Option> options{
+        {"A", &request.a.path, "A checkpoint"},
+        {"B", &request.b.path, "Another"},
+        {"--atol", &given->absolute, "Elements agree if |A - B| <= atol + rtol x |B|; both default to 0"},
+        {"--rtol", &given->relative, "See --atol"},
+        {"--weights-only", &request.weightsOnly, "Leave out moments, the step and all other state of training"},
+        {"--all", &given->all, "List every difference, not only the largest"},
+        {"--with-a", &request.a.otherFolders, "Another folder of A; may be repeated", "DIR"},
+        {"--with-b", &request.b.otherFolders, "Another folder of B; may be repeated", "DIR"},
+        {"--base", &request.a.base, "The model that supplies frozen weights which A lacks", "PATH"},
+        {"--base-b", &request.b.base, "The same for B", "PATH"},
+        {"--rules", &request.a.rules, "How tensors are split between tensor-parallel ranks", "FILE"},
+        {"--names", &request.a.names, "Parameter names for optimizer state that has none", "FILE"},
+        jsonOption(given->json)};
+    for (Option& option : editsFileOptions(request.a)) {
+        option.help += option.name == "--edits" ? "; they apply to A" : "";
+        options.push_back(std::move(option));
+    }
+    return {"diff", "Compare two checkpoints tensor by tensor, whatever their formats and layouts", std::move(options),
             [given] {
                 DiffRequest& diff = given->request;
                 diff.b.rules = diff.a.rules;

@@ -1,19 +1,14 @@
 #include "app/cli/edit_options.h"
 
+#include "engine/service/edit_operations.h"
+
 #include <algorithm>
 
 namespace shardscope::cli {
 
 std::vector<Option> editsFileOptions(CheckpointRef& checkpoint) {
     const auto addEdits = [&checkpoint](const std::string& given) {
-        const Attachment list(given);
-        const std::string origin = list.file.empty() ? "--edits" : list.file;
-        const Json json = parseJson(list.read(), origin);
-        try {
-            std::ranges::move(parseEdits(json), std::back_inserter(checkpoint.edits));
-        } catch (const Error& error) {
-            refuse("{}: {}", origin, error.what());
-        }
+        std::ranges::move(readEdits(given), std::back_inserter(checkpoint.edits));
     };
     const auto addInput = [&checkpoint](const std::string& given) {
         const std::string name = given.substr(0, given.find('='));

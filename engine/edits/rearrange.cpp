@@ -49,30 +49,26 @@ private:
     }
 };
 
-/// Copies a strided box into row-major order. The axis that is contiguous in the source is walked in tiles together
-/// with the last one, so that both sides stay in the cache.
-template <std::size_t Width>
-void gatherStrided(const std::byte* from, const Shape& size, const Shape& strides, std::byte* to) {
-    constexpr Index tile = 16;
+/// Copies a box between two arrays with these strides. The last axis is contiguous in the target.
+template <class Element>
+void copyStrided(const Shape& size, const std::byte* from, const Shape& fromStrides, std::byte* to,
+                 const Shape& toStrides) {
     const std::size_t last = size.size() - 1;
     std::size_t across = 0;
     for (std::size_t axis = 0; axis < last; ++axis)
-        across = strides[axis] == 1 && size[axis] > 1 ? axis : across;
-    const Shape own = contiguousStrides(size);
+        across = fromStrides[axis] == 1 && size[axis] > 1 ? axis : across;
     Shape others = size;
     others[across] = others[last] = 1;
     const Index rows = size[across], columns = size[last];
-    const Index rowStep = strides[across], columnStep = strides[last], rowLength = own[across];
+    const Index rowStep = fromStrides[across], columnStep = fromStrides[last], rowLength = toStrides[across];
     for (Index outer = 0, count = elementsOf(others); outer < count; ++outer) {
         const Shape index = unflatten(outer, others);
-        const std::byte* source = from + dot(index, strides) * Width;
-        std::byte* target = to + dot(index, own) * Width;
-        for (Index top = 0; top < rows; top += tile)
-            for (Index left = 0; left < columns; left += tile)
-                for (Index row = top; row < std::min(top + tile, rows); ++row)
-                    for (Index column = left, end = std::min(left + tile, columns); column < end; ++column)
-                        std::memcpy(target + (row * rowLength + column) * Width,
-                                    source + (row * rowStep + column * columnStep) * Width, Width);
+        const Element* source = reinterpret_cast<const Element*>(from) + dot(index, fromStrides);
+        Element* target = reinterpret_cast<Element*>(to) + dot(index, toStrides);
+        for (Index row = 0; row < rows; ++row, source += rowStep, target += rowLength)
+#pragma GCC unroll 8
+            for (Index column = 0; column < columns; ++column)
+                target[column] = source[column * columnStep];
     }
 }
 
@@ -103,24 +99,34 @@ private:
         }
     }
 
+    /// Works in strips of a few columns, which stay in the cache between being read and being spread over the rows.
     void gather(TensorReader& reader, const Box& box, DType as, std::byte* to) const {
-        Box source = box;
-        for (std::size_t axis = 0; axis < m_axes.size(); ++axis) {
-            source.offset[m_axes[axis]] = box.offset[axis];
-            source.size[m_axes[axis]] = box.size[axis];
-        }
-        const auto stored = std::make_unique_for_overwrite<std::byte[]>(bytesOf(as, elementsOf(box.size)));
-        reader.read(m_operands.front(), source, as, stored.get());
-        const Shape own = contiguousStrides(source.size);
-        Shape strides;
-        for (const std::size_t axis : m_axes)
-            strides.push_back(own[axis]);
+        constexpr Index stripBytes = 256 << 10;
         const Index width = bytesOf(as, 1);
-        (width == 1   ? gatherStrided<1>
-         : width == 2 ? gatherStrided<2>
-         : width == 4 ? gatherStrided<4>
-         : width == 8 ? gatherStrided<8>
-                      : gatherStrided<16>)(stored.get(), box.size, strides, to);
+        const Index rows = elementsOf(box.size) / box.size.back();
+        const Index columns = std::min(box.size.back(), std::max<Index>(stripBytes / width / rows, 16));
+        const auto copy = width == 1   ? copyStrided<std::uint8_t>
+                          : width == 2 ? copyStrided<std::uint16_t>
+                          : width == 4 ? copyStrided<std::uint32_t>
+                          : width == 8 ? copyStrided<std::uint64_t>
+                                       : copyStrided<std::array<std::uint64_t, 2>>;
+        const auto stored = std::make_unique_for_overwrite<std::byte[]>(rows * columns * width);
+        for (Index first = 0; first < box.size.back(); first += columns) {
+            Box strip = box;
+            strip.offset.back() += first;
+            strip.size.back() = std::min(columns, box.size.back() - first);
+            Box source = strip;
+            for (std::size_t axis = 0; axis < m_axes.size(); ++axis) {
+                source.offset[m_axes[axis]] = strip.offset[axis];
+                source.size[m_axes[axis]] = strip.size[axis];
+            }
+            reader.read(m_operands.front(), source, as, stored.get());
+            const Shape own = contiguousStrides(source.size);
+            Shape strides;
+            for (const std::size_t axis : m_axes)
+                strides.push_back(own[axis]);
+            copy(strip.size, stored.get(), strides, to + first * width, contiguousStrides(box.size));
+        }
     }
 
     std::vector<std::size_t> m_axes;

@@ -1,6 +1,9 @@
 """What a PyTorch user would run in place of our commands, and an independent check of a merge."""
 
+import json
+import resource
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -85,6 +88,30 @@ def make_models(folder):
         model.save_pretrained(Path(folder) / str(seed))
     adapter = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
     peft.get_peft_model(model, adapter).save_pretrained(Path(folder) / "adapter")
+
+
+def _timed(work):
+    """Prints the seconds and the further megabytes that the work takes, without those of importing."""
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    start = time.perf_counter()
+    values = work()
+    seconds = time.perf_counter() - start
+    grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / 1e6
+    size = sum({each.data_ptr(): each.nbytes for each in values.values()}.values()) / 1e6
+    total = sum(each.sum(dtype=torch.float64).item() for name, each in values.items() if name.endswith("weight"))
+    print(json.dumps({"seconds": seconds, "grown": grown, "size": size, "sum": total}))
+
+
+def deepspeeds_state_dict(checkpoint):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    _timed(lambda: get_fp32_state_dict_from_zero_checkpoint(checkpoint))
+
+
+def our_state_dict(checkpoint):
+    import shardscope
+
+    _timed(lambda: dict(shardscope.open(checkpoint).state_dict()))
 
 
 def accelerate(checkpoint, output):

@@ -62,7 +62,8 @@ def averages(options):
     # No machine that runs this has the memory for 40 copies, so they are links to one.
     links = (*copies_of(source, 40, os.link), source)
     for title, sources, peer in (("4 ZeRO-2 checkpoints", steps, "average_shards"),
-                                 ("4 models in fp32", llamas, "average_models"), ("40 ZeRO-2 checkpoints", links, None)):
+                                 ("4 models in fp32", llamas, "average_models"),
+                                 ("40 ZeRO-2 checkpoints", links, None)):
         reads = sources if peer else (source,)
         read = Job(["sh", "-c", 'cat "$@" >/dev/null', "read", *measure.files_in(*sources)], reads=reads)
         command = [options.shardscope, "average", *sources, "--out", output]
@@ -73,6 +74,9 @@ def averages(options):
             sample = measure.run(Job([*PEERS, peer, theirs, *sources], theirs, sources))
         for label, ours in (("", synced), (", `--no-sync`", unsynced)):
             report(table, title + label, ours, limit, sample, 1.5)
+        if sources == llamas:
+            (copy,) = measure.best([Job(["sh", "-c", SYNCED_COPY, output, theirs], theirs, (output,))], options.repeats)
+            report(table, "`cp` and `sync` of that average", copy, limit, None, None)
         if sources == llamas and not options.no_peers and shutil.which("mergekit-yaml"):
             report(table, title + ", against mergekit", synced, limit, mergekit(options, sources), None)
     for path in (*steps[:-1], *links[:-1], output, theirs):
@@ -84,8 +88,8 @@ def edits(options):
     source, output, copy = checkpoint(options, "zero2"), options.work / "edited", options.work / "copy"
     (other,), llamas = copies_of(source, 2, os.link), models(options)
     rows = [(title, ["edit", source, output, *words], (source,)) for title, words in edits_of_a_run(other).items()]
-    rows.append(("`--fold-lora` at rank 16", ["edit", llamas / "adapter", output, "--base", llamas / "3", "--fold-lora"],
-                 (llamas / "3",)))
+    fold = ["edit", llamas / "adapter", output, "--base", llamas / "3", "--fold-lora"]
+    rows.append(("`--fold-lora` at rank 16", fold, (llamas / "3",)))
     for title, words, reads in rows:
         jobs = [Job([options.shardscope, *words], output, reads),
                 Job(["sh", "-c", SYNCED_COPY, output, copy], copy, (output,))]

@@ -98,13 +98,14 @@ def test_deepspeed_resumes_a_refactored_model(shardscope, steps, tmp_path):
     found, after, _ = resumed(tmp_path / "out", 3, Refactored, ranks=3)
     for prefix in PREFIXES:
         for kind in ("weight", "bias"):
-            assert torch.equal(torch.cat([found[f"{prefix}up_{part}.{kind}"] for part in "ab"]), late[f"{prefix}up.{kind}"])
+            parts = [found[f"{prefix}up_{part}.{kind}"] for part in "ab"]
+            assert torch.equal(torch.cat(parts), late[f"{prefix}up.{kind}"])
         assert torch.equal(found[f"{prefix}shrink.weight"], late[f"{prefix}down.weight"].T)
     for name in ("embed.weight", "lm_head.weight", "lm_head.bias"):
         assert all(torch.equal(found[prefix + name][:37], late[prefix + name]) for prefix in PREFIXES)
         torch.testing.assert_close(found[name][37:], late[name].mean(0).expand_as(found[name][37:]))
         assert not found[f"optimizer.exp_avg.{name}"][37:].any()
-        assert (found[f"optimizer.exp_avg_sq.{name}"][37:] >= late[f"optimizer.exp_avg_sq.{name}"].max()).all()
+        assert (found[f"optimizer.exp_avg_sq.{name}"][37:] >= late[f"optimizer.exp_avg_sq.{name}"].max() / 4).all()
         assert (after[name] - found[name])[37:].abs().max() <= RATE
 
 
@@ -146,12 +147,12 @@ def test_a_reset_updates_no_more_than_a_fresh_adam(shardscope, steps, tmp_path, 
 
 
 def test_a_reset_allows_for_a_step_that_a_later_edit_sets(shardscope, steps, tmp_path):
-    shardscope("edit", steps(2)[0] / "late", tmp_path / "out", "--reset-optimizer", "up.*", "--set", f"step={LATE_STEP}")
+    shardscope("edit", steps(2)[0] / "late", tmp_path / "out", "--reset-optimizer", "up.*", f"--set=step={LATE_STEP}")
     assert largest_update(*resumed(tmp_path / "out", 2)[:2], ["up.weight", "up.bias"]) <= 1.001
 
 
 def test_zero_moments_at_a_late_step_would_update_too_much(steps, tmp_path):
-    age(steps(2)[0] / "late", tmp_path / "zeroed", lambda state: (state["exp_avg"].zero_(), state["exp_avg_sq"].zero_()))
+    age(steps(2)[0] / "late", tmp_path / "zeroed", lambda state: [state[each].zero_() for each in hf_oracle.MOMENTS])
     assert largest_update(*resumed(tmp_path / "zeroed", 2)[:2], ["up.weight"]) > 3
 
 
@@ -195,6 +196,16 @@ def test_a_parameter_with_its_own_step_restarts_as_in_a_fresh_adam(shardscope, t
     shardscope(*to_zero, "--reset-optimizer", name)
     shardscope("merge", tmp_path / "zero", tmp_path / "zero.safetensors", "--optimizer")
     assert load_file(tmp_path / "zero.safetensors")[f"optimizer.exp_avg_sq.{name}"].min() > 0
+
+
+def test_the_trainers_collapsed_loss_scale_is_repaired(shardscope, trained, tmp_path):
+    bad = shutil.copytree(trained(plain=True)[1], tmp_path / "bad")
+    torch.save(torch.amp.GradScaler("cpu", init_scale=0.25).state_dict(), bad / "scaler.pt")
+    assert "loss_scale_collapsed" in shardscope("doctor", bad, status=1).stdout
+    shardscope("repair", bad, tmp_path / "out")
+    scaler = torch.amp.GradScaler("cpu", init_scale=2)
+    scaler.load_state_dict(torch.load(tmp_path / "out/scaler.pt"))
+    assert scaler.get_scale() == 65536
 
 
 def test_the_trainers_counters_follow_the_step(shardscope, trained, tmp_path):

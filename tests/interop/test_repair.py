@@ -1,4 +1,4 @@
-"""A real DeepSpeed run is poisoned, `doctor` finds it, `repair` fixes it, and the resumed run trains as a healthy one."""
+"""A real DeepSpeed run is poisoned, `doctor` finds it, `repair` fixes it, and the resumed run is healthy again."""
 
 import functools
 import json
@@ -65,7 +65,7 @@ def run(tmp_path_factory):
 
 
 def spoiled(run, tmp_path, change):
-    """`change` gets the model's weights, and for each rank its masters, its moments and all of its optimizer's state."""
+    """`change` gets the model's weights, and each rank's masters, moments and entire optimizer state."""
     checkpoint = Path(shutil.copytree(run / "last", tmp_path / "bad"))
     files = [next(checkpoint.rglob("*model_states.pt")), ds_jobs.shard(checkpoint, 0), ds_jobs.shard(checkpoint, 1)]
     saved = [torch.load(file, weights_only=False) for file in files]
@@ -112,7 +112,8 @@ def test_a_poisoned_run_rejoins_a_healthy_one(shardscope, run, tmp_path, stage):
     reply = json.loads(shardscope("repair", bad, tmp_path / "out", "--from", run(stage) / "good", "--json").stdout)
     assert any("embed.weight" in line for line in reply["changes"])
     shardscope("doctor", tmp_path / "out")
-    found, good, last = values_of(shardscope, tmp_path / "out"), *(torch.load(run(stage) / f) for f in ("good.pt", "last.pt"))
+    found = values_of(shardscope, tmp_path / "out")
+    good, last = torch.load(run(stage) / "good.pt"), torch.load(run(stage) / "last.pt")
     # Where the 16-bit weight has survived, it is nearer than the earlier checkpoint.
     lost = 20 if stage == 2 else 30
     expected = last["embed.weight"].flatten().clone()
@@ -138,7 +139,8 @@ def test_what_the_files_prove_needs_no_other_checkpoint(shardscope, run, tmp_pat
             rank["all"]["loss_scaler"].cur_scale = 1
 
     bad = spoiled(run(2, "fp16"), tmp_path, spoil)
-    assert codes_with_fixes(shardscope, bad) == {"non_finite", "master_mismatch", "update_explodes", "loss_scale_collapsed"}
+    assert codes_with_fixes(shardscope, bad) == {"non_finite", "master_mismatch", "update_explodes",
+                                                 "loss_scale_collapsed"}
     shardscope("repair", bad, tmp_path / "out")
     shardscope("doctor", tmp_path / "out")
     shardscope("verify", tmp_path / "out", "--deep")

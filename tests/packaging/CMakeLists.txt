@@ -5,7 +5,8 @@ if(SHARDSCOPE_GUI AND SHARDSCOPE_TRAINING)
   # The clone is built as this folder was, so that ccache has all of it.
   set(preset $<IF:$<BOOL:${SHARDSCOPE_WERROR}>,strict,default>)
   set_property(TEST ${installing} APPEND PROPERTY
-    ENVIRONMENT SHARDSCOPE_PRESET=${preset} SHARDSCOPE_TORCH_PYTHON=${SHARDSCOPE_TORCH_PYTHON})
+    ENVIRONMENT SHARDSCOPE_PRESET=${preset} SHARDSCOPE_TORCH_PYTHON=${SHARDSCOPE_TORCH_PYTHON}
+    SHARDSCOPE_PYTHON=${SHARDSCOPE_PYTHON})
   # This is long enough for a clone whose sources differ from the working tree's, and so are compiled.
   set_tests_properties(test_clone PROPERTIES TIMEOUT 2400)
 else()

@@ -33,6 +33,29 @@ private slots:
         QVERIFY(readFile("shards.png").starts_with("\x89PNG"));
     }
 
+    void theWheelHoldsTheCommandAndItsLibraries() {
+        // With the flags and the folder of the clone's own build, ccache has every object.
+        outputOf(R"(export CCACHE_BASEDIR=$1 CCACHE_NOHASHDIR=1
+            export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+            mv "$1/build" kept
+            "$SHARDSCOPE_PYTHON" -m pip wheel --no-deps --no-build-isolation --no-index "$1" -C build-dir=build \
+                -C cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache \
+                -C "cmake.define.SHARDSCOPE_WERROR=$([ "$SHARDSCOPE_PRESET" = strict ] && echo ON || echo OFF)" &&
+                rm -r "$1/build" && mv kept "$1/build" && "$SHARDSCOPE_PYTHON" -m venv venv &&
+                venv/bin/pip install --no-deps --no-index shardscope-*-py3-none-*.whl)",
+                 {m_clone});
+        const auto noClone = Mount::hide(m_clone);
+        const std::string libraries = outputOf("ldd venv/lib/*/site-packages/shardscope/bin/shardscope", {});
+        VERIFY_CONTAINS(libraries, "../lib/libre2");
+        for (const char* heavy : {"Qt", "mpi", "torch"})
+            QVERIFY2(libraries.find(heavy) == std::string::npos, heavy);
+        VERIFY_CONTAINS(outputOf(R"(venv/bin/shardscope verify "$1")", {checkpointCase("zero2-bf16-dp3")}), "Whole");
+        QCOMPARE(
+            outputOf(R"(venv/bin/python -c 'import shardscope, sys; print(shardscope.open(sys.argv[1]).step)' "$1")",
+                     {checkpointCase("zero2-bf16-dp3")}),
+            "3\n");
+    }
+
     void theDemoRunsWithTheCloneGone() {
         outputOf(R"("$1/dev" install "$2")", {m_clone, m_scratch / "first"});
         fs::remove_all(m_clone);

@@ -1,6 +1,8 @@
 #include "engine/analysis/doctor/doctor.h"
 #include "engine/analysis/values/damage.h"
 #include "engine/formats/common/state_dict.h"
+#include "engine/formats/trainers/trainer_folder.h"
+#include "engine/formats/trainers/training_arguments.h"
 #include "engine/support/text.h"
 
 #include <cmath>
@@ -194,11 +196,14 @@ public:
     void collapsedLossScale() {
         constexpr double lowScale = 4;
         const TrainingState& state = m_layout.state;
-        if (!state.lossScale)
+        // Without DeepSpeed, a trainer has PyTorch's GradScaler in a file of its own.
+        const std::optional<double> ofTrainer =
+            isOfHuggingFace(m_layout) ? py::scalarOf(loadTrainerFile(m_layout, scalerFile)["scale"]) : std::nullopt;
+        if (!state.lossScale && !ofTrainer)
             return;
-        const double scale = *state.lossScale;
-        const bool dynamic = state.lossScaler.find("scale_window") &&
-                             (!state.lossScaler.find("dynamic") || state.lossScaler["dynamic"].truth());
+        const double scale = ofTrainer ? *ofTrainer : *state.lossScale;
+        const bool dynamic = ofTrainer || (state.lossScaler.find("scale_window") &&
+                                           (!state.lossScaler.find("dynamic") || state.lossScaler["dynamic"].truth()));
         const double floor = py::scalarOf(state.lossScaler["min_scale"]).value_or(1);
         const bool broken = !std::isfinite(scale) || scale <= 0;
         if (!broken && !(dynamic && scale <= std::max(floor, lowScale)))

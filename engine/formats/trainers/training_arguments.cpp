@@ -65,7 +65,12 @@ py::Value loadTrainerFile(const Location& file) try {
 }
 
 py::Value loadTrainerFile(const Layout& source, std::string_view name) {
-    return source.trainer ? loadTrainerFile(source.trainer->location / name) : py::Value();
+    if (!source.trainer)
+        return {};
+    // An edit may have put another file in its place.
+    const auto companion = std::ranges::find(source.companions, name, &Companion::name);
+    return loadTrainerFile(companion == source.companions.end() ? source.trainer->location / name
+                                                                : companion->location);
 }
 
 std::optional<DType> mixedPrecisionOf(const Layout& source) {

@@ -1,5 +1,6 @@
 #include "engine/service/analysis_operations.h"
 #include "engine/service/checkpoint_operations.h"
+#include "engine/service/edit_operations.h"
 #include "engine/service/run_operations.h"
 #include "engine/service/serve/server.h"
 
@@ -22,7 +23,8 @@ Operations servedOperations() {
                         CatalogRequest, ShardRowsRequest, ShardMapRequest, PieceAtRequest, TensorPiecesRequest,
                         RanksRequest, RankContentsRequest, MeasuresRequest, PlanFlowRequest, PlanRunRequest,
                         StartRunRequest, RunStatusRequest, SteerRunRequest, RunReportRequest, CompressionRequest,
-                        RunPresetsRequest, ConfigFileRequest>();
+                        RunPresetsRequest, ConfigFileRequest, MergeRequest, ReshapeRequest, AverageRequest,
+                        ParseEditsRequest, ReadRequest, CheckWeightsRequest>();
 }
 
 } // namespace shardscope

@@ -2,6 +2,7 @@
 
 #include "engine/messages/jobs.h"
 #include "engine/messages/maps.h"
+#include "engine/messages/raw_values.h"
 #include "engine/service/context.h"
 #include "engine/support/fields.h"
 #include "engine/support/file.h"
@@ -44,5 +45,8 @@ JobsReply handle(const JobsRequest& request, Context& context);
 
 /// Runs in the job's own process, and returns the exit status.
 int runJob(const fs::path& folder);
+
+ReadReply handle(const ReadRequest& request, Context& context);
+CheckWeightsReply handle(const CheckWeightsRequest& request, Context& context);
 
 } // namespace shardscope
