@@ -56,6 +56,12 @@ def test_an_index_is_that_of_numpy(package, tmp_path, index):
     assert numpy.array_equal(halves.float(), values.bfloat16().float().numpy()[index])
 
 
+def test_a_tensor_of_more_chunks_than_the_buffer_holds(package, tmp_path):
+    values = torch.arange(2**23 + 5, dtype=torch.int32)
+    save_file({"x": values}, tmp_path / "x.safetensors")
+    assert torch.equal(package.open(tmp_path / "x.safetensors").read("x", framework="torch"), values)
+
+
 def test_wrong_reads_are_refused(package):
     checkpoint = package.open(ZERO2)
     for index in (37, (0, 0, 0), (..., ...), True):
