@@ -37,10 +37,10 @@ private slots:
         // With the flags and the folder of the clone's own build, ccache has every object.
         outputOf(R"(export CCACHE_BASEDIR=$1 CCACHE_NOHASHDIR=1
             export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+            werror=$([ "$SHARDSCOPE_PRESET" = strict ] && echo ON || echo OFF)
             mv "$1/build" kept
             "$SHARDSCOPE_PYTHON" -m pip wheel --no-deps --no-build-isolation --no-index "$1" -C build-dir=build \
-                -C cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache \
-                -C "cmake.define.SHARDSCOPE_WERROR=$([ "$SHARDSCOPE_PRESET" = strict ] && echo ON || echo OFF)" &&
+                -C cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache -C cmake.define.SHARDSCOPE_WERROR=$werror &&
                 rm -r "$1/build" && mv kept "$1/build" && "$SHARDSCOPE_PYTHON" -m venv venv &&
                 venv/bin/pip install --no-deps --no-index shardscope-*-py3-none-*.whl)",
                  {m_clone});
