@@ -9,6 +9,7 @@ if(SHARDSCOPE_GUI AND SHARDSCOPE_TRAINING)
     SHARDSCOPE_PYTHON=${SHARDSCOPE_PYTHON})
   # This is long enough for a clone whose sources differ from the working tree's, and so are compiled.
   set_tests_properties(test_clone PROPERTIES TIMEOUT 2400)
+  set_property(TEST test_clone APPEND PROPERTY ENVIRONMENT QTEST_FUNCTION_TIMEOUT=2400000)
 else()
   shardscope_tests(packaging EXCEPT ${installing} PROGRAMS programs)
 endif()

@@ -8,10 +8,10 @@ namespace shardscope {
 std::vector<Page*> makePages(Workspace& workspace) {
     // The start page and the File menu ask for the page named "new_run".
     return {
-        makeRunPage(workspace),     makeShardsPage(workspace),      makePartitionsPage(workspace),
-        makeTensorPage(workspace),  makeOptimizerPage(workspace),   makeEditPage(workspace),
-        makeReshapePage(workspace), makeCompressionPage(workspace), makeComparePage(workspace),
-        makeStepsPage(workspace),   makeJobsPage(workspace),        makeNewRunPage(workspace),
+        makeRunPage(workspace),         makeShardsPage(workspace),    makePartitionsPage(workspace),
+        makeTensorPage(workspace),      makeOptimizerPage(workspace), makeReshapePage(workspace),
+        makeCompressionPage(workspace), makeComparePage(workspace),   makeStepsPage(workspace),
+        makeEditPage(workspace),        makeJobsPage(workspace),      makeNewRunPage(workspace),
     };
 }
 
