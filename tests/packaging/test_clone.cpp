@@ -39,8 +39,9 @@ private slots:
             export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
             werror=$([ "$SHARDSCOPE_PRESET" = strict ] && echo ON || echo OFF)
             mv "$1/build" kept
-            "$SHARDSCOPE_PYTHON" -m pip wheel --no-deps --no-build-isolation --no-index "$1" -C build-dir=build \
-                -C cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache -C cmake.define.SHARDSCOPE_WERROR=$werror &&
+            "$SHARDSCOPE_PYTHON" -m pip wheel --no-deps --no-build-isolation --no-index "$1" \
+                --config-settings build-dir=build --config-settings cmake.define.SHARDSCOPE_WERROR=$werror \
+                --config-settings cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache &&
                 rm -r "$1/build" && mv kept "$1/build" && "$SHARDSCOPE_PYTHON" -m venv venv &&
                 venv/bin/pip install --no-deps --no-index shardscope-*-py3-none-*.whl)",
                  {m_clone});
