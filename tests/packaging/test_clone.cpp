@@ -34,8 +34,8 @@ private slots:
     }
 
     void theWheelHoldsTheCommandAndItsLibraries() {
-        // With the flags and the folder of the clone's own build, ccache has every object.
-        outputOf(R"(export CCACHE_BASEDIR=$1 CCACHE_NOHASHDIR=1
+        // With the compiler, the flags and the folder of the clone's own build, ccache has every object.
+        outputOf(R"(export CC=${CC:-cc} CXX=${CXX:-c++} CCACHE_BASEDIR=$1 CCACHE_NOHASHDIR=1
             export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
             werror=$([ "$SHARDSCOPE_PRESET" = strict ] && echo ON || echo OFF)
             mv "$1/build" kept

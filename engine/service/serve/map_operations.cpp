@@ -55,7 +55,7 @@ std::string seriesAround(fs::path checkpoint) {
 /// What an edit computes lies in no file yet, so an edited checkpoint is mapped as `edit` would write it.
 std::shared_ptr<const ShardMapIndex> mapOf(const CheckpointRef& checkpoint, Context& context) {
     const std::shared_ptr<const Layout> layout = context.open(checkpoint);
-    const std::shared_ptr<const ShardMapIndex> stored = ShardMapIndex::of(layout);
+    std::shared_ptr<const ShardMapIndex> stored = ShardMapIndex::of(layout);
     if (!layout->edits)
         return stored;
     static std::mutex mutex;
