@@ -51,10 +51,11 @@ private slots:
         for (const char* heavy : {"Qt", "mpi", "torch"})
             QVERIFY2(libraries.find(heavy) == std::string::npos, heavy);
         VERIFY_CONTAINS(outputOf(R"(venv/bin/shardscope verify "$1")", {checkpointCase("zero2-bf16-dp3")}), "Whole");
-        QCOMPARE(
-            outputOf(R"(venv/bin/python -c 'import shardscope, sys; print(shardscope.open(sys.argv[1]).step)' "$1")",
-                     {checkpointCase("zero2-bf16-dp3")}),
-            "3\n");
+        // The test downloads nothing, so the package's dependencies are those of the tests' Python.
+        QCOMPARE(outputOf(R"(PYTHONPATH=$(echo venv/lib/*/site-packages) "$SHARDSCOPE_PYTHON" \
+                -c 'import shardscope, sys; print(shardscope.open(sys.argv[1]).step)' "$1")",
+                          {checkpointCase("zero2-bf16-dp3")}),
+                 "3\n");
     }
 
     void theDemoRunsWithTheCloneGone() {
