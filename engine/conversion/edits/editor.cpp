@@ -146,8 +146,17 @@ void Editor::setWeights(Tensor& tensor, const Operand& values) {
             isReady             ? values
             : isFloating(dtype) ? weightedMean({values}, {1}, dtype)
                                 : roundedTo(values, dtype));
-    if (const Content* weight = tensor.find(role::weight); weight && best == role::master)
+    roundMaster(tensor);
+}
+
+void Editor::roundMaster(Tensor& tensor) {
+    if (const Content* weight = tensor.find(role::weight); weight && tensor.find(role::master))
         replace(tensor, role::weight, roundedTo(operandOf(tensor, role::master), weight->dtype));
+}
+
+void Editor::openOrder() {
+    layout.state.groupEvidence = std::max(layout.state.groupEvidence, GroupEvidence::Members);
+    pending().opensOrder = true;
 }
 
 void Editor::release(const Tensor& tensor) {
@@ -244,6 +253,11 @@ Operand bestWeightsOf(const Tensor& tensor) {
 
 bool hasMoments(const Tensor& tensor) {
     return std::ranges::any_of(tensor.contents, role::isMoment, &Content::role);
+}
+
+void requireKnownSplit(const Tensor& tensor) {
+    if (tensor.split && tensor.split->kind == SplitKind::Unknown)
+        refuse("no rule says how the tensor-parallel slices of {} are joined; give one with --rules", tensor.name);
 }
 
 } // namespace shardscope::editing

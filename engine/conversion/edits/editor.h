@@ -51,6 +51,10 @@ public:
     void replace(Tensor& tensor, std::string_view role, const Operand& values);
     /// Makes these values the master if there is one, and the weight that rounded.
     void setWeights(Tensor& tensor, const Operand& values);
+    /// Makes the weight its master rounded, in a tensor that has both.
+    void roundMaster(Tensor& tensor);
+    /// Records that a new tensor has joined a group, in a place that no file proves.
+    void openOrder();
     /// Accounts for the stored values of a tensor that is about to go, or to be replaced.
     void release(const Tensor& tensor);
     /// Removes the tensors, and their places in the groups.
@@ -87,6 +91,8 @@ std::vector<std::string> namesOf(const Tensor& tensor);
 Operand operandOf(const Tensor& tensor, std::string_view role);
 Operand bestWeightsOf(const Tensor& tensor);
 bool hasMoments(const Tensor& tensor);
+/// Refuses a tensor whose tensor-parallel slices no rule joins.
+void requireKnownSplit(const Tensor& tensor);
 
 /// Passes every dict of the scheduler's state and of the user's own keys through `change`, the inner ones first.
 void changeSavedDicts(Layout& layout, const std::function<py::Value(const py::Value&)>& change);

@@ -34,8 +34,9 @@ std::vector<double> weightsOfAverage(const Edit& edit) {
 
 /// A checkpoint that holds a tied weight as separate copies gets them compared while it is read.
 Operand weightsIn(const Supplier& input, const Tensor& ours, std::unordered_set<const Tensor*>& used) {
-    Tensor theirs = input.counterpartOf(ours);
-    used.insert(&input.counterpartOf(ours));
+    const Tensor& counterpart = input.counterpartOf(ours);
+    used.insert(&counterpart);
+    Tensor theirs = counterpart;
     for (const std::string& name : namesOf(ours)) {
         if (const Tensor* copy = input.find(name); copy && copy->bestWeights() && used.insert(copy).second) {
             if (theirs.find(role::master))
@@ -111,8 +112,7 @@ void graft(Editor& editor, const Tensor& theirs, const Supplier& input) {
     if (!joinsOptimizer)
         return;
     groups[*added.group].members.push_back(editor.layout.tensors.size() - 1);
-    editor.layout.state.groupEvidence = std::max(editor.layout.state.groupEvidence, GroupEvidence::Members);
-    editor.pending().opensOrder = true;
+    editor.openOrder();
 }
 
 } // namespace

@@ -84,7 +84,7 @@ void roundMasters(Editor& editor, const Edit& edit) {
         return t.find(role::master) && t.find(role::weight);
     });
     for (Tensor* tensor : tensors) {
-        editor.replace(*tensor, role::weight, roundedTo(bestWeightsOf(*tensor), tensor->find(role::weight)->dtype));
+        editor.roundMaster(*tensor);
         editor.pending().reconciled.insert(tensor->name);
     }
     editor.tell(fmt::format("round the weights of {} from their masters", counted(std::ssize(tensors), "tensor")),
@@ -99,8 +99,7 @@ void joinReplicas(Editor& editor, const Edit& edit) {
         for (const Content& content : std::vector(tensor->contents))
             if (canDiffer(content))
                 editor.replace(*tensor, content.role, medianOfReplicas({*tensor, content}));
-        if (tensor->find(role::master) && tensor->find(role::weight))
-            editor.replace(*tensor, role::weight, roundedTo(bestWeightsOf(*tensor), tensor->find(role::weight)->dtype));
+        editor.roundMaster(*tensor);
         editor.pending().reconciled.insert(tensor->name);
     }
     editor.tell(fmt::format("give all copies of {} their median", counted(std::ssize(tensors), "tensor")), tensors);

@@ -103,8 +103,7 @@ Tensor rearranged(const std::vector<const Tensor*>& parts, std::string name, con
         return roles;
     };
     for (const Tensor* part : parts) {
-        if (part->split && part->split->kind == SplitKind::Unknown)
-            refuse("no rule says how the tensor-parallel slices of {} are joined; give one with --rules", part->name);
+        requireKnownSplit(*part);
         if (rolesOf(*part) != rolesOf(first) || part->kind != first.kind || part->group != first.group ||
             stepOf(part->scalars["step"]) != stepOf(first.scalars["step"]))
             refuse("{} and {} differ in their type or in how they are trained", first.name, part->name);
@@ -171,11 +170,8 @@ public:
         for (Tensor& tensor : m_fresh) {
             m_editor.pending().tensors.insert(names.emplace_back(tensor.name));
             m_modules.insert(moduleOf(tensor));
-            if (tensor.group) {
-                m_editor.pending().opensOrder = true;
-                GroupEvidence& evidence = m_editor.layout.state.groupEvidence;
-                evidence = std::max(evidence, GroupEvidence::Members);
-            }
+            if (tensor.group)
+                m_editor.openOrder();
             m_tensors.push_back(std::move(tensor));
         }
         for (ParameterGroup& group : m_editor.layout.state.groups)

@@ -138,8 +138,7 @@ void resizeVocabulary(Editor& editor, const Edit& edit) {
             !isFloating(tensor->weightType()) || tensor->shape.front() != tensors.front()->shape.front())
             refuse("{} of shape {} does not have a row of weights for each token", tensor->name,
                    formatShape(tensor->shape));
-        if (tensor->split && tensor->split->kind == SplitKind::Unknown)
-            refuse("no rule says how the tensor-parallel slices of {} are joined; give one with --rules", tensor->name);
+        requireKnownSplit(*tensor);
     }
     const Index before = tensors.front()->shape.front();
     refuseAdaptedVocabulary(editor.layout, before);
