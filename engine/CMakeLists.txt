@@ -41,6 +41,8 @@ shardscope_embed(shardscope_runs exampleResources
   examples/zero2.json examples/onebit-adam.json examples/onebit-adam-zero1.json examples/onebit-lamb.json
   examples/zero-one-adam.json examples/llama-zero3.json examples/moe-zero2.json examples/corpus.txt)
 
+shardscope_embed(shardscope_runs startupResources scripts/sitecustomize.py)
+
 if(SHARDSCOPE_TRAINING)
   add_subdirectory(training)
 endif()

@@ -22,12 +22,20 @@ struct Action {
     bool takesValue = true;
 };
 
+/// All words after "--" go here, untouched.
+struct Rest {
+    std::vector<std::string>* words;
+};
+
+/// With this option, the whole command runs on the host that it names.
+struct OverSsh {};
+
 struct Option {
     /// A name is a flag such as "--dp", or upper case for a positional argument, which "[PATH]" makes optional.
     std::string name;
     /// A bool is a flag. A vector repeats. `std::optional<std::string>` is an option whose value may be left out.
     std::variant<bool*, std::string*, std::optional<std::string>*, std::vector<std::string>*, std::optional<int>*,
-                 std::optional<Index>*, std::optional<double>*, Attachment*, Action>
+                 std::optional<Index>*, std::optional<double>*, Attachment*, Action, Rest, OverSsh>
         value;
     std::string help;
     /// The help text shows this for the value. Words joined by `|` are choices, which the shells complete.
@@ -39,7 +47,8 @@ struct Option {
         return action ? !action->takesValue : std::holds_alternative<bool*>(value);
     }
     bool repeats() const {
-        return std::holds_alternative<std::vector<std::string>*>(value) || std::holds_alternative<Action>(value);
+        return std::holds_alternative<std::vector<std::string>*>(value) || std::holds_alternative<Rest>(value) ||
+               std::holds_alternative<Action>(value);
     }
     std::string bareName() const { return name.starts_with('[') ? name.substr(1, name.size() - 2) : name; }
 };

@@ -3,6 +3,8 @@
 #include "engine/messages/checkpoint.h"
 #include "engine/service/installation.h"
 #include "engine/support/printable.h"
+#include "engine/support/process.h"
+#include "engine/support/ssh.h"
 #include "engine/support/text.h"
 
 #include <CLI/CLI.hpp>
@@ -22,6 +24,13 @@ struct OptionBinder {
     }
     CLI::Option* operator()(std::optional<std::string>* text) const { return assigning(text)->expected(0, 1); }
     CLI::Option* operator()(Attachment* attachment) const { return assigning(attachment); }
+    CLI::Option* operator()(OverSsh) const { return app.add_option(name, help); }
+    CLI::Option* operator()(Rest) const {
+        const auto refuseWord = [](const std::string& word) {
+            refuse("put -- in front of the command, before '{}'", word);
+        };
+        return app.add_option_function<std::string>(name, refuseWord, help)->trigger_on_parse();
+    }
     CLI::Option* operator()(const Action& action) const {
         return (action.takesValue ? app.add_option_function<std::string>(name, action.call, help)
                                   : app.add_flag_callback(
@@ -60,7 +69,38 @@ void addCommand(CLI::App& program, const Command& command) {
     }
 }
 
+/// Returns the command's option of that kind, if the first word names a command that has one.
+template <class Kind>
+const Kind* optionOfKind(const std::vector<Command>& commands, const std::vector<std::string>& words) {
+    for (const Command& command : commands)
+        for (const Option& option : command.options)
+            if (!words.empty() && command.name == words[0] && std::holds_alternative<Kind>(option.value))
+                return &std::get<Kind>(option.value);
+    return nullptr;
+}
+
+void runElsewhereIfAsked(std::vector<std::string> words) {
+    const auto end = std::ranges::find(words, "--");
+    const auto flag = std::find_if(
+        words.begin(), end, [](const std::string& word) { return word == "--host" || word.starts_with("--host="); });
+    if (flag == end || (*flag == "--host" && flag + 1 == end))
+        return;
+    const bool isJoined = *flag != "--host";
+    const std::string host = isJoined ? flag->substr(flag->find('=') + 1) : *(flag + 1);
+    words.erase(flag, flag + (isJoined ? 1 : 2));
+    becomeProgram(shardscopeOn(host, words));
+}
+
 int parseAndRun(const std::vector<Command>& commands, int argc, char** argv) {
+    const std::vector<std::string> words(argv + 1, argv + argc);
+    if (optionOfKind<OverSsh>(commands, words))
+        runElsewhereIfAsked(words);
+    // CLI11 would take an argument such as "[1,2]" apart, so it never sees the user's command.
+    if (const auto end = std::ranges::find(words, "--"); end != words.end())
+        if (const Rest* rest = optionOfKind<Rest>(commands, words)) {
+            rest->words->assign(end + 1, words.end());
+            argc = 1 + static_cast<int>(end - words.begin());
+        }
     CLI::App program("Inspect, reshape and train sharded checkpoints.", "shardscope");
     program.set_version_flag("--version", std::function([] { return printable(describeInstallation(), true); }),
                              "Print the version and what is built in, and exit");

@@ -1,8 +1,11 @@
 #include "app/cli/commands.h"
 #include "engine/runs/launch/run_plan.h"
+#include "engine/runs/launch/supervision.h"
+#include "engine/runs/launchers/command_process.h"
 #include "engine/service/distributed_writer.h"
 #include "engine/service/serve/server.h"
 #include "engine/support/portable_copy.h"
+#include "engine/support/ssh.h"
 
 #include <sys/resource.h>
 
@@ -29,6 +32,23 @@ bool supervisedRunFails(const fs::path& run) {
     return superviseDetached(RunFolder(run)).state == RunState::Failed;
 }
 
+void runEncoded(const std::string& word) {
+    std::vector<std::string> words = decodeArguments(word);
+    words.insert(words.begin(), executablePath());
+    becomeProgram(std::move(words));
+}
+
+Command copyOutputCommand() {
+    const auto arguments = std::make_shared<std::pair<std::string, bool>>();
+    return {"copy-output",
+            "",
+            {{"FILE", &arguments->first, "The log"}, {"--pass-on", &arguments->second, "Print it too"}},
+            [arguments] {
+                copyOutputInBackground(arguments->first, arguments->second);
+                return 0;
+            }};
+}
+
 } // namespace
 } // namespace shardscope::cli
 
@@ -42,13 +62,16 @@ int main(int argc, char** argv) {
     }
     // A file that outgrows `ulimit -f` is then an error like a full disk, after which we clean up.
     std::signal(SIGXFSZ, SIG_IGN);
-    std::vector<Command> commands{
-        guiCommand(),    inspectCommand(), mergeCommand(), reshapeCommand(), editCommand(),   averageCommand(),
-        verifyCommand(), latestCommand(),  diffCommand(),  doctorCommand(),  repairCommand(), trainCommand(),
-        statusCommand(), saveCommand(),    stopCommand(),  demoCommand(),    serveCommand()};
+    std::vector<Command> commands{guiCommand(),  inspectCommand(), mergeCommand(),  reshapeCommand(),
+                                  editCommand(), averageCommand(), verifyCommand(), latestCommand(),
+                                  diffCommand(), doctorCommand(),  repairCommand(), trainCommand(),
+                                  runCommand(),  statusCommand(),  logsCommand(),   layersCommand(),
+                                  saveCommand(), stopCommand(),    demoCommand(),   serveCommand()};
     commands.insert(commands.end(),
                     {completionCommand(commands), manualCommand(commands), hiddenCommand("job", runJob),
                      hiddenCommand("supervise", supervisedRunFails), hiddenCommand("write-rank", writeAsRank),
-                     hiddenCommand("portable-copy", writePortableCopy)});
+                     hiddenCommand("portable-copy", writePortableCopy),
+                     hiddenCommand("on-alert", [](const fs::path& run) { followAlerts(RunFolder(run)); }),
+                     hiddenCommand("over-ssh", runEncoded), copyOutputCommand()});
     return runCommandLine(commands, argc, argv);
 }

@@ -22,6 +22,10 @@ inline Option jsonOption(bool& json) {
     return {"--json", &json, "Print the result as JSON"};
 }
 
+inline Option hostOption() {
+    return {"--host", OverSsh(), "Do this on another machine, through ssh; all paths are then its own", "HOST"};
+}
+
 /// Puts a flag for each parallel axis after the positional arguments.
 template <class Request>
 std::vector<Option> withDegrees(std::vector<Option> options, Request& request, std::string_view ofWhat) {

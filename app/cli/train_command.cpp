@@ -1,4 +1,5 @@
 #include "app/cli/commands.h"
+#include "app/cli/launch_arguments.h"
 #include "app/cli/request.h"
 #include "engine/runs/config/config_reader.h"
 #include "engine/runs/folder/event_file.h"
@@ -13,28 +14,16 @@ namespace {
 
 using namespace std::chrono_literals;
 
-struct TrainArguments {
-    RunSpec spec;
+struct TrainArguments : LaunchArguments {
     std::string device = "auto";
-    bool detach = false;
-    bool dryRun = false;
-    bool json = false;
-    bool useSlurm = false;
-    SlurmOptions slurm;
-    std::optional<int> nodes;
-    std::optional<int> gpus;
 
     RunSpec completeSpec() const {
-        RunSpec complete = spec;
+        RunSpec complete = specWithSlurm();
         try {
             complete.device = enumFromName<DeviceChoice>(device);
         } catch (const Error& error) {
             refuse("--device: {}", error.what());
         }
-        if (useSlurm)
-            complete.slurm = {slurm.partition, nodes.value_or(1), gpus.value_or(0), slurm.time, slurm.account};
-        else if (nodes || gpus || !(slurm.partition + slurm.time + slurm.account).empty())
-            refuse("--partition, --nodes, --gpus, --time and --account need --slurm");
         return complete;
     }
 };
@@ -64,8 +53,8 @@ private:
         ++m_steps;
         if (step.step % m_config.stepsPerPrint != 0 && step.step != m_config.steps)
             return;
-        say(step.step, fmt::format("loss {:.4f}  lr {:.2e}  {:.0f} ms a step  sent {}{}", step.loss, step.lr,
-                                   1000 * m_seconds / m_steps, formatBytes(step.bytesSent),
+        say(step.step, fmt::format("loss {:.4f}  lr {:.2e}  {:.0f} ms a step  sent {}{}", step.loss.value_or(NAN),
+                                   step.lr, 1000 * m_seconds / m_steps, formatBytes(step.bytesSent),
                                    step.skipped ? "  (overflow: skipped)" : ""));
         m_seconds = m_steps = 0;
     }
@@ -86,24 +75,6 @@ private:
     double m_seconds = 0;
     double m_steps = 0;
 };
-
-/// Follows the run through the queue and every requeue. Ctrl-C leaves the Slurm job running.
-void followSlurmJob(const RunFolder& run, bool quiet) {
-    std::optional<ProgressPrinter> printer;
-    RunStatus last;
-    for (;; std::this_thread::sleep_for(500ms)) {
-        const RunStatus status = briefStatusOf(run);
-        if (!quiet && status.attempt != last.attempt)
-            printer.emplace(run, run.attempt(status.attempt));
-        if (printer)
-            (*printer)();
-        if (status.state != RunState::Running)
-            return;
-        if (status.activity != last.activity)
-            printNotice(fmt::format("Slurm job {} is {}", status.slurmJob, status.activity));
-        last = status;
-    }
-}
 
 void printPrediction(const RunPlan& plan) {
     const Prediction& chosen = *plan.prediction;
@@ -137,14 +108,7 @@ int dryRun(const RunPlan& plan, bool json) {
     } else {
         if (plan.prediction)
             printPrediction(plan);
-        if (!plan.script.empty())
-            for (const std::string& line : split("\n" + plan.script, '\n'))
-                printLine(line);
-        std::vector<Finding> findings = plan.findings;
-        std::erase_if(findings, [](const Finding& finding) { return finding.severity == Severity::Error; });
-        if (plan.prediction && !findings.empty())
-            printLine();
-        printFindings(findings);
+        printScriptAndFindings(plan, plan.prediction.has_value());
     }
     refuseErrors(plan.findings);
     return 0;
@@ -155,24 +119,33 @@ int train(const TrainArguments& arguments) {
     const RunPlan plan = planRun(spec);
     if (arguments.dryRun)
         return dryRun(plan, arguments.json);
-    for (const Finding& finding : plan.findings)
-        if (finding.severity != Severity::Error)
-            printNotice(fmt::format("{}: {}{}{}", nameOf(finding.severity), finding.message,
-                                    finding.advice.empty() ? "" : ". ", finding.advice));
+    printNotices(plan.findings);
     const RunFolder run(spec.out);
     if (arguments.detach)
         launchDetached(run, addAttempt(spec, plan));
-    const RunStatus status = arguments.detach ? statusOf(run) : trainInForeground(spec, plan, arguments.json);
-    if (arguments.json)
-        printJson(toJson(status));
     else
-        printStatus(status);
-    if (status.state == RunState::Failed)
-        failInLines(split(status.message, '\n'));
-    return 0;
+        trainInForeground(spec, plan, arguments.json);
+    return reportEnd(run, arguments.json);
 }
 
 } // namespace
+
+void followSlurmJob(const RunFolder& run, bool quiet) {
+    std::optional<ProgressPrinter> printer;
+    RunStatus last;
+    for (;; std::this_thread::sleep_for(500ms)) {
+        const RunStatus status = briefStatusOf(run);
+        if (!quiet && status.attempt != last.attempt)
+            printer.emplace(run, run.attempt(status.attempt));
+        if (printer)
+            (*printer)();
+        if (status.state != RunState::Running)
+            return;
+        if (status.activity != last.activity)
+            printNotice(fmt::format("Slurm job {} is {}", status.slurmJob, status.activity));
+        last = status;
+    }
+}
 
 RunStatus trainInForeground(const RunSpec& spec, const RunPlan& plan, bool quiet) {
     const Attempt attempt = addAttempt(spec, plan);
@@ -192,28 +165,21 @@ RunStatus trainInForeground(const RunSpec& spec, const RunPlan& plan, bool quiet
 Command trainCommand() {
     const auto arguments = std::make_shared<TrainArguments>();
     RunSpec& spec = arguments->spec;
-    SlurmOptions& slurm = arguments->slurm;
-    return {
-        "train",
-        "Train a model on one or more ranks",
-        {{"[CONFIG]", &spec.configs, "DeepSpeed configs; later ones override earlier ones"},
-         {"--out", &spec.out, "The run's folder", "RUN"},
-         {"--ranks", &spec.ranks, "Number of ranks; by default one, one for each GPU, or as before"},
-         {"--device", &arguments->device, "Where the ranks compute (default auto)", "auto|cpu|cuda"},
-         {"--set", &spec.set, "Override a key; may be repeated", "KEY.PATH=VALUE"},
-         {"--until", &spec.until, "Save at this step and stop; the schedule is unchanged", "STEP"},
-         {"--resume", &spec.resume, "Go on from the run's newest whole checkpoint, or from this one", "[CHECKPOINT]"},
-         {"--detach", &arguments->detach, "Return at once, and leave the run going"},
-         {"--dry-run", &arguments->dryRun, "Check the config, and predict memory and traffic; write nothing"},
-         jsonOption(arguments->json),
-         {"--hostfile", &spec.hostfile, "Hosts that share RUN, as lines of 'NAME slots=N'", "FILE"},
-         {"--slurm", &arguments->useSlurm, "Submit the run as a Slurm job; --dry-run shows its script"},
-         {"--partition", &slurm.partition, "Slurm partition", "NAME"},
-         {"--nodes", &arguments->nodes, "Slurm nodes"},
-         {"--gpus", &arguments->gpus, "GPUs on each Slurm node"},
-         {"--time", &slurm.time, "Slurm time limit, near which the run saves and is requeued", "LIMIT"},
-         {"--account", &slurm.account, "Slurm account", "NAME"}},
-        [arguments] { return train(*arguments); }};
+    return {"train", "Train a model on one or more ranks",
+            arguments->withSharedOptions(
+                {{"[CONFIG]", &spec.configs, "DeepSpeed configs; later ones override earlier ones"},
+                 {"--out", &spec.out, "The run's folder", "RUN"},
+                 {"--ranks", &spec.ranks, "Number of ranks; by default one, one for each GPU, or as before"},
+                 {"--device", &arguments->device, "Where the ranks compute (default auto)", "auto|cpu|cuda"},
+                 {"--set", &spec.set, "Override a key; may be repeated", "KEY.PATH=VALUE"},
+                 {"--until", &spec.until, "Save at this step and stop; the schedule is unchanged", "STEP"},
+                 {"--resume", &spec.resume, "Go on from the run's newest whole checkpoint, or from this one",
+                  "[CHECKPOINT]"},
+                 {"--detach", &arguments->detach, "Return at once, and leave the run going"},
+                 {"--dry-run", &arguments->dryRun, "Check the config, and predict memory and traffic; write nothing"},
+                 jsonOption(arguments->json),
+                 {"--hostfile", &spec.hostfile, "Hosts that share RUN, as lines of 'NAME slots=N'", "FILE"}}),
+            [arguments] { return train(*arguments); }};
 }
 
 } // namespace shardscope::cli

@@ -18,7 +18,7 @@ struct StartEvent {
     Index step = 0;
     /// The device reads like "cpu" or "cuda:1 (NVIDIA H100)".
     std::string device;
-    /// The per-tensor lists of this rank's later records follow this order.
+    /// The per-tensor lists of this rank's later records follow this order. A watched script lists its layers.
     std::vector<std::string> tensors;
     std::vector<Index> elements;
     SHARDSCOPE_FIELDS(step, device, tensors, elements)
@@ -29,7 +29,8 @@ struct StepEvent {
     static constexpr std::string_view type = "step";
     Index step = 0;
     /// The loss is the mean cross-entropy over all ranks' batches, without the balancing loss. Only rank 0's is read.
-    double loss = 0;
+    /// A watched script gives the loss of its own batch, if it has one.
+    std::optional<double> loss;
     double lr = 0;
     /// The norm is taken before clipping.
     std::optional<double> gradNorm;
@@ -46,8 +47,69 @@ struct StepEvent {
     /// These are this rank's totals since step 0, across resumes.
     Index bytesSent = 0;
     Index diagnosticBytes = 0;
+    /// A watched script divides the step's time into these four instead. Data is all that lies outside the others.
+    std::optional<double> data;
+    std::optional<double> forward;
+    std::optional<double> backward;
+    std::optional<double> optimizer;
+    /// It also counts what the step trained on: its own batches, times the data-parallel ranks.
+    std::optional<Index> samples;
+    std::optional<Index> tokens;
     SHARDSCOPE_FIELDS(step, loss, lr, gradNorm, lossScale, skipped, compressed, seconds, compute, communication,
-                      waiting, bytesSent, diagnosticBytes)
+                      waiting, bytesSent, diagnosticBytes, data, forward, backward, optimizer, samples, tokens)
+};
+
+/// A watched script writes what the user logs. Only rank 0's are read.
+struct ScalarsEvent {
+    static constexpr std::string_view type = "scalars";
+    Index step = 0;
+    std::vector<std::string> names;
+    std::vector<double> values;
+    SHARDSCOPE_FIELDS(step, names, values)
+};
+
+/// A rank of a watched script writes this on sampled steps, about its own shard of each layer. Every list has an entry
+/// for each of `layers`, or is empty if the rank cannot measure it. A LayerSample says what the sums are of.
+struct LayersEvent {
+    static constexpr std::string_view type = "layers";
+    Index step = 0;
+    std::vector<std::string> layers;
+    /// These count the elements of the whole layer, and of this shard.
+    std::vector<Index> totals;
+    std::vector<Index> elements;
+    std::vector<double> weightSquares;
+    std::vector<double> gradientSquares;
+    std::vector<double> updateSquares;
+    /// This sums the squares of exp_avg / (sqrt(exp_avg_sq) + eps), of which `activeElements` are not zero.
+    std::vector<double> directionSquares;
+    std::vector<Index> activeElements;
+    /// A layer without the moment has a minimum above its maximum.
+    std::vector<double> expAvgMin;
+    std::vector<double> expAvgMax;
+    std::vector<double> expAvgSqMin;
+    std::vector<double> expAvgSqMax;
+    std::vector<Index> nonFiniteWeights;
+    std::vector<Index> nonFiniteGradients;
+    std::vector<Index> nonFiniteMoments;
+    SHARDSCOPE_FIELDS(step, layers, totals, elements, weightSquares, gradientSquares, updateSquares, directionSquares,
+                      activeElements, expAvgMin, expAvgMax, expAvgSqMin, expAvgSqMax, nonFiniteWeights,
+                      nonFiniteGradients, nonFiniteMoments)
+};
+
+SHARDSCOPE_ENUM(Probe, Output, Gradient);
+
+/// A rank of a watched script measures each layer's output and gradient at every step, and writes this if one has
+/// jumped or turned non-finite. It names the layer that the others follow from.
+struct AnomalyEvent {
+    static constexpr std::string_view type = "anomaly";
+    Index step = 0;
+    Probe probe = Probe::Output;
+    std::string layer;
+    /// The layer has this place in the model's order.
+    int place = 0;
+    /// The norm is this many times its recent peak. The ratio is not finite if the norm is not.
+    double ratio = 0;
+    SHARDSCOPE_FIELDS(step, probe, layer, place, ratio)
 };
 
 /// Rank 0 writes this.
@@ -127,11 +189,11 @@ struct ExpertEvent {
     SHARDSCOPE_FIELDS(step, tokens, balancingLoss)
 };
 
-/// Rank 0 writes this once a checkpoint is whole and has its final name.
+/// Rank 0 writes this once a checkpoint is whole and has its final name. In a watched script, every rank does.
 struct CheckpointEvent {
     static constexpr std::string_view type = "checkpoint";
     Index step = 0;
-    /// The tag names its folder in RUN/checkpoints.
+    /// The tag names its folder in RUN/checkpoints. A watched script gives an absolute path, if it knows one.
     std::string tag;
     double seconds = 0;
     /// Training stood still for this part of `seconds`.
@@ -159,8 +221,9 @@ struct EndEvent {
     SHARDSCOPE_FIELDS(step, state, message)
 };
 
-using EventBody = std::variant<StartEvent, StepEvent, ValidationEvent, MemoryEvent, CompressionEvent, VarianceEvent,
-                               FreezeEvent, ExpertEvent, CheckpointEvent, LogEvent, EndEvent>;
+using EventBody =
+    std::variant<StartEvent, StepEvent, ValidationEvent, MemoryEvent, CompressionEvent, VarianceEvent, FreezeEvent,
+                 ExpertEvent, CheckpointEvent, LogEvent, EndEvent, ScalarsEvent, LayersEvent, AnomalyEvent>;
 
 struct Event {
     int attempt = 1;

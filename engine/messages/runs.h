@@ -5,10 +5,11 @@
 #include "engine/messages/checkpoint.h"
 #include "engine/messages/events.h"
 #include "engine/messages/run_config.h"
+#include "engine/messages/scripts.h"
 
 namespace shardscope {
 
-/// What to launch: the arguments of `shardscope train`.
+/// What to launch: the arguments of `shardscope train`, or with `script` those of `shardscope run`.
 struct RunSpec {
     std::string out;
     /// The files apply first, then `text`, then `set`. A resumed run without any of them keeps its config.
@@ -25,7 +26,11 @@ struct RunSpec {
     std::optional<std::string> resume;
     std::string hostfile;
     std::optional<SlurmOptions> slurm;
-    SHARDSCOPE_FIELDS(out, configs, text, set, folder, ranks, device, until, resume, hostfile, slurm)
+    /// Of the members above, a script uses `out`, `ranks` and `slurm`.
+    std::optional<ScriptSpec> script;
+    /// `sh` runs this command for each alert.
+    std::string onAlert;
+    SHARDSCOPE_FIELDS(out, configs, text, set, folder, ranks, device, until, resume, hostfile, slurm, script, onAlert)
 };
 
 /// The bytes on the rank that holds most. The first four are as in a MemoryEvent.
@@ -61,6 +66,7 @@ struct RunPlan {
     /// The most severe come first.
     std::vector<Finding> findings;
     std::string out;
+    /// The count is 0 for a command that does not show it.
     int ranks = 1;
     DeviceChoice device = DeviceChoice::Cpu;
     /// The description is one line, such as "GPT-2, AdamW, ZeRO-2, bf16".
@@ -102,13 +108,16 @@ struct RankStatus {
     bool inCollective = false;
     /// A blamed rank failed, died or held up the others.
     bool blamed = false;
-    SHARDSCOPE_FIELDS(rank, host, pid, step, phase, collective, collectives, inCollective, blamed)
+    /// A watched script that stands still has this Python stack, with the innermost call last.
+    std::string stack;
+    SHARDSCOPE_FIELDS(rank, host, pid, step, phase, collective, collectives, inCollective, blamed, stack)
 };
 
 struct RunStatus {
     std::string path;
     RunState state = RunState::Running;
-    /// A run that has not ended is "queued", "starting", "training" or "stopping".
+    /// A run that has not ended is "queued", "starting", "training", "stalled", "restarting" or "stopping".
+    /// A command that is not watched is "running".
     std::string activity;
     /// The message says why the run stopped, failed or waits.
     std::string message;
@@ -131,8 +140,20 @@ struct RunStatus {
     DeviceChoice device = DeviceChoice::Cpu;
     std::string slurmJob;
     std::vector<RankStatus> rankStatus;
+    /// The run is the user's own script. It is watched once it has called `watch`.
+    bool script = false;
+    bool watched = false;
+    /// `run` started this command, which is shown without what looks like a secret.
+    std::string command;
+    /// The command ended with this status. As in a shell, a signal gives 128 plus its number.
+    std::optional<int> exitStatus;
+    /// The command has been started again this many times since the user last started it.
+    int restarts = 0;
+    /// The alerts are in the order of their steps.
+    std::vector<Alert> alerts;
     SHARDSCOPE_FIELDS(path, state, activity, message, foreign, countsSamples, description, step, steps, loss, valLoss,
-                      bytesSent, secondsPerStep, checkpoint, attempt, ranks, device, slurmJob, rankStatus)
+                      bytesSent, secondsPerStep, checkpoint, attempt, ranks, device, slurmJob, rankStatus, script,
+                      watched, command, exitStatus, restarts, alerts)
 };
 
 /// The run is a process of its own, which outlives the one that serves this.
@@ -201,7 +222,12 @@ struct RankUsage {
     double communication = 0;
     double waiting = 0;
     std::optional<MemoryEvent> memory;
-    SHARDSCOPE_FIELDS(rank, device, compute, communication, waiting, memory)
+    /// A watched script has these times instead.
+    double data = 0;
+    double forward = 0;
+    double backward = 0;
+    double optimizer = 0;
+    SHARDSCOPE_FIELDS(rank, device, compute, communication, waiting, memory, data, forward, backward, optimizer)
 };
 
 struct LogLine {

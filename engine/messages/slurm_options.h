@@ -13,7 +13,9 @@ struct SlurmOptions {
     /// The time is written as sbatch takes it: minutes, "4:00:00" or "2-12".
     std::string time;
     std::string account;
-    SHARDSCOPE_FIELDS(partition, nodes, gpus, time, account)
+    /// Each task has this many cores, or Slurm's default for 0.
+    int cpus = 0;
+    SHARDSCOPE_FIELDS(partition, nodes, gpus, time, account, cpus)
 };
 
 } // namespace shardscope

@@ -2,6 +2,7 @@
 
 #include "engine/runs/config/examples.h"
 #include "engine/runs/launch/run_plan.h"
+#include "engine/runs/launch/script_run.h"
 #include "engine/runs/watch/compression.h"
 #include "engine/runs/watch/history.h"
 #include "engine/runs/watch/status.h"
@@ -16,7 +17,9 @@ fs::path homeFolder() {
 
 /// No shell has seen what is typed into a form.
 RunSpec withHomeExpanded(RunSpec spec) {
-    for (std::string* path : {&spec.out, &spec.hostfile, spec.resume ? &*spec.resume : nullptr})
+    for (std::string* path :
+         {&spec.out, &spec.hostfile, spec.resume ? &*spec.resume : nullptr,
+          spec.script ? &spec.script->folder : nullptr, spec.script ? &spec.script->checkpoints : nullptr})
         if (path && path->starts_with("~/"))
             *path = (homeFolder() / path->substr(2)).string();
     return spec;
@@ -36,12 +39,24 @@ RunStatus handle(const StartRunRequest& request, Context&) {
 }
 
 RunStatus handle(const RunStatusRequest& request, Context& context) {
-    const RunFolder run(request.run);
-    return run.attemptCount() > 0 ? statusOf(run) : reportOnRun(run.path(), {.buckets = 1}, context.task).status;
+    return fullStatusOf(request.run, context.task);
 }
 
 RunStatus handle(const SteerRunRequest& request, Context& context) {
-    return steer(RunFolder(request.run), request.action, request.wait, context.task);
+    const RunStatus status = steer(RunFolder(request.run), request.action, request.wait, context.task);
+    return status.script && request.wait ? fullStatusOf(request.run, context.task) : status;
+}
+
+JoinRunReply handle(const JoinRunRequest& request, Context&) {
+    return joinRun(request);
+}
+
+RunLayersReply handle(const RunLayersRequest& request, Context& context) {
+    return reportOnLayers(request, context.task);
+}
+
+RunLogReply handle(const RunLogRequest& request, Context&) {
+    return readRunLog(request);
 }
 
 RunReport handle(const RunReportRequest& request, Context& context) {

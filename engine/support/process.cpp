@@ -38,10 +38,6 @@ std::optional<ProcessState> stateOf(int pid) {
                         parseIndex(fields[19]).value_or(0)};
 }
 
-ProcessId identify(int pid) {
-    return {hostName(), pid, stateOf(pid).value_or(ProcessState{}).started};
-}
-
 bool isProgram(const fs::path& path) {
     std::error_code ignored;
     return fs::is_regular_file(path, ignored) && ::access(path.c_str(), X_OK) == 0;
@@ -76,12 +72,14 @@ int spawn(const ProcessOptions& options) {
 
     posix_spawn_file_actions_t actions;
     ::posix_spawn_file_actions_init(&actions);
-    ::posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+    ::posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, options.input.c_str(), O_RDONLY, 0);
     if (!options.output.empty()) {
         ::posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, options.output.c_str(),
                                            O_WRONLY | O_CREAT | O_APPEND, 0666);
         ::posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
     }
+    if (!options.folder.empty())
+        ::posix_spawn_file_actions_addchdir_np(&actions, options.folder.c_str());
     ::posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
 
     // What we block or ignore is our own business: the child must still be stoppable.
@@ -113,8 +111,12 @@ std::string hostName() {
     return name.data();
 }
 
+ProcessId identifyProcess(int pid) {
+    return {hostName(), pid, stateOf(pid).value_or(ProcessState{}).started};
+}
+
 ProcessId currentProcess() {
-    return identify(::getpid());
+    return identifyProcess(::getpid());
 }
 
 Liveness livenessOf(const ProcessId& process) {
@@ -178,7 +180,7 @@ std::string ExitStatus::description() const {
                        : fmt::format("exited with status {}", code);
 }
 
-ChildProcess::ChildProcess(const ProcessOptions& options) : m_id(identify(spawn(options))) {}
+ChildProcess::ChildProcess(const ProcessOptions& options) : m_id(identifyProcess(spawn(options))) {}
 
 ChildProcess::~ChildProcess() {
     signal(SIGKILL);
@@ -229,7 +231,7 @@ ProcessId startDetached(ProcessOptions options) {
 }
 
 void becomeProgram(std::vector<std::string> words) {
-    ::execv(words.at(0).c_str(), pointersTo(words).data());
+    ::execvp(words.at(0).c_str(), pointersTo(words).data());
     refuse("cannot start {}: {}", words[0], std::strerror(errno));
 }
 

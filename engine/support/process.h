@@ -24,6 +24,8 @@ SHARDSCOPE_ENUM(Liveness, Alive, Gone, Unknown);
 
 std::string hostName();
 ProcessId currentProcess();
+/// Names the process that has this number here and now.
+ProcessId identifyProcess(int pid);
 /// A zombie is gone.
 Liveness livenessOf(const ProcessId& process);
 /// Sends nothing and returns false, unless that very process is alive on this host.
@@ -42,7 +44,7 @@ std::optional<fs::path> findProgram(std::string_view name);
 /// Finds one of our programs beside the running one, or else on PATH.
 std::optional<fs::path> findSiblingProgram(std::string_view name);
 
-/// No shell takes part. Standard input is empty, and no other descriptor is inherited.
+/// No shell takes part. Only the three standard streams are inherited.
 struct ProcessOptions {
     /// The first is the program: a path, or a name to look up on PATH.
     std::vector<std::string> arguments;
@@ -52,6 +54,9 @@ struct ProcessOptions {
     fs::path output;
     /// A session of its own puts the child out of reach of the terminal's Ctrl-C and hang-up.
     bool ownSession = false;
+    fs::path input = "/dev/null";
+    /// The child starts in this folder, or in ours.
+    fs::path folder;
 };
 
 struct ExitStatus {
@@ -59,6 +64,7 @@ struct ExitStatus {
     /// This is 0 unless a signal killed the process.
     int signal = 0;
     bool succeeded() const { return code == 0 && signal == 0; }
+    int asInShell() const { return signal != 0 ? 128 + signal : code; }
     /// Returns a text such as "exited with status 3" or "was killed by signal 9 (Killed)".
     std::string description() const;
 };
@@ -90,7 +96,7 @@ private:
 /// Starts a process in a session of its own, which outlives this one. Without `output`, its output is dropped.
 ProcessId startDetached(ProcessOptions options);
 
-/// Replaces this process by the program at the path that the first word gives.
+/// Replaces this process by the program that the first word gives, as a path or a name on PATH.
 [[noreturn]] void becomeProgram(std::vector<std::string> words);
 
 struct CapturedOutput {

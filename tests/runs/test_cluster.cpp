@@ -226,6 +226,22 @@ private slots:
         QVERIFY(!fs::exists(m_run));
     }
 
+    void requeuesAScriptWithItsCheckpointAndItsArguments() {
+        const std::string odd = "a 'b' \"c\" $HOME %j\n#SBATCH --x\\";
+        const std::string script = R"(printf %s "$1" >"$SHARDSCOPE_RUN/argument"; [ -z "$SHARDSCOPE_RESUME" ] || exit 0
+                                      cp -r "$2"/global_step* "$SHARDSCOPE_CHECKPOINTS"; echo saved; sleep 600)";
+        const std::string job =
+            runShardscope({"run", "--out", m_run, "--slurm", "--cpus", "2", "--restarts", "1", "--detach", "--json",
+                           "--", "sh", "-c", script, "sh", odd, checkpointCase("zero2-bf16-dp3")})
+                .json()["slurm_job"]
+                .string();
+        QVERIFY(waitFor([&] { return runShardscope({"logs", m_run}).output == "saved\n"; }));
+        QCOMPARE(readFile(m_run / "argument"), odd);
+        execute({"scontrol", "requeue", job});
+        QVERIFY(waitFor([&] { return statusOfRun(m_run)["state"] == "finished"; }));
+        QCOMPARE(statusOfRun(m_run)["restarts"].integer(), 1);
+    }
+
     void passesOnSlurmsRefusal() {
         const Outcome outcome = train({"--slurm", "--partition", "absent"});
         QCOMPARE(outcome.status, 1);

@@ -73,7 +73,7 @@ public:
     SavedValues losses() const {
         SavedValues losses{{"validation", {static_cast<float>(events<ValidationEvent>().back().loss)}}};
         for (const StepEvent& step : events<StepEvent>())
-            losses["training"].push_back(static_cast<float>(step.loss));
+            losses["training"].push_back(static_cast<float>(step.loss.value()));
         return losses;
     }
 

@@ -1,6 +1,7 @@
 #include "views/common/remote.h"
 
 #include "engine/support/process.h"
+#include "engine/support/ssh.h"
 #include "engine/support/text.h"
 #include "views/common/widgets.h"
 
@@ -14,30 +15,20 @@
 namespace shardscope {
 namespace {
 
-// Each is one line in single quotes, which the login shell hands to sh whether it is bash, csh or fish.
-constexpr std::string_view serveScript = R"(d="$HOME/.local/share/shardscope/program"; )"
-                                         R"(if [ -x "$d/shardscope" ]; then exec "$d/shardscope" serve; fi; )"
-                                         R"(PATH="$PATH:$HOME/.local/bin"; exec shardscope serve)";
 /// The copy replaces an older one only once it has been seen to run.
 constexpr std::string_view installScript =
     R"(set -e; d="$HOME/.local/share/shardscope"; mkdir -p "$d"; n=$(mktemp -d "$d/new.XXXXXX"); )"
     R"(if tar -xof - -C "$n" && "$n/shardscope" --version; then rm -rf "$d/program"; mv "$n" "$d/program"; )"
     R"(else rm -rf "$n"; exit 1; fi)";
 
-QStringList sshCommand(const QString& host, std::string_view script) {
-    static const QRegularExpression name(R"(\A(\w[\w.@+-]*@)?[\w:][\w.:%+-]*\z)");
-    if (!name.match(host).hasMatch())
-        refuse("'{}' is not the name of a host", host.toStdString());
+QStringList sshWithDialog(const QString& host, std::string_view script) {
     QStringList words{"env"};
     if (const std::optional<fs::path> window = findSiblingProgram("shardscope-gui"))
         words << "SSH_ASKPASS=" + verbatim(window->string()) << "SSH_ASKPASS_REQUIRE=force"
               << QString(askingVariable) + "=1";
-    words << "ssh" << "-T";
-    // A silent link counts as dropped after 20 s. The user's forwardings and login command are for their own logins.
-    for (const char* option :
-         {"ServerAliveInterval=5", "ServerAliveCountMax=4", "ClearAllForwardings=yes", "RemoteCommand=none"})
-        words << "-o" << option;
-    return words << "--" << host << "sh -c " + verbatim(shellQuoted(script));
+    for (const std::string& word : sshCommand(host.toStdString(), script))
+        words << verbatim(word);
+    return words;
 }
 
 } // namespace
@@ -59,12 +50,12 @@ QString RemoteAddress::text() const {
 }
 
 QStringList remoteServeCommand(const QString& host) {
-    return sshCommand(host, serveScript);
+    return sshWithDialog(host, remoteProgramScript("serve"));
 }
 
 void copyProgramTo(const QString& host, const QString& program, QObject* owner,
                    std::function<void(const QString&)> onDone) {
-    const QStringList command = sshCommand(host, installScript);
+    const QStringList command = sshWithDialog(host, installScript);
     const auto folder = std::make_shared<QTemporaryDir>();
     const CapturedOutput copy =
         runAndCapture({.arguments = {program.toStdString(), "portable-copy", folder->path().toStdString()}},

@@ -94,34 +94,15 @@ public:
         }
     }
 
-    void outlyingLayers(std::vector<Layer> layers) {
-        constexpr Index fewestElements = 16;
-        constexpr double highest = 5;
-        constexpr double lowest = 0.05;
-        std::vector<double> sizes;
+    void outlyingLayers(const std::vector<Layer>& layers) {
+        std::vector<UpdateSize> sizes;
         for (const Layer& layer : layers)
-            if (layer.activeElements >= fewestElements)
-                sizes.push_back(layer.activeUpdateRms);
-        const double median = medianOfPositive(sizes);
-        // Without this order, many idle layers would crowd out the one that explodes.
-        std::ranges::stable_sort(layers, std::greater(), &Layer::activeUpdateRms);
-        for (const Layer& layer : layers) {
-            const double ratio = layer.activeUpdateRms / median;
-            if (sizes.size() < 3 || layer.activeElements < fewestElements || (ratio <= highest && ratio >= lowest))
-                continue;
-            const Tensor& tensor = *layer.mostUpdated->tensor;
-            const kernels::Tally& update = layer.mostUpdated->update;
+            sizes.push_back({layer.statistics.layer, layer.activeUpdateRms, layer.activeElements});
+        for (UpdateOutlier& outlier : findUpdateOutliers(sizes)) {
+            const Evidence& evidence = *layers[outlier.layer].mostUpdated;
+            const kernels::Tally& update = evidence.update;
             const Index at = update.max >= -update.min ? update.maxAt : update.minAt;
-            report({.severity = Severity::Warning,
-                    .code = "update_outlier",
-                    .message = fmt::format(
-                        "the update of layer {} has an RMS of {:.3g}, which is {:.3g} times the median layer's {:.3g}",
-                        layer.statistics.layer, layer.activeUpdateRms, ratio, median),
-                    .advice = ratio > 1 ? "Its variance lags behind its gradients, as before a loss spike. Consider a "
-                                          "lower beta2 or learning rate."
-                                        : "It hardly trains: its gradients have shrunk, or are below eps. Consider a "
-                                          "lower eps or beta2."},
-                   tensor, *tensor.find(role::expAvg), {at, at + 1});
+            report(std::move(outlier.finding), *evidence.tensor, *evidence.tensor->find(role::expAvg), {at, at + 1});
         }
     }
 
@@ -194,7 +175,6 @@ public:
     }
 
     void collapsedLossScale() {
-        constexpr double lowScale = 4;
         const TrainingState& state = m_layout.state;
         // Without DeepSpeed, a trainer has PyTorch's GradScaler in a file of its own.
         const std::optional<double> ofTrainer =
@@ -205,15 +185,8 @@ public:
         const bool dynamic = ofTrainer || (state.lossScaler.find("scale_window") &&
                                            (!state.lossScaler.find("dynamic") || state.lossScaler["dynamic"].truth()));
         const double floor = py::scalarOf(state.lossScaler["min_scale"]).value_or(1);
-        const bool broken = !std::isfinite(scale) || scale <= 0;
-        if (!broken && !(dynamic && scale <= std::max(floor, lowScale)))
-            return;
-        findings.push_back({.severity = broken || scale <= std::min(floor, 1.0) ? Severity::Error : Severity::Warning,
-                            .code = "loss_scale_collapsed",
-                            .message = fmt::format("the loss scale is down to {}; its minimum is {}", scale, floor),
-                            .advice = "Gradients overflow at almost every step, so training has stalled. Resume from "
-                                      "an earlier checkpoint with a lower "
-                                      "learning rate, or in bf16."});
+        if (std::optional<Finding> finding = judgeLossScale(scale, floor, dynamic))
+            findings.push_back(std::move(*finding));
     }
 
     std::vector<Finding> findings;
@@ -276,6 +249,18 @@ private:
 };
 
 } // namespace
+
+std::optional<Finding> judgeLossScale(double scale, double floor, bool dynamic) {
+    constexpr double lowScale = 4;
+    const bool broken = !std::isfinite(scale) || scale <= 0;
+    if (!broken && !(dynamic && scale <= std::max(floor, lowScale)))
+        return std::nullopt;
+    return Finding{.severity = broken || scale <= std::min(floor, 1.0) ? Severity::Error : Severity::Warning,
+                   .code = "loss_scale_collapsed",
+                   .message = fmt::format("the loss scale is down to {}; its minimum is {}", scale, floor),
+                   .advice = "Gradients overflow at almost every step, so training has stalled. Resume from an earlier "
+                             "checkpoint with a lower learning rate, or in bf16."};
+}
 
 std::optional<Index> updatesOf(const Layout& layout) {
     std::optional<Index> updates = layout.state.step;

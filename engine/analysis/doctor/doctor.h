@@ -34,4 +34,7 @@ std::vector<Finding> diagnoseTraining(const Layout& layout, const Examination& e
 /// Returns the number of updates that the optimizer has made, if the checkpoint tells.
 std::optional<Index> updatesOf(const Layout& layout);
 
+/// Returns a finding if the scale has collapsed. `floor` is the least that the scaler allows.
+std::optional<Finding> judgeLossScale(double scale, double floor, bool dynamic);
+
 } // namespace shardscope

@@ -88,6 +88,40 @@ double medianOfPositive(std::vector<double> values) {
     return values.empty() ? 0 : values[(values.size() - 1) / 2];
 }
 
+std::vector<UpdateOutlier> findUpdateOutliers(const std::vector<UpdateSize>& layers) {
+    constexpr Index fewestElements = 16;
+    constexpr double highest = 5;
+    constexpr double lowest = 0.05;
+    std::vector<double> sizes;
+    for (const UpdateSize& layer : layers)
+        if (layer.elements >= fewestElements)
+            sizes.push_back(layer.rms);
+    const double median = medianOfPositive(sizes);
+    std::vector<UpdateOutlier> outliers;
+    for (std::size_t at = 0; sizes.size() >= 3 && at < layers.size(); ++at) {
+        const UpdateSize& layer = layers[at];
+        const double ratio = layer.rms / median;
+        if (layer.elements < fewestElements || !(ratio > highest || ratio < lowest))
+            continue;
+        outliers.push_back(
+            {at,
+             ratio > 1,
+             {.severity = Severity::Warning,
+              .code = "update_outlier",
+              .message = fmt::format(
+                  "the update of layer {} has an RMS of {:.3g}, which is {:.3g} times the median layer's {:.3g}",
+                  layer.layer, layer.rms, ratio, median),
+              .advice = ratio > 1 ? "Its variance lags behind its gradients, as before a loss spike. Consider a "
+                                    "lower beta2 or learning rate."
+                                  : "It hardly trains: its gradients have shrunk, or are below eps. Consider a "
+                                    "lower eps or beta2."}});
+    }
+    // Without this order, many idle layers would crowd out the one that explodes.
+    std::ranges::stable_sort(outliers, std::greater(),
+                             [&](const UpdateOutlier& each) { return layers[each.layer].rms; });
+    return outliers;
+}
+
 std::vector<Layer> layersOf(const Examination& examination) {
     std::vector<std::string_view> order;
     std::unordered_map<std::string_view, std::vector<const Evidence*>> members;

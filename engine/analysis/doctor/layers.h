@@ -24,6 +24,22 @@ std::vector<Layer> layersOf(const Examination& examination);
 /// Returns the layers that both checkpoints have, the most unusual change first.
 std::vector<LayerChange> rankChanges(const std::vector<LayerStatistics>& before, const std::vector<Layer>& after);
 
+struct UpdateSize {
+    std::string layer;
+    /// These are about the elements that ever got a gradient.
+    double rms = 0;
+    Index elements = 0;
+};
+
+struct UpdateOutlier {
+    std::size_t layer = 0;
+    bool isHigh = false;
+    Finding finding;
+};
+
+/// Finds the layers whose update is far from the median layer's, the largest first.
+std::vector<UpdateOutlier> findUpdateOutliers(const std::vector<UpdateSize>& layers);
+
 /// Counts only finite values above zero, and returns 0 without any. Of two middle values it takes the lower.
 double medianOfPositive(std::vector<double> values);
 

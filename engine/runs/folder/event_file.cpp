@@ -1,6 +1,9 @@
 #include "engine/runs/folder/event_file.h"
 
 #include "engine/support/task.h"
+#include "engine/support/text.h"
+
+#include <re2/re2.h>
 
 #include <algorithm>
 
@@ -112,6 +115,17 @@ std::string tailOfFile(const fs::path& file, Index bytes) {
     const std::string text =
         FileHandle::openToRead(file).readAt(std::max<Index>(0, size - bytes), std::min(size, bytes));
     return size > bytes ? text.substr(text.find('\n') + 1) : text;
+}
+
+std::string tailOfOutput(const fs::path& file, Index bytes) {
+    static const RE2 unseen(R"(\x1b\[[0-9;?]*[A-Za-z])");
+    static const RE2 redrawn(R"([^\n]*\r([^\r\n]))");
+    std::string text = validUtf8(tailOfFile(file, bytes));
+    RE2::GlobalReplace(&text, unseen, "");
+    RE2::GlobalReplace(&text, redrawn, R"(\1)");
+    std::erase(text, '\r');
+    RE2::GlobalReplace(&text, "\t", "    ");
+    return text;
 }
 
 } // namespace shardscope

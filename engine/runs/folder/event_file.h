@@ -47,4 +47,7 @@ std::optional<Body> findLast(const fs::path& file, Index maxStep = std::numeric_
 /// Returns the complete lines in the last `bytes`, or nothing if there is no such file.
 std::string tailOfFile(const fs::path& file, Index bytes);
 
+/// Returns the end of a program's output as a terminal would leave it: without colours, and a redrawn line once.
+std::string tailOfOutput(const fs::path& file, Index bytes);
+
 } // namespace shardscope

@@ -23,7 +23,11 @@ struct Heartbeat {
     Index progress = 0;
     /// Counts seconds for as long as the process is scheduled at all.
     Index beats = 0;
-    SHARDSCOPE_FIELDS(process, step, phase, collective, collectives, inCollective, progress, beats)
+    /// A watched script has made no progress for `idle` seconds, and takes more than `patience` for a stall. It also
+    /// has the phase "data", and counts `progress` from the start of each step.
+    double idle = 0;
+    double patience = 0;
+    SHARDSCOPE_FIELDS(process, step, phase, collective, collectives, inCollective, progress, beats, idle, patience)
 };
 
 /// Returns nothing before the rank has started.

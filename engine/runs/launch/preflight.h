@@ -41,6 +41,9 @@ void requireSameModel(const Layout& layout, const RunConfig& config, std::vector
 /// Refuses a pretrained folder whose weights the config's model would lack, drop or misread.
 void checkPretrainedWeights(const RunConfig& config, std::vector<Finding>& findings);
 
+/// Opens a checkpoint to resume. Fails unless it is whole and of one save, and a large sample of it is finite.
+Layout openSound(const fs::path& path);
+
 struct ResumePoint {
     /// The path is empty if the run has saved nothing, and starts again.
     fs::path path;

@@ -21,15 +21,6 @@ std::vector<fs::path> laterCheckpoints(const RunFolder& run, const fs::path& res
     return later;
 }
 
-Layout openSound(const fs::path& path) {
-    Layout layout = openCheckpoint(path);
-    requireWhole(layout);
-    deepspeed::requireOneSave(layout);
-    if (const std::optional<Finding> diverged = sampleForNonFinite(layout, SampleSize::Large))
-        fail("{} has diverged: {}. {}", path.string(), diverged->message, diverged->advice);
-    return layout;
-}
-
 /// A checkpoint to try, after its step as far as that is known before it is opened.
 using Candidate = std::pair<Index, fs::path>;
 
@@ -83,6 +74,15 @@ std::optional<Layout> chooseCheckpoint(const RunFolder& run, const fs::path& ask
 }
 
 } // namespace
+
+Layout openSound(const fs::path& path) {
+    Layout layout = openCheckpoint(path);
+    requireWhole(layout);
+    deepspeed::requireOneSave(layout);
+    if (const std::optional<Finding> diverged = sampleForNonFinite(layout, SampleSize::Large))
+        fail("{} has diverged: {}. {}", path.string(), diverged->message, diverged->advice);
+    return layout;
+}
 
 ResumePoint findResumePoint(const RunFolder& run, const fs::path& asked, const RunConfig& config,
                             std::vector<Finding>& findings) {

@@ -5,6 +5,7 @@
 #include "engine/runs/config/config_reader.h"
 #include "engine/runs/config/prediction.h"
 #include "engine/runs/launch/preflight.h"
+#include "engine/runs/launch/script_run.h"
 #include "engine/runs/launchers/mpirun.h"
 #include "engine/runs/launchers/slurm.h"
 #include "engine/runs/watch/status.h"
@@ -54,6 +55,8 @@ private:
             return;
         }
         m_last = m_run.lastAttempt();
+        if (m_last->script)
+            refuse("out: {} holds the run of a script, which `shardscope run` continues", out);
         const RunStatus status = briefStatusOf(m_run);
         if (status.state == RunState::Running && !isOwnRequeuedJob(status))
             refuse("out: the run in {} is still running; stop it first", out);
@@ -198,7 +201,7 @@ private:
 } // namespace
 
 RunPlan planRun(const RunSpec& spec) {
-    return Planner(spec).plan();
+    return spec.script ? planScript(spec) : Planner(spec).plan();
 }
 
 Attempt addAttempt(const RunSpec& spec, const RunPlan& plan) {
@@ -215,6 +218,8 @@ Attempt addAttempt(const RunSpec& spec, const RunPlan& plan) {
     if (count > 0 && !fs::exists(run.outcomeFile(count)) && !spec.slurm &&
         briefStatusOf(run).state == RunState::Running)
         refuse("another launch has just started the run in {}", plan.out);
+    if (spec.script)
+        return addScriptAttempt(spec, plan);
     Attempt attempt{.number = count + 1,
                     .ranks = plan.ranks,
                     .device = plan.device,
@@ -227,7 +232,8 @@ Attempt addAttempt(const RunSpec& spec, const RunPlan& plan) {
                     .slurm = spec.slurm};
     if (plan.lastStep < configOf(attempt).steps)
         attempt.until = plan.lastStep;
-    run.addAttempt(attempt);
+    run.addAttempt(attempt,
+                   {.onAlert = spec.onAlert.empty() && spec.resume ? run.commandsOf(count).onAlert : spec.onAlert});
     setAsideLaterCheckpoints(run, attempt);
     return attempt;
 }

@@ -17,7 +17,8 @@ Attempt addAttempt(const RunSpec& spec, const RunPlan& plan);
 void launchDetached(const RunFolder& run, const Attempt& attempt);
 
 /// Runs the attempt's ranks to their end, leaves none behind, and writes the outcome. Meanwhile SIGINT, SIGTERM, SIGHUP
-/// and SIGUSR1 save and stop the run, and a second SIGINT kills it. `onTick` is called several times a second.
+/// and SIGUSR1 save and stop the run, and a second SIGINT kills it. `onTick` is called several times a second, except
+/// for a script, which may also go on to further attempts.
 RunOutcome supervise(const RunFolder& run, const Attempt& attempt, const std::function<void()>& onTick = {});
 
 /// Runs the last attempt for `shardscope supervise`. In a Slurm job that was requeued it adds an attempt that resumes,

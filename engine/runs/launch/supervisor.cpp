@@ -1,5 +1,7 @@
 #include "engine/runs/folder/event_file.h"
 #include "engine/runs/launch/run_plan.h"
+#include "engine/runs/launch/script_run.h"
+#include "engine/runs/launch/supervision.h"
 #include "engine/runs/launchers/mpirun.h"
 #include "engine/runs/launchers/slurm.h"
 #include "engine/runs/watch/status.h"
@@ -7,8 +9,6 @@
 #include "engine/support/text.h"
 
 #include <algorithm>
-#include <array>
-#include <atomic>
 #include <csignal>
 #include <thread>
 
@@ -17,40 +17,6 @@ namespace {
 
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
-
-std::atomic<int> lastSignal = 0;
-std::atomic<int> interrupts = 0;
-
-class SignalCatcher {
-public:
-    SignalCatcher() {
-        lastSignal = interrupts = 0;
-        for (auto& [number, previous] : m_handlers) {
-            previous = std::signal(number, [](int caught) {
-                lastSignal = caught;
-                interrupts += caught == SIGINT ? 1 : 0;
-            });
-            // A hang-up that was ignored, as under nohup, stays ignored.
-            if (previous == SIG_IGN && number == SIGHUP)
-                std::signal(number, SIG_IGN);
-        }
-    }
-    ~SignalCatcher() {
-        for (const auto& [number, previous] : m_handlers)
-            std::signal(number, previous);
-    }
-
-private:
-    std::array<std::pair<int, void (*)(int)>, 4> m_handlers{{{SIGINT, {}}, {SIGTERM, {}}, {SIGHUP, {}}, {SIGUSR1, {}}}};
-};
-
-/// Returns the last lines that say something. mpirun frames its messages with dashes.
-std::string lastWords(const std::string& output) {
-    std::vector<std::string> lines = split(output, '\n');
-    std::erase_if(lines, [](const std::string& line) { return line.find_first_not_of("- \r") == std::string::npos; });
-    lines.erase(lines.begin(), lines.end() - std::min<Index>(std::ssize(lines), 12));
-    return lines.empty() ? "" : "; the output ends with:\n  " + join(lines, "\n  ");
-}
 
 class Supervisor {
 public:
@@ -84,17 +50,12 @@ public:
 
 private:
     std::optional<RunOutcome> look(double seconds) {
-        if (interrupts > 1 || m_run.takeRequest(m_attempt.number, RunRequest::Kill))
+        if (SignalCatcher::interrupts() > 1 || m_run.takeRequest(m_attempt.number, RunRequest::Kill))
             return RunOutcome{.state = RunState::Stopped,
                               .message = "killed on request, without saving",
                               .ranks = rankStatusOf(m_heartbeats)};
-        if (lastSignal != 0 && !std::exchange(m_askedToStop, true))
+        if (SignalCatcher::lastSignal() != 0 && !std::exchange(m_askedToStop, true))
             requestStop(m_run, m_attempt.number);
-        if (m_sinceTouch += seconds; m_sinceTouch > 5) {
-            m_sinceTouch = 0;
-            std::error_code ignored;
-            fs::last_write_time(m_run.supervisorFile(m_attempt.number), fs::file_time_type::clock::now(), ignored);
-        }
         if (m_firstDead.empty())
             for (int rank = 0; const std::optional<Heartbeat>& heartbeat : m_heartbeats) {
                 if (heartbeat && livenessOf(heartbeat->process) == Liveness::Gone &&
@@ -178,7 +139,6 @@ private:
     Heartbeats m_heartbeats;
     std::vector<int> m_firstDead;
     bool m_askedToStop = false;
-    double m_sinceTouch = 0;
 };
 
 Attempt addRequeuedAttempt(const RunFolder& run, const Attempt& last) {
@@ -192,8 +152,11 @@ Attempt addRequeuedAttempt(const RunFolder& run, const Attempt& last) {
 } // namespace
 
 RunOutcome supervise(const RunFolder& run, const Attempt& attempt, const std::function<void()>& onTick) {
+    if (attempt.script)
+        return superviseScript(run, attempt);
     const SignalCatcher catcher;
-    replaceFile(run.supervisorFile(attempt.number), toText(toJson(currentProcess())) + '\n');
+    const std::jthread presence = announceSupervisor(run, attempt.number);
+    const AlertCommand alertCommand(run, attempt.number, run.commandsOf(attempt.number));
     RunOutcome outcome;
     try {
         outcome = Supervisor(run, attempt).watch(onTick);
@@ -201,7 +164,7 @@ RunOutcome supervise(const RunFolder& run, const Attempt& attempt, const std::fu
         outcome = {.state = RunState::Failed, .message = printable(error.what())};
     }
     // Slurm signals a Slurm job before it requeues it, at the time limit or to make room for another.
-    outcome.mayReturn = attempt.slurm && lastSignal != 0 && outcome.state != RunState::Finished;
+    outcome.mayReturn = attempt.slurm && SignalCatcher::lastSignal() != 0 && outcome.state != RunState::Finished;
     writeOutcome(run, attempt.number, outcome);
     return outcome;
 }
@@ -216,11 +179,13 @@ RunOutcome superviseDetached(const RunFolder& run) {
             writeOutcome(
                 run, attempt.number,
                 {.state = RunState::Failed, .message = "the Slurm job was ended and requeued", .mayReturn = true});
-        attempt = addRequeuedAttempt(run, attempt);
+        if (attempt.script && attempt.script->restartsUsed >= attempt.script->restarts)
+            return {.message = "Slurm has requeued the run, which has no restart left"};
+        attempt = attempt.script ? addRestart(run, attempt) : addRequeuedAttempt(run, attempt);
     }
     RunOutcome outcome = supervise(run, attempt);
-    if (attempt.slurm && lastSignal == SIGUSR1 && outcome.state == RunState::Stopped &&
-        statusOf(run).step != attempt.until)
+    if (attempt.slurm && SignalCatcher::lastSignal() == SIGUSR1 && outcome.state == RunState::Stopped &&
+        (attempt.script ? outcome.mayReturn : statusOf(run).step != attempt.until))
         requeueSlurmJob(slurmJobOf(run, attempt.number));
     return outcome;
 }

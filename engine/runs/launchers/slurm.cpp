@@ -37,6 +37,8 @@ std::vector<std::string> allocationFlags(const SlurmOptions& options, int ranks)
                                    fmt::format("--ntasks-per-node={}", ranks / options.nodes)};
     if (options.gpus > 0)
         flags.push_back(fmt::format("--gres=gpu:{}", options.gpus));
+    if (options.cpus > 0)
+        flags.push_back(fmt::format("--cpus-per-task={}", options.cpus));
     for (const auto& [flag, value] : {std::pair{"partition", options.partition}, {"account", options.account}}) {
         if (!RE2::FullMatch(value, R"([\w.,@:+-]*)"))
             refuse("'{}' is no name of a Slurm {}", value, flag);
@@ -72,13 +74,8 @@ std::optional<QueueEntry> runSqueue(const std::string& job) {
     return entry;
 }
 
-} // namespace
-
-std::string slurmScript(const SlurmOptions& options, int ranks, const RunFolder& run) {
-    const std::vector<std::string> flags = allocationFlags(options, ranks);
-    if (options.gpus > 0 && ranks / options.nodes > options.gpus)
-        refuse("{} ranks on a node need a GPU each, and the Slurm job asks for {}", ranks / options.nodes,
-               options.gpus);
+std::string batchScript(const SlurmOptions& options, int tasks, bool requeues, const RunFolder& run) {
+    const std::vector<std::string> flags = allocationFlags(options, tasks);
     std::string name = run.path().filename().string();
     RE2::GlobalReplace(&(name = validUtf8(name)), R"([^\w.-])", "_");
     const std::string script =
@@ -91,11 +88,27 @@ std::string slurmScript(const SlurmOptions& options, int ranks, const RunFolder&
             refuse("a time limit of {} seconds leaves no time to train and save; give at least 3 minutes", limit);
         warning = std::clamp<Index>(limit / 10, 30, 600);
     }
-    return script + fmt::format("#SBATCH --output=/dev/null\n#SBATCH --requeue\n#SBATCH --signal=B:USR1@{}\n\n"
-                                "# On USR1 the run saves and requeues itself. It then resumes from its newest whole "
-                                "checkpoint.\nexec {} supervise {} >>{} 2>&1\n",
-                                warning, shellQuoted(executablePath().string()), shellQuoted(run.path().string()),
-                                shellQuoted((run.path() / "slurm.log").string()));
+    return script +
+           fmt::format("#SBATCH --output=/dev/null\n#SBATCH --{}requeue\n#SBATCH --signal=B:USR1@{}\n\n"
+                       "# On USR1 the run saves and {}.\nexec {} supervise {} >>{} 2>&1\n",
+                       requeues ? "" : "no-", warning,
+                       requeues ? "requeues itself. It then resumes from its newest whole checkpoint" : "stops",
+                       shellQuoted(executablePath().string()), shellQuoted(run.path().string()),
+                       shellQuoted((run.path() / "slurm.log").string()));
+}
+
+} // namespace
+
+std::string slurmScript(const SlurmOptions& options, int ranks, const RunFolder& run) {
+    std::string script = batchScript(options, ranks, true, run);
+    if (options.gpus > 0 && ranks / options.nodes > options.gpus)
+        refuse("{} ranks on a node need a GPU each, and the Slurm job asks for {}", ranks / options.nodes,
+               options.gpus);
+    return script;
+}
+
+std::string slurmScriptForCommand(const SlurmOptions& options, bool mayRestart, const RunFolder& run) {
+    return batchScript(options, options.nodes, mayRestart, run);
 }
 
 int nodesOfSlurmJob() {
@@ -112,7 +125,8 @@ std::vector<std::string> srunFor(const SlurmOptions& options, int ranks) {
 
 void submitToSlurm(const RunFolder& run, const Attempt& attempt) {
     const fs::path script = run.attemptFolder(attempt.number) / "job.sh";
-    replaceFile(script, slurmScript(*attempt.slurm, attempt.ranks, run));
+    replaceFile(script, attempt.script ? slurmScriptForCommand(*attempt.slurm, attempt.script->restarts > 0, run)
+                                       : slurmScript(*attempt.slurm, attempt.ranks, run));
     const std::string answer = runSlurmCommand({"sbatch", "--parsable", script});
     std::string job;
     if (!RE2::PartialMatch(answer, R"((?m)^(\d+)(?:;.*)?$)", &job))

@@ -6,6 +6,8 @@ namespace shardscope {
 
 /// Refuses options that sbatch would misread.
 std::string slurmScript(const SlurmOptions& options, int ranks, const RunFolder& run);
+/// The user's command runs once, on the first node. The Slurm job has a task on each, for `srun` to start.
+std::string slurmScriptForCommand(const SlurmOptions& options, bool mayRestart, const RunFolder& run);
 
 /// Returns 1 outside a Slurm job.
 int nodesOfSlurmJob();

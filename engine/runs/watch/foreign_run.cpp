@@ -1,8 +1,5 @@
 #include "engine/runs/watch/foreign_run.h"
 
-#include "engine/analysis/verify/non_finite.h"
-#include "engine/formats/open.h"
-#include "engine/formats/series.h"
 #include "engine/runs/watch/tensorboard.h"
 #include "engine/support/text.h"
 
@@ -76,18 +73,6 @@ Contents survey(const fs::path& folder) {
     return found;
 }
 
-std::size_t fingerprintOf(const fs::path& folder, bool everyFile) {
-    std::error_code error;
-    const auto stamp = [&](const fs::path& path) {
-        return static_cast<std::size_t>(fs::last_write_time(path, error).time_since_epoch().count());
-    };
-    std::size_t sum = stamp(folder);
-    for (fs::recursive_directory_iterator entry(folder, error), end; everyFile && !error && entry != end;
-         entry.increment(error))
-        sum += std::hash<std::string>()(fmt::format("{} {}", entry->path().string(), stamp(entry->path())));
-    return sum;
-}
-
 double secondsOf(const FileStamp& stamp) {
     return static_cast<double>(stamp.modifiedNs) / 1e9;
 }
@@ -100,19 +85,22 @@ bool ForeignRun::hasScalars(const fs::path& folder) {
 }
 
 void ForeignRun::update(Task& task) {
-    const Contents contents = survey(m_folder);
-    if (contents.eventFiles.empty() && contents.trainerState.empty() && contents.checkpoints.empty())
+    const std::vector<fs::path> checkpoints = updateScalars(task);
+    if (checkpoints.empty() && m_eventFiles.empty() && !m_trainerState)
         refuse("{} is not a run: {}", m_folder.string(),
                fs::exists(m_folder)
                    ? "it has no attempts/1/attempt.json, TensorBoard file, trainer_state.json or checkpoint"
                    : "there is no such folder");
+    m_checkpoints.update(checkpoints, task);
+}
+
+std::vector<fs::path> ForeignRun::updateScalars(Task& task) {
+    Contents contents = survey(m_folder);
     for (const fs::path& path : contents.eventFiles)
         readEventFile(path, m_eventFiles[path], task);
     if (!contents.trainerState.empty())
         readTrainerState(contents.trainerState);
-    std::erase_if(m_verdicts, [&](const auto& entry) { return !fs::exists(entry.first); });
-    for (const fs::path& path : contents.checkpoints)
-        verify(path, m_verdicts[path], task);
+    return std::move(contents.checkpoints);
 }
 
 void ForeignRun::say(Severity severity, std::string message) {
@@ -178,34 +166,6 @@ void ForeignRun::readTrainerState(const fs::path& path) {
     }
 }
 
-void ForeignRun::verify(const fs::path& path, Verdict& verdict, Task& task) {
-    // A whole checkpoint is looked at again only if files come or go, and a damaged one whenever any is written to.
-    const bool wasWhole = !verdict.checkpoint.path.empty() && verdict.checkpoint.damage.empty();
-    if (verdict.fingerprint == fingerprintOf(path, !wasWhole))
-        return;
-    const std::array fingerprints{fingerprintOf(path, true), fingerprintOf(path, false)};
-    const std::string name = path.filename().string();
-    Verdict fresh{{numberInName(name).value_or(0), path.string()}};
-    try {
-        const Layout layout = openCheckpoint(path, {}, task);
-        fresh.checkpoint.step = layout.state.step.value_or(fresh.checkpoint.step);
-        if (const std::optional<double> samples = py::scalarOf(layout.state.other["global_samples"]))
-            fresh.samples = static_cast<Index>(*samples);
-        requireWhole(layout);
-        if (const std::optional<Finding> diverged = sampleForNonFinite(layout))
-            fresh.checkpoint.damage = diverged->message;
-    } catch (const Error& error) {
-        task.checkCancelled();
-        fresh.checkpoint.damage = error.what();
-    }
-    const bool whole = fresh.checkpoint.damage.empty();
-    if (verdict.checkpoint.path.empty() || whole != wasWhole)
-        say(whole ? Severity::Note : Severity::Warning,
-            whole ? name + " is whole" : fmt::format("{} is not whole, or not yet: {}", name, fresh.checkpoint.damage));
-    fresh.fingerprint = fingerprints[whole ? 1 : 0];
-    verdict = std::move(fresh);
-}
-
 bool ForeignRun::countsSamples() const {
     return !m_series.empty() &&
            std::ranges::all_of(m_series, [](const auto& entry) { return isBySamples(entry.first); });
@@ -235,6 +195,7 @@ RunReport ForeignRun::report(const StepWindow& window) const {
                                 .description = "Another trainer's run"},
                      .log = m_log,
                      .settings = Json::Object()};
+    report.log.insert(report.log.end(), m_checkpoints.log().begin(), m_checkpoints.log().end());
     RunStatus& status = report.status;
     for (const auto& [name, series] : shownSeries()) {
         report.curves.push_back(series->summarize(name, window));
@@ -242,7 +203,7 @@ RunReport ForeignRun::report(const StepWindow& window) const {
         if (name == "loss" || name == "val_loss")
             (name == "loss" ? status.loss : status.valLoss) = series->values().back();
     }
-    for (const auto& [path, verdict] : m_verdicts) {
+    for (const CheckpointWatch::Verdict& verdict : m_checkpoints.verdicts()) {
         if (status.countsSamples && !verdict.samples)
             continue;
         RunCheckpoint& checkpoint = report.checkpoints.emplace_back(verdict.checkpoint);

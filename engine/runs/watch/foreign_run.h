@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/runs/watch/checkpoint_watch.h"
 #include "engine/runs/watch/series.h"
 #include "engine/support/task.h"
 
@@ -17,6 +18,8 @@ public:
 
     /// Refuses a folder that has neither scalars nor checkpoints.
     void update(Task& task);
+    /// Leaves the checkpoints alone, and returns those that it has come across.
+    std::vector<fs::path> updateScalars(Task& task);
     RunReport report(const StepWindow& window) const;
 
 private:
@@ -24,16 +27,9 @@ private:
         Index offset = 0;
         bool lost = false;
     };
-    struct Verdict {
-        RunCheckpoint checkpoint;
-        std::optional<Index> samples;
-        /// This hashes the names, sizes and times that its files had when it was verified.
-        std::size_t fingerprint = 0;
-    };
 
     void readEventFile(const fs::path& path, EventFile& file, Task& task);
     void readTrainerState(const fs::path& path);
-    void verify(const fs::path& path, Verdict& verdict, Task& task);
     void say(Severity severity, std::string message);
     /// Gives each series the name that it has in our own runs, where there is one.
     std::vector<std::pair<std::string, const Series*>> shownSeries() const;
@@ -43,7 +39,7 @@ private:
     std::map<fs::path, EventFile> m_eventFiles;
     std::optional<FileStamp> m_trainerState;
     std::map<std::string, Series> m_series;
-    std::map<fs::path, Verdict> m_verdicts;
+    CheckpointWatch m_checkpoints;
     std::vector<LogLine> m_log;
     Index m_steps = 0;
     /// The time counts seconds since 1970.

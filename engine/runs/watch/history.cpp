@@ -12,6 +12,8 @@ namespace {
 
 constexpr std::size_t recentStepCount = 50;
 constexpr Index nearEndBytes = 256 << 10;
+constexpr std::size_t mostSeries = 2000;
+constexpr std::size_t mostAnomalies = 1'000'000;
 
 template <class... Handlers>
 struct Overloaded : Handlers... {
@@ -32,7 +34,10 @@ void RunHistory::update(Task& task) {
     const int count = m_run.lastAttempt().number;
     if (m_attempt.number > count ||
         (m_attempt.number > 0 && m_run.attempt(m_attempt.number).started != m_attempt.started))
-        *this = RunHistory(m_run.path());
+        *this = RunHistory(m_run.path(), m_layerBytes);
+    // A script tells about itself some time after its attempt has begun.
+    if (m_attempt.script && !m_attempt.watched && fs::exists(m_run.watchedFile(m_attempt.number)))
+        adopt(m_run.attempt(m_attempt.number));
     readAttempt(task);
     while (m_attempt.number < count) {
         beginAttempt(m_attempt.number + 1);
@@ -40,16 +45,28 @@ void RunHistory::update(Task& task) {
     }
 }
 
-void RunHistory::beginAttempt(int number) {
-    Attempt attempt = m_run.attempt(number);
+void RunHistory::adopt(Attempt attempt) {
     CheckedConfig checked = checkConfig(attempt.config, attempt.ranks, attempt.device);
-    m_prediction = std::ranges::any_of(checked.findings, spoilsConfig) ? Prediction() : predict(checked.config);
-    const std::vector<LogLine> lines = log();
-    m_log.assign(lines.begin(), lines.end());
+    m_prediction =
+        attempt.script || std::ranges::any_of(checked.findings, spoilsConfig) ? Prediction() : predict(checked.config);
     m_attempt = std::move(attempt);
     m_config = std::move(checked.config);
+    ranks.resize(static_cast<std::size_t>(m_attempt.ranks));
+    m_tails.clear();
+    m_probeTails.clear();
+    m_restarts.clear();
+    const int number = m_attempt.number;
+    for (int rank = 0; rank < m_attempt.ranks && (!m_attempt.script || m_attempt.watched); ++rank) {
+        m_tails.emplace_back(m_run.eventFile(number, rank));
+        if (!m_attempt.script)
+            continue;
+        m_probeTails.push_back({EventTail(m_run.rankFile(number, rank, "layers.jsonl")),
+                                EventTail(m_run.rankFile(number, rank, "anomalies.jsonl"))});
+        m_probeTails.back().layers.skipToLast(std::max(m_layerBytes / m_attempt.ranks, Index{64} << 10));
+    }
+}
 
-    const Index step = m_attempt.resumeStep;
+void RunHistory::rewindTo(Index step) {
     for (auto& [name, values] : series)
         values.dropAfter(step);
     checkpointTags.erase(checkpointTags.upper_bound(step), checkpointTags.end());
@@ -58,22 +75,43 @@ void RunHistory::beginAttempt(int number) {
         resumes.push_back(step);
     if (freeze && freeze->step > step)
         freeze.reset();
-    experts.reset();
-    ranks.resize(static_cast<std::size_t>(m_attempt.ranks));
-    m_tails.clear();
-    for (RankHistory& rank : ranks) {
+    for (RankHistory& rank : ranks)
         std::erase_if(rank.compression, [&](const CompressionEvent& event) { return event.step > step; });
+    layers.dropAfter(step);
+    anomalies.erase(anomalies.upper_bound(step), anomalies.end());
+    m_attemptsByStart.erase(m_attemptsByStart.upper_bound(step), m_attemptsByStart.end());
+    m_attemptsByStart[step] = m_attempt.number;
+    startStep = step;
+}
+
+int RunHistory::attemptAt(Index step) const {
+    const auto later = m_attemptsByStart.lower_bound(step);
+    return later == m_attemptsByStart.begin() ? m_attempt.number : std::prev(later)->second;
+}
+
+void RunHistory::beginAttempt(int number) {
+    const std::vector<LogLine> lines = log();
+    m_log.assign(lines.begin(), lines.end());
+    adopt(m_run.attempt(number));
+    const Index step = m_attempt.resumeStep;
+    // A script may resume from a checkpoint of its own choice, so its history stays until it starts.
+    startStep.reset();
+    if (!m_attempt.script)
+        rewindTo(step);
+    experts.reset();
+    for (RankHistory& rank : ranks) {
         rank.recentSteps.clear();
         rank.memory.reset();
-        m_tails.emplace_back(m_run.eventFile(number, static_cast<int>(m_tails.size())));
     }
 
     const auto addNote = [&](Severity severity, std::string message) {
         addLine({m_attempt.started, step, std::nullopt, severity, std::move(message)});
     };
-    addNote(Severity::Note,
-            fmt::format("Attempt {}: {} on {}{}", number, describe(m_config), counted(m_attempt.ranks, "rank"),
-                        step > 0 ? ", from " + m_attempt.resume : ""));
+    const std::string what = !m_attempt.script ? describe(m_config) + " on " + counted(m_attempt.ranks, "rank")
+                             : m_attempt.script->command.empty() ? "a script that something else has launched"
+                                                                 : m_attempt.script->command;
+    addNote(Severity::Note, fmt::format("Attempt {}: {}{}", number, what,
+                                        m_attempt.resume.empty() ? "" : ", from " + m_attempt.resume));
     for (const Finding& finding : m_attempt.findings)
         addNote(finding.severity, finding.message + (finding.advice.empty() ? "" : ". " + finding.advice));
 }
@@ -99,6 +137,30 @@ void RunHistory::readAttempt(Task& task) {
             slow ? task.advance(done) : task.checkCancelled();
         }
         ++rank;
+    }
+    readProbes(task);
+}
+
+void RunHistory::readProbes(Task& task) {
+    const auto isVoid = [&](const Event& event) {
+        const Index step = std::visit([](const auto& body) { return body.step; }, event.body);
+        return std::ranges::any_of(m_restarts,
+                                   [&](const auto& at) { return event.time < at.first && step > at.second; });
+    };
+    // What a script's start replaces must be gone before its new anomalies come.
+    for (int rank = 0; startStep && rank < std::ssize(m_probeTails); ++rank) {
+        ProbeTails& tails = m_probeTails[static_cast<std::size_t>(rank)];
+        for (EventTail* tail : {&tails.layers, &tails.anomalies})
+            for (; tail->hasMore(); task.checkCancelled())
+                for (const Event& event : tail->read()) {
+                    if (isVoid(event))
+                        continue;
+                    if (const auto* sample = std::get_if<LayersEvent>(&event.body))
+                        layers.add(*sample);
+                    else if (const auto* anomaly = std::get_if<AnomalyEvent>(&event.body);
+                             anomaly && anomalies.size() < mostAnomalies)
+                        anomalies.emplace(anomaly->step, RankAnomaly{rank, *anomaly});
+                }
     }
 }
 
@@ -135,6 +197,13 @@ void RunHistory::add(int rank, const Event& event) {
     std::visit(
         Overloaded{
             [&](const StartEvent& start) {
+                if (m_attempt.script && rank == 0) {
+                    // The middle of the gap is safe from the differences between the hosts' clocks.
+                    if (startStep)
+                        m_restarts.emplace_back((m_lastEventTime + event.time) / 2, start.step);
+                    rewindTo(start.step);
+                    layers.order(start.tensors);
+                }
                 if (own.tensors != start.tensors)
                     own.compression.clear();
                 own.device = start.device;
@@ -151,6 +220,8 @@ void RunHistory::add(int rank, const Event& event) {
             [&](const ValidationEvent& validation) { series["val_loss"].append(validation.step, validation.loss); },
             [&](const MemoryEvent& memory) {
                 own.memory = memory;
+                if (m_attempt.script && rank == 0)
+                    series["host_memory"].append(memory.step, static_cast<double>(memory.resident));
                 if (memory.device && rank < detailedRanks)
                     series[fmt::format("device_memory/{}", rank)].append(memory.step,
                                                                          static_cast<double>(*memory.device));
@@ -168,8 +239,16 @@ void RunHistory::add(int rank, const Event& event) {
             },
             [&](const CheckpointEvent& saved) {
                 checkpointTags[saved.step] = saved.tag;
-                say(saved.step, Severity::Note, fmt::format("Saved {} in {:.2f} s", saved.tag, saved.seconds));
+                if (rank == 0)
+                    say(saved.step, Severity::Note,
+                        fmt::format("Saved {} in {:.2f} s", saved.tag.empty() ? "a checkpoint" : saved.tag,
+                                    saved.seconds));
             },
+            [&](const ScalarsEvent& scalars) {
+                if (rank == 0)
+                    addScalars(scalars);
+            },
+            [](const LayersEvent&) {}, [](const AnomalyEvent&) {},
             [&](const LogEvent& line) { say(line.step, line.severity, line.message); },
             [&](const EndEvent& end) {
                 if (end.state == RunState::Failed)
@@ -179,13 +258,40 @@ void RunHistory::add(int rank, const Event& event) {
                         end.state == RunState::Finished ? "Finished" : "Ended: " + end.message);
             }},
         event.body);
+    if (rank == 0)
+        m_lastEventTime = event.time;
+}
+
+void RunHistory::addScalars(const ScalarsEvent& scalars) {
+    for (std::size_t at = 0; at < std::min(scalars.names.size(), scalars.values.size()); ++at) {
+        const std::string& name = scalars.names[at];
+        const std::string key =
+            name == "loss" || name == "val_loss" || name == "grad_norm" || name == "loss_scale" ? name : "tag/" + name;
+        if (series.size() < mostSeries || series.contains(key))
+            series[key].append(scalars.step, scalars.values[at]);
+    }
 }
 
 void RunHistory::addStep(const StepEvent& step) {
-    const auto append = [&](const std::string& name, std::optional<double> value) {
+    const auto append = [&](const char* name, std::optional<double> value) {
         if (value)
             series[name].append(step.step, *value);
     };
+    const auto perSecond = [&](std::optional<Index> count) {
+        return count && step.seconds > 0 ? std::optional(static_cast<double>(*count) / step.seconds) : std::nullopt;
+    };
+    if (!m_attempt.script)
+        addTraffic(step);
+    append("loss", step.loss);
+    append("lr", step.lr);
+    append("grad_norm", step.gradNorm);
+    append("loss_scale", step.lossScale);
+    append("tokens_per_second", perSecond(m_attempt.script ? step.tokens : m_prediction.tokensPerStep));
+    append("samples_per_second", perSecond(step.samples));
+}
+
+void RunHistory::addTraffic(const StepEvent& step) {
+    const auto append = [&](const char* name, double value) { series[name].append(step.step, value); };
     // Returns a series' last value, if it is of the step just before this one.
     const auto before = [&](std::string_view name) -> std::optional<double> {
         if (const Series& known = seriesOf(name); !known.empty() && known.steps().back() == step.step - 1)
@@ -208,12 +314,6 @@ void RunHistory::addStep(const StepEvent& step) {
         append("bytes_uncompressed", before("bytes_uncompressed").value_or(total - plain) + plain);
     }
     append("bytes_sent", total);
-    append("loss", step.loss);
-    append("lr", step.lr);
-    append("grad_norm", step.gradNorm);
-    append("loss_scale", step.lossScale);
-    if (step.seconds > 0)
-        append("tokens_per_second", static_cast<double>(m_prediction.tokensPerStep) / step.seconds);
 }
 
 void RunHistory::addCompression(int rank, const CompressionEvent& event) {

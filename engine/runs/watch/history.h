@@ -3,6 +3,7 @@
 #include "engine/messages/runs.h"
 #include "engine/runs/folder/event_file.h"
 #include "engine/runs/folder/run_folder.h"
+#include "engine/runs/watch/layer_history.h"
 #include "engine/runs/watch/series.h"
 #include "engine/support/task.h"
 
@@ -25,13 +26,20 @@ struct RankHistory {
     std::vector<CompressionEvent> compression;
 };
 
+struct RankAnomaly {
+    int rank = 0;
+    AnomalyEvent event;
+};
+
 /// All that a run's event files say, without the steps that a resume went back on. update() reads only what is new.
 class RunHistory {
 public:
     /// The files of later ranks are read only near their ends.
     static constexpr int detailedRanks = 8;
 
-    explicit RunHistory(const fs::path& folder) : m_run(folder) {}
+    /// Of the layers' samples that are there already, each attempt's last `layerBytes` are read.
+    explicit RunHistory(const fs::path& folder, Index layerBytes = std::numeric_limits<Index>::max())
+        : m_run(folder), m_layerBytes(layerBytes) {}
     /// May be cancelled, and then goes on from there the next time.
     void update(Task& task);
 
@@ -47,6 +55,12 @@ public:
     std::vector<Index> resumes;
     std::optional<FreezeEvent> freeze;
     std::optional<ExpertEvent> experts;
+    LayerHistory layers;
+    std::multimap<Index, RankAnomaly> anomalies;
+    /// The last attempt has started after this step. A script shows that only once it trains.
+    std::optional<Index> startStep;
+    /// Returns the attempt that took the step.
+    int attemptAt(Index step) const;
     /// A series that nothing has reported is empty.
     const Series& seriesOf(std::string_view name) const;
     /// Returns the last lines, with the findings before launch and what is wrong with the files.
@@ -54,17 +68,35 @@ public:
 
 private:
     void beginAttempt(int number);
+    void adopt(Attempt attempt);
+    void rewindTo(Index step);
     void readAttempt(Task& task);
+    void readProbes(Task& task);
     void addLine(LogLine line);
     void add(int rank, const Event& event);
     void addStep(const StepEvent& step);
+    void addTraffic(const StepEvent& step);
+    void addScalars(const ScalarsEvent& scalars);
     void addCompression(int rank, const CompressionEvent& event);
 
+    /// A rank of a watched script writes its samples and its anomalies to files of their own.
+    struct ProbeTails {
+        EventTail layers;
+        EventTail anomalies;
+    };
+
     RunFolder m_run;
+    Index m_layerBytes;
     Attempt m_attempt{.number = 0};
     RunConfig m_config;
     Prediction m_prediction;
     std::vector<EventTail> m_tails;
+    std::vector<ProbeTails> m_probeTails;
+    /// A launcher may start a script again within an attempt. Each time, what was written before this time about the
+    /// steps after this one is void.
+    std::vector<std::pair<double, Index>> m_restarts;
+    double m_lastEventTime = 0;
+    std::map<Index, int> m_attemptsByStart;
     std::deque<LogLine> m_log;
 };
 
@@ -72,6 +104,10 @@ private:
 
 /// The folder is one of our runs, or another trainer's.
 RunReport reportOnRun(const fs::path& folder, const StepWindow& window, Task& task);
+/// Gives all that `status` shows, alerts included. With `again`, what is read is kept for the next call.
+RunStatus fullStatusOf(const fs::path& folder, Task& task, bool again = false);
+RunLayersReply reportOnLayers(const RunLayersRequest& request, Task& task);
+RunLogReply readRunLog(const RunLogRequest& request);
 CompressionReport reportOnCompression(const CompressionRequest& request, Task& task);
 
 } // namespace shardscope

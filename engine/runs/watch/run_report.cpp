@@ -1,7 +1,8 @@
 #include "engine/runs/config/config_document.h"
+#include "engine/runs/watch/alerts.h"
 #include "engine/runs/watch/compression.h"
 #include "engine/runs/watch/foreign_run.h"
-#include "engine/runs/watch/history.h"
+#include "engine/runs/watch/run_reader.h"
 #include "engine/runs/watch/status.h"
 
 #include <algorithm>
@@ -43,40 +44,89 @@ RankUsage loadOf(int rank, const RankHistory& history) {
         load.compute += step.compute / count;
         load.communication += step.communication / count;
         load.waiting += step.waiting / count;
+        load.data += step.data.value_or(0) / count;
+        load.forward += step.forward.value_or(0) / count;
+        load.backward += step.backward.value_or(0) / count;
+        load.optimizer += step.optimizer.value_or(0) / count;
     }
     return load;
 }
 
 bool isPlotted(std::string_view name) {
-    return name.starts_with("device_memory/") || name.find('/') == std::string_view::npos;
+    return name.starts_with("device_memory/") || name.starts_with("tag/") || name.find('/') == std::string_view::npos;
 }
 
-RunReport reportOf(const RunHistory& history, const RunStatus& status, const StepWindow& window) {
+/// Adds what the folder of a script's checkpoints shows.
+void addScriptsOwnFiles(const RunReader& reader, const StepWindow& window, RunReport& report) {
+    RunStatus& status = report.status;
+    if (reader.scalars && !status.watched) {
+        RunReport other = reader.scalars->report(window);
+        if (!other.curves.empty() && !other.status.countsSamples) {
+            report.curves = std::move(other.curves);
+            status.step = other.status.step;
+            status.steps = other.status.steps;
+            status.loss = other.status.loss;
+            status.valLoss = other.status.valLoss;
+        }
+    }
+    // What the script saved on request may lie outside that folder.
+    std::map<std::string, RunCheckpoint> byPath;
+    for (const RunCheckpoint& checkpoint : report.checkpoints)
+        byPath[fs::weakly_canonical(checkpoint.path)] = checkpoint;
+    report.checkpoints.clear();
+    for (const CheckpointWatch::Verdict& verdict : reader.checkpoints.verdicts()) {
+        byPath.erase(fs::weakly_canonical(verdict.checkpoint.path));
+        report.checkpoints.push_back(verdict.checkpoint);
+        if (!status.watched && verdict.checkpoint.damage.empty())
+            status.step = std::max(status.step, verdict.checkpoint.step);
+    }
+    for (const auto& [path, checkpoint] : byPath)
+        report.checkpoints.push_back(checkpoint);
+    std::ranges::stable_sort(report.checkpoints, {}, &RunCheckpoint::step);
+    report.log.insert(report.log.end(), reader.checkpoints.log().begin(), reader.checkpoints.log().end());
+    std::ranges::stable_sort(report.log, {}, &LogLine::time);
+    std::ranges::move(alertsOf(reader.checkpoints, status), std::back_inserter(status.alerts));
+}
+
+RunReport reportOf(const RunReader& reader, const RunStatus& status, const StepWindow& window) {
+    const RunHistory& history = reader.history;
     const RunFolder& run = history.run();
     const Attempt& attempt = history.attempt();
     RunReport report{.status = status,
                      .resumes = history.resumes,
                      .compresses = history.config().optimizer.compresses(),
-                     .prediction = history.prediction(),
+                     .prediction = attempt.script ? std::nullopt : std::optional(history.prediction()),
                      .experts = history.experts,
                      .log = history.log(),
-                     .output = tailOfFile(run.outputFile(attempt.number), 16 << 10),
+                     .output = tailOfOutput(run.outputFile(attempt.number), 16 << 10),
                      .settings = flattenConfig(attempt.config),
                      .resume = specToResume(run.path(), attempt)};
-    report.settings.set("ranks", attempt.ranks);
-    report.settings.set("device", nameOf(attempt.device));
+    if (status.ranks > 0)
+        report.settings.set("ranks", attempt.ranks);
+    if (!attempt.script || attempt.watched)
+        report.settings.set("device", nameOf(attempt.device));
+    if (!status.command.empty())
+        report.settings.set("command", status.command);
     if (history.freeze)
         report.freezeStep = history.freeze->step;
     for (const auto& [name, series] : history.series)
         if (isPlotted(name))
             report.curves.push_back(series.summarize(name, window));
     for (const auto& [step, tag] : history.checkpointTags)
-        if (const fs::path path = run.checkpoints() / tag; fs::exists(path))
+        if (const fs::path path = run.checkpoints() / tag; !tag.empty() && fs::exists(path))
             report.checkpoints.push_back({step, path.string()});
-    if (!report.checkpoints.empty())
-        report.status.checkpoint = report.checkpoints.back().path;
     if (const Series& losses = history.seriesOf("val_loss"); !losses.empty())
         report.status.valLoss = losses.values().back();
+    // A script need not log its loss at every step.
+    if (const Series& losses = history.seriesOf("loss"); attempt.script && !losses.empty())
+        report.status.loss = losses.values().back();
+    if (attempt.script)
+        addScriptsOwnFiles(reader, window, report);
+    for (const RunCheckpoint& checkpoint : report.checkpoints)
+        if (checkpoint.damage.empty())
+            report.status.checkpoint = checkpoint.path;
+    std::ranges::move(alertsOf(history), std::back_inserter(report.status.alerts));
+    std::ranges::stable_sort(report.status.alerts, {}, &Alert::step);
     for (int rank = 0; const RankHistory& own : history.ranks)
         report.ranks.push_back(loadOf(rank++, own));
     return report;
@@ -91,16 +141,32 @@ RunReport reportOnRun(const fs::path& folder, const StepWindow& window, Task& ta
         return withReader<ForeignRun>(run.path(), task, [&](const ForeignRun& other) { return other.report(window); });
     // The status is read first, so that a run that has ended is shown with all of its events.
     const RunStatus status = briefStatusOf(run);
-    return withReader<RunHistory>(run.path(), task,
-                                  [&](const RunHistory& history) { return reportOf(history, status, window); });
+    return withReader<RunReader>(run.path(), task,
+                                 [&](const RunReader& reader) { return reportOf(reader, status, window); });
+}
+
+RunStatus fullStatusOf(const fs::path& folder, Task& task, bool again) {
+    const RunFolder run(folder);
+    if (again || run.attemptCount() == 0)
+        return reportOnRun(folder, {.buckets = 1}, task).status;
+    const RunStatus status = briefStatusOf(run);
+    RunReader reader(run.path(), true);
+    reader.update(task);
+    return reportOf(reader, status, {.buckets = 1}).status;
+}
+
+RunLayersReply reportOnLayers(const RunLayersRequest& request, Task& task) {
+    return withReader<RunReader>(RunFolder(request.run).path(), task, [&](const RunReader& reader) {
+        return reader.history.layers.upTo(request.step.value_or(std::numeric_limits<Index>::max()));
+    });
 }
 
 CompressionReport reportOnCompression(const CompressionRequest& request, Task& task) {
     requireSensible(request.window);
     const RunFolder run(request.run);
     RunStatus status = briefStatusOf(run);
-    CompressionReport report = withReader<RunHistory>(
-        run.path(), task, [&](const RunHistory& history) { return compressionOf(history, request); });
+    CompressionReport report = withReader<RunReader>(
+        run.path(), task, [&](const RunReader& reader) { return compressionOf(reader.history, request); });
     report.status = std::move(status);
     return report;
 }

@@ -22,11 +22,8 @@ fs::path stoppingMark(const RunFolder& run, int attempt) {
     return run.attemptFolder(attempt) / "stopping";
 }
 
-std::optional<RunOutcome> readOutcome(const RunFolder& run, int attempt) {
-    const fs::path file = run.outcomeFile(attempt);
-    if (!fs::exists(file))
-        return std::nullopt;
-    return fromJson<RunOutcome>(readJson(file));
+fs::path declinedFile(const RunFolder& run, int attempt) {
+    return run.attemptFolder(attempt) / "declined";
 }
 
 /// A process on another host shows that it lives by writing to its file.
@@ -51,7 +48,7 @@ std::optional<Body> newest(const RunFolder& run, const Attempt& last) {
 void readProgress(const RunFolder& run, const Attempt& attempt, RunStatus& status) {
     status.step = attempt.resumeStep;
     if (const auto step = newest<StepEvent>(run, attempt)) {
-        status.step = std::max(status.step, step->step);
+        status.step = attempt.watched ? step->step : std::max(status.step, step->step);
         status.loss = step->loss;
         status.bytesSent = step->bytesSent;
     }
@@ -78,23 +75,53 @@ void markQueued(RunStatus& status, const std::optional<QueueEntry>& entry) {
                                                : "Slurm gives the reason " + entry->reason;
 }
 
+bool supervisorLives(const RunFolder& run, int attempt) {
+    const std::optional<ProcessId> supervisor = run.supervisor(attempt);
+    return supervisor && seemsAlive(*supervisor, run.supervisorFile(attempt));
+}
+
 /// Returns nothing while the attempt runs, and then `status` says what it is doing.
 std::optional<RunOutcome> judgeOpenAttempt(const RunFolder& run, const Attempt& attempt, RunStatus& status) {
     const Heartbeats heartbeats = readHeartbeats(run, attempt);
     status.rankStatus = rankStatusOf(heartbeats);
-    status.activity = fs::exists(stoppingMark(run, attempt.number)) ? "stopping"
-                      : status.step > attempt.resumeStep            ? "training"
-                                                                    : "starting";
+    status.activity = attempt.script && !attempt.watched ? "running"
+                      : status.step > attempt.resumeStep ? "training"
+                                                         : "starting";
     const std::optional<ProcessId> supervisor = run.supervisor(attempt.number);
-    if (supervisor && seemsAlive(*supervisor, run.supervisorFile(attempt.number)))
+    const std::optional<ProcessId> command = run.commandProcess(attempt.number);
+    const bool supervised =
+        supervisorLives(run, attempt.number) || (command && livenessOf(*command) == Liveness::Alive);
+    if (attempt.watched) {
+        std::optional<RunOutcome> failure = failureOfScript(run, attempt, heartbeats);
+        if (failure && !supervised)
+            return failure;
+        // The command decides what follows, as its launcher may start the ranks again.
+        if (failure && std::ranges::any_of(heartbeats, [](const auto& each) {
+                return each && livenessOf(each->process) == Liveness::Gone;
+            })) {
+            status.message = failure->message;
+            status.rankStatus = failure->ranks;
+        } else {
+            describeStall(run, attempt, heartbeats, status);
+        }
+    }
+    if (isStopping(run, attempt.number))
+        status.activity = "stopping";
+    if (supervised)
         return std::nullopt;
     for (int rank = 0; rank < attempt.ranks; ++rank)
         if (const auto& heartbeat = heartbeats[static_cast<std::size_t>(rank)];
-            heartbeat && seemsAlive(heartbeat->process, run.heartbeatFile(attempt.number, rank)))
+            heartbeat && !(attempt.script && heartbeat->phase == "end") &&
+            seemsAlive(heartbeat->process, run.heartbeatFile(attempt.number, rank)))
             return std::nullopt;
     if (std::optional<RunOutcome> outcome = outcomeFromEvents(run, attempt, heartbeats))
         return outcome;
-    if (supervisor) {
+    // A script may call `watch` on some of its ranks only.
+    if (const std::optional<Event> end = attempt.watched ? endOf(run, attempt.number, 0) : std::nullopt) {
+        const auto& last = std::get<EndEvent>(end->body);
+        return RunOutcome{.state = last.state, .message = last.message, .ranks = status.rankStatus};
+    }
+    if (supervisor || std::ranges::any_of(heartbeats, &std::optional<Heartbeat>::has_value)) {
         RunOutcome outcome =
             blame(heartbeats, {}, "has vanished, as when its machine restarts or all its processes are killed");
         outcome.mayReturn = attempt.slurm.has_value();
@@ -116,9 +143,17 @@ std::optional<RunOutcome> judgeOpenAttempt(const RunFolder& run, const Attempt& 
 /// Kills a run whose supervisor cannot do it.
 void killDirectly(const RunFolder& run, const Attempt& attempt) {
     const Heartbeats heartbeats = readHeartbeats(run, attempt);
+    const std::optional<ProcessId> command = run.commandProcess(attempt.number);
+    std::vector<ProcessId> processes = command ? descendantsOf(*command) : std::vector<ProcessId>();
+    if (command)
+        processes.insert(processes.begin(), *command);
     for (const std::optional<Heartbeat>& heartbeat : heartbeats)
         if (heartbeat)
-            signalProcess(heartbeat->process, SIGKILL);
+            processes.push_back(heartbeat->process);
+    if (!processes.empty() && livenessOf(processes.front()) == Liveness::Unknown)
+        refuse("nothing supervises the run, so it can only be killed on its host {}", processes.front().host);
+    for (const ProcessId& process : processes)
+        signalProcess(process, SIGKILL);
     writeOutcome(run, attempt.number,
                  {.state = RunState::Stopped,
                   .message = "killed on request, without saving",
@@ -127,21 +162,48 @@ void killDirectly(const RunFolder& run, const Attempt& attempt) {
 
 void ask(const RunFolder& run, const RunStatus& status, RunRequest action) {
     const std::optional<ProcessId> supervisor = run.supervisor(status.attempt);
+    const bool alone = supervisor ? livenessOf(*supervisor) == Liveness::Gone : status.script && status.command.empty();
+    std::error_code ignored;
+    fs::remove(declinedFile(run, status.attempt), ignored);
     if (status.activity == "queued") {
         if (action == RunRequest::Save)
             refuse("the run is still in Slurm's queue, and has nothing new to save");
         cancelSlurmJob(status.slurmJob);
         writeOutcome(run, status.attempt, {.state = RunState::Stopped, .message = "cancelled in Slurm's queue"});
+    } else if (action == RunRequest::Save && status.script && (!status.watched || status.activity == "restarting")) {
+        refuse("only a script that has called shardscope.watch can be asked to save");
+    } else if (action == RunRequest::Stop && status.script && !status.watched && alone) {
+        refuse("the run has lost its supervisor, and its script is not watched; `stop --force` kills it");
     } else if (action == RunRequest::Stop) {
         requestStop(run, status.attempt);
-    } else if (action == RunRequest::Kill && supervisor && livenessOf(*supervisor) == Liveness::Gone) {
+    } else if (action == RunRequest::Kill && alone) {
         killDirectly(run, run.attempt(status.attempt));
     } else {
         run.request(status.attempt, action);
     }
 }
 
+bool hasSaved(const RunFolder& run, const RunStatus& before, double since) {
+    // Each rank of a script tells of its own part, at the step of rank 0's.
+    Index step = before.step;
+    for (int rank = 0; rank < (before.script ? before.ranks : 1); ++rank) {
+        const std::optional<Event> saved =
+            findLastEvent(run.eventFile(before.attempt, rank), CheckpointEvent::type, anyStep, EventTail::blockBytes);
+        if (!saved || std::get<CheckpointEvent>(saved->body).step < step || (rank == 0 && saved->time <= since))
+            return false;
+        step = std::get<CheckpointEvent>(saved->body).step;
+    }
+    return !fs::exists(run.requestFile(before.attempt, RunRequest::Save));
+}
+
 } // namespace
+
+std::optional<RunOutcome> readOutcome(const RunFolder& run, int attempt) {
+    const fs::path file = run.outcomeFile(attempt);
+    if (!fs::exists(file))
+        return std::nullopt;
+    return fromJson<RunOutcome>(readJson(file));
+}
 
 void writeOutcome(const RunFolder& run, int attempt, const RunOutcome& outcome) {
     replaceFile(run.outcomeFile(attempt), toText(toJson(outcome), true) + '\n');
@@ -193,13 +255,21 @@ std::optional<RunOutcome> outcomeFromEvents(const RunFolder& run, const Attempt&
 RunStatus briefStatusOf(const RunFolder& run) {
     const Attempt attempt = run.lastAttempt();
     const RunConfig config = checkConfig(attempt.config, attempt.ranks, attempt.device).config;
+    const WatchedScript told = attempt.watched.value_or(WatchedScript());
     RunStatus status{.path = run.path().string(),
-                     .description = describe(config),
-                     .steps = config.steps,
+                     .description = !attempt.script ? describe(config) : told.description,
+                     .steps = !attempt.script ? config.steps : told.steps,
                      .attempt = attempt.number,
                      .ranks = attempt.ranks,
                      .device = attempt.device,
                      .slurmJob = slurmJobOf(run, attempt.number)};
+    if (attempt.script) {
+        status.script = true;
+        status.watched = attempt.watched.has_value();
+        status.command = attempt.script->command;
+        status.restarts = attempt.script->restartsUsed;
+        status.ranks = status.watched || attempt.script->knowsRanks ? attempt.ranks : 0;
+    }
     std::optional<RunOutcome> outcome = readOutcome(run, attempt.number);
     readProgress(run, attempt, status);
     if (!outcome && (outcome = judgeOpenAttempt(run, attempt, status))) {
@@ -207,12 +277,21 @@ RunStatus briefStatusOf(const RunFolder& run) {
         outcome = readOutcome(run, attempt.number).value_or(*outcome);
         readProgress(run, attempt, status);
     }
+    if (status.script && !status.watched)
+        status.rankStatus.clear();
     if (!outcome)
         return status;
+    status.alerts.clear();
+    status.exitStatus = outcome->exitStatus;
     status.state = outcome->state;
     status.activity.clear();
     status.message = std::move(outcome->message);
     status.rankStatus = std::move(outcome->ranks);
+    // The next attempt may have begun since this one was read.
+    if (outcome->restarts && (supervisorLives(run, attempt.number) || run.attemptCount() > attempt.number)) {
+        status.state = RunState::Running;
+        status.activity = "restarting";
+    }
     if (outcome->mayReturn)
         if (const std::optional<QueueEntry> entry = queueEntryOf(status); entry && !entry->state.empty())
             markQueued(status, entry);
@@ -224,14 +303,20 @@ RunStatus statusOf(const RunFolder& run) {
     const Attempt attempt = run.attempt(status.attempt);
     if (const auto validation = newest<ValidationEvent>(run, attempt))
         status.valLoss = validation->loss;
-    if (const auto saved = newest<CheckpointEvent>(run, attempt); saved && fs::exists(run.checkpoints() / saved->tag))
+    if (const auto saved = newest<CheckpointEvent>(run, attempt);
+        saved && !saved->tag.empty() && fs::exists(run.checkpoints() / saved->tag))
         status.checkpoint = (run.checkpoints() / saved->tag).string();
     return status;
 }
 
 void requestStop(const RunFolder& run, int attempt) {
-    FileHandle::openToWrite(stoppingMark(run, attempt)).close();
+    // The supervisor takes a mark without a request for a request that the script has taken.
     run.request(attempt, RunRequest::Stop);
+    FileHandle::openToWrite(stoppingMark(run, attempt)).close();
+}
+
+bool isStopping(const RunFolder& run, int attempt) {
+    return fs::exists(stoppingMark(run, attempt));
 }
 
 RunStatus steer(const RunFolder& run, RunRequest action, bool wait, Task& task) {
@@ -241,18 +326,25 @@ RunStatus steer(const RunFolder& run, RunRequest action, bool wait, Task& task) 
             refuse("the run has {}, and has nothing new to save", nameOf(before.state));
         return before;
     }
+    const std::optional<Event> earlier =
+        findLastEvent(run.eventFile(before.attempt, 0), CheckpointEvent::type, anyStep, EventTail::blockBytes);
     ask(run, before, action);
     task.begin(action == RunRequest::Save ? "Waiting for the checkpoint" : "Waiting for the run to stop");
     for (;; std::this_thread::sleep_for(100ms)) {
         task.checkCancelled();
         const RunStatus status = briefStatusOf(run);
-        const auto checkpoint =
-            findLast<CheckpointEvent>(run.eventFile(before.attempt, 0), anyStep, EventTail::blockBytes);
-        const bool saved = checkpoint && checkpoint->step >= before.step &&
-                           !fs::exists(run.requestFile(before.attempt, RunRequest::Save));
+        const bool saved =
+            action == RunRequest::Save && hasSaved(run, before, before.script && earlier ? earlier->time : 0);
+        if (const fs::path declined = declinedFile(run, before.attempt); wait && fs::exists(declined))
+            fail("{}", readText(declined, 1 << 16));
+        if (wait && status.attempt != before.attempt && before.script) {
+            if (action == RunRequest::Save)
+                fail("the script failed before it saved, and has been started again");
+            ask(run, before = status, action);
+        }
         if (wait && status.state == RunState::Failed)
             failInLines(split(status.message, '\n'));
-        if (!wait || status.state != RunState::Running || (action == RunRequest::Save && saved))
+        if (!wait || status.state != RunState::Running || saved)
             return statusOf(run);
     }
 }

@@ -14,9 +14,13 @@ struct RunOutcome {
     std::vector<RankStatus> ranks;
     /// Slurm ended the attempt, and may start the Slurm job again.
     bool mayReturn = false;
-    SHARDSCOPE_FIELDS(version, state, message, ranks, mayReturn)
+    /// These are about a script: how its command ended, and whether the supervisor will start it again.
+    std::optional<int> exitStatus;
+    bool restarts = false;
+    SHARDSCOPE_FIELDS(version, state, message, ranks, mayReturn, exitStatus, restarts)
 };
 
+std::optional<RunOutcome> readOutcome(const RunFolder& run, int attempt);
 void writeOutcome(const RunFolder& run, int attempt, const RunOutcome& outcome);
 
 using Heartbeats = std::vector<std::optional<Heartbeat>>;
@@ -28,6 +32,12 @@ std::optional<Event> endOf(const RunFolder& run, int attempt, int rank);
 /// Returns the first failure that a rank reports, or else the end that all of them have reached.
 std::optional<RunOutcome> outcomeFromEvents(const RunFolder& run, const Attempt& attempt, const Heartbeats& heartbeats);
 
+/// Blames the rank of a watched script that has failed first, or those that are gone from this host without a word.
+std::optional<RunOutcome> failureOfScript(const RunFolder& run, const Attempt& attempt, const Heartbeats& heartbeats);
+
+/// If a watched script stands still, this says so in the status, with the ranks that are behind and their stacks.
+void describeStall(const RunFolder& run, const Attempt& attempt, const Heartbeats& heartbeats, RunStatus& status);
+
 /// Reads only the ends of the event files. A run whose processes have vanished has failed.
 RunStatus briefStatusOf(const RunFolder& run);
 /// Also finds the last validation loss and checkpoint, which may lie far back in the files.
@@ -35,6 +45,7 @@ RunStatus statusOf(const RunFolder& run);
 
 /// Unlike the request, which rank 0 takes away, the mark that it leaves stays for status to see.
 void requestStop(const RunFolder& run, int attempt);
+bool isStopping(const RunFolder& run, int attempt);
 
 /// Saves, stops or kills it. With `wait` it returns once that is done, and fails if the run does.
 RunStatus steer(const RunFolder& run, RunRequest action, bool wait, Task& task);

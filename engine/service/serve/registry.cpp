@@ -17,14 +17,14 @@ Operations operationsOf() {
 } // namespace
 
 Operations servedOperations() {
-    return operationsOf<InspectRequest, FormatsRequest, RuleTemplateRequest, VerifyRequest, LatestRequest, DiffRequest,
-                        DoctorRequest, RepairRequest, StatisticsRequest, ValuesRequest, TileRequest, PickRequest,
-                        SearchRequest, DryRunRequest, StartJobRequest, JobsRequest, IdentifyRequest, ListFolderRequest,
-                        CatalogRequest, ShardRowsRequest, ShardMapRequest, PieceAtRequest, TensorPiecesRequest,
-                        RanksRequest, RankContentsRequest, MeasuresRequest, PlanFlowRequest, PlanRunRequest,
-                        StartRunRequest, RunStatusRequest, SteerRunRequest, RunReportRequest, CompressionRequest,
-                        RunPresetsRequest, ConfigFileRequest, MergeRequest, ReshapeRequest, AverageRequest,
-                        ParseEditsRequest, ReadRequest, CheckWeightsRequest>();
+    return operationsOf<
+        InspectRequest, FormatsRequest, RuleTemplateRequest, VerifyRequest, LatestRequest, DiffRequest, DoctorRequest,
+        RepairRequest, StatisticsRequest, ValuesRequest, TileRequest, PickRequest, SearchRequest, DryRunRequest,
+        StartJobRequest, JobsRequest, IdentifyRequest, ListFolderRequest, CatalogRequest, ShardRowsRequest,
+        ShardMapRequest, PieceAtRequest, TensorPiecesRequest, RanksRequest, RankContentsRequest, MeasuresRequest,
+        PlanFlowRequest, PlanRunRequest, StartRunRequest, RunStatusRequest, SteerRunRequest, RunReportRequest,
+        CompressionRequest, RunPresetsRequest, ConfigFileRequest, MergeRequest, ReshapeRequest, AverageRequest,
+        ParseEditsRequest, ReadRequest, CheckWeightsRequest, JoinRunRequest, RunLayersRequest, RunLogRequest>();
 }
 
 } // namespace shardscope

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "engine/messages/runs.h"
+#include "engine/support/file.h"
+#include "engine/support/task.h"
+
+#include <map>
+
+namespace shardscope {
+
+/// Verifies the checkpoints of another trainer as they appear, by their headers and a sample of their weights.
+class CheckpointWatch {
+public:
+    struct Verdict {
+        RunCheckpoint checkpoint;
+        std::optional<Index> samples;
+        /// This hashes the names, sizes and times that its files had when it was verified.
+        std::size_t fingerprint = 0;
+        /// Its files were last written at this time, in seconds since 1970.
+        double written = 0;
+    };
+
+    /// Looks again only at what has changed, and forgets what is not listed.
+    void update(const std::vector<fs::path>& checkpoints, Task& task);
+
+    /// The lowest step comes first.
+    std::vector<Verdict> verdicts() const;
+    /// Each new verdict has a line.
+    const std::vector<LogLine>& log() const { return m_log; }
+
+private:
+    void verify(const fs::path& path, Verdict& verdict, Task& task);
+
+    std::map<fs::path, Verdict> m_verdicts;
+    std::vector<LogLine> m_log;
+};
+
+} // namespace shardscope

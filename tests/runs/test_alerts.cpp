@@ -1,0 +1,94 @@
+// These tests write a run's events as ranks would, and check what the rules and the joining of shards make of them.
+
+#include "engine/runs/watch/history.h"
+#include "tests/fixtures/run_fixtures.h"
+
+#include <cmath>
+#include <random>
+
+using namespace shardscope;
+using namespace shardscope::testing;
+
+class TestAlerts : public QObject {
+    Q_OBJECT
+
+    static std::string alertsOfLosses(const std::function<double(Index)>& loss, Index steps = 3000) {
+        const Scratch scratch;
+        ScriptedRun scripted(scratch / "run");
+        scripted.beginAttempt(tinyConfig(), 1);
+        scripted.recordSteps(1, steps, loss);
+        std::string text;
+        const Json status = statusOfRun(scripted.run.path());
+        for (const Json& alert : status["alerts"].array())
+            text += fmt::format("{} {};", alert["code"].string(), alert["step"].integer());
+        return text;
+    }
+
+    static LayersEvent half(Index step, double squares) {
+        return {
+            .step = step, .layers = {"a", "b"}, .totals = {8, 4}, .elements = {4, 4}, .weightSquares = {squares, 1}};
+    }
+
+private slots:
+    void aNoisyHealthyRunRaisesNone() {
+        std::mt19937 random(1);
+        std::normal_distribution<double> noise;
+        QCOMPARE(alertsOfLosses([&](Index step) { return 2 + 9 / std::sqrt(step) + 0.15 * noise(random); }), "");
+        // A model that has learnt its data by heart has losses near zero, which differ by large factors.
+        QCOMPARE(alertsOfLosses([&](Index step) {
+                     return 3 * std::exp(-0.05 * static_cast<double>(step)) + 1e-5 * std::exp(2 * noise(random));
+                 }),
+                 "");
+    }
+
+    void aSpikeIsNamedOnceAtTheStepWhereItBegan() {
+        const auto calm = [](Index step) { return 2.5 + 0.01 * std::sin(step); };
+        QCOMPARE(alertsOfLosses([&](Index step) { return calm(step) + (step == 700 || step == 705 ? 1 : 0); }),
+                 "loss_spike 700;");
+        QCOMPARE(alertsOfLosses([&](Index step) { return calm(step) + 0.15 * std::clamp<double>(step - 899, 0, 8); }),
+                 "loss_spike 900;");
+        QCOMPARE(alertsOfLosses([&](Index step) { return step == 15 ? 40 : 5 - 0.1 * static_cast<double>(step); }, 30),
+                 "loss_spike 15;");
+        QCOMPARE(alertsOfLosses([&](Index step) { return step >= 42 ? NAN : calm(step); }), "non_finite 42;");
+    }
+
+    void aResumeTakesBackTheAlertsOfTheStepsThatItRepeats() {
+        const Scratch scratch;
+        ScriptedRun scripted(scratch / "run");
+        scripted.beginAttempt(tinyConfig(), 1);
+        scripted.recordSteps(1, 12, [](Index step) { return step > 10 ? NAN : 1.0; });
+        QCOMPARE(statusOfRun(scripted.run.path())["alerts"].array().size(), 1U);
+        scripted.beginAttempt(tinyConfig(), 1, 10);
+        QVERIFY(statusOfRun(scripted.run.path())["alerts"].array().empty());
+    }
+
+    void aLayerCountsOnlyWithAllItsElements() {
+        LayerHistory history;
+        history.add(half(1, 9));
+        QCOMPARE(history.upTo(5).incomplete, std::vector<std::string>{"a"});
+        history.add({.step = 1, .layers = {"a"}, .totals = {8}, .elements = {4}, .weightSquares = {16}});
+        history.add(half(2, 1));
+        const RunLayersReply reply = history.upTo(5);
+        QCOMPARE(reply.step, 1);
+        QCOMPARE(reply.layers.at(0).weightNorm, 5);
+        QVERIFY(!reply.layers.at(0).updateNorm && !reply.layers.at(0).expAvgMin);
+        history.add(half(1, 9));
+        QVERIFY(history.upTo(1).layers.empty());
+    }
+
+    void theFirstVersionOfAScriptsRunStillOpens() {
+        const fs::path run = dataPath("runs/script-v1");
+        const Json status = statusOfRun(run);
+        QCOMPARE(status["state"].string(), "finished");
+        QCOMPARE(status["ranks"].integer(), 2);
+        const Json& alert = status["alerts"].array().at(0);
+        QCOMPARE(alert["step"].integer(), 24);
+        QCOMPARE(alert["layer"].string(), "blocks.2");
+        const Json layers = runShardscope({"layers", run, "--json"}).json();
+        QCOMPARE(layers["layers"].array().size(), 6U);
+        QVERIFY(layers["incomplete"].array().empty());
+    }
+};
+
+TEST_CLASS(TestAlerts)
+#include "test_alerts.moc"
