@@ -3,9 +3,10 @@
 if(NOT SKBUILD)
   # These links make it importable with PYTHONPATH=build/python.
   set(package ${PROJECT_BINARY_DIR}/python/shardscope)
-  file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/shardscope shardscope/*.py shardscope/py.typed)
+  file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/shardscope
+    shardscope/*.py shardscope/py.typed)
   file(REMOVE_RECURSE ${package})
-  file(MAKE_DIRECTORY ${package}/bin)
+  file(MAKE_DIRECTORY ${package}/bin ${package}/_watch)
   foreach(module IN LISTS modules)
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/shardscope/${module} ${package}/${module} SYMBOLIC)
   endforeach()

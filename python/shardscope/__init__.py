@@ -1,26 +1,48 @@
-"""Inspect, read, reshape, edit and repair sharded checkpoints.
+"""Inspect, read, reshape, edit and repair sharded checkpoints, and watch the runs that write them.
 
-Each function is the command of the same name, and takes its flags as keyword arguments. `open` reads tensors.
+Each function is the command of the same name, and takes its flags as keyword arguments. `open` reads tensors, and
+`watch` records a training script.
 """
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from ._checkpoint import Checkpoint, StateDict, open
 from ._commands import average, diff, doctor, edit, inspect, latest, merge, repair, reshape, statistics, verify
 from ._errors import Error, FindingError, InputError, ShardscopeWarning
 from ._results import (
+    Alert,
     Conversion,
     Diagnosis,
     Difference,
     Finding,
     Inspection,
     Latest,
+    Layers,
+    RunStatus,
     Statistics,
     TensorInfo,
     Verification,
 )
+from ._runs import layers, logs, run, save, status, stop, watch
+
+if TYPE_CHECKING:
+    from ._watch.lightning_callback import LightningCallback as LightningCallback
+    from ._watch.trainer_callback import TrainerCallback as TrainerCallback
+    from ._watch.watcher import Watcher as Watcher
 
 __all__ = [
-    "Checkpoint", "Conversion", "Diagnosis", "Difference", "Error", "Finding", "FindingError", "InputError",
-    "Inspection", "Latest", "ShardscopeWarning", "StateDict", "Statistics", "TensorInfo", "Verification",
-    "average", "diff", "doctor", "edit", "inspect", "latest", "merge", "open", "repair", "reshape", "statistics",
-    "verify",
+    "Alert", "Checkpoint", "Conversion", "Diagnosis", "Difference", "Error", "Finding", "FindingError", "InputError",
+    "Inspection", "Latest", "Layers", "RunStatus", "ShardscopeWarning", "StateDict", "Statistics", "TensorInfo",
+    "Verification",
+    "average", "diff", "doctor", "edit", "inspect", "latest", "layers", "logs", "merge", "open", "repair", "reshape",
+    "run", "save", "statistics", "status", "stop", "verify", "watch",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These classes need PyTorch or a trainer, so they are imported only when they are asked for."""
+    modules = {"LightningCallback": "lightning_callback", "TrainerCallback": "trainer_callback", "Watcher": "watcher"}
+    if name not in modules:
+        raise AttributeError(f"module 'shardscope' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"._watch.{modules[name]}", __name__), name)

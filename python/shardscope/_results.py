@@ -348,3 +348,72 @@ class Diagnosis:
 
     def __bool__(self) -> bool:
         return self.healthy
+
+
+@dataclass(frozen=True)
+class Alert(Finding):
+    step: int
+    layer: str
+    attempt: int
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    rank: int
+    host: str
+    pid: int
+    step: int
+    phase: str
+    blamed: bool
+    stack: str
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    path: str
+    state: Literal["running", "finished", "stopped", "failed"]
+    activity: str
+    message: str
+    description: str
+    command: str
+    step: int
+    steps: int
+    loss: float | None
+    val_loss: float | None
+    seconds_per_step: float | None
+    checkpoint: str
+    attempt: int
+    restarts: int
+    ranks: int
+    slurm_job: str
+    exit_status: int | None
+    rank_status: list[RankStatus]
+    alerts: list[Alert]
+
+    def __bool__(self) -> bool:
+        return self.state != "failed"
+
+
+@dataclass(frozen=True)
+class LayerSample:
+    layer: str
+    elements: int
+    weight_norm: float
+    gradient_norm: float
+    update_norm: float | None
+    update_rms: float | None
+    exp_avg_min: float | None
+    exp_avg_max: float | None
+    exp_avg_sq_min: float | None
+    exp_avg_sq_max: float | None
+    non_finite_weights: int
+    non_finite_gradients: int
+    non_finite_moments: int
+
+
+@dataclass(frozen=True)
+class Layers:
+    step: int | None
+    layers: list[LayerSample]
+    incomplete: list[str]
+    steps: list[int]

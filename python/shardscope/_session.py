@@ -127,3 +127,12 @@ def session() -> Iterator[Session]:
 def call(operation: str, body: Json) -> Json:
     with session() as current:
         return current.wait(current.send(operation, body))
+
+
+def call_once(operation: str, body: Json) -> Json:
+    """Starts a `serve` for this call alone, which has the present environment and leaves no process behind."""
+    own = Session()
+    try:
+        return own.wait(own.send(operation, body))
+    finally:
+        own.close()

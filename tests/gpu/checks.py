@@ -278,6 +278,13 @@ ALONE = {
 }
 
 
+def watching_does_not_wait(machine):
+    script = Path(__file__).with_name("watched_steps.py")
+    machine.run(sys.executable, "-B", script, machine.scratch / "watched",
+                environment={"PYTHONPATH": str(machine.build / "python")})
+    return "no wait between samples"
+
+
 def shared_checks():
     """By name. Those that a rehearsal can run on CPUs start with "training"."""
     checks = {"kernels: against the scalar reference": kernels_match}
@@ -286,6 +293,7 @@ def shared_checks():
     checks["engine: host waits in a step, 1 rank"] = partial(a_step_waits_once, 1)
     checks["engine: host waits in a step, 2 ranks, nccl"] = partial(a_step_waits_once, 2)
     checks["engine: a stalled rank, nccl"] = a_stall_is_aborted
+    checks["watch: host waits in a step"] = watching_does_not_wait
     checks["engine: out of memory"] = out_of_memory_is_explained
     for backend, oracle_ranks in (("mpi", 4), ("nccl", 3)):
         checks[f"engine: collectives, 3 ranks, {backend}"] = partial(collectives_match_the_host, 3, backend)

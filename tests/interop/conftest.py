@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,3 +29,11 @@ def shardscope(build):
         return done
 
     return run
+
+
+@pytest.fixture(scope="module")
+def package(build):
+    sys.path.insert(0, str(build / "python"))
+    import shardscope
+
+    return shardscope

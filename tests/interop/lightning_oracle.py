@@ -205,7 +205,7 @@ def strategy_of(job):
                                         **hf_oracle.BUCKETS)
 
 
-def fit(job, work, checkpoint):
+def fit(job, work, checkpoint, *callbacks):
     choose_the_cpu()
     torch.manual_seed(1 if checkpoint else 0)
     updates = 2 if job.two_optimizers else 1
@@ -213,7 +213,7 @@ def fit(job, work, checkpoint):
     trainer = lightning.Trainer(
         accelerator="cpu", devices=job.ranks, strategy=strategy_of(job), plugins=[StartedRanks()],
         precision=job.precision, max_steps=(LAST_STEP if checkpoint else SAVED_STEP) * updates, logger=False,
-        callbacks=[Counter(), Judge(job, bool(checkpoint)), saver], enable_progress_bar=False,
+        callbacks=[Counter(), Judge(job, bool(checkpoint)), saver, *callbacks], enable_progress_bar=False,
         enable_model_summary=False, default_root_dir=work)
     tokens = torch.randint(VOCABULARY, (240, 8), generator=torch.Generator().manual_seed(0))
     trainer.fit(Module(job.width, job.layers, job.two_optimizers), torch.utils.data.DataLoader(tokens, batch_size=2),

@@ -7,7 +7,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,14 +23,6 @@ from safetensors.torch import load_file, save_file
 DATA = Path(__file__).resolve().parents[1] / "data"
 ZERO2, ZERO3 = (DATA / f"checkpoints/{name}/checkpoint" for name in ("zero2-bf16-dp3", "zero3-bf16-dp3"))
 CASES = ["zero2-bf16-dp3", "zero3-fp16-dp2", "3d-bf16-tp2-pp2-dp2", "moe-zero2-bf16-dp4-ep2", "dcp-fsdp2-dp3"]
-
-
-@pytest.fixture(scope="module")
-def package(build):
-    sys.path.insert(0, str(build / "python"))
-    import shardscope
-
-    return shardscope
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -1,0 +1,1 @@
+"""`watch` and its callbacks. Only this package imports PyTorch as it loads."""
