@@ -104,7 +104,7 @@ int main(int argc, char** argv) {
         window.useSavedSettings();
     if (!path.isEmpty())
         window.workspace().openAddress(path, view);
-    else if (view.isEmpty() || view == "start" || view == "new_run" || view == "jobs")
+    else if (view.isEmpty() || view == "start" || view == "new_run" || view == "new_script" || view == "jobs")
         window.showView(view);
     else
         return complain("the view '" + view + "' needs a PATH");

@@ -41,6 +41,35 @@ private slots:
         applyTheme(false);
     }
 
+    void launchesAndStopsTheUsersOwnCommand() {
+        const fs::path run = m_home / "my script's run";
+        const RunGuard guard(run);
+        Driver driver;
+        driver.window.showView("new_run");
+        driver.clickButton("Your Own Command");
+        driver.settle();
+        driver.find<QPlainTextEdit>("command")->setPlainText("echo \"<b>in $(basename \"$PWD\")\" &&\nsleep 600");
+        driver.type("chdir", qt(dataPath("runs").string()));
+        driver.type("out", qt(run.string()));
+        driver.click("start_run");
+        QVERIFY2(reachesState(driver, "Running"), driver.textIn({}).c_str());
+        QVERIFY(waitFor([&] { return driver.find<QPlainTextEdit>("output")->toPlainText() == "<b>in runs\n"; }));
+        driver.click("stop");
+        QVERIFY(reachesState(driver, "Stopped"));
+        driver.click("resume");
+        QVERIFY(reachesState(driver, "Running"));
+        QCOMPARE(runShardscope({"stop", run, "--json"}).json()["attempt"].integer(), 2);
+    }
+
+    void anAlertLeadsToItsLayer() {
+        Driver driver(dataPath("runs/script-v1"));
+        VERIFY_CONTAINS(driver.textIn("run_alert"), "at step 24; it began in the output of blocks.2");
+        driver.clickButton("Show Layer");
+        driver.waitFor([&] { return driver.textIn("layers_step").starts_with("Step 30"); }, "the sample");
+        QVERIFY(driver.find<QTreeView>("run_layers")->currentIndex().siblingAtColumn(0).data() == "blocks.2");
+        QCOMPARE(driver.find<BarChart>("time_split")->rows().at(1).values.size(), 4U);
+    }
+
     void launchesStopsResumesAndOpensTheCheckpoint() {
         if (!fs::exists(programPath("shardscope-worker")))
             QSKIP("built without the worker");

@@ -130,6 +130,26 @@ private slots:
         QVERIFY(!answer("Are you sure you want to continue connecting (yes/no/[fingerprint])?", {}));
     }
 
+    void theCommandLineRunsAScriptThereWithItsArgumentsAsTyped() {
+        if (!m_hasServer)
+            QSKIP("needs openssh-server");
+        const Cluster cluster;
+        cluster.installOurs();
+        const std::string odd = "it's \"$HOME\" `id` !x\n\\ é \xff";
+        const auto there = [](std::vector<std::string> words) {
+            words.insert(words.begin() + 1, {"--host", "cluster"});
+            words.insert(words.begin(),
+                         {"env", "SSH_ASKPASS=shardscope-gui", "SSH_ASKPASS_REQUIRE=force", programPath()});
+            return runAndCapture({.arguments = words}, std::chrono::minutes(2));
+        };
+        const std::string run = cluster.home() / "a run";
+        const CapturedOutput failed =
+            there({"run", "--out", run, "--", "sh", "-c", R"(printf %s "$1" >~/got; exit 5)", "sh", odd});
+        QVERIFY2(failed.status.value().code == 1, failed.text.c_str());
+        QCOMPARE(readFile(cluster.home() / "got"), odd);
+        VERIFY_CONTAINS(there({"status", run}).text, "exited with status 5");
+    }
+
     void copiesTheProgramThenBrowsesInspectsAndReshapes() {
         if (!m_hasServer)
             QSKIP("needs openssh-server");

@@ -19,6 +19,13 @@ PlaceFields::PlaceFields(Workspace& workspace, const std::function<void()>& onCh
         QObject::connect(edit, &QLineEdit::textChanged, edit, onChange);
 }
 
+void PlaceFields::labelInside() const {
+    nodes->setPrefix(QObject::tr("nodes: "));
+    partition->setPlaceholderText(QObject::tr("partition"));
+    time->setPlaceholderText(QObject::tr("time, as 4:00:00"));
+    account->setPlaceholderText(QObject::tr("account"));
+}
+
 std::optional<SlurmOptions> PlaceFields::chosenSlurm(int gpus) const {
     const auto text = [](const QLineEdit* edit) { return edit->text().trimmed().toStdString(); };
     if (!onSlurm())

@@ -15,6 +15,8 @@ namespace shardscope {
 struct PlaceFields {
     PlaceFields(Workspace& workspace, const std::function<void()>& onChange);
 
+    /// Names Slurm's fields within themselves, for a form that puts several in one row.
+    void labelInside() const;
     bool onHosts() const { return choice->currentIndex() == 1; }
     bool onSlurm() const { return choice->currentIndex() == 2; }
     /// Returns nothing if another place is chosen.

@@ -35,13 +35,10 @@ public:
           m_layout(new QFormLayout(this)) {
         m_ranks->setRange(1, maxRanks);
         m_ranks->setValue(2);
-        m_place.nodes->setPrefix(tr("nodes: "));
         m_gpus->setRange(0, 64);
         m_gpus->setPrefix(tr("GPUs on each: "));
         m_resume->edit()->setPlaceholderText(tr("step 0, or a checkpoint"));
-        m_place.partition->setPlaceholderText(tr("partition"));
-        m_place.time->setPlaceholderText(tr("time, as 4:00:00"));
-        m_place.account->setPlaceholderText(tr("account"));
+        m_place.labelInside();
         m_layout->setContentsMargins({});
         m_layout->setHorizontalSpacing(14);
         m_layout->setVerticalSpacing(5);
@@ -118,7 +115,8 @@ public:
                                           m_predictionCard,
                                           {new Card(tr("Checks"), {{m_findings, 100}, Stretch()}), 1}}));
         side->setFixedWidth(520);
-        setLayout(row({settings, {column({{m_fileCard, 2}, {m_scriptCard, 1}}), 1}, side}));
+        setLayout(column({makeKindOfRun(workspace, false),
+                          {row({settings, {column({{m_fileCard, 2}, {m_scriptCard, 1}}), 1}, side}), 1}}));
 
         connect(m_editor, &QPlainTextEdit::textChanged, this, [this] { readText(); });
         connect(&workspace, &Workspace::configRequested, this, [this](const QString& path) { open(path); });

@@ -6,16 +6,16 @@
 namespace shardscope {
 namespace {
 
-QString capitalized(std::string_view text) {
-    const QString shown = linesText(text);
-    return shown.left(1).toUpper() + shown.mid(1);
-}
-
 QString optionalText(std::optional<double> value) {
     return value ? numberText(*value) : QString();
 }
 
 } // namespace
+
+QString sentenceOf(std::string_view text) {
+    const QString shown = linesText(text);
+    return shown.left(1).toUpper() + shown.mid(1);
+}
 
 Figure::Figure(const QString& name, const QString& caption)
     : m_caption(makeLabel(caption, "caption")), m_value(named(name, makeLabel("–", "title"))) {
@@ -57,10 +57,15 @@ void RunHeader::setReport(const RunReport& report) {
     m_name->setToolTip(toolTipText({qt(status.path)}));
     QStringList facts{qt(status.description)};
     if (status.ranks > 0)
-        facts << countedText(status.ranks, "rank") +
-                     (status.device == DeviceChoice::Cuda ? tr(" on GPUs") : tr(" on CPUs"));
+        facts << countedText(status.ranks, "rank") + (status.script && !status.watched      ? QString()
+                                                      : status.device == DeviceChoice::Cuda ? tr(" on GPUs")
+                                                                                            : tr(" on CPUs"));
     if (!status.slurmJob.empty())
         facts << tr("Slurm job %1").arg(qt(status.slurmJob));
+    if (status.restarts > 0)
+        facts << countedText(status.restarts, "restart");
+    facts << qt(status.command);
+    facts.removeAll(QString());
     m_description->setText(facts.join("  ·  "));
 
     const bool running = status.state == RunState::Running;
@@ -71,9 +76,9 @@ void RunHeader::setReport(const RunReport& report) {
     m_stepTime->setValue(status.secondsPerStep ? durationText(*status.secondsPerStep) : QString());
     m_left->setValue(durationText(status.secondsPerStep.value_or(0) * static_cast<double>(status.steps - status.step)));
     m_sent->setValue(bytesText(status.bytesSent));
-    m_stepTime->setVisible(!status.foreign);
-    m_left->setVisible(running && status.secondsPerStep);
-    m_sent->setVisible(!status.foreign);
+    m_stepTime->setVisible(!status.foreign && (!status.script || status.watched));
+    m_left->setVisible(running && status.secondsPerStep && status.steps > 0);
+    m_sent->setVisible(!status.foreign && !status.script);
     m_progress->setVisible(status.steps > 0);
     m_progress->setValue(status.steps > 0 ? static_cast<int>(1000 * std::min(status.step, status.steps) / status.steps)
                                           : 0);
@@ -85,22 +90,29 @@ void RunHeader::showState() {
     const bool running = status.state == RunState::Running;
     const bool ours = !status.foreign && !status.path.empty();
     const bool stopping = status.activity == "stopping";
-    const Tone tone =
-        std::array{Tone::Note, Tone::Good, Tone::Warning, Tone::Bad}[static_cast<std::size_t>(status.state)];
+    const Tone tone = status.activity == "stalled" ? Tone::Warning
+                                                   : std::array{Tone::Note, Tone::Good, Tone::Warning,
+                                                                Tone::Bad}[static_cast<std::size_t>(status.state)];
     m_icon->setPixmap(iconOf(tone).pixmap(16));
     m_state->setText(status.path.empty() ? tr("Reading…")
-                                         : capitalized(running ? status.activity : nameOf(status.state)));
-    m_save->setVisible(ours && running && !stopping);
+                                         : sentenceOf(running ? status.activity : nameOf(status.state)));
+    const bool saves = !status.script || status.watched;
+    m_save->setVisible(ours && running && !stopping && saves);
     m_save->setEnabled(status.activity == "training");
     m_stop->setVisible(ours && running && !stopping);
-    m_stop->setText(status.activity == "queued" ? tr("Cancel Slurm Job") : tr("Save and Stop"));
-    m_kill->setVisible(ours && stopping);
-    const bool resumable = ours && !running && status.state != RunState::Finished;
-    m_ranks->setVisible(resumable);
+    m_stop->setText(status.activity == "queued" ? tr("Cancel Slurm Job") : saves ? tr("Save and Stop") : tr("Stop"));
+    m_kill->setVisible(ours && (stopping || status.activity == "stalled"));
+    const bool resumable =
+        ours && !running && status.state != RunState::Finished && !(status.script && status.command.empty());
+    m_ranks->setVisible(resumable && !status.script);
+    m_resumeButton->setToolTip(
+        status.script ? toolTipText({tr("Starts this again, with the newest good checkpoint"), qt(status.command)})
+                      : QString());
     m_resumeButton->setVisible(resumable);
     m_resumeButton->setEnabled(!m_pending.active());
-    if (status.state == RunState::Failed || (!status.message.empty() && (running || status.foreign)))
-        m_verdict->showMessage(status.state == RunState::Failed ? Tone::Bad : Tone::Note, capitalized(status.message));
+    if (status.state == RunState::Failed ||
+        (!status.message.empty() && status.activity != "stalled" && (running || status.foreign)))
+        m_verdict->showMessage(status.state == RunState::Failed ? Tone::Bad : Tone::Note, sentenceOf(status.message));
     else
         m_verdict->hide();
 }
@@ -111,7 +123,7 @@ void RunHeader::send(const Request& request) {
     m_pending = m_backend.send(
         request, [this](const RunStatus&) { m_onChanged(); },
         [this](const QString& message) {
-            m_refusal->showMessage(Tone::Bad, capitalized(message.toStdString()));
+            m_refusal->showMessage(Tone::Bad, sentenceOf(message.toStdString()));
             m_resumeButton->setEnabled(true);
         });
 }
@@ -127,7 +139,8 @@ void RunHeader::steer(RunRequest action) {
 
 void RunHeader::resume() {
     RunSpec spec = m_resume;
-    spec.ranks = m_ranks->value();
+    if (!spec.script)
+        spec.ranks = m_ranks->value();
     m_resumeButton->setEnabled(false);
     send(StartRunRequest{spec});
 }

@@ -5,6 +5,8 @@
 #include "views/console/step_chart.h"
 #include "views/inspector/parts.h"
 
+#include <QSplitter>
+
 #include <list>
 
 namespace shardscope {
@@ -28,10 +30,12 @@ constexpr std::array chartKinds{
     ChartKind{"grad_norm", QT_TR_NOOP("Gradient norm")},
     ChartKind{"lr", QT_TR_NOOP("Learning rate"), StepChart::Plain, true, true},
     ChartKind{"tokens_per_second", QT_TR_NOOP("Tokens a second")},
+    ChartKind{"samples_per_second", QT_TR_NOOP("Samples a second")},
     ChartKind{"bytes_per_step", QT_TR_NOOP("Sent in a step"), StepChart::Bytes},
     ChartKind{"loss_scale", QT_TR_NOOP("Loss scale")},
     ChartKind{"balancing_loss", QT_TR_NOOP("Balancing loss"), StepChart::Plain, false},
     ChartKind{"device_memory/0", QT_TR_NOOP("Device memory"), StepChart::Bytes},
+    ChartKind{"host_memory", QT_TR_NOOP("Host memory of rank 0"), StepChart::Bytes},
 };
 
 struct WatchedRun {
@@ -53,7 +57,9 @@ public:
         QLayout* tools = row({m_chips, compare, Stretch(), hint, makeFollowButton(m_axis)});
         QWidget* upper = makePanel(column({tools, {row({{makeScrolling(m_grid), 1}, m_load}), 1}}, 4));
         QWidget* lower = makePanel(column({m_details}, 0, 6), "card");
-        setLayout(column({m_problem, m_header, {makeSplitter(Qt::Vertical, {{upper, 10}, {lower, 3}}), 1}}, 4));
+        m_splitter = static_cast<QSplitter*>(makeSplitter(Qt::Vertical, {{upper, 10}, {lower, 3}}));
+        setLayout(column({m_problem, m_header, m_alert, {m_splitter, 1}}, 4));
+        connect(m_details, &QTabWidget::tabBarClicked, this, [this](int tab) { makeRoomFor(tab); });
 
         connect(&m_poll, &QTimer::timeout, this, [this] { poll(); });
         m_poll.start(400);
@@ -200,7 +206,8 @@ private:
     void showReports() {
         const RunReport& report = m_run.report;
         m_header->setReport(report);
-        m_load->setHidden(report.status.foreign);
+        showAlert();
+        m_load->setHidden(report.status.foreign || (report.status.script && !report.status.watched));
         m_load->refresh();
         std::vector<const RunReport*> compared;
         Index last = report.status.step;
@@ -216,15 +223,47 @@ private:
         for (const RunCheckpoint& saved : report.checkpoints)
             m_axis.marks.push_back(
                 {saved.damage.empty() ? StepMark::Checkpoint : StepMark::Damaged, saved.step, saved.path});
+        for (const Alert& alert : report.status.alerts)
+            if (alert.code != stallCode)
+                m_axis.marks.push_back({StepMark::Alert, alert.step});
         for (const Index step : report.resumes)
             m_axis.marks.push_back({StepMark::Resume, step});
         if (report.freezeStep)
             m_axis.marks.push_back({StepMark::Freeze, *report.freezeStep});
         m_axis.setExtent(0, last);
         arrangeCharts();
+        const bool running = report.status.state == RunState::Running;
+        const QString placeholder = report.status.script && !report.status.watched
+                                        ? tr("Curves come once the script calls shardscope.watch")
+                                    : running ? tr("Waiting for the first step")
+                                              : tr("Nothing was recorded");
         for (const auto& [curve, chart] : m_charts)
-            chart->setLines(linesOf(curve), report.status.state == RunState::Running ? tr("Waiting for the first step")
-                                                                                     : tr("Nothing was recorded"));
+            chart->setLines(linesOf(curve), placeholder);
+    }
+
+    /// The first error is what the rest follows from. Without one, the newest warning counts.
+    void showAlert() {
+        const std::vector<Alert>& alerts = m_run.report.status.alerts;
+        if (alerts.empty())
+            return m_alert->hide();
+        const auto stall = std::ranges::find(alerts, stallCode, &Alert::code);
+        const auto error = std::ranges::find(alerts, Severity::Error, &Alert::severity);
+        const Alert alert = stall != alerts.end() ? *stall : error != alerts.end() ? *error : alerts.back();
+        const QString others =
+            alerts.size() > 1 ? tr(" The tab Alerts has %1 more.").arg(alerts.size() - 1) : QString();
+        m_alert->showMessage(toneOf(alert.severity), sentenceOf(alert.message) + '.' + others,
+                             stall != alerts.end() ? tr("Show Stack")
+                             : alert.layer.empty() ? tr("Show Alerts")
+                                                   : tr("Show Layer"),
+                             [this, alert] {
+                                 m_details->showAlert(alert);
+                                 makeRoomFor(m_details->currentIndex());
+                             });
+    }
+
+    void makeRoomFor(int tab) {
+        if (const QList<int> sizes = m_splitter->sizes(); m_details->isTall(tab) && sizes[1] < sizes[0])
+            m_splitter->setSizes({m_splitter->height() / 2, m_splitter->height() / 2});
     }
 
     std::vector<ChartLine> linesOf(const std::string& name) const {
@@ -262,6 +301,9 @@ private:
                     return findCurve(run->report.curves, kind.curve) != nullptr;
                 }))
                 wanted.emplace_back(kind.curve);
+        // Tokens say more than samples.
+        if (std::ranges::count(wanted, "tokens_per_second") > 0)
+            std::erase(wanted, "samples_per_second");
         for (const Curve& curve : m_run.report.curves)
             if (curve.name.starts_with("tag/") && wanted.size() < mostCharts)
                 wanted.push_back(curve.name);
@@ -311,9 +353,12 @@ private:
     int m_polls = 0;
 
     Banner* m_problem = named("run_problem", new Banner);
+    Banner* m_alert = named("run_alert", new Banner);
+    QSplitter* m_splitter;
     RunHeader* m_header = new RunHeader(backend(), [this] { ask(); });
     LoadPanel* m_load = new LoadPanel(m_run.report);
-    DetailTabs* m_details = new DetailTabs(m_run.report, [this](const std::string& path) { openCheckpoint(path); });
+    DetailTabs* m_details =
+        new DetailTabs(backend(), m_run.report, [this](const std::string& path) { openCheckpoint(path); });
     QBoxLayout* m_chips = row({}, 2);
     QGridLayout* m_grid = new QGridLayout;
     std::map<std::string, StepChart*> m_charts;

@@ -2,6 +2,7 @@
 
 #include "views/common/theme.h"
 #include "views/console/bar_chart.h"
+#include "views/console/script_panels.h"
 #include "views/inspector/parts.h"
 
 #include <QComboBox>
@@ -40,6 +41,18 @@ void LoadPanel::refresh() {
 void LoadPanel::showTime() {
     std::vector<BarChart::Row> rows;
     std::vector<RankUsage> ranks = m_report.ranks;
+    if (m_report.status.script) {
+        // Of many, those that take longest over their data hold up the rest.
+        if (ranks.size() > 8)
+            std::ranges::stable_sort(ranks, std::greater(), &RankUsage::data);
+        for (const RankUsage& rank : ranks)
+            if (rank.forward > 0)
+                rows.push_back(
+                    {tr("rank %1").arg(rank.rank), {rank.data, rank.forward, rank.backward, rank.optimizer}});
+        return m_time->setRows({tr("data"), tr("forward"), tr("backward"), tr("step")}, std::move(rows),
+                               m_report.status.step > 0 ? tr("The script does not call its model as a whole")
+                                                        : tr("No step yet"));
+    }
     // Of many, those that compute longest hold up the rest.
     if (ranks.size() > 8)
         std::ranges::stable_sort(ranks, std::greater(), &RankUsage::compute);
@@ -58,7 +71,12 @@ void LoadPanel::showMemory() {
     for (const RankUsage& rank : m_report.ranks)
         if (rank.memory)
             rows.push_back({tr("rank %1").arg(rank.rank), memoryValues(*rank.memory, phase)});
-    m_memory->setRows(memoryParts(), std::move(rows), tr("No step yet"));
+    // A script's buffers and activations are not measured.
+    m_phase->setVisible(!m_report.status.script);
+    const qsizetype parts = m_report.status.script ? 3 : memoryParts().size();
+    for (BarChart::Row& each : rows)
+        each.values.resize(static_cast<std::size_t>(parts));
+    m_memory->setRows(memoryParts().first(parts), std::move(rows), tr("No step yet"));
 }
 
 void LoadPanel::showExperts() {
@@ -79,9 +97,11 @@ void LoadPanel::showExperts() {
     m_experts->setRows(experts, std::move(rows));
 }
 
-DetailTabs::DetailTabs(const RunReport& report, std::function<void(const std::string&)> openCheckpoint)
-    : m_report(report), m_log(makeLogTable()), m_ranks(makeRankTable()), m_memory(makeMemoryTable()),
-      m_output(new QPlainTextEdit) {
+DetailTabs::DetailTabs(Backend& backend, const RunReport& report,
+                       std::function<void(const std::string&)> openCheckpoint)
+    : m_report(report), m_log(makeLogTable()), m_alerts(makeAlertTable()), m_layers(new LayersPanel(backend, report)),
+      m_ranks(makeRankTable()), m_memory(makeMemoryTable()), m_stack(named("stack", new QPlainTextEdit)),
+      m_rankPage(makePanel(row({{m_ranks, 1}, {m_stack, 1}}))), m_output(new OutputPanel(backend, report)) {
     const auto saved = [this](int row) -> const RunCheckpoint& { return m_report.checkpoints[row]; };
     m_checkpoints = new TableView(
         "run_checkpoints", {{tr("Step"), 90, Column::Right, [=](int row) { return countCell(saved(row).step); }},
@@ -94,12 +114,16 @@ DetailTabs::DetailTabs(const RunReport& report, std::function<void(const std::st
     m_checkpoints->setPlaceholder(tr("Nothing is saved yet"));
     m_checkpoints->onOpened = [=, open = std::move(openCheckpoint)](int row) { open(saved(row).path); };
     m_settingsPage->setLayout(column({}));
-    m_output->setReadOnly(true);
-    m_output->setFont(fixedFont());
-    m_output->setPlaceholderText(tr("mpirun and the ranks have printed nothing"));
+    m_stack->setReadOnly(true);
+    m_stack->setFont(fixedFont());
+    m_ranks->onPicked = [this](int) { showStack(); };
+    m_alerts->setPlaceholder(tr("No alert has been raised"));
+    m_alerts->onOpened = [this](int row) { showAlert(Alert(m_report.status.alerts[row])); };
     addTab(m_log, tr("Log"));
+    addTab(m_alerts, tr("Alerts"));
+    addTab(m_layers, tr("Layers"));
     addTab(m_checkpoints, tr("Checkpoints"));
-    addTab(m_ranks, tr("Ranks"));
+    addTab(m_rankPage, tr("Ranks"));
     addTab(m_memory, tr("Memory by Phase"));
     addTab(m_settingsPage, tr("Config"));
     addTab(m_output, tr("Output"));
@@ -124,6 +148,46 @@ TableView* DetailTabs::makeLogTable() {
                           {tr("Message"), 0, Column::Left, message}});
 }
 
+TableView* DetailTabs::makeAlertTable() {
+    const auto alert = [this](int row) -> const Alert& { return m_report.status.alerts[row]; };
+    const auto message = [=](int row) {
+        return Cell{.text = sentenceOf(alert(row).message) + ". " + qt(alert(row).advice),
+                    .tone = toneOf(alert(row).severity)};
+    };
+    return new TableView("run_alerts",
+                         {{tr("Step"), 80, Column::Right, [=](int row) { return countCell(alert(row).step); }},
+                          {tr("Layer"), 200, Column::Left, [=](int row) { return Cell{qt(alert(row).layer)}; }},
+                          {tr("Alert"), 0, Column::Left, message}});
+}
+
+void DetailTabs::showAlert(const Alert& alert) {
+    const bool hasStack = alert.code == stallCode;
+    setCurrentWidget(hasStack ? m_rankPage : alert.layer.empty() ? static_cast<QWidget*>(m_alerts) : m_layers);
+    if (!alert.layer.empty())
+        m_layers->showStep(alert.step, alert.layer);
+    if (hasStack) {
+        m_ranks->setCurrentRow(alert.rank.value_or(0));
+        showStack();
+    }
+}
+
+bool DetailTabs::isTall(int tab) const {
+    return widget(tab) == m_layers || (widget(tab) == m_rankPage && !m_stack->isHidden());
+}
+
+void DetailTabs::showStack() {
+    const std::vector<RankStatus>& ranks = m_report.status.rankStatus;
+    const auto blamed = std::ranges::find_if(ranks, &RankStatus::blamed);
+    const Index rank = m_ranks->currentRow().value_or(blamed == ranks.end() ? 0 : blamed->rank);
+    const std::string stack = rank < std::ssize(ranks) ? ranks[rank].stack : "";
+    const QString text = linesText(stack).chopped(stack.empty() ? 0 : 1);
+    m_stack->setHidden(stack.empty());
+    if (m_stack->toPlainText() != text) {
+        m_stack->setPlainText(text);
+        m_stack->moveCursor(QTextCursor::End);
+    }
+}
+
 TableView* DetailTabs::makeRankTable() {
     const auto rank = [this](int row) -> const RankStatus& { return m_report.status.rankStatus[row]; };
     const auto phase = [=](int row) {
@@ -132,6 +196,8 @@ TableView* DetailTabs::makeRankTable() {
     };
     const auto collective = [=](int row) {
         const QString form = rank(row).inCollective ? tr("in %1 (no. %2)") : tr("after %1 (no. %2)");
+        if (rank(row).collective.empty() && rank(row).collectives > 0)
+            return Cell{tr("no. %1").arg(countText(rank(row).collectives))};
         return rank(row).collectives == 0 ? Cell()
                                           : Cell{form.arg(qt(rank(row).collective), countText(rank(row).collectives))};
     };
@@ -189,18 +255,26 @@ void DetailTabs::refresh(const std::vector<const RunReport*>& compared) {
             m_log->scrollToBottom();
     }
     for (const auto& [table, rows] : {std::pair{m_checkpoints, std::ssize(m_report.checkpoints)},
+                                      {m_alerts, std::ssize(m_report.status.alerts)},
                                       {m_ranks, std::ssize(m_report.status.rankStatus)},
                                       {m_memory, m_report.prediction ? std::ssize(m_report.ranks) + 1 : 0}}) {
         if (table->model()->rowCount() != rows)
             table->setRowCount(rows);
         table->viewport()->update();
     }
-    if (std::exchange(m_shownOutput, m_report.output) != m_report.output) {
-        m_output->setPlainText(linesText(m_report.output));
-        m_output->moveCursor(QTextCursor::End);
-    }
-    for (int tab = indexOf(m_ranks); tab < count(); ++tab)
-        setTabVisible(tab, !m_report.status.foreign);
+    const RunStatus& status = m_report.status;
+    for (int tab = indexOf(m_rankPage); tab < count(); ++tab)
+        setTabVisible(tab, !status.foreign && !(widget(tab) == m_memory && status.script) &&
+                               !(widget(tab) == m_rankPage && status.script && !status.watched));
+    setTabVisible(indexOf(m_alerts), !status.foreign);
+    setTabVisible(indexOf(m_layers), status.watched);
+    setTabText(indexOf(m_alerts), status.alerts.empty() ? tr("Alerts") : tr("Alerts (%1)").arg(status.alerts.size()));
+    // A command that is not watched has nothing else to show.
+    if (status.script && !status.watched && std::exchange(m_shownRun, status.path) != status.path)
+        setCurrentWidget(m_output);
+    m_layers->refresh();
+    m_output->refresh();
+    showStack();
     showSettings(compared);
 }
 

@@ -16,6 +16,11 @@ class QPlainTextEdit;
 namespace shardscope {
 
 class BarChart;
+class LayersPanel;
+class OutputPanel;
+
+/// Starts a message of the engine's with a capital.
+QString sentenceOf(std::string_view text);
 
 /// Where each rank's time and memory go, and how the experts share the tokens.
 class LoadPanel : public QWidget {
@@ -37,11 +42,16 @@ private:
     Card* m_expertCard;
 };
 
-/// The log, the checkpoints, the ranks, the config beside those of compared runs, and the raw output.
+/// The log, the alerts, the layers, the checkpoints, the ranks, the config beside those of compared runs, and the raw
+/// output.
 class DetailTabs : public QTabWidget {
 public:
-    DetailTabs(const RunReport& report, std::function<void(const std::string& path)> openCheckpoint);
+    DetailTabs(Backend& backend, const RunReport& report, std::function<void(const std::string& path)> openCheckpoint);
     void refresh(const std::vector<const RunReport*>& compared);
+    /// Goes to the alert's layer or stack, or else to the list of alerts.
+    void showAlert(const Alert& alert);
+    /// Tells whether a tab is of little use with the few lines that it has at first.
+    bool isTall(int tab) const;
 
 private:
     struct Setting {
@@ -50,22 +60,28 @@ private:
         QStringList values;
     };
     TableView* makeLogTable();
+    TableView* makeAlertTable();
     TableView* makeRankTable();
+    void showStack();
     TableView* makeMemoryTable();
     void showSettings(const std::vector<const RunReport*>& compared);
 
     const RunReport& m_report;
     TableView* m_log;
+    TableView* m_alerts;
+    LayersPanel* m_layers;
     TableView* m_checkpoints;
     TableView* m_ranks;
     TableView* m_memory;
     QWidget* m_settingsPage = new QWidget;
-    QPlainTextEdit* m_output;
+    QPlainTextEdit* m_stack;
+    QWidget* m_rankPage;
+    OutputPanel* m_output;
     std::vector<Setting> m_settings;
     /// These remember what the tables show, so that an unchanged one keeps its scroll position.
     std::vector<Json> m_shownSettings;
     std::pair<std::size_t, double> m_shownLog;
-    std::string m_shownOutput;
+    std::string m_shownRun;
 };
 
 /// A figure under a caption.

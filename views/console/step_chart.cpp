@@ -149,6 +149,9 @@ void StepPlot::drawMarks(QCPPainter& painter) const {
             if (labelsMarks)
                 painter.drawText(QPointF(at.x() + 5, area.top() + (freeze ? 12 : 26)),
                                  freeze ? tr("freeze") : tr("resumed"));
+        } else if (mark.kind == StepMark::Alert) {
+            painter.setPen(QPen(theme().bad, 1, Qt::DashLine));
+            painter.drawLine(QLineF(at.x(), area.top(), at.x(), area.bottom()));
         } else if (showsCheckpoints) {
             const bool whole = mark.kind == StepMark::Checkpoint;
             painter.setPen(QPen(whole ? theme().surface : theme().bad, 1.5));

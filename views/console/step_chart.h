@@ -9,7 +9,7 @@
 namespace shardscope {
 
 struct StepMark {
-    enum Kind { Checkpoint, Damaged, Resume, Freeze };
+    enum Kind { Checkpoint, Damaged, Resume, Freeze, Alert };
     Kind kind;
     Index step;
     /// Only a checkpoint's mark has a path.

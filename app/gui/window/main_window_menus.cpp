@@ -33,7 +33,8 @@ QList<QAction*> MainWindow::addFileMenu() {
         tr("Work on a cluster through your own ssh. Only summaries cross the link."));
     QAction* newRun = add(
         "new_run", tr("&New Run…"), QKeySequence::New, [this] { showView("new_run"); },
-        tr("Train a model on several ranks, with ZeRO or a 1-bit optimizer."));
+        tr("Start your own script, or train a built-in model with ZeRO or a 1-bit optimizer."));
+    add("new_script", tr("Run a &Command…"), {"Ctrl+Shift+N"}, [this] { showView("new_script"); });
     QAction* attach = add(
         "attach", tr("&Attach to Run…"), {"Ctrl+Shift+A"}, [this] { chooseAndOpen(tr("Attach to Run"), true); },
         tr("Follow a run that is going on, or look back at one that has ended."));

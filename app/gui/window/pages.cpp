@@ -12,6 +12,7 @@ std::vector<Page*> makePages(Workspace& workspace) {
         makeTensorPage(workspace),      makeOptimizerPage(workspace), makeReshapePage(workspace),
         makeCompressionPage(workspace), makeComparePage(workspace),   makeStepsPage(workspace),
         makeEditPage(workspace),        makeJobsPage(workspace),      makeNewRunPage(workspace),
+        makeNewScriptPage(workspace),
     };
 }
 
