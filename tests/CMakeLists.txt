@@ -15,7 +15,8 @@ add_custom_target(checkpoint_tests)
 
 # ctest starts the costliest tests first, so that no long one runs alone at the end. Those that set no cost of their own
 # cost their place in this list, which ends with the longest.
-set(long_tests test_bad_input test_verify test_verdicts test_remote test_console test_distributed_write test_chains
+set(long_tests test_bad_input test_verify test_verdicts test_remote test_console test_journeys
+  test_distributed_write test_chains
   test_faults test_formats test_training_library test_training_recovery test_window test_replacement test_launch
   test_training_runs)
 

@@ -13,10 +13,10 @@ ORDER = """
     engine/formats/deepspeed engine/formats/deepspeed/reader engine/formats/deepspeed/writer engine/formats/universal
     engine/formats/ranks engine/formats engine/conversion/edits engine/conversion
     engine/analysis/values engine/analysis/verify engine/analysis/diff engine/analysis/doctor
-    engine/runs/config engine/runs/folder engine/runs/launchers engine/runs/watch engine/runs/launch
+    engine/runs/config engine/runs/folder engine/runs/launchers engine/runs/watch engine/runs/health engine/runs/launch
     engine/training/collectives engine/training/state engine/training/optimizers engine/training engine/training/models
     engine/service engine/service/serve engine/include/shardscope
-    views/common views/inspector views/conversion views/console app/gui/window app/gui app/cli app/worker
+    views/common views/inspector views/conversion views/console views/health app/gui/window app/gui app/cli app/worker
 """.split()
 
 # The window reads no file itself, and `shardscope` links no libtorch.

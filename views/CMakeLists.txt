@@ -6,7 +6,8 @@ function(shardscope_widgets target)
   target_compile_options(${target} PRIVATE -O1)
 endfunction()
 
-shardscope_widgets(shardscope_views FOLDERS . PUBLIC shardscope_messages Qt6::Widgets QCustomPlotQt6::QCustomPlotQt6)
+shardscope_widgets(shardscope_views FOLDERS . PUBLIC shardscope_messages Qt6::Widgets Qt6::Svg
+  QCustomPlotQt6::QCustomPlotQt6)
 target_compile_definitions(shardscope_views PUBLIC QCUSTOMPLOT_USE_LIBRARY)
 shardscope_precompile(shardscope_views PRIVATE <QtWidgets> <qcustomplot.h> <filesystem> <fmt/core.h>)
 

@@ -20,6 +20,7 @@ Command doctorCommand();
 Command trainCommand();
 Command runCommand();
 Command statusCommand();
+Command runsCommand();
 Command logsCommand();
 Command layersCommand();
 Command saveCommand();

@@ -18,6 +18,7 @@ using namespace std::chrono_literals;
 struct DemoArguments {
     std::string out = "shardscope-demo";
     std::optional<Index> steps;
+    bool noWindow = false;
 };
 
 /// A second run of the demo replaces only these entries, and only if its mark is in the folder.
@@ -26,7 +27,8 @@ constexpr auto markName = ".shardscope-demo";
 
 class Demo {
 public:
-    explicit Demo(const DemoArguments& arguments) : m_folder(fs::absolute(arguments.out)), m_steps(arguments.steps) {}
+    explicit Demo(const DemoArguments& arguments)
+        : m_folder(fs::absolute(arguments.out)), m_steps(arguments.steps), m_shows(!arguments.noWindow) {}
 
     int run() {
         prepareFolder();
@@ -40,7 +42,7 @@ public:
                     {"1-bit Adam", fmt::format("{:.3f}", oneBit.valLoss.value_or(0)), formatBytes(oneBit.bytesSent)}},
                    "lrr");
         convert(zero.checkpoint);
-        return show(zero.checkpoint);
+        return m_shows ? show(zero.checkpoint) : 0;
     }
 
 private:
@@ -161,6 +163,7 @@ private:
 
     fs::path m_folder;
     std::optional<Index> m_steps;
+    bool m_shows;
     int m_part = 0;
 };
 
@@ -171,7 +174,8 @@ Command demoCommand() {
     return {"demo",
             "Train a small model, reshape and merge its checkpoint, and show it all",
             {{"--out", &arguments->out, "Where it all goes; by default ./shardscope-demo", "DIR"},
-             {"--steps", &arguments->steps, "Make each of the two runs this long"}},
+             {"--steps", &arguments->steps, "Make each of the two runs this long"},
+             {"--no-window", &arguments->noWindow, "Only make the runs and checkpoints"}},
             [arguments] { return Demo(*arguments).run(); }};
 }
 

@@ -62,11 +62,11 @@ int main(int argc, char** argv) {
     }
     // A file that outgrows `ulimit -f` is then an error like a full disk, after which we clean up.
     std::signal(SIGXFSZ, SIG_IGN);
-    std::vector<Command> commands{guiCommand(),  inspectCommand(), mergeCommand(),  reshapeCommand(),
-                                  editCommand(), averageCommand(), verifyCommand(), latestCommand(),
-                                  diffCommand(), doctorCommand(),  repairCommand(), trainCommand(),
-                                  runCommand(),  statusCommand(),  logsCommand(),   layersCommand(),
-                                  saveCommand(), stopCommand(),    demoCommand(),   serveCommand()};
+    std::vector<Command> commands{
+        guiCommand(),    inspectCommand(), mergeCommand(), reshapeCommand(), editCommand(),   averageCommand(),
+        verifyCommand(), latestCommand(),  diffCommand(),  doctorCommand(),  repairCommand(), trainCommand(),
+        runCommand(),    statusCommand(),  runsCommand(),  logsCommand(),    layersCommand(), saveCommand(),
+        stopCommand(),   demoCommand(),    serveCommand()};
     commands.insert(commands.end(),
                     {completionCommand(commands), manualCommand(commands), hiddenCommand("job", runJob),
                      hiddenCommand("supervise", supervisedRunFails), hiddenCommand("write-rank", writeAsRank),

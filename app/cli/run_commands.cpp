@@ -75,6 +75,25 @@ void printLayers(const RunLayersReply& reply) {
         printLine(fmt::format("Left out, as the ranks' shards do not add up: {}", joinFirst(reply.incomplete)));
 }
 
+void printRuns(const RunsReply& reply) {
+    const auto number = [](std::optional<double> value) { return value ? fmt::format("{:.4f}", *value) : ""; };
+    Rows rows{{"run", "state", "step", "loss", "validation"}};
+    rows[0].insert(rows[0].end(), reply.keys.begin(), reply.keys.end());
+    for (const auto& [name, status, values, error] : reply.runs) {
+        std::vector<std::string>& row =
+            rows.emplace_back(std::vector{name, error.empty() ? nameOf(status.state) : "unreadable"});
+        if (!error.empty())
+            continue;
+        row.insert(row.end(), {formatCount(status.step), number(status.loss), number(status.valLoss)});
+        for (const Json& value : values)
+            row.push_back(value.isNull() ? "" : value.isString() ? value.string() : toText(value));
+    }
+    printTable(rows, "llrrr" + std::string(reply.keys.size(), 'l'));
+    for (const RunRow& run : reply.runs)
+        if (!run.error.empty())
+            printNotice(run.name + ": " + run.error);
+}
+
 int report(const RunStatus& status, bool json) {
     json ? printJson(toJson(status)) : printStatus(status);
     return status.state == RunState::Failed ? 1 : 0;
@@ -131,6 +150,19 @@ Command statusCommand() {
             "Say how a run is doing",
             {runOption(*arguments), jsonOption(arguments->json), hostOption()},
             [arguments] { return report(perform(RunStatusRequest{arguments->run}), arguments->json); }};
+}
+
+Command runsCommand() {
+    const auto arguments = std::make_shared<RunArguments>();
+    return {
+        "runs",
+        "List the runs in a folder, with the settings in which they differ",
+        {{"FOLDER", &arguments->run, "A folder with runs in or below it"}, jsonOption(arguments->json), hostOption()},
+        [arguments] {
+            const RunsReply reply = perform(RunsRequest{arguments->run});
+            arguments->json ? printJson(toJson(reply)) : printRuns(reply);
+            return 0;
+        }};
 }
 
 Command logsCommand() {

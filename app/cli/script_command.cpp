@@ -100,19 +100,21 @@ Command runCommand() {
     const auto arguments = std::make_shared<LaunchArguments>();
     RunSpec& spec = arguments->spec;
     ScriptSpec& script = spec.script.emplace();
-    return {"run", "Start your own command as a run",
-            arguments->withSharedOptions(
-                {{"[COMMAND]", Rest{&script.command}, "The command, after --; without one, the run's last"},
-                 {"--out", &spec.out, "The run's folder", "RUN"},
-                 {"--checkpoints", &script.checkpoints, "Where the script saves (default RUN/checkpoints)", "DIR"},
-                 {"--restarts", &script.restarts, "Start a failed or preempted command again, at most this often"},
-                 {"--ranks", &spec.ranks, "How many ranks the command starts, if its words do not show that"},
-                 {"--chdir", &script.folder, "The folder to start the command in", "DIR"},
-                 {"--detach", &arguments->detach, "Return at once, and leave the run going"},
-                 {"--dry-run", &arguments->dryRun, "Say what would be started and resumed; write nothing"},
-                 jsonOption(arguments->json),
-                 hostOption()}),
-            [arguments] { return runScript(*arguments); }};
+    return {
+        "run", "Start your own command as a run",
+        arguments->withSharedOptions(
+            {{"[COMMAND]", Rest{&script.command}, "The command, after --; without one, the run's last"},
+             {"--out", &spec.out, "The run's folder", "RUN"},
+             {"--checkpoints", &script.checkpoints, "Where the script saves (default RUN/checkpoints)", "DIR"},
+             {"--resume", &spec.resume, "Go back to this checkpoint, in place of the newest good one", "CHECKPOINT"},
+             {"--restarts", &script.restarts, "Start a failed or preempted command again, at most this often"},
+             {"--ranks", &spec.ranks, "How many ranks the command starts, if its words do not show that"},
+             {"--chdir", &script.folder, "The folder to start the command in", "DIR"},
+             {"--detach", &arguments->detach, "Return at once, and leave the run going"},
+             {"--dry-run", &arguments->dryRun, "Say what would be started and resumed; write nothing"},
+             jsonOption(arguments->json),
+             hostOption()}),
+        [arguments] { return runScript(*arguments); }};
 }
 
 } // namespace shardscope::cli

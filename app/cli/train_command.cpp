@@ -61,7 +61,7 @@ private:
     void print(const ValidationEvent& validation) const {
         say(validation.step, fmt::format("validation loss {:.4f}", validation.loss));
     }
-    void print(const FreezeEvent& freeze) const { say(freeze.step, "the variance is frozen"); }
+    void print(const FreezeEvent& freeze) const { say(freeze.step, "the variance is frozen after this step"); }
     void print(const CheckpointEvent& saved) const {
         say(saved.step, "saved " + (m_run.checkpoints() / saved.tag).string());
     }

@@ -16,6 +16,7 @@ struct GuiArguments {
     std::string view;
     std::string screenshot;
     std::string theme;
+    std::string size;
     std::vector<std::string> compare;
     CheckpointRef edited;
 };
@@ -31,8 +32,10 @@ int openWindow(const GuiArguments& arguments) {
         refuse("the window is neither beside {} nor on PATH; install the package shardscope-gui",
                executablePath().string());
     std::vector<std::string> words{*program};
-    for (const auto& [flag, value] :
-         {std::pair{"--view=", arguments.view}, {"--screenshot=", arguments.screenshot}, {"--theme=", arguments.theme}})
+    for (const auto& [flag, value] : {std::pair{"--view=", arguments.view},
+                                      {"--screenshot=", arguments.screenshot},
+                                      {"--theme=", arguments.theme},
+                                      {"--size=", arguments.size}})
         if (!value.empty())
             words.push_back(flag + value);
     for (const std::string& run : arguments.compare)
@@ -53,12 +56,16 @@ bool hasDisplay() {
 Command guiCommand() {
     const auto arguments = std::make_shared<GuiArguments>();
     std::vector<Option> options{
-        {"[PATH]", &arguments->path,
-         "A checkpoint, a folder of checkpoints, a run, or a run's config; also as HOST:PATH"},
+        {"[PATH]", &arguments->path, "A checkpoint, a run, a folder of either, or a run's config; also as HOST:PATH"},
         {"--view", &arguments->view,
-         "shards, partitions, tensor, optimizer, edit, reshape, compare, steps, jobs, run or compression", "NAME"},
-        {"--screenshot", &arguments->screenshot, "Save the window as PNG or PDF and exit; needs no display", "FILE"},
-        {"--compare", &arguments->compare, "Another run to overlay on the run; may be repeated", "RUN"},
+         "runs, run, health, timeline, compression, shards, partitions, tensor, optimizer, reshape, diff, steps, edit "
+         "or jobs",
+         "NAME"},
+        {"--screenshot", &arguments->screenshot, "Save the window as PNG, PDF or SVG and exit; needs no display",
+         "FILE"},
+        {"--compare", &arguments->compare, "A run to overlay, which may be repeated, or the other checkpoint of diff",
+         "OTHER"},
+        {"--size", &arguments->size, "The window's size, as in 1280x720", "WxH"},
         {"--theme", &arguments->theme, "The window's colours", "light|dark"}};
     std::ranges::move(editsFileOptions(arguments->edited), std::back_inserter(options));
     return {"gui", "Open the window on a checkpoint or a run", std::move(options),

@@ -3,10 +3,10 @@
 #include "views/common/remote.h"
 #include "views/common/theme.h"
 #include "views/common/widgets.h"
-#include "views/console/console.h"
 
 #include <QApplication>
 #include <QCommandLineParser>
+#include <QRegularExpression>
 #include <QSettings>
 #include <QTimer>
 
@@ -25,7 +25,7 @@ int takeScreenshot(MainWindow& window, const QString& view, const QString& file)
     QTimer poll;
     QObject::connect(&poll, &QTimer::timeout, [&] {
         const Page* page = window.currentPage();
-        const bool arrived = view.isEmpty() || page->objectName() == view;
+        const bool arrived = view.isEmpty() || page == window.page(view);
         calmTurns = arrived && page->loaded() ? calmTurns + 1 : 0;
         if (calmTurns > 5 || !window.message().isEmpty())
             QApplication::exit();
@@ -40,6 +40,13 @@ int takeScreenshot(MainWindow& window, const QString& view, const QString& file)
         return complain(errorText(error));
     }
     return 0;
+}
+
+void compareWith(Selection& selection, const QStringList& paths) {
+    std::vector<std::string> others;
+    for (const QString& path : paths.mid(0, mostComparedRuns))
+        others.push_back(path.toStdString());
+    selection.hasCheckpoint() ? selection.setBaseline({.path = others.back()}) : selection.setComparedRuns(others);
 }
 
 bool wantsDarkTheme(const QString& asked) {
@@ -81,7 +88,8 @@ int main(int argc, char** argv) {
     parser.addOptions({{"view", "The view to show first.", "name"},
                        {"screenshot", "Save a picture of the window and exit.", "file"},
                        {"theme", "light or dark.", "name"},
-                       {"compare", "Another run to overlay.", "run"},
+                       {"compare", "Another run to overlay, or the other checkpoint of the view diff.", "path"},
+                       {"size", "The window's size, as in 1280x720.", "size"},
                        {"edits", "Edits to show the checkpoint with, as in a request to serve.", "json"},
                        {"checkpoint", "A checkpoint to open beside the run.", "path"}});
     parser.process(application);
@@ -97,6 +105,7 @@ int main(int argc, char** argv) {
         QStringList names;
         for (const Page* page : window.findChildren<Page*>())
             names << page->objectName();
+        names << "diff";
         names.sort();
         return complain("there is no view '" + view + "'; there are: " + names.join(", "));
     }
@@ -108,8 +117,17 @@ int main(int argc, char** argv) {
         window.showView(view);
     else
         return complain("the view '" + view + "' needs a PATH");
-    for (const QString& other : parser.values("compare"))
-        compareWithRun(*window.page("run"), other);
+    if (parser.isSet("compare"))
+        QObject::connect(
+            &window.workspace(), &Workspace::opened, &window,
+            [&] { compareWith(window.workspace().selection(), parser.values("compare")); }, Qt::SingleShotConnection);
+    if (parser.isSet("size")) {
+        const QRegularExpressionMatch size =
+            QRegularExpression(R"(\A(\d{3,4})[xX](\d{3,4})\z)").match(parser.value("size"));
+        if (!size.hasMatch())
+            return complain("--size is written like 1280x720, not '" + parser.value("size") + "'");
+        window.resize(size.captured(1).toInt(), size.captured(2).toInt());
+    }
     if (parser.isSet("checkpoint"))
         QObject::connect(
             &window.workspace(), &Workspace::viewRequested, &window,

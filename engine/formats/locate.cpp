@@ -193,12 +193,6 @@ Located locateAmongSeveral(const Location& path, const Listing& listing, Task& t
     return located;
 }
 
-/// Names such as "dp2" and "dp4" also differ only in their numbers.
-bool countsSteps(const std::string& name) {
-    return std::ranges::any_of(std::array{"step", "checkpoint", "ckpt", "iter", "epoch"},
-                               [&](const char* word) { return lowerCase(name).find(word) != std::string::npos; });
-}
-
 } // namespace
 
 Location resolvedSource(const Location& path) {

@@ -11,6 +11,11 @@ std::optional<Index> numberInName(std::string_view name) {
     return parseIndex(name.substr(begin, end - begin));
 }
 
+bool countsSteps(const std::string& name) {
+    return std::ranges::any_of(std::array{"step", "checkpoint", "ckpt", "iter", "epoch"},
+                               [&](const char* word) { return lowerCase(name).find(word) != std::string::npos; });
+}
+
 bool areOfOneSeries(const std::string& a, const std::string& b) {
     return withoutDigits(a) == withoutDigits(b);
 }

@@ -10,6 +10,9 @@ namespace shardscope {
 /// Gives the last number in the name, which is usually the step.
 std::optional<Index> numberInName(std::string_view name);
 
+/// Tells whether the number in the name is a step. Names such as "dp2" and "dp4" also differ only in their numbers.
+bool countsSteps(const std::string& name);
+
 /// Names of one series differ only in their numbers.
 bool areOfOneSeries(const std::string& a, const std::string& b);
 

@@ -6,8 +6,9 @@
 
 namespace shardscope {
 
-/// A series is a folder of several checkpoints. A config is a JSON file that belongs to no checkpoint.
-SHARDSCOPE_ENUM(PathKind, Checkpoint, Series, Run, Config);
+/// A series is a folder of several checkpoints. A config is a JSON file that belongs to no checkpoint. Runs is a folder
+/// of several runs.
+SHARDSCOPE_ENUM(PathKind, Checkpoint, Series, Run, Config, Runs);
 
 struct IdentifyReply {
     /// The path is absolute.

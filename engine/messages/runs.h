@@ -26,7 +26,7 @@ struct RunSpec {
     std::optional<std::string> resume;
     std::string hostfile;
     std::optional<SlurmOptions> slurm;
-    /// Of the members above, a script uses `out`, `ranks` and `slurm`.
+    /// Of the members above, a script uses `out`, `ranks`, `resume` and `slurm`.
     std::optional<ScriptSpec> script;
     /// `sh` runs this command for each alert.
     std::string onAlert;
@@ -214,6 +214,30 @@ struct RunCheckpoint {
     SHARDSCOPE_FIELDS(step, path, damage)
 };
 
+/// Healthy is only for what has been checked.
+SHARDSCOPE_ENUM(Soundness, Unchecked, Healthy, Doubtful, Failing);
+
+/// How a run or a series of checkpoints is doing, and what to do next.
+struct Verdict {
+    Soundness soundness = Soundness::Unchecked;
+    std::string sentence;
+    /// The trouble began at this step, in this layer if one can be named.
+    std::optional<Index> step;
+    std::string layer;
+    bool isStall = false;
+    /// This is the last good checkpoint before the trouble or the failure.
+    std::optional<RunCheckpoint> lastHealthy;
+    SHARDSCOPE_FIELDS(soundness, sentence, step, layer, isStall, lastHealthy)
+};
+
+/// What a run had used up at some of its steps, so that a curve can be drawn over that. Both rise with the steps.
+struct RunTotals {
+    /// Each is empty if the run does not record it.
+    Curve tokens;
+    Curve seconds;
+    SHARDSCOPE_FIELDS(tokens, seconds)
+};
+
 struct RankUsage {
     int rank = 0;
     std::string device;
@@ -256,8 +280,12 @@ struct RunReport {
     Json settings;
     /// This starts the run again where it last ran.
     RunSpec resume;
+    Verdict verdict;
+    RunTotals totals;
+    /// These name all of the run's own scalars, in natural order. The curve of each is called "tag/" and its name.
+    std::vector<std::string> tags;
     SHARDSCOPE_FIELDS(status, curves, checkpoints, resumes, freezeStep, compresses, ranks, prediction, experts, log,
-                      output, settings, resume)
+                      output, settings, resume, verdict, totals, tags)
 };
 
 struct RunReportRequest {
@@ -265,7 +293,9 @@ struct RunReportRequest {
     using Reply = RunReport;
     std::string run;
     StepWindow window;
-    SHARDSCOPE_FIELDS(run, window)
+    /// Of the run's own scalars, only these get a curve. By default all do.
+    std::optional<std::vector<std::string>> tags;
+    SHARDSCOPE_FIELDS(run, window, tags)
 };
 
 /// The compression error that is kept, relative to what was compressed; for a checkpoint, relative to the momentum.
@@ -309,12 +339,19 @@ struct CompressionTraffic {
     SHARDSCOPE_FIELDS(plainPerStep, compressedPerStep, saved, extraSeconds, breakEvenSpeed)
 };
 
+struct LayerError {
+    /// The name is a layer's or a tensor's, as in the map.
+    std::string name;
+    double error = 0;
+    SHARDSCOPE_FIELDS(name, error)
+};
+
 struct CompressionReport {
     /// If there is nothing to show, this says why.
     std::string absence;
     /// A checkpoint has no status.
     std::optional<RunStatus> status;
-    /// The variance froze at this step, or is set to.
+    /// The variance froze at this step, or is set to. It is counted as the config's `freeze_step` is.
     std::optional<Index> freezeStep;
     bool frozen = false;
     ErrorMap map;
@@ -329,8 +366,16 @@ struct CompressionReport {
     std::vector<MaskedTensor> masked;
     Index elements = 0;
     std::optional<CompressionTraffic> traffic;
+    /// This says what compressing saves, and whether it hurts.
+    Verdict verdict;
+    /// The rows of the map have these errors at its last step, or over all ranks. The largest comes first.
+    std::vector<LayerError> worst;
+    /// The baseline is the same run without compression. Its loss is the curve "baseline_loss".
+    std::string baseline;
+    /// Where there is none yet, this starts it.
+    std::optional<RunSpec> baselineSpec;
     SHARDSCOPE_FIELDS(absence, status, freezeStep, frozen, map, curves, ranks, settledStep, advice, masked, elements,
-                      traffic)
+                      traffic, verdict, worst, baseline, baselineSpec)
 };
 
 struct CompressionRequest {

@@ -2,12 +2,14 @@
 
 #include "engine/analysis/diff/diff.h"
 #include "engine/analysis/doctor/doctor.h"
+#include "engine/analysis/doctor/layer_views.h"
 #include "engine/analysis/values/damage.h"
 #include "engine/analysis/values/quantity.h"
 #include "engine/analysis/values/statistics.h"
 #include "engine/analysis/values/tensor_explorer.h"
 #include "engine/analysis/verify/verify.h"
 #include "engine/models/model_check.h"
+#include "engine/runs/health/health.h"
 #include "engine/service/shown_layouts.h"
 
 namespace shardscope {
@@ -16,6 +18,10 @@ namespace {
 /// A request that names its tensors can also name the scales of a quantized weight.
 std::shared_ptr<const Layout> openValues(const CheckpointRef& checkpoint, Context& context, bool namesTensors = true) {
     return shownLayoutOf(context.open(checkpoint), namesTensors ? KeptScales::All : KeptScales::OfActivations);
+}
+
+OpenFunction openerOf(Context& context) {
+    return [&context](const CheckpointRef& checkpoint) { return openValues(checkpoint, context, false); };
 }
 
 std::shared_ptr<const Layout> openIfGiven(const std::optional<CheckpointRef>& checkpoint, Context& context) {
@@ -88,8 +94,19 @@ ValuesReply handle(const ValuesRequest& request, Context& context) {
 }
 
 DoctorReply handle(const DoctorRequest& request, Context& context) {
-    return consultDoctor(
-        request, [&](const CheckpointRef& checkpoint) { return openValues(checkpoint, context, false); }, context.task);
+    return consultDoctor(request, openerOf(context), context.task);
+}
+
+HealthReply handle(const HealthRequest& request, Context& context) {
+    return reportOnHealth(request, openerOf(context), context.task);
+}
+
+WorstElementReply handle(const WorstElementRequest& request, Context& context) {
+    return findWorstElement(request, openerOf(context), context.task);
+}
+
+DistributionsReply handle(const DistributionsRequest& request, Context& context) {
+    return measureDistributions(request, openerOf(context), context.task);
 }
 
 RepairReply handle(const RepairRequest& request, Context& context) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/messages/analysis.h"
+#include "engine/messages/health.h"
 #include "engine/messages/tensor.h"
 #include "engine/service/context.h"
 
@@ -17,5 +18,8 @@ DoctorReply handle(const DoctorRequest& request, Context& context);
 TileReply handle(const TileRequest& request, Context& context);
 PickReply handle(const PickRequest& request, Context& context);
 SearchReply handle(const SearchRequest& request, Context& context);
+HealthReply handle(const HealthRequest& request, Context& context);
+WorstElementReply handle(const WorstElementRequest& request, Context& context);
+DistributionsReply handle(const DistributionsRequest& request, Context& context);
 
 } // namespace shardscope

@@ -1,10 +1,12 @@
 #include "engine/service/run_operations.h"
 
 #include "engine/runs/config/examples.h"
+#include "engine/runs/health/health.h"
 #include "engine/runs/launch/run_plan.h"
 #include "engine/runs/launch/script_run.h"
 #include "engine/runs/watch/compression.h"
 #include "engine/runs/watch/history.h"
+#include "engine/runs/watch/run_list.h"
 #include "engine/runs/watch/status.h"
 
 namespace shardscope {
@@ -59,8 +61,16 @@ RunLogReply handle(const RunLogRequest& request, Context&) {
     return readRunLog(request);
 }
 
+RunsReply handle(const RunsRequest& request, Context& context) {
+    return listRuns(request.folder, context.task);
+}
+
+TimelineReply handle(const TimelineRequest& request, Context& context) {
+    return reportOnTimeline(request, context.task);
+}
+
 RunReport handle(const RunReportRequest& request, Context& context) {
-    return reportOnRun(request.run, request.window, context.task);
+    return reportOnRun(request.run, request.window, context.task, request.tags);
 }
 
 CompressionReport handle(const CompressionRequest& request, Context& context) {

@@ -19,12 +19,13 @@ from ._results import (
     Inspection,
     Latest,
     Layers,
+    Runs,
     RunStatus,
     Statistics,
     TensorInfo,
     Verification,
 )
-from ._runs import layers, logs, run, save, status, stop, watch
+from ._runs import layers, logs, run, runs, save, status, stop, watch
 
 if TYPE_CHECKING:
     from ._watch.lightning_callback import LightningCallback as LightningCallback
@@ -34,9 +35,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Alert", "Checkpoint", "Conversion", "Diagnosis", "Difference", "Error", "Finding", "FindingError", "InputError",
     "Inspection", "Latest", "Layers", "RunStatus", "ShardscopeWarning", "StateDict", "Statistics", "TensorInfo",
-    "Verification",
+    "Runs", "Verification",
     "average", "diff", "doctor", "edit", "inspect", "latest", "layers", "logs", "merge", "open", "repair", "reshape",
-    "run", "save", "statistics", "status", "stop", "verify", "watch",
+    "run", "runs", "save", "statistics", "status", "stop", "verify", "watch",
 ]
 
 

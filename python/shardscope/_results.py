@@ -417,3 +417,18 @@ class Layers:
     layers: list[LayerSample]
     incomplete: list[str]
     steps: list[int]
+
+
+@dataclass(frozen=True)
+class RunRow:
+    name: str
+    status: RunStatus
+    values: list[Any]
+    error: str
+
+
+@dataclass(frozen=True)
+class Runs:
+    folder: str
+    keys: list[str]
+    runs: list[RunRow]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from ._options import Path, absolute
-from ._results import Layers, RunStatus, parsed
+from ._results import Layers, Runs, RunStatus, parsed
 from ._session import call, call_once
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ class WatchOptions(TypedDict, total=False):
     checkpoints: Path | None
     save: Callable[[int], Path | None] | None
     on_alert: str
+    config: Mapping[str, Any] | None
 
 
 class SlurmOptions(TypedDict, total=False):
@@ -45,7 +46,8 @@ def watch(model: Any, optimizer: Any = None, **options: Unpack[WatchOptions]) ->
 
     `run` is the run's folder where `shardscope run` has not given one. The layers are sampled `every` so many steps, of
     `steps` in all. `save(step)` is called on every rank when a save is asked for, and may return the path.
-    `checkpoints` is where the script saves. A shell runs `on_alert` for each alert.
+    `checkpoints` is where the script saves. A shell runs `on_alert` for each alert. `config` has settings by which
+    to tell this run from others.
     """
     from ._watch.watcher import Settings, Watcher, is_engine
 
@@ -67,7 +69,7 @@ def watch(model: Any, optimizer: Any = None, **options: Unpack[WatchOptions]) ->
 
 
 def run(command: Sequence[Path] = (), *, out: Path, checkpoints: Path | None = None, restarts: int | None = None,
-        ranks: int | None = None, chdir: Path | None = None, on_alert: str = "", slurm: SlurmOptions | None = None,
+        resume: Path | None = None, ranks: int | None = None, chdir: Path | None = None, on_alert: str = "", slurm: SlurmOptions | None = None,
         detach: bool = False) -> RunStatus:
     """Starts a command as a run, and returns its status when it has ended. Ctrl-C leaves it running."""
     if isinstance(command, str):
@@ -75,7 +77,8 @@ def run(command: Sequence[Path] = (), *, out: Path, checkpoints: Path | None = N
     folder = absolute(chdir or ".") if command or chdir else ""
     script = {"command": [os.fspath(word) for word in command], "folder": folder, "restarts": restarts,
               "checkpoints": os.fspath(checkpoints or "")}
-    spec = {"out": absolute(out), "ranks": ranks, "slurm": slurm, "on_alert": on_alert, "script": script}
+    spec = {"out": absolute(out), "ranks": ranks, "slurm": slurm, "on_alert": on_alert, "script": script,
+            "resume": absolute(resume) if resume else None}
     result = parsed(RunStatus, call_once("start_run", {"spec": spec}))
     while not detach and result.state == "running":
         time.sleep(0.5)
@@ -86,6 +89,11 @@ def run(command: Sequence[Path] = (), *, out: Path, checkpoints: Path | None = N
 def status(run: Path) -> RunStatus:
     """Says how a run is doing. The result is true unless the run has failed."""
     return parsed(RunStatus, call("run_status", {"run": absolute(run)}))
+
+
+def runs(folder: Path) -> Runs:
+    """Lists the runs in a folder, with the settings in which they differ."""
+    return parsed(Runs, call("runs", {"folder": absolute(folder)}))
 
 
 def save(run: Path, *, wait: bool = True) -> RunStatus:

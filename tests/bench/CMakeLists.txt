@@ -11,7 +11,7 @@ if(SHARDSCOPE_TRAINING)
 endif()
 
 if(SHARDSCOPE_GUI)
-  foreach(name bench_console bench_window)
+  foreach(name bench_console bench_runs bench_window)
     shardscope_program(${name} SOURCES ${name}.cpp HEADERS_OF shardscope_window_driver LIBRARIES shardscope_window_driver)
   endforeach()
 endif()

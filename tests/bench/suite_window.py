@@ -59,8 +59,21 @@ def figures_of(options, path, view):
     return runs[-1] | times
 
 
+def measure_runs(options):
+    job = Job([options.build / "tests/bin/bench_runs", options.work / "many-runs"])
+    rounds = [json.loads(measure.run(job).output.splitlines()[-1]) for _ in range(options.repeats)]
+    table = Table("Many runs, and a long health map", "Work", "Clock")
+    for key, label, limit in (("list", "200 runs of 100,000 steps listed", 2),
+                              ("first_map", "1,000 layers x 10,000 samples: the first map", 1),
+                              ("next_map", "the same: a map of other steps", 1),
+                              ("slowest_frame", "the same: slowest frame", 0.05)):
+        seconds = min(each[key] for each in rounds)
+        table.row(label, f"{1000 * seconds:.0f} ms", target=f"{1000 * limit:.0f} ms", met=seconds <= limit)
+
+
 def run(options):
     os.environ["XDG_STATE_HOME"] = str(options.work / "state")
+    measure_runs(options)
     cases = {
         "1,024 ranks x 1,000 tensors": (sharded(options, "many-ranks", 1000 * 4096, 1000, 1024, 3), "shards"),
         "100,000 tensors, safetensors": (merged(options, 100_000), "shards"),
@@ -70,8 +83,8 @@ def run(options):
     table = Table("The window at 1600 x 1000", "Work", "Clock", "CPU time")
     for name, (path, view) in cases.items():
         figures = figures_of(options, path, view)
-        for key, label, limit in (("first_view", "first view", 2), ("slowest_repaint", "slowest repaint", 0.016),
-                                  ("longest_stall", "longest stall", 0.1)):
+        for key, label, limit in (("first_view", "first view", 1 if "100,000" in name else 2),
+                                  ("slowest_repaint", "slowest repaint", 0.016), ("longest_stall", "longest stall", 0.05)):
             clock, cpu = figures[key]["clock"], figures[key]["cpu"]
             table.row(f"{name}: {label}", f"{1000 * clock:.0f} ms", f"{1000 * cpu:.0f} ms",
                       target=f"{1000 * limit:.0f} ms", met=clock <= limit)

@@ -82,6 +82,7 @@ void Driver::clickButton(const QString& text) {
 }
 
 void Driver::clickAt(QWidget* widget, QPointF point, bool twice) {
+    ++m_clicks;
     QTest::mouseClick(widget, Qt::LeftButton, {}, point.toPoint());
     if (twice)
         QTest::mouseDClick(widget, Qt::LeftButton, {}, point.toPoint());

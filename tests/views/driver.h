@@ -29,6 +29,8 @@ public:
     std::string rowsOf(const QString& table);
     QImage pictureOf(const QString& name);
 
+    /// A double click counts as one.
+    int clicks() const { return m_clicks; }
     void click(const QString& name);
     void clickButton(const QString& text);
     void clickAt(QWidget* widget, QPointF point, bool twice = false);
@@ -43,6 +45,8 @@ public:
 
 private:
     QWidget* findShown(const QString& name, const std::function<bool(QWidget*)>& fits);
+
+    int m_clicks = 0;
 };
 
 /// Keeps the window's settings and jobs in this folder, and applies the light theme.

@@ -4,7 +4,6 @@
 #include "tests/views/driver.h"
 #include "views/common/theme.h"
 #include "views/console/bar_chart.h"
-#include "views/console/console.h"
 #include "views/console/step_chart.h"
 
 using namespace shardscope;
@@ -63,8 +62,10 @@ private slots:
 
     void anAlertLeadsToItsLayer() {
         Driver driver(dataPath("runs/script-v1"));
-        VERIFY_CONTAINS(driver.textIn("run_alert"), "at step 24; it began in the output of blocks.2");
-        driver.clickButton("Show Layer");
+        VERIFY_CONTAINS(driver.textIn("verdict_on_run"), "at step 24; it began in the output of blocks.2");
+        QTabBar& tabs = *driver.find<QTabBar>("qt_tabwidget_tabbar");
+        driver.clickAt(&tabs, tabs.tabRect(1).center());
+        driver.clickRow("run_alerts", "blocks.2", true);
         driver.waitFor([&] { return driver.textIn("layers_step").starts_with("Step 30"); }, "the sample");
         QVERIFY(driver.find<QTreeView>("run_layers")->currentIndex().siblingAtColumn(0).data() == "blocks.2");
         QCOMPARE(driver.find<BarChart>("time_split")->rows().at(1).values.size(), 4U);
@@ -207,7 +208,7 @@ private slots:
         }
         Driver driver(scratch / "0.01");
         VERIFY_CONTAINS(driver.rowsOf("run_log"), "<b>out of memory</b>");
-        compareWithRun(*driver.window.currentPage(), qt((scratch / "0.02").string()));
+        driver.selection().setComparedRuns({scratch / "0.02"});
         driver.settle();
         QCOMPARE(driver.find<StepChart>("loss")->lines().size(), 2U);
         QCOMPARE(driver.rowsOf("run_settings"), "optimizer.params.lr|0.01|0.02\n");

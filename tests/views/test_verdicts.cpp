@@ -95,7 +95,7 @@ private slots:
         selection.setCheckpoint(selection.checkpoint(), summary, std::make_shared<CatalogReply>(selection.catalog()));
         session.type("other", (scratch / "run\n").c_str());
         VERIFY_CONTAINS(session.textIn("newer"), "newer checkpoint");
-        VERIFY_CONTAINS(session.textIn("comparison"), "There: " + (scratch / "run/step-2").string());
+        VERIFY_CONTAINS(session.textIn("comparison"), "there is step-2/model.safetensors");
         VERIFY_CONTAINS(session.textIn("comparison"), "holds 2 checkpoints");
     }
 

@@ -318,6 +318,8 @@ private slots:
         session.click("compare_step");
         VERIFY_CONTAINS(session.textIn("comparison"), "Not equal");
         VERIFY_CONTAINS(session.rowsOf("differences"), "blocks.1.1.weight|exp_avg|1|");
+        QVERIFY(session.find<Heatmap>("map_difference")->showsAllExactly());
+        QCOMPARE(std::ranges::count(session.find<Heatmap>("map_difference")->tile()->values, 0), 299);
         session.type("absolute", "1e9\n");
         VERIFY_CONTAINS(session.textIn("comparison"), "Equal within the tolerance");
         session.type("absolute", "\n");
@@ -328,9 +330,10 @@ private slots:
         session.click("tab_optimizer");
         VERIFY_CONTAINS(session.rowsOf("groups"), "[0.9, ");
         VERIFY_CONTAINS(session.rowsOf("state"), "ds_config");
-        session.choose("scope", "All steps");
-        auto* series = session.find<QWidget>("series");
-        session.clickAt(series, series->rect().center() - QPoint(0, series->height() / 3));
+        session.click("over_steps");
+        session.selection().setStep({{4, 0}});
+        session.settle();
+        session.clickRow("suspects", "blocks.1");
         QCOMPARE(session.view(), "tensor");
         QVERIFY(session.selection().summary().path.ends_with("global_step4"));
     }

@@ -6,10 +6,14 @@
 #include <QBuffer>
 #include <QPainter>
 #include <QPdfWriter>
+#include <QScopedValueRollback>
+#include <QSvgGenerator>
 #include <QWidget>
 
 namespace shardscope {
 namespace {
+
+bool drawingVectors = false;
 
 void appendRows(const QAbstractItemModel& model, const QModelIndex& parent, Table& table) {
     for (int row = 0; row < model.rowCount(parent); ++row) {
@@ -34,14 +38,30 @@ QString csvCell(QString text) {
     return text;
 }
 
+void drawVectors(QWidget& widget, QPaintDevice& device) {
+    const QScopedValueRollback drawing(drawingVectors, true);
+    QPainter painter(&device);
+    widget.render(&painter);
+}
+
+void drawSvg(QWidget& widget, QIODevice& device) {
+    QSvgGenerator generator;
+    generator.setOutputDevice(&device);
+    generator.setResolution(96);
+    generator.setSize(widget.size());
+    generator.setViewBox(widget.rect());
+    generator.setTitle("Shardscope");
+    generator.setDescription({});
+    drawVectors(widget, generator);
+}
+
 void drawPdf(QWidget& widget, QIODevice& device) {
     QPdfWriter writer(&device);
     writer.setCreator("Shardscope");
     writer.setResolution(96);
     writer.setPageSize(QPageSize(QSizeF(widget.size()) * 72 / 96, QPageSize::Point, {}, QPageSize::ExactMatch));
     writer.setPageMargins({});
-    QPainter painter(&writer);
-    widget.render(&painter);
+    drawVectors(widget, writer);
 }
 
 } // namespace
@@ -68,11 +88,17 @@ void saveTable(const Table& table, const QString& path) {
     replaceFile(path.toStdString(), csvOf(table).toStdString());
 }
 
+bool isDrawingVectors() {
+    return drawingVectors;
+}
+
 void savePicture(QWidget& widget, const QString& path) {
     QBuffer buffer;
     buffer.open(QIODevice::WriteOnly);
     if (path.endsWith(".pdf", Qt::CaseInsensitive))
         drawPdf(widget, buffer);
+    else if (path.endsWith(".svg", Qt::CaseInsensitive))
+        drawSvg(widget, buffer);
     else if (!widget.grab().save(&buffer, "PNG"))
         fail("cannot make a picture for {}", path.toStdString());
     replaceFile(path.toStdString(), buffer.data().toStdString());

@@ -20,7 +20,9 @@ QByteArray csvOf(const Table& table);
 
 // These throw Error, and leave no half-written file.
 void saveTable(const Table& table, const QString& path);
-/// Writes a PDF if the path ends in ".pdf", and otherwise a PNG.
+/// Writes vectors if the path ends in ".pdf" or ".svg", and otherwise a PNG.
 void savePicture(QWidget& widget, const QString& path);
+/// While this holds, a widget that usually shows a buffer of pixels must draw its lines and text anew.
+bool isDrawingVectors();
 
 } // namespace shardscope

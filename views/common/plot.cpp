@@ -1,6 +1,7 @@
 #include "views/common/plot.h"
 
 #include "engine/support/error.h"
+#include "views/common/export.h"
 #include "views/common/theme.h"
 #include "views/common/widgets.h"
 
@@ -12,6 +13,19 @@
 
 namespace shardscope {
 namespace {
+
+/// Lets a plot draw on one of its layers.
+class Overlay : public QCPLayerable {
+public:
+    Overlay(QCustomPlot* plot, const char* layer, std::function<void(QCPPainter&)> paint)
+        : QCPLayerable(plot, layer), m_paint(std::move(paint)) {}
+
+private:
+    void applyDefaultAntialiasingHint(QCPPainter* painter) const override { painter->setAntialiasing(false); }
+    void draw(QCPPainter* painter) override { m_paint(*painter); }
+
+    std::function<void(QCPPainter&)> m_paint;
+};
 
 void styleAxis(QCPAxis& axis) {
     const Theme& t = theme();
@@ -58,9 +72,16 @@ void Plot::restyle() {
     }
 }
 
-void Plot::save(const QString& path) {
-    if (!(path.endsWith(".pdf", Qt::CaseInsensitive) ? savePdf(path) : savePng(path, 0, 0, 2)))
-        fail("cannot write {}", path.toStdString());
+void Plot::drawOnLayer(const char* layer, std::function<void(QCPPainter&)> paint) {
+    new Overlay(this, layer, std::move(paint));
+}
+
+void Plot::paintEvent(QPaintEvent* event) {
+    if (!isDrawingVectors())
+        return QCustomPlot::paintEvent(event);
+    QCPPainter painter(this);
+    painter.setMode(QCPPainter::pmVectorized);
+    toPainter(&painter, width(), height());
 }
 
 void Plot::changeEvent(QEvent* event) {
@@ -78,10 +99,10 @@ void Plot::contextMenuEvent(QContextMenuEvent* event) {
     menu.addAction(tr("Copy Picture"), [this] { QApplication::clipboard()->setPixmap(toPixmap(0, 0, 2)); });
     menu.addAction(tr("Save Picture…"), [this] {
         const QString path =
-            QFileDialog::getSaveFileName(this, tr("Save Picture"), "plot.png", tr("Pictures (*.png *.pdf)"));
+            QFileDialog::getSaveFileName(this, tr("Save Picture"), "plot.png", tr("Pictures (*.png *.pdf *.svg)"));
         try {
             if (!path.isEmpty())
-                save(path);
+                savePicture(*this, path);
         } catch (const Error& error) {
             QMessageBox::warning(this, tr("Save Picture"), Qt::convertFromPlainText(errorText(error)));
         }

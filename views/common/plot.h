@@ -8,7 +8,7 @@
 
 namespace shardscope {
 
-/// A QCustomPlot in the theme's colours. Its context menu copies it, or saves it as PNG or vector PDF.
+/// A QCustomPlot in the theme's colours. Its context menu copies it, or saves it as PNG, PDF or SVG.
 class Plot : public QCustomPlot {
 public:
     explicit Plot(QWidget* parent = nullptr);
@@ -19,10 +19,11 @@ public:
     std::function<void()> onThemeChanged;
     /// Replots once, however often it is called before the event loop runs.
     void replotSoon() { replot(rpQueuedReplot); }
-    /// Throws Error.
-    void save(const QString& path);
+    /// Has `paint` called whenever that layer is drawn.
+    void drawOnLayer(const char* layer, std::function<void(QCPPainter&)> paint);
 
 protected:
+    void paintEvent(QPaintEvent* event) override;
     void changeEvent(QEvent* event) override;
     void contextMenuEvent(QContextMenuEvent* event) override;
 

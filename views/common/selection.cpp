@@ -49,6 +49,20 @@ void Selection::setFindings(std::vector<Finding> findings, bool deep) {
     announce(Findings);
 }
 
+void Selection::setRun(std::string folder) {
+    if (std::exchange(m_run, folder) == folder)
+        return;
+    m_comparedRuns.clear();
+    m_step.reset();
+    m_lead.reset();
+    announce(Changes(Run) | ComparedRuns | Step | Leads);
+}
+
+void Selection::setLead(std::optional<Lead> lead) {
+    m_lead = std::move(lead);
+    announce(Leads);
+}
+
 void Selection::setTensor(std::string name) {
     if (name != m_tensor)
         setElement(std::move(name), m_role, {});

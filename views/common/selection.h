@@ -1,12 +1,15 @@
 #pragma once
 
 #include "engine/messages/maps.h"
+#include "engine/messages/runs.h"
 
 #include <QObject>
 
 #include <memory>
 
 namespace shardscope {
+
+inline constexpr std::size_t mostComparedRuns = 7;
 
 /// What all views look at, held by key. Views change it and follow it; they never talk to each other.
 class Selection : public QObject {
@@ -23,9 +26,30 @@ public:
         Baseline = 64,
         Series = 128,
         Findings = 256,
-        Everything = 511,
+        Runs = 512,
+        ComparedRuns = 1024,
+        Step = 2048,
+        Leads = 4096,
+        Everything = 8191,
     };
     Q_DECLARE_FLAGS(Changes, Change)
+
+    struct PickedStep {
+        Index step = 0;
+        /// A click may have meant any step this near.
+        Index reach = 0;
+        bool operator==(const PickedStep&) const = default;
+    };
+    /// The trouble that has led the user to a checkpoint.
+    struct Lead {
+        std::string checkpoint;
+        Index step = 0;
+        std::string layer;
+        /// This selects the layer's tensors in an edit.
+        std::string pattern;
+        std::optional<RunCheckpoint> before;
+        bool resumes = false;
+    };
 
     bool hasCheckpoint() const { return m_summary != nullptr; }
     const CheckpointRef& checkpoint() const { return m_checkpoint; }
@@ -43,6 +67,12 @@ public:
     const std::string& series() const { return m_series; }
     /// Returns the open run's folder, if there is one. One of its checkpoints may be open beside it.
     const std::string& run() const { return m_run; }
+    /// These runs are overlaid on the open one. They, the step and the lead go when another run is opened.
+    const std::vector<std::string>& comparedRuns() const { return m_comparedRuns; }
+    const std::optional<PickedStep>& step() const { return m_step; }
+    const std::optional<Lead>& lead() const { return m_lead; }
+    /// Returns the open folder of several runs, if there is one.
+    const std::string& runs() const { return m_runs; }
     const std::string& tensor() const { return m_tensor; }
     /// This names a role or a derived quantity. It is empty for the weights.
     const std::string& role() const { return m_role; }
@@ -60,7 +90,13 @@ public:
     /// The warnings of the reader stay, for they depend on the path that the user gave.
     void setFindings(std::vector<Finding> findings, bool deep);
     void setSeries(std::string folder) { announce(assign(m_series, std::move(folder), Series)); }
-    void setRun(std::string folder) { announce(assign(m_run, std::move(folder), Run)); }
+    void setRun(std::string folder);
+    void setRuns(std::string folder) { announce(assign(m_runs, std::move(folder), Runs)); }
+    void setComparedRuns(std::vector<std::string> folders) {
+        announce(assign(m_comparedRuns, std::move(folders), ComparedRuns));
+    }
+    void setStep(std::optional<PickedStep> step) { announce(assign(m_step, step, Step)); }
+    void setLead(std::optional<Lead> lead);
     void setTensor(std::string name);
     void setRole(std::string role) { announce(assign(m_role, std::move(role), Role)); }
     void setRank(std::optional<int> rank) { announce(assign(m_rank, rank, Rank)); }
@@ -88,6 +124,10 @@ private:
     bool m_deepChecked = false;
     std::string m_series;
     std::string m_run;
+    std::string m_runs;
+    std::vector<std::string> m_comparedRuns;
+    std::optional<PickedStep> m_step;
+    std::optional<Lead> m_lead;
     std::string m_tensor;
     std::string m_role;
     std::optional<int> m_rank;

@@ -96,6 +96,8 @@ public:
             return alignmentOf(column);
         case Qt::DecorationRole:
             return decorationOf(cell());
+        case Qt::CheckStateRole:
+            return !cell().ticked ? QVariant() : *cell().ticked ? Qt::Checked : Qt::Unchecked;
         case rawValueRole:
             return cell().raw;
         case barRole:
@@ -231,6 +233,8 @@ void TableView::keyPressEvent(QKeyEvent* event) {
         QApplication::clipboard()->setText(cells.join('\t'));
     } else if (onRow && onEnter && (event->key() == Qt::Key_Return || event->key() == Qt::Key_Enter)) {
         onEnter(m_model->rowAt(currentIndex()));
+    } else if (onRow && onPicked && event->key() == Qt::Key_Space) {
+        onPicked(m_model->rowAt(currentIndex()));
     } else {
         QTreeView::keyPressEvent(event);
     }

@@ -15,6 +15,8 @@ struct Cell {
     std::optional<double> bar = {};
     std::optional<Tone> tone = {};
     QColor swatch = {};
+    /// The cell has a box to tick. A click on its row or the space bar calls `onPicked`.
+    std::optional<bool> ticked = {};
 };
 
 // These cells are blank without a value.
@@ -48,7 +50,7 @@ public:
     void setCurrentRow(std::optional<int> row);
     Table table() const { return tableOf(*model()); }
 
-    /// A click or Enter calls this.
+    /// A click, the space bar or Enter calls this.
     std::function<void(int row)> onPicked;
     /// A double click calls this. If it is set, Enter comes here instead.
     std::function<void(int row)> onOpened;

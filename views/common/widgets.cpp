@@ -2,10 +2,12 @@
 
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
+#include "views/common/terms.h"
 #include "views/common/theme.h"
 
 #include <QComboBox>
 #include <QEvent>
+#include <QFormLayout>
 #include <QHeaderView>
 #include <QIconEngine>
 #include <QPainter>
@@ -289,6 +291,31 @@ QWidget* makeSplitter(Qt::Orientation direction, std::initializer_list<LayoutIte
     return splitter;
 }
 
+void nameControlsIn(QWidget& widget) {
+    for (const QFormLayout* form : widget.findChildren<QFormLayout*>())
+        for (int line = 0; line < form->rowCount(); ++line) {
+            const QLayoutItem* label = form->itemAt(line, QFormLayout::LabelRole);
+            const QLayoutItem* field = form->itemAt(line, QFormLayout::FieldRole);
+            if (const auto* text = label ? qobject_cast<QLabel*>(label->widget()) : nullptr;
+                text && field && field->widget() && field->widget()->accessibleName().isEmpty())
+                field->widget()->setAccessibleName(text->text());
+        }
+    for (QWidget* control : widget.findChildren<QWidget*>()) {
+        const auto* button = qobject_cast<QAbstractButton*>(control);
+        if (control->focusPolicy() == Qt::NoFocus || !control->accessibleName().isEmpty() ||
+            (button && button->text().size() > 1))
+            continue;
+        QString name = control->property("placeholderText").toString();
+        name = name.isEmpty() ? control->property("prefix").toString().remove(':').trimmed() : name;
+        name = button && !control->toolTip().isEmpty() ? control->toolTip() : name;
+        for (const QWidget* owner = control; owner && name.isEmpty(); owner = owner->parentWidget())
+            name = !owner->accessibleName().isEmpty() || owner->objectName().startsWith("qt_")
+                       ? owner->accessibleName()
+                       : owner->objectName().replace('_', ' ');
+        control->setAccessibleName(name);
+    }
+}
+
 void clearLayout(QLayout* layout) {
     while (QLayoutItem* item = layout->takeAt(0)) {
         if (QWidget* widget = item->widget()) {
@@ -312,6 +339,12 @@ Card::Card(const QString& title, std::initializer_list<LayoutItem> content)
     layout()->setContentsMargins(16, 12, 16, 14);
 }
 
+void Card::setTitle(const QString& title) {
+    m_title->setText(title);
+    m_title->setToolTip(explanationOf(title));
+    setAccessibleName(title);
+}
+
 void Card::addControls(std::initializer_list<LayoutItem> controls) {
     fill(m_header, controls);
 }
@@ -331,11 +364,13 @@ QIcon iconOf(Tone tone) {
 Banner::Banner(bool dismissible) : m_text(makeParagraph()) {
     // The action is copied, because it may show another message.
     m_action = makeButton({}, [this] { std::invoke(std::function<void()>(m_onAction)); });
-    QBoxLayout* content = row({{m_text, 1}, m_action});
+    m_second = makeButton({}, [this] { std::invoke(std::function<void()>(m_onSecond)); });
+    QBoxLayout* content = row({{m_text, 1}, m_action, m_second});
     content->setContentsMargins(36, 8, 10, 8);
     if (dismissible)
         content->addWidget(makeButton(tr("Dismiss"), [this] { hide(); }, "link"));
     setLayout(content);
+    m_second->hide();
     hide();
 }
 
@@ -346,8 +381,17 @@ void Banner::showMessage(Tone tone, const QString& text, const QString& action, 
     m_action->setText(action);
     m_action->setVisible(!action.isEmpty());
     m_onAction = std::move(onAction);
+    // A banner is shown again and again while a run goes on, and hiding a button would take its focus away.
+    m_onSecond = {};
+    QMetaObject::invokeMethod(this, [this] { m_second->setVisible(m_onSecond != nullptr); }, Qt::QueuedConnection);
     show();
     update();
+}
+
+void Banner::addSecondAction(const QString& action, std::function<void()> onAction) {
+    m_second->setText(action);
+    m_second->show();
+    m_onSecond = std::move(onAction);
 }
 
 void Banner::paintEvent(QPaintEvent* event) {

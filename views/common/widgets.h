@@ -101,6 +101,8 @@ QBoxLayout* row(std::initializer_list<LayoutItem> items, int spacing = 8, int ma
 QBoxLayout* column(std::initializer_list<LayoutItem> items, int spacing = 8, int margin = 0);
 /// Widgets with handles between them. Their shares are how they divide the room at first.
 QWidget* makeSplitter(Qt::Orientation direction, std::initializer_list<LayoutItem> widgets);
+/// Gives each control below the widget that has no text of its own a name for screen readers, from what stands by it.
+void nameControlsIn(QWidget& widget);
 /// Deletes all that a layout holds.
 void clearLayout(QLayout* layout);
 
@@ -108,7 +110,7 @@ void clearLayout(QLayout* layout);
 class Card : public QFrame {
 public:
     explicit Card(const QString& title, std::initializer_list<LayoutItem> content = {});
-    void setTitle(const QString& title) { m_title->setText(title); }
+    void setTitle(const QString& title);
     void setNote(const QString& note) { m_note->setText(note); }
     QString note() const { return m_note->text(); }
     /// The controls go at the right end of the heading.
@@ -134,6 +136,8 @@ public:
     explicit Banner(bool dismissible = false);
     /// An action adds a button beside the text.
     void showMessage(Tone tone, const QString& text, const QString& action = {}, std::function<void()> onAction = {});
+    /// Adds another button, until the next message.
+    void addSecondAction(const QString& action, std::function<void()> onAction);
     QString text() const { return isHidden() ? QString() : m_text->text(); }
 
 protected:
@@ -143,7 +147,9 @@ private:
     Tone m_tone = Tone::Note;
     QLabel* m_text;
     QPushButton* m_action;
+    QPushButton* m_second;
     std::function<void()> m_onAction;
+    std::function<void()> m_onSecond;
 };
 
 } // namespace shardscope

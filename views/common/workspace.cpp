@@ -5,6 +5,9 @@
 #include "views/common/remote.h"
 #include "views/common/widgets.h"
 
+#include <QApplication>
+#include <QMessageBox>
+
 namespace shardscope {
 namespace {
 
@@ -51,12 +54,25 @@ void Workspace::openAddress(const QString& text, const QString& view) {
 void Workspace::open(const std::string& path, const QString& view) {
     emit opening(QString::fromStdString(path));
     m_unanswered = {path, view};
+    m_wantedElement.reset();
     m_opening = m_backend.send(IdentifyRequest{path}, [this, view](const IdentifyReply& found) {
         m_unanswered.reset();
-        const bool viewOfRun = view == "run" || view == "compression";
+        const bool isOfRun = found.kind == PathKind::Run && (view == "health" || view == "timeline");
+        const bool viewOfRun = view == "run" || view == "compression" || isOfRun;
+        const bool listsRuns = found.kind == PathKind::Runs || view == "runs";
+        if (listsRuns || !found.path.starts_with(m_selection.runs() + '/'))
+            m_selection.setRuns(listsRuns ? found.path : std::string());
+        m_selection.setStep({});
+        m_selection.setLead({});
         const bool savedNothing =
             found.kind == PathKind::Config || (found.kind == PathKind::Run && found.series.empty());
-        if (view == "partitions" && savedNothing) {
+        if (listsRuns) {
+            m_selection.setRun({});
+            m_selection.setSeries({});
+            m_selection.closeCheckpoint();
+            emit opened(QString::fromStdString(found.path));
+            emit viewRequested("runs");
+        } else if (view == "partitions" && savedNothing) {
             const bool isRun = found.kind == PathKind::Run;
             const RunSpec spec =
                 isRun ? RunSpec{.out = found.path, .resume = ""} : RunSpec{.configs = {found.path}, .ranks = 2};
@@ -80,7 +96,7 @@ void Workspace::open(const std::string& path, const QString& view) {
             m_selection.setRun(isRun ? found.path : std::string());
             m_selection.setSeries(found.series);
             // The list of steps is of use even if the newest cannot be opened.
-            if (first == "steps")
+            if (first == "steps" || first == "health")
                 emit viewRequested(first);
             load({.path = isRun && !found.series.empty() ? found.series : found.path}, first, found.path);
         }
@@ -89,6 +105,7 @@ void Workspace::open(const std::string& path, const QString& view) {
 
 void Workspace::openCheckpoint(const CheckpointRef& checkpoint, const QString& view) {
     emit opening(QString::fromStdString(checkpoint.path));
+    m_wantedElement.reset();
     // A config that is only being edited has no place among the recent items.
     const auto show = [=, this] { load(checkpoint, view, checkpoint.plannedRun ? std::string() : checkpoint.path); };
     // An older `serve` would pass over the edits, and show or write the checkpoint without them.
@@ -101,6 +118,45 @@ void Workspace::openCheckpoint(const CheckpointRef& checkpoint, const QString& v
                 : emit failed(tr("The Shardscope on %1 is too old for edits.").arg(m_host));
         });
     findSeries(m_selection.run().empty() ? checkpoint.path : m_selection.run());
+}
+
+void Workspace::openElement(const CheckpointRef& checkpoint, std::string tensor, std::string role,
+                            std::optional<Index> element) {
+    openCheckpoint(checkpoint, "tensor");
+    m_wantedElement = {std::move(tensor), std::move(role), element};
+}
+
+void Workspace::resumeRun(const std::string& checkpoint) {
+    const RunReportRequest request{m_selection.run(), {.buckets = 1}, std::vector<std::string>()};
+    m_resuming = m_backend.send(request, [this, checkpoint](RunReport report) {
+        report.resume.resume = checkpoint;
+        if (report.status.state != RunState::Running)
+            return startAgain(report.resume);
+        auto* question = named(
+            "end_first",
+            new QMessageBox(
+                QMessageBox::Question, tr("Resume From an Earlier Step"),
+                tr("The run is still going. End it without saving, and start it again from the earlier checkpoint?"),
+                QMessageBox::Yes | QMessageBox::No, QApplication::activeWindow()));
+        question->setAttribute(Qt::WA_DeleteOnClose);
+        connect(question->button(QMessageBox::Yes), &QAbstractButton::clicked, this, [this, spec = report.resume] {
+            m_resuming = m_backend.send(SteerRunRequest{spec.out, RunRequest::Kill, true},
+                                        [this, spec](const RunStatus&) { startAgain(spec); });
+        });
+        question->open();
+    });
+}
+
+void Workspace::startAgain(RunSpec spec) {
+    m_resuming = m_backend.send(StartRunRequest{std::move(spec)}, [this](const RunStatus& status) {
+        // The open checkpoint may have been set aside.
+        m_selection.closeCheckpoint();
+        m_selection.setBaseline({});
+        m_selection.setStep({});
+        m_selection.setLead({});
+        openRun(status.path);
+        m_selection.invalidate();
+    });
 }
 
 void Workspace::setEdits(std::vector<Edit> edits, std::vector<EditInput> inputs, const QString& view) {
@@ -176,6 +232,8 @@ void Workspace::loadCatalog(const std::shared_ptr<Loading>& loading) {
         rememberEdits(loading->checkpoint);
         m_selection.setCheckpoint(loading->checkpoint, std::make_shared<InspectReply>(std::move(loading->summary)),
                                   std::make_shared<CatalogReply>(std::move(catalog)));
+        if (const auto wanted = std::exchange(m_wantedElement, {}))
+            m_selection.setElement(std::get<0>(*wanted), std::get<1>(*wanted), std::get<2>(*wanted));
         if (!loading->title.empty())
             emit opened(QString::fromStdString(loading->title));
         emit viewRequested(loading->view);
@@ -187,6 +245,7 @@ void Workspace::openRun(const std::string& folder, const QString& view) {
         m_opening = {};
         m_selection.closeCheckpoint();
         m_selection.setSeries({});
+        m_selection.setBaseline({});
     }
     m_selection.setRun(folder);
     findSeries(folder);
@@ -211,6 +270,7 @@ void Workspace::close() {
     m_editsShown = 0;
     m_editsWanted.reset();
     m_selection.setRun({});
+    m_selection.setRuns({});
     m_selection.setSeries({});
     m_selection.setBaseline({});
     m_selection.closeCheckpoint();

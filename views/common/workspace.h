@@ -29,6 +29,11 @@ public:
     /// An open run stays open beside it. Without a `view`, the current one stays if it can.
     void openCheckpoint(const CheckpointRef& checkpoint, const QString& view = {});
     void openRun(const std::string& folder, const QString& view = "run");
+    /// Opens the checkpoint, and shows that element of it in the view "tensor".
+    void openElement(const CheckpointRef& checkpoint, std::string tensor, std::string role,
+                     std::optional<Index> element);
+    /// Starts the open run again from a checkpoint. If it still runs, the user is asked whether to end it first.
+    void resumeRun(const std::string& checkpoint);
     /// Shows the open checkpoint as these edits leave it. Edits that are refused emit failed(), and change nothing.
     void setEdits(std::vector<Edit> edits, std::vector<EditInput> inputs, const QString& view = {});
     /// Appends edits. Those that take values from elsewhere get the checkpoint at `from` as their input.
@@ -66,6 +71,7 @@ private:
     void loadCatalog(const std::shared_ptr<Loading>& loading);
     void rememberEdits(const CheckpointRef& checkpoint);
     void showEditsAt(std::size_t place);
+    void startAgain(RunSpec spec);
     void findSeries(const std::string& path);
 
     QStringList m_localCommand;
@@ -79,6 +85,9 @@ private:
     std::vector<CheckpointRef> m_editHistory;
     std::size_t m_editsShown = 0;
     std::optional<std::size_t> m_editsWanted;
+    /// This is selected as soon as the checkpoint that is being opened is there.
+    std::optional<std::tuple<std::string, std::string, std::optional<Index>>> m_wantedElement;
+    Pending m_resuming;
     Pending m_opening;
     Pending m_findingSeries;
 };

@@ -1,9 +1,11 @@
+#include "engine/messages/health.h"
 #include "views/common/table.h"
 #include "views/common/theme.h"
 #include "views/console/bar_chart.h"
 #include "views/console/console.h"
 #include "views/console/run_panels.h"
 #include "views/console/step_chart.h"
+#include "views/console/verdict_banner.h"
 #include "views/inspector/parts.h"
 
 #include <cmath>
@@ -106,10 +108,16 @@ public:
         summary->layout()->setContentsMargins(16, 10, 12, 10);
         m_variance->plot().labelsMarks = m_loss->plot().labelsMarks = true;
 
-        m_curves->setLayout(row({{m_bytes, 1}, {m_loss, 1}, {m_cosine, 1}, {m_variance, 1}}));
-        QWidget* side = makePanel(column({{m_errors, 3}, {m_rankCard, 2}, {makeMaskCard(), 2}}));
+        m_curves->setLayout(row({{m_loss, 1}, {m_bytes, 1}}));
+        m_details->setLayout(row({{m_errors, 1}, {m_cosine, 1}, {m_variance, 1}}));
+        m_curves->setMinimumHeight(190);
+        QWidget* side = makePanel(column({{makeWorstCard(), 3}, {m_rankCard, 2}, {makeMaskCard(), 2}}));
         side->setFixedWidth(420);
-        m_content->setLayout(column({summary, {row({{makeMapCard(), 1}, side}), 5}, {m_curves, 2}}));
+        side->setMinimumHeight(300);
+        m_content->setLayout(column(
+            {m_verdict,
+             {makeScrolling(column({summary, {m_curves, 2}, {row({{makeMapCard(), 1}, side}), 4}, {m_details, 2}})),
+              1}}));
         setLayout(column({{m_content, 1}, {m_absence, 1}}));
         m_content->hide();
 
@@ -128,7 +136,7 @@ public:
     }
 
     bool available() const override { return !selection().run().empty() || checkpointHasErrors(); }
-    bool loaded() const override { return m_answered; }
+    bool loaded() const override { return m_answered || !available(); }
 
     Table table() const override {
         const ErrorMap& map = m_report.map;
@@ -180,6 +188,44 @@ private:
         return m_mapCard;
     }
 
+    QWidget* makeWorstCard() {
+        const auto at = [this](int row) -> const LayerError& { return m_report.worst[static_cast<std::size_t>(row)]; };
+        m_worst = new TableView("worst_errors",
+                                {{tr("Name"), 0, Column::Left, [=](int row) { return Cell{qt(at(row).name)}; }},
+                                 {tr("Relative error"), 120, Column::Right,
+                                  [=](int row) { return numberCell(at(row).error, at(0).error); }}});
+        m_worst->setPlaceholder(tr("Errors appear once compression starts"));
+        m_worst->onPicked = [=, this](int row) { openErrors(at(row).name); };
+        auto* card = new Card(tr("Largest errors"), {{m_worst, 1}});
+        card->setNote(tr("Click one to see its elements."));
+        return card;
+    }
+
+    void openErrors(const std::string& layer) {
+        const CheckpointRef checkpoint =
+            m_report.status ? CheckpointRef{.path = m_report.status->checkpoint} : selection().checkpoint();
+        if (checkpoint.path.empty())
+            return emit workspace().failed(tr("The elements are in a checkpoint, and the run has saved none yet."));
+        m_acting = backend().send(WorstElementRequest{checkpoint, {}, layer, "worker_error"},
+                                  [this, checkpoint](const WorstElementReply& worst) {
+                                      workspace().openElement(checkpoint, worst.tensor, worst.role, worst.element);
+                                  });
+    }
+
+    void showVerdict() {
+        if (const std::optional<RunSpec>& spec = m_report.baselineSpec)
+            m_verdict->showVerdict(m_report.verdict, {}, tr("Launch a Baseline"), [this, spec = *spec] {
+                if (!m_acting.active())
+                    m_acting = backend().send(StartRunRequest{spec}, [this](const RunStatus&) { ask(); });
+            });
+        else
+            m_verdict->showVerdict(m_report.verdict, {}, m_report.baseline.empty() ? QString() : tr("Overlay It"),
+                                   [this] {
+                                       selection().setComparedRuns({m_report.baseline});
+                                       emit workspace().viewRequested("run");
+                                   });
+    }
+
     QWidget* makeMaskCard() {
         const auto tensor = [this](int row) -> const MaskedTensor& {
             return m_report.masked[static_cast<std::size_t>(row)];
@@ -220,7 +266,11 @@ private:
 
     void showReport(CompressionReport report) {
         m_answered = true;
+        const bool sameRanking =
+            std::ranges::equal(report.worst, m_report.worst, {}, &LayerError::name, &LayerError::name);
         m_report = std::move(report);
+        sameRanking ? m_worst->viewport()->update() : m_worst->setRowCount(m_report.worst.size());
+        showVerdict();
         m_maskTable->setPlaceholder(m_report.frozen ? tr("No element is masked")
                                                     : tr("Found when the variance freezes"));
         m_maskTable->setRowCount(m_report.masked.size());
@@ -228,8 +278,8 @@ private:
         m_absence->setVisible(!m_report.absence.empty());
         m_content->setVisible(m_report.absence.empty());
         const bool isRun = m_report.status.has_value();
-        for (QWidget* widget : std::initializer_list<QWidget*>{m_curves, m_errors, m_mapPlot, m_rank, m_saved,
-                                                               m_perStep, m_breakEven, m_freeze})
+        for (QWidget* widget : std::initializer_list<QWidget*>{m_curves, m_details, m_verdict, m_mapPlot, m_rank,
+                                                               m_saved, m_perStep, m_breakEven, m_freeze})
             widget->setVisible(isRun);
         m_rankPlot->setVisible(!isRun);
         m_rankCard->setVisible(!isRun || m_report.ranks.size() > 8);
@@ -282,7 +332,7 @@ private:
         const QString later = tr("Once compression starts");
         m_bytes->setLines(
             {line("bytes_uncompressed", tr("without compression"), 1, Qt::DashLine), line("bytes_sent", tr("sent"))});
-        m_loss->setLines({line("loss")});
+        m_loss->setLines({line("baseline_loss", tr("without compression"), 1), line("loss", tr("compressed"))});
         m_cosine->setLines({line("cosine")}, later);
         m_variance->setLines({line("variance_change")}, tr("Not sampled yet"));
         std::vector<ChartLine> errors;
@@ -333,6 +383,7 @@ private:
 
     CompressionReport m_report;
     Pending m_pending;
+    Pending m_acting;
     bool m_answered = false;
     std::optional<bool> m_byTensor;
     StepAxis m_axis;
@@ -363,7 +414,10 @@ private:
     BarChart* m_rankBars = new BarChart("rank_errors", [](double norm) { return numberText(norm); });
     Card* m_rankCard = new Card(tr("Error by rank"), {{m_rankBars, 1}});
     TableView* m_maskTable = nullptr;
+    TableView* m_worst = nullptr;
+    VerdictBanner* m_verdict = named("compression_verdict", new VerdictBanner(workspace()));
     QWidget* m_curves = new QWidget;
+    QWidget* m_details = new QWidget;
     StepChart* m_bytes = new StepChart(m_axis, "bytes_sent", tr("Sent by a rank"), StepChart::Bytes, true);
     StepChart* m_loss = new StepChart(m_axis, "compression_loss", tr("Loss"));
     StepChart* m_cosine = new StepChart(m_axis, "cosine", tr("Cosine to the true average"));

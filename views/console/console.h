@@ -13,7 +13,4 @@ Page* makeNewScriptPage(Workspace& workspace);
 /// Makes the switch at the top of those two pages, which leads from one to the other.
 QLayout* makeKindOfRun(Workspace& workspace, bool isCommand);
 
-/// Overlays another run on the page that makeRunPage() made.
-void compareWithRun(Page& runPage, const QString& path);
-
 } // namespace shardscope

@@ -1,4 +1,6 @@
+#include "views/common/terms.h"
 #include "views/console/run_panels.h"
+#include "views/console/verdict_banner.h"
 #include "views/inspector/parts.h"
 
 #include <QMessageBox>
@@ -21,6 +23,13 @@ Figure::Figure(const QString& name, const QString& caption)
     : m_caption(makeLabel(caption, "caption")), m_value(named(name, makeLabel("–", "title"))) {
     setLayout(column({m_caption, m_value}, 0));
     setMinimumWidth(64);
+    setCaption(caption);
+}
+
+void Figure::setCaption(const QString& caption) {
+    m_caption->setText(caption);
+    m_caption->setToolTip(explanationOf(caption));
+    m_value->setToolTip(explanationOf(caption));
 }
 
 RunHeader::RunHeader(Backend& backend, std::function<void()> onChanged)
@@ -91,7 +100,7 @@ void RunHeader::showState() {
     const bool ours = !status.foreign && !status.path.empty();
     const bool stopping = status.activity == "stopping";
     const Tone tone = status.activity == "stalled" ? Tone::Warning
-                                                   : std::array{Tone::Note, Tone::Good, Tone::Warning,
+                                                   : std::array{Tone::Note, Tone::Note, Tone::Warning,
                                                                 Tone::Bad}[static_cast<std::size_t>(status.state)];
     m_icon->setPixmap(iconOf(tone).pixmap(16));
     m_state->setText(status.path.empty() ? tr("Reading…")
@@ -102,17 +111,16 @@ void RunHeader::showState() {
     m_stop->setVisible(ours && running && !stopping);
     m_stop->setText(status.activity == "queued" ? tr("Cancel Slurm Job") : saves ? tr("Save and Stop") : tr("Stop"));
     m_kill->setVisible(ours && (stopping || status.activity == "stalled"));
-    const bool resumable =
-        ours && !running && status.state != RunState::Finished && !(status.script && status.command.empty());
+    const bool resumable = ours && !running && status.state != RunState::Finished && canResume(status);
     m_ranks->setVisible(resumable && !status.script);
     m_resumeButton->setToolTip(
         status.script ? toolTipText({tr("Starts this again, with the newest good checkpoint"), qt(status.command)})
                       : QString());
     m_resumeButton->setVisible(resumable);
     m_resumeButton->setEnabled(!m_pending.active());
-    if (status.state == RunState::Failed ||
-        (!status.message.empty() && status.activity != "stalled" && (running || status.foreign)))
-        m_verdict->showMessage(status.state == RunState::Failed ? Tone::Bad : Tone::Note, sentenceOf(status.message));
+    // The page's verdict tells of a failure or a stall.
+    if (!status.message.empty() && status.activity != "stalled" && (running || status.foreign))
+        m_verdict->showMessage(Tone::Note, sentenceOf(status.message.substr(0, status.message.find("; the output"))));
     else
         m_verdict->hide();
 }

@@ -171,8 +171,12 @@ void DetailTabs::showAlert(const Alert& alert) {
     }
 }
 
+void DetailTabs::showOutput() {
+    setCurrentWidget(m_output);
+}
+
 bool DetailTabs::isTall(int tab) const {
-    return widget(tab) == m_layers || (widget(tab) == m_rankPage && !m_stack->isHidden());
+    return widget(tab) == m_layers || widget(tab) == m_output || (widget(tab) == m_rankPage && !m_stack->isHidden());
 }
 
 void DetailTabs::showStack() {

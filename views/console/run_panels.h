@@ -50,6 +50,7 @@ public:
     void refresh(const std::vector<const RunReport*>& compared);
     /// Goes to the alert's layer or stack, or else to the list of alerts.
     void showAlert(const Alert& alert);
+    void showOutput();
     /// Tells whether a tab is of little use with the few lines that it has at first.
     bool isTall(int tab) const;
 
@@ -90,7 +91,7 @@ public:
     Figure(const QString& name, const QString& caption);
     /// An empty value is shown as a dash.
     void setValue(const QString& value) { m_value->setText(value.isEmpty() ? "–" : value); }
-    void setCaption(const QString& caption) { m_caption->setText(caption); }
+    void setCaption(const QString& caption);
 
 private:
     QLabel* m_caption;

@@ -22,26 +22,54 @@ QString valueText(double value, StepChart::Unit unit) {
                                                                : numberText(value);
 }
 
+QString clockText(double seconds) {
+    const Index whole = std::llround(seconds);
+    return QString("%1:%2:%3")
+        .arg(whole / 3600)
+        .arg(whole / 60 % 60, 2, 10, QChar('0'))
+        .arg(whole % 60, 2, 10, QChar('0'));
+}
+
 class StepTicker : public QCPAxisTicker {
+public:
+    explicit StepTicker(const StepAxis& axis) : m_axis(axis) {}
+
 protected:
     double getTickStep(const QCPRange& range) override {
-        const double step = QCPAxisTicker::getTickStep(range);
+        const double clock = !m_axis.isTime || range.size() < 300 ? 1 : range.size() < 18'000 ? 60 : 3600;
+        const double step = clock * std::max(1.0, std::floor(QCPAxisTicker::getTickStep(range / clock)));
         m_exact = range.upper / step > 50;
-        return std::max(1.0, std::floor(step));
+        return step;
     }
     QString getTickLabel(double tick, const QLocale&, QChar, int) override {
+        if (m_axis.isTime)
+            return clockText(tick);
         return m_exact ? countText(std::llround(tick)) : shortCountText(std::llround(tick));
     }
 
 private:
+    const StepAxis& m_axis;
     bool m_exact = false;
 };
 
 class ValueTicker : public QCPAxisTicker {
 public:
     explicit ValueTicker(StepChart::Unit unit) : m_unit(unit) { setTickCount(4); }
+    bool logarithmic = false;
 
 protected:
+    /// Even steps would crowd at the top of a logarithmic axis.
+    QVector<double> createTickVector(double step, const QCPRange& range) override {
+        if (!logarithmic || range.lower <= 0 || range.upper < 4 * range.lower)
+            return QCPAxisTicker::createTickVector(step, range);
+        const double decades = std::log10(range.upper / range.lower);
+        QVector<double> ticks;
+        for (auto power = static_cast<int>(std::floor(std::log10(range.lower))); std::pow(10, power) <= range.upper;
+             power += static_cast<int>(std::ceil(decades / 4)))
+            for (const double digit : decades < 2.2 ? QVector<double>{1, 3} : QVector<double>{1})
+                ticks << digit * std::pow(10, power);
+        return ticks;
+    }
     double getTickStep(const QCPRange& range) override {
         m_narrow = m_unit == StepChart::Plain && range.size() < std::abs(range.center()) / 50;
         const double scale =
@@ -72,19 +100,6 @@ void placeLegend(QCustomPlot& plot) {
     const auto emptiest = static_cast<std::size_t>(std::ranges::min_element(hidden) - hidden.begin());
     plot.axisRect()->insetLayout()->setInsetAlignment(0, corners[emptiest]);
 }
-
-/// Lets a plot draw on one of its layers.
-class Overlay : public QCPLayerable {
-public:
-    Overlay(QCustomPlot* plot, const char* layer, std::function<void(QCPPainter&)> paint)
-        : QCPLayerable(plot, layer), m_paint(std::move(paint)) {}
-
-private:
-    void applyDefaultAntialiasingHint(QCPPainter* painter) const override { painter->setAntialiasing(false); }
-    void draw(QCPPainter* painter) override { m_paint(*painter); }
-
-    std::function<void(QCPPainter&)> m_paint;
-};
 
 bool insideScrollingArea(const QWidget* widget) {
     for (; widget; widget = widget->parentWidget())
@@ -149,10 +164,7 @@ void StepPlot::drawMarks(QCPPainter& painter) const {
             if (labelsMarks)
                 painter.drawText(QPointF(at.x() + 5, area.top() + (freeze ? 12 : 26)),
                                  freeze ? tr("freeze") : tr("resumed"));
-        } else if (mark.kind == StepMark::Alert) {
-            painter.setPen(QPen(theme().bad, 1, Qt::DashLine));
-            painter.drawLine(QLineF(at.x(), area.top(), at.x(), area.bottom()));
-        } else if (showsCheckpoints) {
+        } else if (showsCheckpoints && mark.kind != StepMark::Alert && mark.kind != StepMark::Picked) {
             const bool whole = mark.kind == StepMark::Checkpoint;
             painter.setPen(QPen(whole ? theme().surface : theme().bad, 1.5));
             painter.setBrush(whole ? theme().accent : theme().surface);
@@ -169,6 +181,16 @@ void StepPlot::drawMarks(QCPPainter& painter) const {
         drawPlaceholder(painter, area, placeholder);
 }
 
+void StepPlot::drawAlerts(QCPPainter& painter) const {
+    for (const StepMark& mark : m_axis.marks)
+        if (const auto step = static_cast<double>(mark.step);
+            (mark.kind == StepMark::Alert || mark.kind == StepMark::Picked) && xAxis->range().contains(step)) {
+            const double x = xAxis->coordToPixel(step);
+            painter.setPen(QPen(theme().tint(mark.kind == StepMark::Alert ? theme().bad : theme().text, 0.25), 5));
+            painter.drawLine(QLineF(x, axisRect()->top(), x, axisRect()->bottom()));
+        }
+}
+
 void StepPlot::drawCursor(QCPPainter& painter) const {
     const std::optional<double> step = m_axis.cursor();
     if (!step || !xAxis->range().contains(*step))
@@ -179,13 +201,15 @@ void StepPlot::drawCursor(QCPPainter& painter) const {
 }
 
 StepPlot::StepPlot(StepAxis& axis) : m_axis(axis) {
-    new Overlay(this, "axes", [this](QCPPainter& painter) { drawMarks(painter); });
-    new Overlay(this, "overlay", [this](QCPPainter& painter) { drawCursor(painter); });
+    // An alert lies under the curve, or it would hide the spike that it marks.
+    drawOnLayer("grid", [this](QCPPainter& painter) { drawAlerts(painter); });
+    drawOnLayer("axes", [this](QCPPainter& painter) { drawMarks(painter); });
+    drawOnLayer("overlay", [this](QCPPainter& painter) { drawCursor(painter); });
     setInteraction(QCP::iRangeDrag);
     setInteraction(QCP::iRangeZoom);
     axisRect()->setRangeDrag(Qt::Horizontal);
     axisRect()->setRangeZoom(Qt::Horizontal);
-    xAxis->setTicker(QSharedPointer<StepTicker>::create());
+    xAxis->setTicker(QSharedPointer<StepTicker>::create(axis));
     xAxis->setTickLabelPadding(8);
     xAxis->setRange(axis.range());
     connect(xAxis, qOverload<const QCPRange&>(&QCPAxis::rangeChanged), this, [this](QCPRange range) {
@@ -243,11 +267,18 @@ void StepPlot::mouseMoveEvent(QMouseEvent* event) {
 void StepPlot::mouseReleaseEvent(QMouseEvent* event) {
     const bool clicked = !mMouseHasMoved && event->button() == Qt::LeftButton;
     Plot::mouseReleaseEvent(event);
-    if (const StepMark* mark = checkpointAt(event->position()); mark && clicked)
+    if (const StepMark* mark = checkpointAt(event->position()); mark && clicked) {
         emit m_axis.checkpointClicked(std::string(mark->path));
+    } else if (!std::exchange(m_doubleClicked, false) && clicked && axisRect()->rect().contains(event->pos())) {
+        constexpr double pixels = 6;
+        m_click = {xAxis->pixelToCoord(event->position().x()), pixels * xAxis->range().size() / axisRect()->width()};
+        m_clickDelay.start();
+    }
 }
 
 void StepPlot::mouseDoubleClickEvent(QMouseEvent*) {
+    m_clickDelay.stop();
+    m_doubleClicked = true;
     m_axis.follow();
 }
 
@@ -268,14 +299,12 @@ StepChart::StepChart(StepAxis& axis, const QString& name, const QString& title, 
     connect(&axis, &StepAxis::cursorMoved, this, &StepChart::showValues);
 }
 
-void StepChart::offerLogScale() {
-    auto* box = new QCheckBox(tr("Log scale"));
-    addControls({box});
-    connect(box, &QCheckBox::toggled, this, [this](bool log) {
-        m_plot->yAxis->setScaleType(log ? QCPAxis::stLogarithmic : QCPAxis::stLinear);
-        fitValues();
-        m_plot->replotSoon();
-    });
+void StepChart::setLogScale(bool log) {
+    QCPAxis& axis = *m_plot->yAxis;
+    if (log == (axis.scaleType() == QCPAxis::stLogarithmic))
+        return;
+    axis.setScaleType(log ? QCPAxis::stLogarithmic : QCPAxis::stLinear);
+    qSharedPointerCast<ValueTicker>(axis.ticker())->logarithmic = log;
 }
 
 void StepChart::setLines(std::vector<ChartLine> lines, const QString& placeholder) {
@@ -320,11 +349,12 @@ void StepChart::rebuild() {
         graph->setName(line.label);
         if ((line.dots && curve.steps.size() < 100) || curve.steps.size() == 1)
             graph->setScatterStyle(QCPScatterStyle(QCPScatterStyle::ssCircle, colour, theme().surface, 6));
-        if (line.label.isEmpty() || ++labels > mostLegendLines)
+        if (line.label.isEmpty() || !line.inLegend || ++labels > mostLegendLines)
             graph->removeFromLegend();
         m_plot->nonFinite.insert(m_plot->nonFinite.end(), curve.nonFinite.begin(), curve.nonFinite.end());
     }
     m_plot->legend->setVisible(labels > 1);
+    m_plot->setAccessibleName(accessibleName());
     fitValues();
     m_plot->replotSoon();
 }
@@ -354,25 +384,41 @@ void StepChart::fitValues() {
     placeLegend(*m_plot);
 }
 
+QString StepChart::valueOf(const ChartLine& line) const {
+    const std::optional<double> cursor = m_axis.cursor();
+    const Curve& curve = line.curve;
+    const double step = cursor.value_or(m_axis.range().upper + 1);
+    const auto at = std::ranges::upper_bound(curve.steps, step + 0.5) - curve.steps.begin() - 1;
+    const auto bad = std::ranges::upper_bound(curve.nonFinite, std::llround(step));
+    const auto position = static_cast<std::size_t>(at);
+    if (bad != curve.nonFinite.begin() && (at < 0 || static_cast<double>(bad[-1]) > curve.steps[position]))
+        return tr("not finite");
+    if (at < 0)
+        return {};
+    // The mean may be smoothed, and the band has the values themselves.
+    if (!curve.low.empty() && (cursor || curve.low[position] == curve.high[position]))
+        return valueText(curve.low[position], m_unit) +
+               (curve.low[position] == curve.high[position]
+                    ? QString()
+                    : tr(" to %1").arg(valueText(curve.high[position], m_unit)));
+    return valueText(curve.mean[position], m_unit);
+}
+
 void StepChart::showValues() {
     const std::optional<double> cursor = m_axis.cursor();
     QStringList values;
-    for (const ChartLine& line : m_lines) {
-        const Curve& curve = line.curve;
-        const double step = cursor.value_or(m_axis.range().upper + 1);
-        const auto at = std::ranges::upper_bound(curve.steps, step + 0.5) - curve.steps.begin() - 1;
-        const auto bad = std::ranges::upper_bound(curve.nonFinite, std::llround(step));
-        const auto position = static_cast<std::size_t>(at);
-        if (bad != curve.nonFinite.begin() && (at < 0 || static_cast<double>(bad[-1]) > curve.steps[position]))
-            values << tr("not finite");
-        else if (at >= 0 && cursor && !curve.low.empty() && curve.low[position] != curve.high[position])
-            values
-                << tr("%1 to %2").arg(valueText(curve.low[position], m_unit), valueText(curve.high[position], m_unit));
-        else if (at >= 0)
-            values << valueText(curve.mean[position], m_unit);
-    }
-    const QString where = cursor ? QString("%1 %2: ").arg(m_axis.unit, countText(std::llround(*cursor))) : QString();
-    setNote(values.isEmpty() || (!cursor && values.size() > 2) ? QString() : where + values.mid(0, 4).join("  ·  "));
+    for (const ChartLine& line : m_lines)
+        if (const QString value = valueOf(line); !value.isEmpty())
+            values << (line.label.isEmpty() || m_lines.size() == 1 ? value : line.label + ": " + value);
+    const QString where = !cursor         ? QString()
+                          : m_axis.isTime ? clockText(*cursor)
+                                          : m_axis.unit + ' ' + countText(std::llround(*cursor));
+    setNote(values.isEmpty() || (!cursor && values.size() > 2)
+                ? QString()
+                : (cursor ? where + "  ·  " : QString()) + values.join("  ·  "));
+    // The heading has no room for many runs.
+    if (cursor && values.size() > 2 && m_plot->underMouse())
+        showToolTip(m_plot, m_plot->mapFromGlobal(QCursor::pos()), QStringList{where} + values);
 }
 
 const Curve* findCurve(const std::vector<Curve>& curves, std::string_view name) {

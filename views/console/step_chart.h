@@ -9,7 +9,7 @@
 namespace shardscope {
 
 struct StepMark {
-    enum Kind { Checkpoint, Damaged, Resume, Freeze, Alert };
+    enum Kind { Checkpoint, Damaged, Resume, Freeze, Alert, Picked };
     Kind kind;
     Index step;
     /// Only a checkpoint's mark has a path.
@@ -33,8 +33,9 @@ public:
     std::optional<double> cursor() const { return m_cursor; }
 
     std::vector<StepMark> marks;
-    /// The unit is "step" or "sample".
+    /// The unit is "step", "sample" or "token", unless the axis counts seconds.
     QString unit = tr("step");
+    bool isTime = false;
 
 signals:
     void rangeChanged();
@@ -42,6 +43,8 @@ signals:
     void moved();
     void cursorMoved();
     void checkpointClicked(const std::string& path);
+    /// A click beside any checkpoint may have meant any place within `reach` of this one.
+    void clicked(double place, double reach);
 
 private:
     QCPRange m_extent{0, 10};
@@ -73,11 +76,17 @@ protected:
 
 private:
     void drawMarks(QCPPainter& painter) const;
+    void drawAlerts(QCPPainter& painter) const;
     void drawCursor(QCPPainter& painter) const;
     const StepMark* checkpointAt(QPointF position) const;
 
     StepAxis& m_axis;
     bool m_syncing = false;
+    /// A click counts only once it has not become a double click.
+    std::pair<double, double> m_click;
+    bool m_doubleClicked = false;
+    Delay m_clickDelay{std::min(250, QApplication::doubleClickInterval()),
+                       [this] { emit m_axis.clicked(m_click.first, m_click.second); }};
 };
 
 struct ChartLine {
@@ -87,6 +96,8 @@ struct ChartLine {
     int colour = 0;
     Qt::PenStyle style = Qt::SolidLine;
     bool dots = false;
+    /// The label also names the line's value under the cursor.
+    bool inLegend = true;
 };
 
 /// A card with curves. Its note gives their values under the cursor, or else the last.
@@ -99,13 +110,14 @@ public:
     void setLines(std::vector<ChartLine> lines, const QString& placeholder = {});
     const std::vector<ChartLine>& lines() const { return m_lines; }
     StepPlot& plot() const { return *m_plot; }
-    /// Adds a switch to a logarithmic axis.
-    void offerLogScale();
+    /// This takes effect with the next setLines().
+    void setLogScale(bool log);
 
 private:
     void rebuild();
     void fitValues();
     void showValues();
+    QString valueOf(const ChartLine& line) const;
 
     StepAxis& m_axis;
     Unit m_unit;

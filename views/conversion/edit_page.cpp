@@ -44,7 +44,7 @@ public:
         connect(m_destination->edit(), &QLineEdit::textChanged, this, [this] { formChanged(); });
         connect(m_allowLoss, &QCheckBox::toggled, this, [this] { formChanged(); });
         connect(&workspace.jobs(), &JobList::changed, this, [this] { followJob(); });
-        addAction(tr("&Write the Edited Checkpoint"), {"Ctrl+Return"}, m_write, &QPushButton::click);
+        addAction(tr("&Write the Edited Checkpoint"), QKeySequence::Save, m_write, &QPushButton::click);
         addAction(tr("&Undo Edit"), QKeySequence::Undo, &workspace, &Workspace::undoEdit);
         addAction(tr("Re&do Edit"), QKeySequence::Redo, &workspace, &Workspace::redoEdit);
     }
@@ -172,19 +172,7 @@ private:
                                              "`shardscope train --resume`, and give them there with --set."));
         else
             next->showMessage(Tone::Good, tr("The run can go on from the edited checkpoint."), tr("Resume Run"),
-                              [this, written] { resume(written); });
-    }
-
-    void resume(const std::string& checkpoint) {
-        const std::string run = selection().run();
-        m_resuming = backend().send(RunReportRequest{.run = run}, [this, run, checkpoint](RunReport report) {
-            report.resume.resume = checkpoint;
-            m_resuming = backend().send(StartRunRequest{report.resume}, [this, run](const RunStatus&) {
-                clearLayout(m_job);
-                workspace().openRun(run);
-                selection().invalidate();
-            });
-        });
+                              [this, written] { workspace().resumeRun(written); });
     }
 
     EditList* m_list = new EditList(workspace());
@@ -204,7 +192,6 @@ private:
     Conversion m_conversion;
     Delay m_delay{150, [this] { preview(); }};
     Pending m_previewing;
-    Pending m_resuming;
 };
 
 } // namespace

@@ -71,7 +71,7 @@ protected:
         m_form->reset(selection().summary());
     }
 
-    void themeChanged() override { m_flow->setColours(MapColours::byLayer(selection().catalog())); }
+    void themeChanged() override { m_flow->setColours(MapColours::byLayerInShades(selection().catalog())); }
 
 private:
     void formChanged() {

@@ -4,6 +4,7 @@
 #include "views/common/table.h"
 #include "views/inspector/inspector.h"
 #include "views/inspector/parts.h"
+#include "views/inspector/side_by_side.h"
 
 #include <QCheckBox>
 #include <QRegularExpression>
@@ -13,6 +14,12 @@
 
 namespace shardscope {
 namespace {
+
+/// Leaves out the folders that the two paths share.
+QString tailOf(const std::string& path, const std::string& other) {
+    const auto shared = static_cast<std::size_t>(std::ranges::mismatch(path, other).in1 - path.begin());
+    return qt(path.substr(path.rfind('/', shared) + 1));
+}
 
 class ComparePage : public CheckpointPage {
 public:
@@ -29,19 +36,26 @@ public:
             connect(field, &QLineEdit::returnPressed, this, start);
         connect(m_weightsOnly, &QCheckBox::clicked, this, start);
         for (QLineEdit* field : {m_absolute, m_relative}) {
-            field->setPlaceholderText("0");
+            field->setPlaceholderText(field == m_absolute ? tr("absolute") : tr("relative"));
             field->setFixedWidth(80);
         }
-        auto* form =
-            new Card(tr("Compare with"),
-                     {row({{m_other, 1}, named("start_comparing", makeButton(tr("Compare"), start, "primary"))}),
-                      row({makeLabel(tr("Absolute tolerance"), "muted"), m_absolute,
-                           makeLabel(tr("Relative tolerance"), "muted"), m_relative, m_weightsOnly, Stretch{}},
-                          10)});
+        m_absolute->setToolTip(tr("Values count as equal if they differ by at most this"));
+        m_relative->setToolTip(tr("Values count as equal if they differ by at most this share of the other's"));
+        QWidget* form = makePanel(row({{m_other, 1},
+                                       makeLabel(tr("Tolerance"), "muted"),
+                                       m_absolute,
+                                       m_relative,
+                                       m_weightsOnly,
+                                       named("start_comparing", makeButton(tr("Compare"), start, "primary"))},
+                                      8, 10),
+                                  "card");
         auto* differences = new Card(tr("Tensors that differ"), {m_table});
-        differences->setNote(tr("Double-click one to see the difference, element by element."));
-        setLayout(column({form, m_verdict, m_remarks, {differences, 1}}));
-        m_table->onPicked = [this](int row) { select(m_differences[row]); };
+        differences->setNote(tr("The largest difference comes first. Double-click one to see its elements."));
+        setLayout(column({form, m_verdict, {makeSplitter(Qt::Vertical, {{differences, 4}, {m_maps, 5}}), 1}}));
+        m_table->onPicked = [this](int row) {
+            select(m_differences[row]);
+            showMaps(m_differences[row]);
+        };
         m_table->onOpened = [this](int row) {
             select(m_differences[row]);
             emit this->workspace().viewRequested("tensor");
@@ -103,7 +117,7 @@ private:
         m_table->setRowCount(0);
         m_table->setPlaceholder({});
         m_verdict->hide();
-        m_remarks->hide();
+        m_maps->hide();
         if (!selection().hasCheckpoint() || selection().baseline().path.empty()) {
             m_table->setPlaceholder(
                 tr("Name another checkpoint above. Tensors are matched by name, however they are sharded."));
@@ -135,7 +149,8 @@ private:
                 ? tr("Not equal, although the values of %1 agree.").arg(countedText(diff.tensorsCompared, "tensor"))
                 : tr("Not equal. Of %1, %2 differ.")
                       .arg(countedText(diff.tensorsCompared, "tensor"), countText(std::ssize(diff.differences)))};
-        lines << tr("Here: ") + qt(diff.a) << tr("There: ") + qt(diff.b);
+        lines.back() += tr(" Here is %1, and there is %2.").arg(tailOf(diff.a, diff.b), tailOf(diff.b, diff.a));
+        m_verdict->setToolTip(toolTipText({tr("Here: ") + qt(diff.a), tr("There: ") + qt(diff.b)}));
         for (const Finding& finding : std::span(diff.findings).first(std::min<std::size_t>(diff.findings.size(), 4)))
             lines << qt(finding.message)
                          .replace(QRegularExpression("^in A[:,]"), tr("Here,"))
@@ -151,10 +166,10 @@ private:
                                    .toStdString() +
                                (setting.scope.empty() ? "" : " (" + setting.scope + ")"));
         if (!settings.empty())
-            lines << bulletsOf(settings, 4);
-        m_verdict->showMessage(diff.equal && diff.findings.empty() ? Tone::Good : Tone::Warning, lines.join('\n'));
+            lines << tr("Settings: ") + qt(joinFirst(settings, 3));
         if (!diff.notes.empty())
-            m_remarks->showMessage(Tone::Note, tr("Not counted as a difference:") + '\n' + bulletsOf(diff.notes, 4));
+            lines << tr("Not counted as a difference: ") + qt(joinFirst(diff.notes, 3));
+        m_verdict->showMessage(diff.equal && diff.findings.empty() ? Tone::Good : Tone::Warning, lines.join('\n'));
 
         m_differences = std::move(diff.differences);
         m_largest = 0;
@@ -162,6 +177,22 @@ private:
             m_largest = std::isfinite(difference.maxAbsolute) ? std::max(m_largest, difference.maxAbsolute) : m_largest;
         m_table->setRowCount(m_differences.size());
         m_table->setPlaceholder(tr("None."));
+        if (!m_differences.empty()) {
+            m_table->setCurrentRow(0);
+            showMaps(m_differences.front());
+        }
+    }
+
+    void showMaps(const TensorDifference& difference) {
+        m_maps->show();
+        if (!difference.mismatch.empty())
+            return m_maps->clear(qt(difference.mismatch));
+        m_maps->showTensor({selection().checkpoint(),
+                            difference.name,
+                            difference.role == "weight" ? "" : difference.role,
+                            {},
+                            selection().baseline()},
+                           difference.shape, difference.maxAbsoluteAt);
     }
 
     void select(const TensorDifference& difference) {
@@ -177,7 +208,7 @@ private:
     QLineEdit* m_relative = named("relative", new QLineEdit);
     QCheckBox* m_weightsOnly = named("weights_only", new QCheckBox(tr("Weights only")));
     Banner* m_verdict = named("comparison", new Banner);
-    Banner* m_remarks = new Banner;
+    SideBySide* m_maps = new SideBySide(backend());
     TableView* m_table = makeDifferenceTable();
     Pending m_comparing;
 };

@@ -29,6 +29,16 @@ MapColours MapColours::byLayer(const CatalogReply& catalog) {
     return colours;
 }
 
+MapColours MapColours::byLayerInShades(const CatalogReply& catalog) {
+    MapColours colours;
+    colours.m_stepOfTensor = 1;
+    for (const int layer : catalog.layers)
+        colours.m_table.push_back(blend(theme().surface, blend(theme().text, theme().series(6), 0.3),
+                                        std::array{0.8, 0.3, 0.55}[static_cast<std::size_t>(layer) % 3])
+                                      .rgb());
+    return colours;
+}
+
 MapColours MapColours::byGroup(const CatalogReply& catalog) {
     const auto colourOfGroup = [](int group) { return group < 0 ? theme().muted : theme().series(group); };
     MapColours colours;

@@ -11,6 +11,8 @@ class MapColours {
 public:
     MapColours();
     static MapColours byLayer(const CatalogReply& catalog);
+    /// Shades leave the hues to the roles, which the summary shows beside a picture that has no key of its own.
+    static MapColours byLayerInShades(const CatalogReply& catalog);
     static MapColours byGroup(const CatalogReply& catalog);
     static MapColours byRole(const std::vector<ContentKind>& kinds);
     static MapColours byType(const std::vector<ContentKind>& kinds);

@@ -1,12 +1,10 @@
 #include "engine/messages/analysis.h"
-#include "views/common/plot.h"
 #include "views/common/table.h"
+#include "views/inspector/distributions.h"
 #include "views/inspector/inspector.h"
 #include "views/inspector/parts.h"
 
-#include <QComboBox>
 #include <QHeaderView>
-#include <QStackedWidget>
 #include <QStandardItemModel>
 
 namespace shardscope {
@@ -15,18 +13,17 @@ namespace {
 struct Statistic {
     const char* title;
     std::optional<double> LayerStatistics::* member;
-    const char* role;
     const char* help;
 };
 
 constexpr std::array<Statistic, 7> statistics{{
-    {"Weight RMS", &LayerStatistics::weightRms, "", "Root mean square of the most exact weights"},
-    {"Weight max", &LayerStatistics::weightMax, "", "The largest magnitude among the weights"},
-    {"Momentum RMS", &LayerStatistics::expAvgRms, "exp_avg", "Root mean square of exp_avg"},
-    {"Variance mean", &LayerStatistics::expAvgSqMean, "exp_avg_sq", "Mean of exp_avg_sq"},
-    {"Update RMS", &LayerStatistics::updateRms, "update", "Of exp_avg / (√exp_avg_sq + eps)"},
-    {"Update max", &LayerStatistics::updateMax, "update", "The largest magnitude of exp_avg / (√exp_avg_sq + eps)"},
-    {"No gradient", &LayerStatistics::untouched, "exp_avg_sq", "The share of elements whose variance is zero"},
+    {"Weight RMS", &LayerStatistics::weightRms, "Root mean square of the most exact weights"},
+    {"Weight max", &LayerStatistics::weightMax, "The largest magnitude among the weights"},
+    {"Momentum RMS", &LayerStatistics::expAvgRms, "Root mean square of exp_avg"},
+    {"Variance mean", &LayerStatistics::expAvgSqMean, "Mean of exp_avg_sq"},
+    {"Update RMS", &LayerStatistics::updateRms, "Of exp_avg / (√exp_avg_sq + eps)"},
+    {"Update max", &LayerStatistics::updateMax, "The largest magnitude of exp_avg / (√exp_avg_sq + eps)"},
+    {"No gradient", &LayerStatistics::untouched, "The share of elements whose variance is zero"},
 }};
 
 void addState(QStandardItem& parent, const Json& state) {
@@ -47,157 +44,27 @@ void addState(QStandardItem& parent, const Json& state) {
         add(QString::number(item), state.array()[item]);
 }
 
-/// One statistic by layer and step. Each layer is shown against its own median, as layers differ by orders of
-/// magnitude.
-class SeriesMap : public Plot {
-public:
-    std::function<void(const CheckpointHealth&, const LayerStatistics&)> onPicked;
-
-    SeriesMap() : m_map(new QCPColorMap(xAxis, yAxis)), m_scale(new QCPColorScale(this)) {
-        setObjectName("series");
-        plotLayout()->addElement(0, 1, m_scale);
-        m_scale->setBarWidth(10);
-        m_scale->setDataScaleType(QCPAxis::stLinear);
-        m_map->setColorScale(m_scale);
-        m_map->setInterpolate(false);
-        m_map->setTightBoundary(false);
-        auto* margins = new QCPMarginGroup(this);
-        axisRect()->setMarginGroup(QCP::MarginSides(QCP::msTop) | QCP::msBottom, margins);
-        m_scale->setMarginGroup(QCP::MarginSides(QCP::msTop) | QCP::msBottom, margins);
-        yAxis->setRangeReversed(true);
-        for (const QCPAxis* axis : {xAxis, yAxis})
-            axis->grid()->setVisible(false);
-        xAxis->setLabel(tr("step"));
-        m_scale->setLabel(tr("times the layer's median"));
-        onThemeChanged = [this] { m_map->setGradient(colourGradient(true)); };
-        onThemeChanged();
-        restyle();
-    }
-
-    void setSeries(std::vector<CheckpointHealth> steps, const Statistic& statistic) {
-        m_steps = std::move(steps);
-        m_layers.clear();
-        std::map<std::string_view, std::size_t> rowOfLayer;
-        for (std::size_t step = 0; step < m_steps.size(); ++step) {
-            for (const LayerStatistics& layer : m_steps[step].layers) {
-                const auto [row, isNew] = rowOfLayer.try_emplace(layer.layer, m_layers.size());
-                if (isNew)
-                    m_layers.push_back({qt(layer.layer), std::vector<const LayerStatistics*>(m_steps.size())});
-                m_layers[row->second].steps[step] = &layer;
-            }
-        }
-        draw(statistic);
-    }
-
-    void draw(const Statistic& statistic) {
-        m_member = statistic.member;
-        const int columns = static_cast<int>(m_steps.size());
-        const int rows = static_cast<int>(m_layers.size());
-        // A colour map takes its cells' size from their spacing, so it needs two of them each way.
-        QCPColorMapData& cells = *m_map->data();
-        cells.setSize(std::max(columns, 2), std::max(rows, 2));
-        cells.setRange({0, std::max(columns, 2) - 1.0}, {0, std::max(rows, 2) - 1.0});
-        cells.fillAlpha(0);
-        double reach = 1;
-        for (int row = 0; row < rows; ++row)
-            reach = std::max(reach, fillRow(cells, row));
-        m_map->setDataRange({-1.001 * reach, 1.001 * reach});
-        const auto ratios = QSharedPointer<QCPAxisTickerText>::create();
-        for (const double octaves : {-reach, 0.0, reach})
-            ratios->addTick(octaves, numberText(std::exp2(octaves), 3));
-        m_scale->axis()->setTicker(ratios);
-        labelPositions(*xAxis, columns, 14, [this](Index step) { return stepText(m_steps[step]); });
-        labelPositions(*yAxis, rows, 24, [this](Index row) { return m_layers[row].name.right(40); });
-        replotSoon();
-    }
-
-protected:
-    void mouseMoveEvent(QMouseEvent* event) override {
-        const auto [step, layer] = at(event->position());
-        if (!layer)
-            return showToolTip(this, {}, {});
-        const QString value = layer->nonFinite > 0 ? tr("%1 NaN or Inf").arg(layer->nonFinite)
-                                                   : numberText((layer->*m_member).value_or(0));
-        showToolTip(this, event->position(), {qt(layer->layer), tr("step %1: %2").arg(stepText(*step), value)});
-    }
-    void mouseReleaseEvent(QMouseEvent* event) override {
-        if (const auto [step, layer] = at(event->position()); layer && event->button() == Qt::LeftButton)
-            onPicked(*step, *layer);
-    }
-
-private:
-    struct Layer {
-        QString name;
-        std::vector<const LayerStatistics*> steps;
-    };
-
-    static QString stepText(const CheckpointHealth& step) {
-        return step.step ? countText(*step.step) : leafText(step.path);
-    }
-
-    /// Returns how many octaves the row strays from its median.
-    double fillRow(QCPColorMapData& cells, int row) const {
-        std::vector<double> values;
-        for (const LayerStatistics* layer : m_layers[row].steps)
-            values.push_back(layer ? (layer->*m_member).value_or(0) : 0);
-        std::vector<double> sorted = values;
-        std::erase_if(sorted, [](double value) { return !(value > 0 && std::isfinite(value)); });
-        std::ranges::sort(sorted);
-        double reach = 0;
-        for (int step = 0; step < std::ssize(values); ++step) {
-            const bool broken = m_layers[row].steps[step] && m_layers[row].steps[step]->nonFinite > 0;
-            const bool known = values[step] > 0 && std::isfinite(values[step]);
-            const double octaves = known ? std::log2(values[step] / sorted[(sorted.size() - 1) / 2]) : 0;
-            cells.setCell(step, row, broken ? std::nan("") : octaves);
-            cells.setAlpha(step, row, known || broken ? 255 : 0);
-            reach = std::max(reach, std::abs(octaves));
-        }
-        return reach;
-    }
-
-    std::pair<const CheckpointHealth*, const LayerStatistics*> at(QPointF pixel) const {
-        const int step = qRound(xAxis->pixelToCoord(pixel.x()));
-        const int row = qRound(yAxis->pixelToCoord(pixel.y()));
-        if (step < 0 || step >= std::ssize(m_steps) || row < 0 || row >= std::ssize(m_layers))
-            return {};
-        return {&m_steps[step], m_layers[row].steps[step]};
-    }
-
-    QCPColorMap* m_map;
-    QCPColorScale* m_scale;
-    std::vector<CheckpointHealth> m_steps;
-    std::vector<Layer> m_layers;
-    std::optional<double> LayerStatistics::* m_member = nullptr;
-};
-
 class OptimizerPage : public CheckpointPage {
 public:
     explicit OptimizerPage(Workspace& workspace) : CheckpointPage(workspace, "optimizer", tr("Optimizer")) {
-        QStringList titles;
-        for (const Statistic& statistic : statistics)
-            titles << statistic.title;
-        m_statistic = makeChoice("statistic", titles, [this](int) { m_series->draw(chosenStatistic()); });
-        m_statistic->setCurrentIndex(2);
-        m_scopes->addWidget(m_layerTable);
-        m_scopes->addWidget(m_series);
-        m_layersCard->addControls({m_statistic, m_scope});
-
+        m_layersCard->setNote(tr("Click a layer for its distributions, or double-click for its largest tensor."));
+        m_layersCard->addControls({m_overSteps});
         m_state->setHorizontalHeaderLabels({tr("Key"), tr("Value")});
         QTreeView* state = named("state", makeTable(m_state));
         state->setRootIsDecorated(true);
         state->setIndentation(14);
         state->header()->resizeSection(0, 210);
         QWidget* below = makeSplitter(Qt::Horizontal, {{m_groupsCard, 65}, {new Card(tr("Other state"), {state}), 35}});
-        setLayout(column({m_findingsCard, {makeSplitter(Qt::Vertical, {{m_layersCard, 62}, {below, 38}}), 1}}));
+        setLayout(column({m_findingsCard,
+                          {makeSplitter(Qt::Vertical, {{m_layersCard, 38}, {m_distributions, 38}, {below, 24}}), 1}}));
 
-        m_layerTable->onPicked = [this](int row) { selection().setTensor(m_layers[row].tensor); };
+        m_layerTable->onPicked = [this](int row) {
+            selection().setTensor(m_layers[row].tensor);
+            showDistributions();
+        };
         m_layerTable->onOpened = [this](int row) {
             selection().setTensor(m_layers[row].tensor);
             emit this->workspace().viewRequested("tensor");
-        };
-        m_series->onPicked = [this](const CheckpointHealth& step, const LayerStatistics& layer) {
-            selection().setElement(layer.tensor, chosenStatistic().role, {});
-            this->workspace().openCheckpoint({.path = step.path}, "tensor");
         };
     }
 
@@ -207,15 +74,15 @@ protected:
     void refresh(Selection::Changes changes) override {
         if (!selection().hasCheckpoint()) {
             m_examining = {};
-            m_examiningSeries = {};
-            return;
+            return m_distributions->showLayer({});
         }
         if (changes & Selection::Checkpoint) {
             showState();
             examine();
         }
+        m_overSteps->setHidden(selection().series().empty());
         if (changes & (Selection::Checkpoint | Selection::Series))
-            showScope();
+            showDistributions();
     }
 
 private:
@@ -319,54 +186,31 @@ private:
                         if (const double value = (layer.*statistics[at].member).value_or(0); std::isfinite(value))
                             m_largest[at] = std::max(m_largest[at], value);
                 m_layerTable->setRowCount(m_layers.size());
+                // The layer with the largest update is the most likely to be of interest.
+                auto layer = std::ranges::find(m_layers, selection().tensor(), &LayerStatistics::tensor);
+                layer = layer != m_layers.end() && layer->updateRms
+                            ? layer
+                            : std::ranges::max_element(m_layers, {}, &LayerStatistics::updateRms);
+                if (layer != m_layers.end())
+                    m_layerTable->setCurrentRow(static_cast<int>(layer - m_layers.begin()));
+                showDistributions();
             },
             [offerAgain](const QString& error) { offerAgain(Tone::Bad, error); });
     }
 
-    void showScope() {
-        const std::string& folder = selection().series();
-        m_scope->setVisible(!folder.empty());
-        if (folder.empty() || (m_scope->currentIndex() == 0 && m_examiningSeries.active())) {
-            m_scope->setCurrentIndex(0);
-            m_examiningSeries = {};
-            m_seriesShown.clear();
-        }
-        const bool overSteps = m_scope->currentIndex() == 1;
-        m_statistic->setVisible(overSteps);
-        m_scopes->setCurrentIndex(m_scope->currentIndex());
-        if (overSteps && std::exchange(m_seriesShown, folder) != folder) {
-            m_series->setSeries({}, chosenStatistic());
-            m_seriesNote = tr("Reading every step…");
-            const auto conclude = [this](const QString& note) {
-                m_seriesNote = note;
-                showScope();
-            };
-            m_examiningSeries = backend().send(
-                DoctorRequest{{{.path = folder}}},
-                [this, conclude](DoctorReply reply) {
-                    m_series->setSeries(std::move(reply.checkpoints), chosenStatistic());
-                    conclude((reply.healthy ? tr("Every step is healthy.")
-                              : reply.lastHealthyStep
-                                  ? tr("The last healthy step is %1.").arg(countText(*reply.lastHealthyStep))
-                                  : tr("The first step is not healthy.")) +
-                             tr(" Pink is NaN or Inf. Click a cell to open it."));
-                },
-                conclude);
-        }
-        m_layersCard->setNote(overSteps ? m_seriesNote : tr("Double-click a layer to see its largest tensor."));
+    void showDistributions() {
+        const std::optional<int> row = m_layerTable->currentRow();
+        m_distributions->showLayer({selection().checkpoint(), selection().series(), row ? m_layers[*row].layer : ""});
     }
-
-    const Statistic& chosenStatistic() const { return statistics[m_statistic->currentIndex()]; }
 
     Banner* m_progress = named("examining", new Banner);
     FindingList* m_findings = new FindingList(workspace(), 230);
     Card* m_findingsCard = new Card(tr("Findings"), {m_progress, m_findings});
     TableView* m_layerTable = makeLayerTable();
-    SeriesMap* m_series = new SeriesMap;
-    QStackedWidget* m_scopes = new QStackedWidget;
-    Card* m_layersCard = named("layers_card", new Card(tr("Layers"), {m_scopes}));
-    QComboBox* m_scope = makeChoice("scope", {tr("This step"), tr("All steps")}, [this](int) { showScope(); });
-    QComboBox* m_statistic;
+    Card* m_layersCard = named("layers_card", new Card(tr("Layers"), {m_layerTable}));
+    QPushButton* m_overSteps =
+        named("over_steps", makeButton(tr("All Steps"), [this] { emit workspace().viewRequested("health"); }, "link"));
+    Distributions* m_distributions = new Distributions(backend());
     TableView* m_groupTable = makeGroupTable();
     Card* m_groupsCard = named("groups_card", new Card(tr("Parameter groups"), {m_groupTable}));
     QStandardItemModel* m_state = new QStandardItemModel(0, 2, this);
@@ -374,10 +218,7 @@ private:
     std::vector<LayerStatistics> m_layers;
     std::array<double, statistics.size()> m_largest{};
     std::vector<GroupInfo> m_groups;
-    /// These keep the folder whose steps are drawn or being read, and what was concluded.
-    std::string m_seriesShown;
-    QString m_seriesNote;
-    Pending m_examining, m_examiningSeries;
+    Pending m_examining;
 };
 
 } // namespace

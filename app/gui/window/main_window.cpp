@@ -5,6 +5,7 @@
 #include "engine/messages/checkpoint.h"
 #include "engine/support/text.h"
 #include "views/common/remote.h"
+#include "views/health/health.h"
 #include "views/inspector/inspector.h"
 
 #include <QDockWidget>
@@ -15,11 +16,12 @@
 #include <QSettings>
 #include <QStackedWidget>
 #include <QStatusBar>
+#include <QToolBar>
 
 namespace shardscope {
 namespace {
 
-constexpr int layoutVersion = 1;
+constexpr int layoutVersion = 2;
 
 QString droppedPath(const QMimeData& data) {
     return data.urls().value(0).toLocalFile();
@@ -43,6 +45,7 @@ MainWindow::MainWindow(QStringList serveCommand)
     connect(&m_workspace.jobs(), &JobList::changed, this, &MainWindow::updateTabs);
     resizeDocks({m_docks.front().widget}, {330}, Qt::Horizontal);
     showView("start");
+    nameControlsIn(*this);
     m_defaultLayout = saveState(layoutVersion);
 }
 
@@ -57,11 +60,15 @@ void MainWindow::addPages(const QList<QAction*>& startTiles) {
     m_stack->addWidget(makeStartPage(m_workspace, m_recent, startTiles));
     QBoxLayout* tabs = row({}, 2);
     tabs->setContentsMargins(12, 0, 12, 0);
-    for (Page* page : makePages(m_workspace)) {
+    for (const PageSlot& slot : makePages(m_workspace)) {
+        Page* page = slot.page;
         const auto show = [this, page] { showView(page->objectName()); };
         const Tab tab{page, makeButton(page->windowTitle(), show, "tab"), new QAction(page->windowTitle(), this)};
         tab.button->setObjectName("tab_" + page->objectName());
         tab.button->setCheckable(true);
+        tab.action->setShortcut({slot.keys});
+        if (page->objectName() == "shards")
+            tabs->addSpacing(20);
         connect(tab.action, &QAction::triggered, this, show);
         tabs->addWidget(tab.button);
         m_stack->addWidget(page);
@@ -69,8 +76,18 @@ void MainWindow::addPages(const QList<QAction*>& startTiles) {
     }
     tabs->addStretch();
     m_tabStrip = makePanel(tabs, "strip");
-    setCentralWidget(
-        makePanel(column({m_tabStrip, {column({m_link, m_banner, m_edited, {m_stack, 1}}, 10, 12), 1}}, 0)));
+    // The strip spans the window, so that no tab moves when the docks come or go.
+    auto* bar = named("tab_bar", new QToolBar);
+    bar->setMovable(false);
+    bar->toggleViewAction()->setVisible(false);
+    bar->setContentsMargins({});
+    bar->layout()->setContentsMargins({});
+    m_tabStrip->setSizePolicy(QSizePolicy::Expanding, QSizePolicy::Fixed);
+    bar->addWidget(m_tabStrip);
+    addToolBar(bar);
+    m_tabStrip = bar;
+    m_lead = makePanel(column({makeLeadBanner(m_workspace)}));
+    setCentralWidget(makePanel(column({m_link, m_banner, m_edited, m_lead, {m_stack, 1}}, 8, 10)));
 }
 
 void MainWindow::addDock(const char* name, const QString& title, QWidget* content) {
@@ -130,7 +147,8 @@ void MainWindow::followBackend() {
 }
 
 Page* MainWindow::page(const QString& name) const {
-    return name.isEmpty() ? nullptr : m_stack->findChild<Page*>(name, Qt::FindDirectChildrenOnly);
+    return name.isEmpty() ? nullptr
+                          : m_stack->findChild<Page*>(name == "diff" ? "compare" : name, Qt::FindDirectChildrenOnly);
 }
 
 Page* MainWindow::currentPage() const {
@@ -145,9 +163,9 @@ void MainWindow::showView(const QString& name) {
     Page* wanted = page(name);
     if (!wanted && currentPage()->available() && currentPage()->objectName() != "jobs")
         wanted = currentPage();
-    for (const Tab& tab : m_tabs)
-        if (!wanted && tab.page->available() && tab.page->objectName() != "jobs")
-            wanted = tab.page;
+    for (const char* first : {"run", "shards", "steps", "runs"})
+        if (!wanted && page(first)->available())
+            wanted = page(first);
     const Page* before = currentPage();
     m_stack->setCurrentWidget(wanted ? wanted : page("start"));
     // Hidden pages must not count, or the widest page and the docks would make the window too wide for a laptop.
@@ -157,26 +175,32 @@ void MainWindow::showView(const QString& name) {
     }
     if (currentPage() != before || !focusWidget())
         currentPage()->setFocus();
+    if (currentPage() != before)
+        nameControlsIn(*currentPage());
     updateTabs();
 }
 
 void MainWindow::updateTabs() {
-    int shown = 0;
+    bool anyUsable = false;
     for (const Tab& tab : m_tabs) {
         const bool current = tab.page == currentPage();
         // A checkpoint that is only planned has a layout, but no values.
         const bool needsValues = dynamic_cast<CheckpointPage*>(tab.page) && tab.page->objectName() != "partitions";
         const bool planned = m_workspace.selection().checkpoint().plannedRun.has_value();
-        const bool visible = current || (tab.page->available() && !(planned && needsValues));
-        tab.button->setVisible(visible);
+        const bool usable = current || (tab.page->available() && !(planned && needsValues));
+        const QString keys = tab.action->shortcut().toString(QKeySequence::NativeText);
+        anyUsable = anyUsable || usable;
+        tab.button->setVisible(usable || !keys.isEmpty());
+        tab.button->setEnabled(usable);
         tab.button->setText(tab.page->windowTitle());
+        tab.button->setToolTip(usable ? keys : tr("What is open has nothing for this view"));
         tab.button->setChecked(current);
-        tab.action->setVisible(visible);
-        tab.action->setShortcut(visible && ++shown < 10 ? QKeySequence(QString("Ctrl+%1").arg(shown)) : QKeySequence());
+        tab.action->setVisible(!keys.isEmpty());
+        tab.action->setEnabled(usable);
         for (QAction* action : tab.page->actions())
             action->setEnabled(current);
     }
-    m_tabStrip->setVisible(shown > 0);
+    m_tabStrip->setVisible(anyUsable);
     const Selection& selection = m_workspace.selection();
     const Index edits = std::ssize(selection.checkpoint().edits);
     if (edits > 0 && dynamic_cast<CheckpointPage*>(currentPage()) && currentPage()->objectName() != "edit")
@@ -185,12 +209,17 @@ void MainWindow::updateTabs() {
             tr("Review and Write"), [this] { showView("edit"); });
     else
         m_edited->hide();
-    // The Jobs page is among the checkpoint's tabs, which must not move from under the pointer.
+    m_lead->setVisible(selection.lead() && currentPage()->objectName() == "tensor");
     const bool besideCheckpoint = selection.hasCheckpoint() && (dynamic_cast<CheckpointPage*>(currentPage()) ||
                                                                 currentPage()->objectName() == "jobs");
+    // A dock that appears would otherwise widen the window to fit beside the page before.
+    m_stack->layout()->activate();
+    centralWidget()->layout()->activate();
     for (const Dock& dock : m_docks)
         dock.widget->setVisible(besideCheckpoint && dock.wanted->isChecked());
-    const QString subject = qt(selection.hasCheckpoint() ? selection.summary().path : selection.run());
+    const QString subject = qt(selection.hasCheckpoint() ? selection.summary().path
+                               : selection.run().empty() ? selection.runs()
+                                                         : selection.run());
     setWindowTitle(subject.isEmpty() ? "Shardscope"
                                      : RemoteAddress{m_workspace.host(), subject}.text() + " – Shardscope");
 }

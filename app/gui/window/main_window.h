@@ -77,6 +77,7 @@ private:
     Banner* m_banner;
     LinkBanner* m_link;
     Banner* m_edited;
+    QWidget* m_lead = nullptr;
     QProgressBar* m_progress;
     QByteArray m_defaultLayout;
     bool m_savesSettings = false;

@@ -1,5 +1,6 @@
 #include "app/gui/window/main_window.h"
 
+#include "app/gui/window/manual.h"
 #include "engine/support/text.h"
 #include "views/common/paths.h"
 #include "views/common/remote.h"
@@ -37,7 +38,7 @@ QList<QAction*> MainWindow::addFileMenu() {
     add("new_script", tr("Run a &Command…"), {"Ctrl+Shift+N"}, [this] { showView("new_script"); });
     QAction* attach = add(
         "attach", tr("&Attach to Run…"), {"Ctrl+Shift+A"}, [this] { chooseAndOpen(tr("Attach to Run"), true); },
-        tr("Follow a run that is going on, or look back at one that has ended."));
+        tr("Follow a run, look back at one, or compare a whole folder of them."));
     addRecentMenu(file);
     add("reload", tr("Re&load"), QKeySequence::Refresh, [this] { m_workspace.reload(); });
     file.addSeparator();
@@ -88,7 +89,10 @@ void MainWindow::addViewMenu() {
 }
 
 void MainWindow::addHelpMenu() {
-    menuBar()->addMenu(tr("&Help"))->addAction(tr("&About Shardscope"), this, [this] {
+    QMenu& help = *menuBar()->addMenu(tr("&Help"));
+    help.addAction(tr("&Manual for This View"), {"F1"}, this,
+                   [this] { showManual(*this, currentPage()->objectName()); });
+    help.addAction(tr("&About Shardscope"), this, [this] {
         QMessageBox::about(this, tr("About Shardscope"),
                            tr("Shardscope %1\n\nAn inspector and training console for sharded training.\n"
                               "This window uses Qt and QCustomPlot, and is distributed under the GNU GPL, version 3.")
@@ -135,7 +139,7 @@ void MainWindow::exportAs(const QString& title, const char* suffix, const QStrin
 }
 
 void MainWindow::exportPicture() {
-    exportAs(tr("Export Picture"), ".png", tr("PNG or PDF (*.png *.pdf)"),
+    exportAs(tr("Export Picture"), ".png", tr("PNG, PDF or SVG (*.png *.pdf *.svg)"),
              [this](const QString& path) { savePicture(*currentPage()->picture(), path); });
 }
 

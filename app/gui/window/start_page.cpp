@@ -4,6 +4,8 @@
 #include <QAction>
 #include <QDir>
 #include <QLineEdit>
+#include <QProcess>
+#include <QStandardPaths>
 
 namespace shardscope {
 namespace {
@@ -48,20 +50,59 @@ public:
         connect(&workspace, &Workspace::opened, path, &QLineEdit::clear);
         setFocusProxy(path);
 
-        QWidget* middle = makePanel(
-            column({Stretch{}, row({mark, {name, 1}}, 18), actions, row({{path, 1}, makeButton(tr("Open"), openTyped)}),
-                    new Card(tr("Recent"), {m_list}), Stretch{}, Stretch{}},
-                   22));
+        offerDemo();
+        QWidget* middle = makePanel(column({Stretch{},
+                                            row({mark, {name, 1}}, 18),
+                                            m_first,
+                                            actions,
+                                            row({{path, 1}, makeButton(tr("Open"), openTyped)}),
+                                            {new Card(tr("Recent"), {makeScrolling(column({m_list, Stretch{}}))}), 3},
+                                            Stretch{}},
+                                           16));
         middle->setMaximumWidth(940);
         setLayout(row({Stretch{}, {middle, 8}, Stretch{}}));
         connect(&recent, &RecentItems::changed, this, [this] { listRecent(); });
         listRecent();
     }
 
+    ~StartPage() override {
+        // A demo that is killed would leave its ranks behind.
+        for (QProcess* demo : findChildren<QProcess*>()) {
+            demo->disconnect(this);
+            demo->terminate();
+            demo->waitForFinished(10'000);
+        }
+    }
+
     bool available() const override { return false; }
 
 private:
     void refresh(Selection::Changes) override {}
+
+    void offerDemo() {
+        m_first->showMessage(Tone::Note,
+                             tr("Start with the folder that your trainer writes to: open it below, or drop it here. "
+                                "If you have none at hand, the demo trains two small runs in about a minute."),
+                             tr("Open the Demo"), [this] { openDemo(); });
+    }
+
+    /// The demo's last product shows that it has run before.
+    void openDemo() {
+        const QString folder =
+            QStandardPaths::writableLocation(QStandardPaths::GenericDataLocation) + "/shardscope/demo";
+        if (QFileInfo::exists(folder + "/merged.safetensors"))
+            return workspace().openAddress(folder);
+        auto* demo = new QProcess(this);
+        connect(demo, &QProcess::finished, this, [=, this](int status) {
+            demo->deleteLater();
+            offerDemo();
+            status == 0 ? workspace().openAddress(folder)
+                        : emit workspace().failed(linesText(demo -> readAllStandardError().toStdString()).trimmed());
+        });
+        demo->start(workspace().localProgram(), {"demo", "--no-window", "--out", folder});
+        m_first->showMessage(Tone::Note, tr("Training the demo's two runs in %1…").arg(printable(folder)), tr("Cancel"),
+                             [demo] { demo->terminate(); });
+    }
 
     void listRecent() {
         clearLayout(m_list);
@@ -79,6 +120,7 @@ private:
     }
 
     RecentItems& m_recent;
+    Banner* m_first = named("first_step", new Banner);
     QBoxLayout* m_list = column({}, 0);
 };
 

@@ -39,7 +39,6 @@ std::vector<ListedCheckpoint> listInOrderOfSteps(const DoctorRequest& request, c
 }
 
 std::vector<Finding> suddenChanges(const std::vector<LayerChange>& changes, const CheckpointHealth& before) {
-    constexpr double suddenScore = 10;
     std::vector<Finding> findings;
     for (const LayerChange& change : changes) {
         // An infinite score stands for new NaN or Inf, which have their own finding.
@@ -47,7 +46,7 @@ std::vector<Finding> suddenChanges(const std::vector<LayerChange>& changes, cons
             continue;
         findings.push_back(
             {.severity = Severity::Warning,
-             .code = "sudden_change",
+             .code = std::string(suddenChangeCode),
              .message = fmt::format("since {}, layer {} changed {:.3g} times as much as the median layer",
                                     before.step ? fmt::format("step {}", *before.step) : before.path, change.layer,
                                     change.score),

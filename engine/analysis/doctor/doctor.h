@@ -7,6 +7,10 @@
 
 namespace shardscope {
 
+/// A layer's change between two checkpoints is sudden from this score on.
+constexpr double suddenScore = 10;
+constexpr std::string_view suddenChangeCode = "sudden_change";
+
 using OpenFunction = std::function<std::shared_ptr<const Layout>(const CheckpointRef&)>;
 
 /// Examines the checkpoints in order of their steps, and holds two at a time.

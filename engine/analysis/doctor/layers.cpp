@@ -84,8 +84,11 @@ std::string_view layerOf(std::string_view tensorName) {
 
 double medianOfPositive(std::vector<double> values) {
     std::erase_if(values, [](double value) { return !std::isfinite(value) || value <= 0; });
-    std::ranges::sort(values);
-    return values.empty() ? 0 : values[(values.size() - 1) / 2];
+    if (values.empty())
+        return 0;
+    const auto middle = values.begin() + (std::ssize(values) - 1) / 2;
+    std::ranges::nth_element(values, middle);
+    return *middle;
 }
 
 std::vector<UpdateOutlier> findUpdateOutliers(const std::vector<UpdateSize>& layers) {

@@ -8,8 +8,6 @@
 namespace shardscope {
 namespace {
 
-constexpr std::string_view trainingArgumentsFile = "training_args.bin";
-
 /// trainer_state.json has a batch size too, but the Trainer keeps that of the first run there through every resume.
 std::optional<Index> globalBatchOf(const Layout& source) {
     const py::Value arguments = loadTrainerFile(source, trainingArgumentsFile);

@@ -6,6 +6,8 @@
 
 namespace shardscope {
 
+inline constexpr std::string_view trainingArgumentsFile = "training_args.bin";
+
 /// These read a small torch.save file of a trainer's folder, and return None if it is absent or damaged.
 py::Value loadTrainerFile(const Location& file);
 py::Value loadTrainerFile(const Layout& source, std::string_view name);

@@ -42,7 +42,9 @@ struct ScriptAttempt {
     bool knowsRanks = false;
     int restarts = 0;
     int restartsUsed = 0;
-    SHARDSCOPE_FIELDS(command, checkpoints, givenRanks, knowsRanks, restarts, restartsUsed)
+    /// The user chose the checkpoint to resume, and so abandoned all that had been saved after it.
+    bool wentBack = false;
+    SHARDSCOPE_FIELDS(command, checkpoints, givenRanks, knowsRanks, restarts, restartsUsed, wentBack)
 };
 
 /// What an attempt executes. It may hold secrets, so it is kept apart from all that is shown.

@@ -64,10 +64,45 @@ ScriptLaunch launchOf(const RunSpec& spec) {
         commands.onAlert = spec.onAlert;
     if (own.restarts = script.restarts.value_or(own.restarts); own.restarts < 0)
         refuse("restarts: the number cannot be negative");
+    own.wentBack = !spec.resume.value_or("").empty();
     if (spec.ranks)
         own.givenRanks = spec.ranks;
     countRanks(launch);
     return launch;
+}
+
+double savedAt(const fs::path& checkpoint) {
+    // Writing over a folder's files does not change the folder's own time.
+    auto newest = fs::last_write_time(checkpoint);
+    std::error_code isFile;
+    for (const fs::directory_entry& entry : fs::recursive_directory_iterator(checkpoint, isFile))
+        newest = std::max(newest, entry.last_write_time());
+    return std::chrono::duration<double>(std::chrono::file_clock::to_sys(newest).time_since_epoch()).count();
+}
+
+/// The script's checkpoints stay where they are when the user goes back, so their times tell them from newer ones.
+void dropAbandoned(const RunFolder& run, Attempt& attempt, std::vector<CheckpointVerdict>& verdicts) {
+    for (int number = 1; number < attempt.number; ++number)
+        if (const Attempt earlier = run.attempt(number); earlier.script->wentBack)
+            std::erase_if(verdicts, [&](const CheckpointVerdict& verdict) {
+                const bool abandoned = verdict.path != earlier.resume &&
+                                       verdict.step.value_or(0) >= earlier.resumeStep &&
+                                       savedAt(verdict.path) < earlier.started;
+                if (abandoned)
+                    attempt.findings.push_back(
+                        {Severity::Note, "superseded",
+                         fmt::format("resume: passing over {}, as attempt {} went back to step {}", verdict.path,
+                                     number, earlier.resumeStep)});
+                return abandoned;
+            });
+}
+
+void resumeChosen(const fs::path& chosen, Attempt& attempt) {
+    const std::vector<fs::path> listed = listCheckpoints(chosen);
+    if (listed.size() != 1)
+        refuse("resume: {} holds {}; name one", chosen.string(), counted(std::ssize(listed), "checkpoint"));
+    attempt.resume = fs::weakly_canonical(fs::absolute(listed.front()));
+    attempt.resumeStep = openSound(attempt.resume).state.step.value_or(0);
 }
 
 /// Sets the attempt to resume the newest checkpoint that is whole and finite.
@@ -78,11 +113,15 @@ void chooseResume(const RunFolder& run, ScriptLaunch& launch) {
     std::vector<CheckpointVerdict> verdicts;
     if (fs::exists(folder))
         verdicts = findLatest({.folder = folder.string(), .all = true}, task).checkpoints;
-    // A script may save in a new folder each time, as Lightning does, and fail before it has saved there.
+    dropAbandoned(run, attempt, verdicts);
+    // The last attempt may have resumed from elsewhere, such as a repaired copy, and failed before it saved anything.
     if (const std::optional<Attempt>& last = launch.last;
         last && last->script->checkpoints == attempt.script->checkpoints && fs::exists(last->resume) &&
         std::ranges::count(verdicts, last->resume, &CheckpointVerdict::path) == 0)
-        verdicts.push_back({.path = last->resume, .step = last->resumeStep});
+        verdicts.insert(
+            std::ranges::find_if(
+                verdicts, [&](const CheckpointVerdict& each) { return each.step && each.step < last->resumeStep; }),
+            {.path = last->resume, .step = last->resumeStep});
     for (const CheckpointVerdict& verdict : verdicts) {
         try {
             if (!verdict.reason.empty())
@@ -138,8 +177,7 @@ std::optional<int> degreeToReshapeTo(const Attempt& attempt, const std::optional
         return std::nullopt;
     // What as many ranks have saved fits them, even if they divide themselves in a way that the files do not show.
     if (before && before->script->knowsRanks && before->ranks == attempt.ranks && before->resume != attempt.resume &&
-        fs::last_write_time(attempt.resume) >
-            std::chrono::file_clock::from_sys(std::chrono::system_clock::from_time_t(std::llround(before->started))))
+        !attempt.script->wentBack && savedAt(attempt.resume) > before->started)
         return std::nullopt;
     const auto layout = std::make_shared<const Layout>(openCheckpoint(fs::path(attempt.resume)));
     const Topology& saved = layout->topology;
@@ -171,7 +209,7 @@ RunPlan planScript(const RunSpec& spec) {
         if (launch.last && briefStatusOf(run).state == RunState::Running)
             refuse("out: the run in {} is still running; stop it first", plan.out);
         if (!spec.out.empty()) {
-            chooseResume(run, launch);
+            attempt.script->wentBack ? resumeChosen(*spec.resume, launch.attempt) : chooseResume(run, launch);
             noteReshaping(launch);
         }
         if (const fs::path snapshots = run.path() / "snapshots"; launch.last && fs::exists(snapshots))

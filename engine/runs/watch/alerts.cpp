@@ -5,6 +5,7 @@
 #include "engine/analysis/verify/non_finite.h"
 #include "engine/support/text.h"
 
+#include <numeric>
 #include <set>
 
 namespace shardscope {
@@ -36,10 +37,11 @@ std::optional<Baseline> baselineOf(std::span<const double> before) {
     if (values.size() < fewestBaselineValues)
         return std::nullopt;
     Baseline baseline{.median = middleOf(values)};
-    for (double& value : values)
-        value = std::abs(value - baseline.median);
-    // The factor makes the median deviation of a normal distribution its standard deviation.
-    baseline.deviation = 1.4826 * middleOf(values);
+    // Noise is measured between neighbours, because the fall of a young loss is no noise.
+    std::adjacent_difference(values.begin(), values.end(), values.begin(),
+                             [](double later, double earlier) { return std::abs(later - earlier); });
+    // The factor makes the median distance of two normal values their standard deviation.
+    baseline.deviation = 1.0484 * middleOf({values.begin() + 1, values.end()});
     return baseline;
 }
 
@@ -49,11 +51,12 @@ bool exceeds(double value, double level) {
 
 class LiveRules {
 public:
-    explicit LiveRules(const RunHistory& history) : m_history(history) {}
+    LiveRules(const RunHistory& history, const Series& loss, const Series& lossScale)
+        : m_history(history), m_loss(loss), m_lossScale(lossScale) {}
 
     void nonFiniteValues() {
         std::map<Index, std::string> onsets;
-        const Series& loss = m_history.seriesOf("loss");
+        const Series& loss = m_loss;
         for (std::size_t at = 0; at < loss.values().size(); ++at)
             if (!std::isfinite(loss.values()[at]) && (at == 0 || std::isfinite(loss.values()[at - 1])))
                 onsets.emplace(loss.steps()[at], "the loss");
@@ -82,7 +85,7 @@ public:
         };
         constexpr const char* advice = "If the loss does not come back, resume from before this step with a lower "
                                        "learning rate or beta2, or past these batches.";
-        const Series& loss = m_history.seriesOf("loss");
+        const Series& loss = m_loss;
         for (std::size_t at = fewestBaselineValues; at < loss.values().size(); ++at) {
             const std::optional<std::size_t> first = startOfSpike(loss.values(), at);
             if (!first)
@@ -116,6 +119,8 @@ public:
     void outlyingUpdates() {
         std::set<std::string> reported;
         for (const Index step : m_history.layers.steps()) {
+            if (!m_history.layers.isNotableAt(step))
+                continue;
             std::vector<UpdateSize> sizes;
             for (const LayerSample& layer : m_history.layers.layersAt(step))
                 sizes.push_back({layer.layer, layer.updateRms.value_or(0), layer.activeElements});
@@ -127,7 +132,7 @@ public:
     }
 
     void collapsedLossScale() {
-        const Series& scale = m_history.seriesOf("loss_scale");
+        const Series& scale = m_lossScale;
         // Only a scale that has fallen is a dynamic one.
         for (std::size_t at = 1; at < scale.values().size(); ++at)
             if (scale.values()[at] < scale.values()[at - 1])
@@ -203,7 +208,8 @@ private:
         bool wasFinite = true;
         for (const Index step : m_history.layers.steps()) {
             std::vector<std::string> names;
-            for (const LayerSample& layer : m_history.layers.layersAt(step))
+            for (const LayerSample& layer :
+                 m_history.layers.isNotableAt(step) ? m_history.layers.layersAt(step) : std::vector<LayerSample>())
                 if (layer.nonFiniteWeights > 0 || layer.nonFiniteMoments > 0)
                     names.push_back(layer.layer);
             const auto onset = onsets.upper_bound(before);
@@ -231,19 +237,30 @@ private:
     }
 
     const RunHistory& m_history;
+    const Series& m_loss;
+    const Series& m_lossScale;
     std::map<std::string, std::size_t> m_counts;
 };
 
-} // namespace
-
-std::vector<Alert> alertsOf(const RunHistory& history) {
-    LiveRules rules(history);
+std::vector<Alert> applyRules(LiveRules rules) {
     rules.nonFiniteValues();
     rules.spikes();
     rules.outlyingUpdates();
     rules.collapsedLossScale();
     rules.ignoredResume();
     return std::move(rules.alerts);
+}
+
+} // namespace
+
+std::vector<Alert> alertsOf(const RunHistory& history) {
+    return applyRules({history, history.seriesOf("loss"), history.seriesOf("loss_scale")});
+}
+
+std::vector<Alert> alertsOf(const Series* loss, const Series* lossScale) {
+    const RunHistory nothingElse("/");
+    const Series none;
+    return applyRules({nothingElse, loss ? *loss : none, lossScale ? *lossScale : none});
 }
 
 std::vector<Alert> alertsOf(const CheckpointWatch& checkpoints, const RunStatus& status) {

@@ -133,7 +133,38 @@ std::optional<CompressionTraffic> trafficOf(const RunHistory& history) {
     return traffic;
 }
 
+std::string describeSavings(const RunHistory& history, const CompressionReport& report) {
+    const std::vector<double> compressed = lastValues(history.seriesOf("compressed/seconds"));
+    const std::vector<double> plain = lastValues(history.seriesOf("plain/seconds"));
+    if (compressed.empty())
+        return fmt::format("Nothing is compressed before step {}.", report.freezeStep.value_or(0));
+    std::vector<std::string> parts;
+    if (const std::optional<CompressionTraffic>& traffic = report.traffic; traffic && traffic->compressedPerStep > 0)
+        parts.push_back(
+            fmt::format("sends {:.3g} times less, which has saved each rank {}",
+                        static_cast<double>(traffic->plainPerStep) / static_cast<double>(traffic->compressedPerStep),
+                        formatBytes(std::max<Index>(0, traffic->saved))));
+    if (const double saved = medianOf(plain) - medianOf(compressed); !plain.empty())
+        parts.push_back(
+            fmt::format("takes {:.3g} ms {} than a plain one", 1000 * std::abs(saved), saved >= 0 ? "less" : "more"));
+    return parts.empty() ? "Every step so far is compressed."
+                         : fmt::format("A compressed step {}.", join(parts, ", and "));
+}
+
 } // namespace
+
+std::vector<LayerError> worstRowsOf(const ErrorMap& map, bool lastColumnOnly) {
+    std::vector<LayerError> rows;
+    const std::size_t columns = map.columns.size();
+    const auto rankable = [](double error) { return std::isnan(error) ? INFINITY : error; };
+    for (std::size_t row = 0; columns > 0 && row < map.rows.size(); ++row) {
+        const std::span values =
+            std::span(map.values).subspan(row * columns, columns).last(lastColumnOnly ? 1 : columns);
+        rows.push_back({map.rows[row], std::ranges::max(values, {}, rankable)});
+    }
+    std::ranges::stable_sort(rows, std::greater(), [&](const LayerError& row) { return rankable(row.error); });
+    return rows;
+}
 
 ErrorRows::ErrorRows(const std::vector<std::string>& tensors, std::optional<bool> byTensor)
     : m_byTensor(byTensor.value_or(tensors.size() <= mostTensorRows)) {
@@ -180,7 +211,7 @@ CompressionReport compressionOf(const RunHistory& history, const CompressionRequ
     if (request.rank < 0 || request.rank >= std::min(config.ranks, RunHistory::detailedRanks))
         refuse("the errors by step are kept for ranks 0 to {}, not for rank {}",
                std::min(config.ranks, RunHistory::detailedRanks) - 1, request.rank);
-    CompressionReport report{.freezeStep = history.freeze ? history.freeze->step : optimizer.frozenFrom(),
+    CompressionReport report{.freezeStep = history.freezeStep().value_or(optimizer.frozenFrom()),
                              .frozen = history.freeze.has_value(),
                              .map = mapOf(history.ranks[static_cast<std::size_t>(request.rank)], request),
                              .traffic = trafficOf(history)};
@@ -206,6 +237,8 @@ CompressionReport compressionOf(const RunHistory& history, const CompressionRequ
             report.masked.push_back({first.tensors[tensor], first.elements[tensor], history.freeze->masked[tensor]});
     }
     rankMasked(report.masked);
+    report.worst = worstRowsOf(report.map, true);
+    report.verdict.sentence = describeSavings(history, report);
     return report;
 }
 

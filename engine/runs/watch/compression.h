@@ -29,4 +29,10 @@ private:
 /// Drops the tensors that have nothing to show, and puts the worst first.
 void rankMasked(std::vector<MaskedTensor>& tensors);
 
+/// Ranks the rows by their last column, or by their greatest.
+std::vector<LayerError> worstRowsOf(const ErrorMap& map, bool lastColumnOnly);
+
+/// Adds the baseline to a run's report, or the means to start one, and completes its verdict.
+void judgeCompression(const RunFolder& run, const StepWindow& window, CompressionReport& report, Task& task);
+
 } // namespace shardscope

@@ -139,6 +139,7 @@ CompressionReport compressionOf(const Layout& layout, const CompressionRequest& 
     }
     report.map = rows.map(std::move(columns), values);
     rankMasked(report.masked);
+    report.worst = worstRowsOf(report.map, false);
     if (!report.masked.empty() && report.masked.front().exposed > 0)
         report.advice = {Severity::Warning, "unmasked_zero_variance",
                          "Some elements have a variance of about zero and no mask, so each compressed step moves them "

@@ -1,5 +1,6 @@
 #include "engine/runs/watch/foreign_run.h"
 
+#include "engine/runs/watch/alerts.h"
 #include "engine/runs/watch/tensorboard.h"
 #include "engine/support/text.h"
 
@@ -52,9 +53,7 @@ Contents survey(const fs::path& folder) {
     for (fs::recursive_directory_iterator entry(folder, fs::directory_options::skip_permission_denied, error), end;
          !error && entry != end && ++seen < maxEntries; entry.increment(error)) {
         const std::string name = entry->path().filename().string();
-        const bool isCheckpoint =
-            entry->is_directory() &&
-            (name.starts_with("global_step") || name.starts_with("iter_") || name.starts_with("checkpoint-"));
+        const bool isCheckpoint = entry->is_directory() && isNamedAsCheckpoint(name);
         if (isCheckpoint)
             found.checkpoints.push_back(entry->path());
         else if (name.find("tfevents") != std::string::npos && entry->is_regular_file())
@@ -78,6 +77,10 @@ double secondsOf(const FileStamp& stamp) {
 }
 
 } // namespace
+
+bool isNamedAsCheckpoint(std::string_view name) {
+    return name.starts_with("global_step") || name.starts_with("iter_") || name.starts_with("checkpoint-");
+}
 
 bool ForeignRun::hasScalars(const fs::path& folder) {
     const Contents contents = survey(folder);
@@ -113,6 +116,14 @@ void ForeignRun::readEventFile(const fs::path& path, EventFile& file, Task& task
     const FileStamp stamp = handle.stamp();
     const std::string name = path.lexically_relative(m_folder).string();
     m_lastWritten = std::max(m_lastWritten, secondsOf(stamp));
+    if (m_tailBytes && file.offset == 0 && stamp.size > *m_tailBytes) {
+        // A record starts where a length is followed by its checksum.
+        const std::string tail = handle.readAt(stamp.size - *m_tailBytes, *m_tailBytes);
+        std::string_view rest = tail;
+        while (!rest.empty() && parseTensorBoard(rest.substr(0, 12)).lost)
+            rest.remove_prefix(1);
+        file.offset = rest.size() < 12 ? 0 : stamp.size - std::ssize(rest);
+    }
     for (Index block = 4 << 20; !file.lost && file.offset < stamp.size;) {
         task.checkCancelled();
         const ParsedScalars parsed =
@@ -128,6 +139,8 @@ void ForeignRun::readEventFile(const fs::path& path, EventFile& file, Task& task
                 say(Severity::Warning, fmt::format("{} goes back to step {}, and replaces what came before from there",
                                                    name, scalar.step));
             series.append(scalar.step, scalar.value);
+            if (scalar.time > 0 && std::ranges::count(knownSeries[0].tags, scalar.tag) > 0)
+                m_seconds.append(scalar.step, scalar.time - *(m_firstTime = m_firstTime.value_or(scalar.time)));
         }
         file.offset += parsed.consumedBytes;
         if (parsed.damagedRecords > 0)
@@ -188,7 +201,7 @@ std::vector<std::pair<std::string, const Series*>> ForeignRun::shownSeries() con
     return shown;
 }
 
-RunReport ForeignRun::report(const StepWindow& window) const {
+RunReport ForeignRun::report(const StepWindow& window, const WantedTags& tags) const {
     RunReport report{.status = {.path = m_folder.string(),
                                 .foreign = true,
                                 .countsSamples = countsSamples(),
@@ -197,8 +210,13 @@ RunReport ForeignRun::report(const StepWindow& window) const {
                      .settings = Json::Object()};
     report.log.insert(report.log.end(), m_checkpoints.log().begin(), m_checkpoints.log().end());
     RunStatus& status = report.status;
+    std::map<std::string, const Series*> byName;
+    report.totals.seconds = knotsOf(m_seconds);
     for (const auto& [name, series] : shownSeries()) {
-        report.curves.push_back(series->summarize(name, window));
+        addCurve(report, name, *series, window, tags);
+        byName[name] = series;
+        if (name.ends_with("/num_input_tokens_seen"))
+            report.totals.tokens = knotsOf(*series);
         status.step = std::max(status.step, series->steps().back());
         if (name == "loss" || name == "val_loss")
             (name == "loss" ? status.loss : status.valLoss) = series->values().back();
@@ -223,6 +241,9 @@ RunReport ForeignRun::report(const StepWindow& window) const {
         status.activity = "training";
     else if (status.state == RunState::Stopped)
         status.message = fmt::format("no scalar has been written in the last {:.0f} minutes", liveSeconds / 60);
+    status.alerts = alertsOf(byName["loss"], byName["loss_scale"]);
+    std::ranges::stable_sort(status.alerts, {}, &Alert::step);
+    report.verdict = verdictOn(status, status.alerts, report.checkpoints, false);
     return report;
 }
 

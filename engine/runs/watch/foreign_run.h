@@ -8,11 +8,16 @@
 
 namespace shardscope {
 
+/// DeepSpeed, Megatron and the Trainer give their checkpoints such names.
+bool isNamedAsCheckpoint(std::string_view name);
+
 /// The folder of a DeepSpeed, Megatron or Trainer run: its TensorBoard scalars or trainer_state.json, and its
 /// checkpoints. update() reads only what is new.
 class ForeignRun {
 public:
-    explicit ForeignRun(fs::path folder) : m_folder(std::move(folder)) {}
+    /// With `tailBytes`, only so much of the end of each file is read.
+    explicit ForeignRun(fs::path folder, std::optional<Index> tailBytes = {})
+        : m_folder(std::move(folder)), m_tailBytes(tailBytes) {}
 
     static bool hasScalars(const fs::path& folder);
 
@@ -20,7 +25,7 @@ public:
     void update(Task& task);
     /// Leaves the checkpoints alone, and returns those that it has come across.
     std::vector<fs::path> updateScalars(Task& task);
-    RunReport report(const StepWindow& window) const;
+    RunReport report(const StepWindow& window, const WantedTags& tags) const;
 
 private:
     struct EventFile {
@@ -36,6 +41,10 @@ private:
     bool countsSamples() const;
 
     fs::path m_folder;
+    std::optional<Index> m_tailBytes;
+    /// These are the seconds from the first loss to each later one.
+    Series m_seconds;
+    std::optional<double> m_firstTime;
     std::map<fs::path, EventFile> m_eventFiles;
     std::optional<FileStamp> m_trainerState;
     std::map<std::string, Series> m_series;

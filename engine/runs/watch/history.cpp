@@ -84,6 +84,13 @@ void RunHistory::rewindTo(Index step) {
     startStep = step;
 }
 
+std::optional<Index> RunHistory::freezeStep() const {
+    // DeepSpeed's `freeze_step` also counts a step at start-up that updates nothing, and so does a script's own count.
+    const bool countsOneMore =
+        !m_attempt.script && m_config.optimizer.kind != OptimizerKind::ZeroOneAdam && m_config.optimizer.freezeStep > 1;
+    return freeze ? std::optional(freeze->step + (countsOneMore ? 1 : 0)) : std::nullopt;
+}
+
 int RunHistory::attemptAt(Index step) const {
     const auto later = m_attemptsByStart.lower_bound(step);
     return later == m_attemptsByStart.begin() ? m_attempt.number : std::prev(later)->second;
@@ -229,9 +236,8 @@ void RunHistory::add(int rank, const Event& event) {
             [&](const CompressionEvent& compression) { addCompression(rank, compression); },
             [&](const VarianceEvent& variance) { series["variance"].append(variance.step, variance.norm); },
             [&](const FreezeEvent& frozen) {
-                if (!freeze)
-                    say(frozen.step, Severity::Note, "The variance is frozen");
-                freeze = frozen;
+                if (!std::exchange(freeze, frozen))
+                    say(*freezeStep(), Severity::Note, "The variance is frozen");
             },
             [&](const ExpertEvent& load) {
                 experts = load;
@@ -288,6 +294,16 @@ void RunHistory::addStep(const StepEvent& step) {
     append("loss_scale", step.lossScale);
     append("tokens_per_second", perSecond(m_attempt.script ? step.tokens : m_prediction.tokensPerStep));
     append("samples_per_second", perSecond(step.samples));
+    if (m_config.optimizer.compresses() && !step.skipped)
+        append(step.compressed ? "compressed/seconds" : "plain/seconds", step.seconds);
+    // The steps before a run's first checkpoint to resume count as its own do, but took no time of its own.
+    const auto accumulate = [&](const char* name, double amount, double before) {
+        Series& total = series[name];
+        total.append(step.step, (total.empty() ? before : total.values().back()) + amount);
+    };
+    accumulate("total/seconds", step.seconds, 0);
+    if (const auto tokens = static_cast<double>(step.tokens.value_or(m_prediction.tokensPerStep)); tokens > 0)
+        accumulate("total/tokens", tokens, tokens * static_cast<double>(step.step - 1));
 }
 
 void RunHistory::addTraffic(const StepEvent& step) {

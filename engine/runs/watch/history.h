@@ -59,6 +59,8 @@ public:
     std::multimap<Index, RankAnomaly> anomalies;
     /// The last attempt has started after this step. A script shows that only once it trains.
     std::optional<Index> startStep;
+    /// Returns the step at which the variance froze, counted as the config's `freeze_step` is.
+    std::optional<Index> freezeStep() const;
     /// Returns the attempt that took the step.
     int attemptAt(Index step) const;
     /// A series that nothing has reported is empty.
@@ -103,7 +105,11 @@ private:
 // A process keeps the histories of the last few runs that it was asked about, so that it reads each event once.
 
 /// The folder is one of our runs, or another trainer's.
-RunReport reportOnRun(const fs::path& folder, const StepWindow& window, Task& task);
+RunReport reportOnRun(const fs::path& folder, const StepWindow& window, Task& task, const WantedTags& tags = {});
+/// Calls `use` with the history of one of our runs, which no other thread changes meanwhile.
+void withHistory(const fs::path& folder, Task& task, const std::function<void(const RunHistory&)>& use);
+/// Returns what tells one run from another, as one flat object.
+Json settingsOf(const Attempt& attempt, const RunStatus& status);
 /// Gives all that `status` shows, alerts included. With `again`, what is read is kept for the next call.
 RunStatus fullStatusOf(const fs::path& folder, Task& task, bool again = false);
 RunLayersReply reportOnLayers(const RunLayersRequest& request, Task& task);

@@ -1,5 +1,7 @@
 #include "engine/runs/watch/layer_history.h"
 
+#include "engine/analysis/doctor/layers.h"
+
 #include <algorithm>
 
 namespace shardscope {
@@ -43,8 +45,15 @@ void LayerHistory::order(const std::vector<std::string>& layers) {
 
 void LayerHistory::add(const LayersEvent& event) {
     std::vector<Sums>& sample = m_samples[event.step];
+    m_digests.erase(event.step);
+    if (const auto next = m_samples.upper_bound(event.step); next != m_samples.end())
+        m_digests.erase(next->first);
+    sample.reserve(std::max(sample.size(), event.layers.size()));
+    int layer = -1;
     for (std::size_t at = 0; at < event.layers.size(); ++at) {
-        const int layer = numberOf(event.layers[at]);
+        // A rank's layers mostly follow one another, which saves looking them up.
+        const auto next = static_cast<std::size_t>(layer + 1);
+        layer = next < m_names.size() && m_names[next] == event.layers[at] ? layer + 1 : numberOf(event.layers[at]);
         auto sums = std::ranges::lower_bound(sample, layer, {}, &Sums::layer);
         if (sums == sample.end() || sums->layer != layer)
             sums = sample.insert(sums, {.layer = layer, .total = entryOf(event.totals, at, Index{-1})});
@@ -67,6 +76,7 @@ void LayerHistory::add(const LayersEvent& event) {
 
 void LayerHistory::dropAfter(Index step) {
     m_samples.erase(m_samples.upper_bound(step), m_samples.end());
+    m_digests.erase(m_digests.upper_bound(step), m_digests.end());
 }
 
 std::vector<Index> LayerHistory::steps() const {
@@ -100,6 +110,62 @@ std::vector<LayerSample> LayerHistory::layersAt(Index step) const {
             layer.updateRms = std::sqrt(sums.directions / static_cast<double>(sums.active));
     }
     return layers;
+}
+
+template <class Visit>
+void LayerHistory::visitChanges(Index step, Visit visit) const {
+    static const std::vector<Sums> none;
+    const auto sample = m_samples.find(step);
+    const std::vector<Sums>& earlier = sample == m_samples.begin() ? none : std::prev(sample)->second;
+    auto before = earlier.begin();
+    for (const Sums& now : sample->second) {
+        before = std::find_if(before, earlier.end(), [&](const Sums& each) { return each.layer >= now.layer; });
+        if (!now.complete())
+            continue;
+        std::pair<double, const char*> most{1, "nothing grew"};
+        if (before != earlier.end() && before->layer == now.layer && before->complete())
+            for (const auto& [then, squares, what] :
+                 {std::tuple(before->weights, now.weights, "weights"),
+                  {before->gradients, now.gradients, "gradient"},
+                  {before->directions, now.directions, "update"},
+                  {double{before->expAvgSq[1]}, now.expAvgSq[1], "largest variance"}})
+                if (then > 0 && squares / then > most.first)
+                    most = {squares / then, what};
+        if (now.nonFinite[0] + now.nonFinite[1] + now.nonFinite[2] > 0)
+            most = {INFINITY, now.nonFinite[0] > 0 ? "weights" : now.nonFinite[1] > 0 ? "gradient" : "moments"};
+        visit(now, std::sqrt(most.first), most.second);
+    }
+}
+
+const LayerHistory::Digest& LayerHistory::digestAt(Index step) const {
+    const auto [entry, isNew] = m_digests.try_emplace(step);
+    Digest& digest = entry->second;
+    if (!isNew)
+        return digest;
+    digest.levels.resize(m_names.size());
+    std::vector<UpdateSize> sizes;
+    visitChanges(step, [&](const Sums& sums, double change, const char*) {
+        digest.levels[static_cast<std::size_t>(sums.layer)] = static_cast<std::uint8_t>(health_level::of(change));
+        digest.isNotable = digest.isNotable || sums.nonFinite[0] > 0 || sums.nonFinite[2] > 0;
+        sizes.push_back(
+            {{}, std::sqrt(sums.directions / static_cast<double>(std::max<Index>(1, sums.active))), sums.active});
+    });
+    digest.isNotable = digest.isNotable || std::ranges::any_of(findUpdateOutliers(sizes), &UpdateOutlier::isHigh);
+    return digest;
+}
+
+std::vector<LayerSuspect> LayerHistory::changesFrom(Index step) const {
+    std::vector<LayerSuspect> changes;
+    const auto sample = m_samples.lower_bound(step);
+    if (sample != m_samples.end())
+        visitChanges(sample->first, [&](const Sums& sums, double change, const char* what) {
+            changes.push_back({m_names[static_cast<std::size_t>(sums.layer)], change,
+                               std::isinf(change) ? fmt::format("{} not finite at step {}", what, sample->first)
+                               : sample == m_samples.begin() ? "no earlier sample"
+                                                             : fmt::format("{} from step {} to {}", what,
+                                                                           std::prev(sample)->first, sample->first)});
+        });
+    return changes;
 }
 
 RunLayersReply LayerHistory::upTo(Index step) const {

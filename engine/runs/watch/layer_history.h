@@ -1,7 +1,6 @@
 #pragma once
 
-#include "engine/messages/events.h"
-#include "engine/messages/scripts.h"
+#include "engine/messages/health.h"
 
 #include <array>
 #include <cmath>
@@ -24,6 +23,14 @@ public:
     RunLayersReply upTo(Index step) const;
     std::vector<LayerSample> layersAt(Index step) const;
 
+    const std::vector<std::string>& names() const { return m_names; }
+    /// Gives each of names() its level on the health map, from how much it has grown since the sample before.
+    const std::vector<std::uint8_t>& levelsAt(Index step) const { return digestAt(step).levels; }
+    /// Gives those changes for the first sample from the step on.
+    std::vector<LayerSuspect> changesFrom(Index step) const;
+    /// Tells whether a weight or moment is not finite, or an update is far above the median layer's.
+    bool isNotableAt(Index step) const { return digestAt(step).isNotable; }
+
 private:
     struct Sums {
         int layer = 0;
@@ -41,12 +48,22 @@ private:
 
         bool complete() const { return elements == total; }
     };
+    /// What is asked for at every look is worked out once, as a long run has millions of sums.
+    struct Digest {
+        std::vector<std::uint8_t> levels;
+        bool isNotable = false;
+    };
     int numberOf(const std::string& layer);
+    const Digest& digestAt(Index step) const;
+    /// Calls `visit(sums, change, what)` for each complete layer.
+    template <class Visit>
+    void visitChanges(Index step, Visit visit) const;
 
     std::vector<std::string> m_names;
     std::map<std::string, int> m_numbers;
     /// Each step has its sums in the order of their layers.
     std::map<Index, std::vector<Sums>> m_samples;
+    mutable std::map<Index, Digest> m_digests;
 };
 
 } // namespace shardscope

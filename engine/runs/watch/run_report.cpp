@@ -2,8 +2,10 @@
 #include "engine/runs/watch/alerts.h"
 #include "engine/runs/watch/compression.h"
 #include "engine/runs/watch/foreign_run.h"
+#include "engine/runs/watch/run_list.h"
 #include "engine/runs/watch/run_reader.h"
 #include "engine/runs/watch/status.h"
+#include "engine/support/text.h"
 
 #include <algorithm>
 #include <list>
@@ -57,12 +59,17 @@ bool isPlotted(std::string_view name) {
 }
 
 /// Adds what the folder of a script's checkpoints shows.
-void addScriptsOwnFiles(const RunReader& reader, const StepWindow& window, RunReport& report) {
+void addScriptsOwnFiles(const RunReader& reader, const StepWindow& window, const WantedTags& tags, RunReport& report) {
     RunStatus& status = report.status;
     if (reader.scalars && !status.watched) {
-        RunReport other = reader.scalars->report(window);
-        if (!other.curves.empty() && !other.status.countsSamples) {
+        RunReport other = reader.scalars->report(window, tags);
+        if (other.status.step > 0 && !other.status.countsSamples) {
             report.curves = std::move(other.curves);
+            report.tags = std::move(other.tags);
+            report.totals = std::move(other.totals);
+            status.alerts = std::move(other.status.alerts);
+            for (Alert& alert : status.alerts)
+                alert.attempt = status.attempt;
             status.step = other.status.step;
             status.steps = other.status.steps;
             status.loss = other.status.loss;
@@ -88,7 +95,7 @@ void addScriptsOwnFiles(const RunReader& reader, const StepWindow& window, RunRe
     std::ranges::move(alertsOf(reader.checkpoints, status), std::back_inserter(status.alerts));
 }
 
-RunReport reportOf(const RunReader& reader, const RunStatus& status, const StepWindow& window) {
+RunReport reportOf(const RunReader& reader, const RunStatus& status, const StepWindow& window, const WantedTags& tags) {
     const RunHistory& history = reader.history;
     const RunFolder& run = history.run();
     const Attempt& attempt = history.attempt();
@@ -99,19 +106,13 @@ RunReport reportOf(const RunReader& reader, const RunStatus& status, const StepW
                      .experts = history.experts,
                      .log = history.log(),
                      .output = tailOfOutput(run.outputFile(attempt.number), 16 << 10),
-                     .settings = flattenConfig(attempt.config),
+                     .settings = settingsOf(attempt, status),
                      .resume = specToResume(run.path(), attempt)};
-    if (status.ranks > 0)
-        report.settings.set("ranks", attempt.ranks);
-    if (!attempt.script || attempt.watched)
-        report.settings.set("device", nameOf(attempt.device));
-    if (!status.command.empty())
-        report.settings.set("command", status.command);
-    if (history.freeze)
-        report.freezeStep = history.freeze->step;
+    report.freezeStep = history.freezeStep();
+    report.totals = {knotsOf(history.seriesOf("total/tokens")), knotsOf(history.seriesOf("total/seconds"))};
     for (const auto& [name, series] : history.series)
         if (isPlotted(name))
-            report.curves.push_back(series.summarize(name, window));
+            addCurve(report, name, series, window, tags);
     for (const auto& [step, tag] : history.checkpointTags)
         if (const fs::path path = run.checkpoints() / tag; !tag.empty() && fs::exists(path))
             report.checkpoints.push_back({step, path.string()});
@@ -121,12 +122,13 @@ RunReport reportOf(const RunReader& reader, const RunStatus& status, const StepW
     if (const Series& losses = history.seriesOf("loss"); attempt.script && !losses.empty())
         report.status.loss = losses.values().back();
     if (attempt.script)
-        addScriptsOwnFiles(reader, window, report);
+        addScriptsOwnFiles(reader, window, tags, report);
     for (const RunCheckpoint& checkpoint : report.checkpoints)
         if (checkpoint.damage.empty())
             report.status.checkpoint = checkpoint.path;
     std::ranges::move(alertsOf(history), std::back_inserter(report.status.alerts));
     std::ranges::stable_sort(report.status.alerts, {}, &Alert::step);
+    report.verdict = verdictOn(report.status, report.status.alerts, report.checkpoints, false);
     for (int rank = 0; const RankHistory& own : history.ranks)
         report.ranks.push_back(loadOf(rank++, own));
     return report;
@@ -134,25 +136,45 @@ RunReport reportOf(const RunReader& reader, const RunStatus& status, const StepW
 
 } // namespace
 
-RunReport reportOnRun(const fs::path& folder, const StepWindow& window, Task& task) {
+Json settingsOf(const Attempt& attempt, const RunStatus& status) {
+    Json settings = flattenConfig(attempt.config);
+    if (status.ranks > 0)
+        settings.set("ranks", attempt.ranks);
+    if (!attempt.script || attempt.watched)
+        settings.set("device", nameOf(attempt.device));
+    if (!status.command.empty())
+        settings.set("command", status.command);
+    return settings;
+}
+
+void withHistory(const fs::path& folder, Task& task, const std::function<void(const RunHistory&)>& use) {
+    withReader<RunReader>(RunFolder(folder).path(), task, [&](const RunReader& reader) { use(reader.history); });
+}
+
+RunReport reportOnRun(const fs::path& folder, const StepWindow& window, Task& task, const WantedTags& tags) {
     requireSensible(window);
     const RunFolder run(folder);
-    if (run.attemptCount() == 0)
-        return withReader<ForeignRun>(run.path(), task, [&](const ForeignRun& other) { return other.report(window); });
+    if (run.attemptCount() == 0) {
+        if (const std::vector<fs::path> runs = runsIn(run.path()); !runs.empty())
+            refuse("{} holds {}, which `shardscope runs` lists; name one of them, such as {}", run.path().string(),
+                   counted(std::ssize(runs), "run"), runs.front().string());
+        return withReader<ForeignRun>(run.path(), task,
+                                      [&](const ForeignRun& other) { return other.report(window, tags); });
+    }
     // The status is read first, so that a run that has ended is shown with all of its events.
     const RunStatus status = briefStatusOf(run);
     return withReader<RunReader>(run.path(), task,
-                                 [&](const RunReader& reader) { return reportOf(reader, status, window); });
+                                 [&](const RunReader& reader) { return reportOf(reader, status, window, tags); });
 }
 
 RunStatus fullStatusOf(const fs::path& folder, Task& task, bool again) {
     const RunFolder run(folder);
     if (again || run.attemptCount() == 0)
-        return reportOnRun(folder, {.buckets = 1}, task).status;
+        return reportOnRun(folder, {.buckets = 1}, task, std::vector<std::string>()).status;
     const RunStatus status = briefStatusOf(run);
     RunReader reader(run.path(), true);
     reader.update(task);
-    return reportOf(reader, status, {.buckets = 1}).status;
+    return reportOf(reader, status, {.buckets = 1}, std::vector<std::string>()).status;
 }
 
 RunLayersReply reportOnLayers(const RunLayersRequest& request, Task& task) {
@@ -164,10 +186,12 @@ RunLayersReply reportOnLayers(const RunLayersRequest& request, Task& task) {
 CompressionReport reportOnCompression(const CompressionRequest& request, Task& task) {
     requireSensible(request.window);
     const RunFolder run(request.run);
-    RunStatus status = briefStatusOf(run);
+    RunStatus status = fullStatusOf(run.path(), task, true);
     CompressionReport report = withReader<RunReader>(
         run.path(), task, [&](const RunReader& reader) { return compressionOf(reader.history, request); });
     report.status = std::move(status);
+    if (report.absence.empty())
+        judgeCompression(run, request.window, report, task);
     return report;
 }
 

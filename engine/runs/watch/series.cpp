@@ -1,5 +1,7 @@
 #include "engine/runs/watch/series.h"
 
+#include "engine/support/text.h"
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -88,6 +90,30 @@ Curve Series::summarize(std::string name, const StepWindow& window) const {
     if (!crowded)
         curve.low = curve.high = {};
     return curve;
+}
+
+void addCurve(RunReport& report, const std::string& name, const Series& series, const StepWindow& window,
+              const WantedTags& wanted) {
+    if (name.starts_with("tag/")) {
+        const std::string tag = name.substr(4);
+        report.tags.insert(std::ranges::upper_bound(report.tags, tag, naturalLess), tag);
+        if (wanted && std::ranges::count(*wanted, tag) == 0)
+            return;
+    }
+    report.curves.push_back(series.summarize(name, window));
+}
+
+Curve knotsOf(const Series& series) {
+    Curve knots;
+    const Index size = std::ssize(series.steps());
+    const Index count = std::min<Index>(size, 256);
+    for (Index knot = 0; knot < count; ++knot)
+        if (const auto at = static_cast<std::size_t>(knot * (size - 1) / std::max<Index>(1, count - 1));
+            std::isfinite(series.values()[at]) && (knots.mean.empty() || series.values()[at] > knots.mean.back())) {
+            knots.steps.push_back(static_cast<double>(series.steps()[at]));
+            knots.mean.push_back(series.values()[at]);
+        }
+    return knots;
 }
 
 void requireSensible(const StepWindow& window) {

@@ -45,6 +45,14 @@ private:
     std::vector<Bucket> m_blocks;
 };
 
+/// Of a run's own scalars, these get a curve. Without a list, all do.
+using WantedTags = std::optional<std::vector<std::string>>;
+/// Adds the series' curve to the report, unless it is a "tag/" that is not wanted.
+void addCurve(RunReport& report, const std::string& name, const Series& series, const StepWindow& window,
+              const WantedTags& wanted);
+/// Returns a few hundred of a rising series' points, with its first and last.
+Curve knotsOf(const Series& series);
+
 /// Refuses a window that no plot would ask for.
 void requireSensible(const StepWindow& window);
 

@@ -61,7 +61,7 @@ std::optional<double> scalarOfTensor(protozero::pbf_reader tensor) {
     return dtype == 2 && data.size() == 8 ? std::optional(loadLittle<double>(data, 0)) : std::nullopt;
 }
 
-void readValue(protozero::pbf_reader message, Index step, std::vector<Scalar>& scalars) {
+void readValue(protozero::pbf_reader message, Index step, double time, std::vector<Scalar>& scalars) {
     std::string tag;
     std::optional<double> value;
     while (message.next()) {
@@ -75,23 +75,26 @@ void readValue(protozero::pbf_reader message, Index step, std::vector<Scalar>& s
             message.skip();
     }
     if (value && !tag.empty())
-        scalars.push_back({std::move(tag), step, *value});
+        scalars.push_back({std::move(tag), step, *value, time});
 }
 
 /// The result is false if the message is malformed.
 bool readEvent(std::string_view bytes, std::vector<Scalar>& scalars) try {
     std::uint64_t step = 0;
+    double time = 0;
     protozero::pbf_reader summary;
     for (protozero::pbf_reader event(bytes.data(), bytes.size()); event.next();) {
         if (event.tag_and_type() == tag_and_type(field::step, Wire::varint))
             step = event.get_uint64();
+        else if (event.tag_and_type() == tag_and_type(field::wallTime, Wire::fixed64))
+            time = event.get_double();
         else if (event.tag_and_type() == tag_and_type(field::summary, Wire::length_delimited))
             summary = event.get_message();
         else
             event.skip();
     }
     while (step >> 52 == 0 && summary.next(field::summaryValue, Wire::length_delimited))
-        readValue(summary.get_message(), static_cast<Index>(step), scalars);
+        readValue(summary.get_message(), static_cast<Index>(step), time, scalars);
     return true;
 } catch (const protozero::exception&) {
     return false;

@@ -10,6 +10,8 @@ struct Scalar {
     std::string tag;
     Index step = 0;
     double value = 0;
+    /// The time counts seconds since 1970.
+    double time = 0;
 };
 
 struct ParsedScalars {

@@ -4,7 +4,9 @@
 #include "engine/formats/open.h"
 #include "engine/formats/series.h"
 #include "engine/layout/expression.h"
+#include "engine/runs/folder/run_folder.h"
 #include "engine/runs/watch/foreign_run.h"
+#include "engine/runs/watch/run_list.h"
 #include "engine/service/analysis_operations.h"
 #include "engine/service/checkpoint_operations.h"
 #include "engine/service/serve/server.h"
@@ -151,13 +153,18 @@ Bands bandsOf(const ShardMapIndex& shardMap, int most) {
 
 IdentifyReply handle(const IdentifyRequest& request, Context&) {
     const fs::path path = absolutePathOf(request.path);
-    if (const fs::path saves = path / "checkpoints"; fs::is_directory(path / "attempts/1"))
+    if (fs::is_directory(path / "attempts/1")) {
+        const RunFolder run(path);
+        const fs::path saves = run.checkpointsOf(run.lastAttempt());
         return {path, PathKind::Run,
                 fs::is_directory(saves) && !listCheckpoints(saves).empty() ? saves.string() : std::string()};
+    }
     const std::string name = lowerCase(path.filename().string());
     if (!fs::is_directory(path))
         return {path,
                 name.ends_with(".json") && !name.ends_with(".index.json") ? PathKind::Config : PathKind::Checkpoint};
+    if (!runsIn(path).empty())
+        return {path, PathKind::Runs};
     const std::size_t checkpoints = listCheckpoints(path).size();
     // One model with its training logs beside it is a checkpoint first.
     if (checkpoints != 1 && ForeignRun::hasScalars(path))

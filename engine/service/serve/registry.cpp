@@ -24,7 +24,8 @@ Operations servedOperations() {
         ShardMapRequest, PieceAtRequest, TensorPiecesRequest, RanksRequest, RankContentsRequest, MeasuresRequest,
         PlanFlowRequest, PlanRunRequest, StartRunRequest, RunStatusRequest, SteerRunRequest, RunReportRequest,
         CompressionRequest, RunPresetsRequest, ConfigFileRequest, MergeRequest, ReshapeRequest, AverageRequest,
-        ParseEditsRequest, ReadRequest, CheckWeightsRequest, JoinRunRequest, RunLayersRequest, RunLogRequest>();
+        ParseEditsRequest, ReadRequest, CheckWeightsRequest, JoinRunRequest, RunLayersRequest, RunLogRequest,
+        RunsRequest, HealthRequest, TimelineRequest, WorstElementRequest, DistributionsRequest>();
 }
 
 } // namespace shardscope

@@ -38,9 +38,12 @@ class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
         trainer = find_caller(transformers.Trainer, 10)
         if trainer is None:
             return logger.warning("shardscope: nothing is watched, as no Trainer calls the callback")
+        # Texts are left out, as one of them is a token.
+        numbers = {name: value for name, value in vars(args).items()
+                   if isinstance(value, int | float) and not name.startswith("_") and name != "local_rank"}
         self.watcher.settings = dataclasses.replace(
             self._settings, run=self._settings.run or os.path.join(args.output_dir, "shardscope"),
-            checkpoints=args.output_dir, steps=state.max_steps)
+            checkpoints=args.output_dir, steps=state.max_steps, config={**numbers, **(self._settings.config or {})})
         model = trainer.model_wrapped if is_engine(trainer.model_wrapped) else trainer.model
         self.watcher.start(model, trainer.optimizer, count=lambda: int(trainer.state.global_step))
         if recorder := self.watcher.recorder:

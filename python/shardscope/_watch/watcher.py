@@ -31,6 +31,7 @@ class Settings:
     checkpoints: Path | None = None
     save: Callable[[int], Path | None] | None = None
     on_alert: str = ""
+    config: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.every < 1:
@@ -51,7 +52,7 @@ def _shards_of(model: Any, optimizer: Any) -> Shards:
 
 
 def _join(run: str, shards: Shards, settings: Settings) -> Json:
-    config = json.loads(json.dumps(shards.config(), default=str), parse_constant=str)
+    config = json.loads(json.dumps({**(settings.config or {}), **shards.config()}, default=str), parse_constant=str)
     model = type(unwrapped(shards.model)).__name__.removeprefix("FSDP")
     script = {"ranks": shards.ranks, "steps": settings.steps, "on_gpus": shards.device.type == "cuda", "config": config,
               "description": ", ".join(filter(None, [model, config["optimizer"]["type"], shards.strategy()])),
