@@ -77,7 +77,10 @@ Json measure(const fs::path& folder) {
             driver.waitFor([&] { return driver.window.currentPage()->loaded(); }, "its answer");
         });
     };
-    Json figures = Json::Object{{"list", open("runs", "runs")}, {"first_map", open("samples", "health")}};
+    fs::remove(folder / "samples/layers-index.json");
+    const double indexing = secondsOf([&] { runShardscope({"layers", folder / "samples"}); });
+    Json figures =
+        Json::Object{{"indexing", indexing}, {"list", open("runs", "runs")}, {"first_map", open("samples", "health")}};
     StepPlot& plot = *driver.find<StepPlot>("health_map");
     double slowestFrame = 0;
     double slowestAnswer = 0;

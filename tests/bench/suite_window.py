@@ -65,6 +65,7 @@ def measure_runs(options):
     table = Table("Many runs, and a long health map", "Work", "Clock")
     for key, label, limit in (("list", "200 runs of 100,000 steps listed", 2),
                               ("first_map", "1,000 layers x 10,000 samples: the first map", 1),
+                              ("indexing", "the same, where no supervisor has made the index", 1),
                               ("next_map", "the same: a map of other steps", 1),
                               ("slowest_frame", "the same: slowest frame", 0.05)):
         seconds = min(each[key] for each in rounds)

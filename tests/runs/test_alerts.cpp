@@ -1,5 +1,6 @@
 // These tests write a run's events as ranks would, and check what the rules and the joining of shards make of them.
 
+#include "engine/runs/watch/alerts.h"
 #include "engine/runs/watch/history.h"
 #include "tests/fixtures/run_fixtures.h"
 
@@ -49,6 +50,12 @@ private slots:
                  "loss_spike 900;");
         QCOMPARE(alertsOfLosses([&](Index step) { return step == 15 ? 40 : 5 - 0.1 * static_cast<double>(step); }, 30),
                  "loss_spike 15;");
+        // The steep fall before it must not pass for noise.
+        QCOMPARE(
+            alertsOfLosses(
+                [&](Index step) { return step == 23 ? 9.5 : std::max(3.0, 5.8 - 0.17 * static_cast<double>(step)); },
+                40),
+            "loss_spike 23;");
         QCOMPARE(alertsOfLosses([&](Index step) { return step >= 42 ? NAN : calm(step); }), "non_finite 42;");
     }
 
@@ -63,17 +70,69 @@ private slots:
     }
 
     void aLayerCountsOnlyWithAllItsElements() {
-        LayerHistory history;
-        history.add(half(1, 9));
+        LayerHistory history(RunFolder("/"));
+        history.add(half(1, 9), {});
         QCOMPARE(history.upTo(5).incomplete, std::vector<std::string>{"a"});
-        history.add({.step = 1, .layers = {"a"}, .totals = {8}, .elements = {4}, .weightSquares = {16}});
-        history.add(half(2, 1));
+        history.add({.step = 1, .layers = {"a"}, .totals = {8}, .elements = {4}, .weightSquares = {16}}, {});
+        history.add(half(2, 1), {});
         const RunLayersReply reply = history.upTo(5);
         QCOMPARE(reply.step, 1);
         QCOMPARE(reply.layers.at(0).weightNorm, 5);
         QVERIFY(!reply.layers.at(0).updateNorm && !reply.layers.at(0).expAvgMin);
-        history.add(half(1, 9));
+        history.add(half(1, 9), {});
         QVERIFY(history.upTo(1).layers.empty());
+    }
+
+    void anIndexTellsWhatTheEventsTell() {
+        const Scratch scratch;
+        ScriptedRun script(scratch / "run");
+        const fs::path index = script.run.path() / "layers-index.json";
+        LayersEvent sample{.totals = std::vector<Index>(400, 8), .elements = std::vector<Index>(400, 4)};
+        for (int layer = 0; layer < 400; ++layer)
+            sample.layers.push_back(fmt::format("a.long.name.that.fills.the.file.{}", layer));
+        const auto train = [&](Index first, Index last, double squares) {
+            script.record(0, {StartEvent{.step = first - 1, .tensors = sample.layers}});
+            for (const int rank : {0, 1}) {
+                std::string lines;
+                for (sample.step = first; sample.step <= last; ++sample.step) {
+                    sample.weightSquares.assign(400, sample.step % 50 == 0 ? 900 : squares);
+                    sample.nonFiniteMoments = {sample.step == 70 || sample.step == 280 ? 1 : 0};
+                    lines += formatEvent({script.attempt.number, secondsSinceEpoch(), sample});
+                }
+                const FileHandle file =
+                    FileHandle::openToWrite(script.run.rankFile(script.attempt.number, rank, "layers.jsonl"));
+                file.writeAt(file.stamp().size, lines);
+            }
+            script.recordSteps(first, last, [](Index) { return 1.0; });
+        };
+        const auto begin = [&](int number) {
+            script.attempt = {.number = number, .ranks = 2, .started = secondsSinceEpoch(), .script = ScriptAttempt()};
+            script.run.addAttempt(script.attempt);
+            replaceFile(script.run.watchedFile(number), toText(toJson(WatchedScript{.ranks = 2})));
+        };
+        const auto read = [&] {
+            RunHistory history(script.run.path());
+            Task task;
+            history.update(task);
+            LayerIndex all;
+            history.layers.store(all);
+            return toText(Json::Array{toJson(all), toJson(alertsOf(history)), toJson(history.layers.upTo(3)),
+                                      toJson(history.layers.changesFrom(50))});
+        };
+        begin(1);
+        train(1, 300, 2);
+        VERIFY_CONTAINS(read(), "at step 280");
+        const std::string early = readFile(index);
+        train(251, 260, 8);
+        begin(2);
+        train(256, 270, 18);
+        const std::string indexed = read();
+        QVERIFY(readFile(index) == early && indexed.find("at step 280") == std::string::npos);
+        VERIFY_CONTAINS(indexed, "at step 70");
+        replaceFile(index, early.substr(0, 1000));
+        QVERIFY(read() == indexed);
+        QVERIFY(read() == indexed);
+        QCOMPARE(readLayerIndex(script.run).value().samples.size(), 260U);
     }
 
     void theFirstVersionOfAScriptsRunStillOpens() {

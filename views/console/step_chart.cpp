@@ -292,7 +292,7 @@ StepChart::StepChart(StepAxis& axis, const QString& name, const QString& title, 
     body()->addWidget(m_plot, 1);
     layout()->setContentsMargins(14, 10, 8, 4);
     layout()->setSpacing(2);
-    m_plot->setMinimumHeight(110);
+    m_plot->setMinimumHeight(98);
     m_plot->yAxis->setTicker(QSharedPointer<ValueTicker>::create(unit));
     m_plot->onThemeChanged = [this] { rebuild(); };
     m_plot->onRangeChanged = [this] { fitValues(); };

@@ -9,7 +9,7 @@
 namespace shardscope {
 namespace {
 
-constexpr double titleHeight = 26;
+constexpr double titleHeight = 32;
 constexpr double labelWidth = 96;
 constexpr double maxPitch = 96;
 
@@ -71,8 +71,10 @@ void FlowView::paintEvent(QPaintEvent*) {
         painter.setFont(smallFont(true));
         painter.setPen(theme().muted);
         const QRectF first = areaOf(side, 0);
-        painter.drawText(QRectF(first.left() - 100, 0, first.width() + 200, 20), Qt::AlignCenter | Qt::TextSingleLine,
-                         m_titles[side]);
+        const double half = width() / 2.0 - 6;
+        const double room = std::min(half, first.width() + 2 * labelWidth);
+        painter.drawText(QRectF(side == Source ? 0 : width() - room, 0, room, titleHeight + 2),
+                         Qt::AlignHCenter | Qt::TextWordWrap, m_titles[side]);
         for (int band = 0; band < std::ssize(bandsOf(side)); ++band)
             drawBand(painter, side, band, longest);
     }

@@ -82,12 +82,12 @@ private:
         };
         return new TableView(
             "differences",
-            {{tr("Tensor"), 0, Column::Left,
+            {{tr("Tensor"), 260, Column::Left,
               [at](int row) {
                   return Cell{qt(at(row).name) + (at(row).mismatch.empty() ? "" : ": " + qt(at(row).mismatch))};
               }},
-             {tr("Role"), 96, Column::Left, [at](int row) { return Cell{qt(at(row).role)}; }},
-             {tr("Differing"), 100, Column::Right,
+             {tr("Role"), 88, Column::Left, [at](int row) { return Cell{qt(at(row).role)}; }},
+             {tr("Differing"), 88, Column::Right,
               [at](int row) {
                   Cell cell = countCell(at(row).differing);
                   cell.bar = static_cast<double>(at(row).differing) /
@@ -103,7 +103,7 @@ private:
               [at](int row) { return Cell{at(row).mismatch.empty() ? indexText(at(row).maxAbsoluteAt) : QString()}; }},
              {tr("Here"), 108, Column::Right, figure(&TensorDifference::a)},
              {tr("There"), 108, Column::Right, figure(&TensorDifference::b)},
-             {tr("Largest relative"), 112, Column::Right, figure(&TensorDifference::maxRelative)}});
+             {tr("Largest relative"), 0, Column::Right, figure(&TensorDifference::maxRelative)}});
     }
 
     static std::optional<double> toleranceIn(const QLineEdit& field) {

@@ -11,6 +11,7 @@ namespace shardscope {
 
 HistogramView::HistogramView(std::function<void(double, double)> onRange) : m_plot(named("histogram", new Plot)) {
     setLayout(column({m_plot}));
+    m_plot->setMinimumHeight(76);
     m_plot->setToolTip(tr("Drag across the histogram to set the range of the colours"));
     m_plot->yAxis->setScaleType(QCPAxis::stLogarithmic);
     const auto ticker = QSharedPointer<QCPAxisTickerLog>::create();

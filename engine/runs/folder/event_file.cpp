@@ -6,6 +6,7 @@
 #include <re2/re2.h>
 
 #include <algorithm>
+#include <cstring>
 
 namespace shardscope {
 namespace {
@@ -52,7 +53,7 @@ Index EventTail::unread() const {
     return std::max<Index>(0, sizeOf(m_file) - m_offset);
 }
 
-std::vector<Event> EventTail::read(bool withSteps) {
+std::string EventTail::readLines() {
     const Index bytes = std::min(unread(), blockBytes);
     if (bytes == 0)
         return {};
@@ -62,7 +63,28 @@ std::vector<Event> EventTail::read(bool withSteps) {
     // What is left of an endless line counts as damaged when it ends.
     m_partial = text.size() - completeBytes > maxLineBytes ? "?" : text.substr(completeBytes);
     text.resize(completeBytes);
+    return text;
+}
 
+std::vector<LocatedEvent> EventTail::readLocated() {
+    const Index start = position();
+    const std::string text = readLines();
+    std::vector<std::string_view> lines;
+    for (std::string_view rest = text; !rest.empty(); rest.remove_prefix(lines.back().size()))
+        lines.push_back(rest.substr(0, rest.find('\n') + 1));
+    std::vector<ParsedEvents> parsed(lines.size());
+    parallelFor(std::ssize(lines), [&](Index line, int) {
+        parsed[static_cast<std::size_t>(line)] = parseEvents(lines[static_cast<std::size_t>(line)]);
+    });
+    std::vector<LocatedEvent> events;
+    for (std::size_t line = 0; line < lines.size(); ++line)
+        for (Event& event : parsed[line].events)
+            events.push_back({std::move(event), start + (lines[line].data() - text.data()), std::ssize(lines[line])});
+    return events;
+}
+
+std::vector<Event> EventTail::read(bool withSteps) {
+    std::string text = readLines();
     std::vector<Event> events;
     for (ParsedEvents& piece : parseInParallel(withSteps ? text : text = withoutSteps(text))) {
         std::ranges::move(piece.events, std::back_inserter(events));
@@ -87,13 +109,15 @@ std::optional<Event> findLastEvent(const fs::path& file, std::string_view type, 
     const Index floor = std::max<Index>(0, offset - bytes);
     std::string text;
     for (Index block = 16 << 10; offset > floor && text.size() < maxLineBytes;
-         block = std::min(4 * block, EventTail::blockBytes)) {
+         block = std::min<Index>(4 * block, 256 << 10)) {
         const Index count = std::min(block, offset - floor);
         offset -= count;
         text.insert(0, FileHandle::openToRead(file).readAt(offset, count));
         // The first line may have begun in the block before.
         const std::size_t first = offset == 0 ? 0 : std::min(text.find('\n'), text.size() - 1) + 1;
-        for (std::size_t at = text.rfind(marker); at != std::string::npos && at > first;
+        // Most blocks lack a rare type, and memmem sees that many times faster than rfind.
+        const bool occurs = ::memmem(text.data(), text.size(), marker.data(), marker.size()) != nullptr;
+        for (std::size_t at = occurs ? text.rfind(marker) : 0; at != std::string::npos && at > first;
              at = text.rfind(marker, at - 1)) {
             const std::size_t begin = text.rfind('\n', at) + 1;
             const std::size_t end = text.find('\n', at);

@@ -7,6 +7,12 @@
 
 namespace shardscope {
 
+struct LocatedEvent {
+    Event event;
+    Index offset = 0;
+    Index bytes = 0;
+};
+
 /// Follows an event file that may not exist yet, and whose last record may be torn.
 class EventTail {
 public:
@@ -19,13 +25,23 @@ public:
     bool hasMore() const { return unread() > 0; }
     /// Returns the records that end in the next block. It can pass over StepEvents, which are most of the file.
     std::vector<Event> read(bool withSteps = true);
+    /// Does the same for long records, and tells where each is.
+    std::vector<LocatedEvent> readLocated();
     /// Goes on from the first record in the last `bytes`.
     void skipToLast(Index bytes);
+    /// The next record begins here.
+    Index position() const { return m_offset - std::ssize(m_partial); }
+    void seek(Index position) {
+        m_offset = position;
+        m_partial.clear();
+    }
 
     Index damagedLines() const { return m_damagedLines; }
     const std::string& firstDamage() const { return m_firstDamage; }
 
 private:
+    std::string readLines();
+
     fs::path m_file;
     Index m_offset = 0;
     /// This holds the start of a line whose end has not been read.

@@ -75,8 +75,8 @@ void paintLive(const RunHistory& history, MapPainter& painter) {
     for (const Index step : history.layers.steps()) {
         if (const auto columns = painter.columnsOf(before == 0 ? step - 1 : before, step);
             columns.first < columns.second)
-            for (std::size_t row = 0; const std::uint8_t level : history.layers.levelsAt(step))
-                painter.paint(row++, columns, level);
+            for (std::size_t row = 0; const char level : history.layers.digestAt(step).levels)
+                painter.paint(row++, columns, level - '0');
         before = step;
     }
     for (const auto& [step, anomaly] : history.anomalies)
@@ -128,7 +128,7 @@ public:
     void addSaved(const ExaminedCheckpoint& after) {
         for (const LayerChange& change : *after.changes)
             if (std::isfinite(change.score))
-                add({change.layer, change.score, "saved values"});
+                add({change.layer, change.score, "saved values, beyond its habit"});
         for (const LayerStatistics& layer : after.health->layers)
             if (layer.nonFinite > 0)
                 add({layer.layer, INFINITY, fmt::format("{} not finite", counted(layer.nonFinite, "saved value"))});

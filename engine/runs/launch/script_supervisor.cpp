@@ -3,6 +3,7 @@
 #include "engine/runs/launch/script_run.h"
 #include "engine/runs/launch/supervision.h"
 #include "engine/runs/launchers/command_process.h"
+#include "engine/runs/watch/history.h"
 #include "engine/support/text.h"
 
 #include <csignal>
@@ -154,6 +155,15 @@ RunOutcome superviseScript(const RunFolder& run, Attempt attempt) {
     const SignalCatcher catcher;
     std::jthread presence = announceSupervisor(run, attempt.number);
     const AlertCommand alertCommand(run, attempt.number, run.commandsOf(attempt.number));
+    // Reading the samples as they come keeps their index current, so that a long run opens at once.
+    const std::jthread indexer = repeatEvery(60s, [history = std::make_shared<RunHistory>(run.path())] {
+        try {
+            Task task;
+            history->update(task);
+        } catch (const std::exception&) {
+            return; // Whoever opens the run is told of the fault.
+        }
+    });
     for (;;) {
         RunOutcome outcome;
         const auto record = [&] { tryToWrite([&] { writeOutcome(run, attempt.number, outcome); }); };

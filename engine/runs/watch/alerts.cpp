@@ -119,7 +119,9 @@ public:
     void outlyingUpdates() {
         std::set<std::string> reported;
         for (const Index step : m_history.layers.steps()) {
-            if (!m_history.layers.isNotableAt(step))
+            if (std::ranges::all_of(m_history.layers.digestAt(step).outliers, [&](int layer) {
+                    return reported.contains(m_history.layers.names()[static_cast<std::size_t>(layer)]);
+                }))
                 continue;
             std::vector<UpdateSize> sizes;
             for (const LayerSample& layer : m_history.layers.layersAt(step))
@@ -207,18 +209,19 @@ private:
         Index before = -1;
         bool wasFinite = true;
         for (const Index step : m_history.layers.steps()) {
+            const bool isFinite = !m_history.layers.digestAt(step).nonFinite;
             std::vector<std::string> names;
             for (const LayerSample& layer :
-                 m_history.layers.isNotableAt(step) ? m_history.layers.layersAt(step) : std::vector<LayerSample>())
+                 wasFinite && !isFinite ? m_history.layers.layersAt(step) : std::vector<LayerSample>())
                 if (layer.nonFiniteWeights > 0 || layer.nonFiniteMoments > 0)
                     names.push_back(layer.layer);
             const auto onset = onsets.upper_bound(before);
-            if (wasFinite && !names.empty() && (onset == onsets.end() || onset->first > step + 1))
+            if (!names.empty() && (onset == onsets.end() || onset->first > step + 1))
                 addAtStep({.code = std::string(nonFiniteCode),
                            .message = fmt::format("the weights or moments of {} are not finite", joinFirst(names)),
                            .advice = "Resume from an earlier checkpoint, or `repair` a later one."},
                           step, names.front());
-            wasFinite = names.empty();
+            wasFinite = isFinite;
             before = step;
         }
     }

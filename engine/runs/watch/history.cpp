@@ -13,7 +13,6 @@ namespace {
 constexpr std::size_t recentStepCount = 50;
 constexpr Index nearEndBytes = 256 << 10;
 constexpr std::size_t mostSeries = 2000;
-constexpr std::size_t mostAnomalies = 1'000'000;
 
 template <class... Handlers>
 struct Overloaded : Handlers... {
@@ -35,6 +34,8 @@ void RunHistory::update(Task& task) {
     if (m_attempt.number > count ||
         (m_attempt.number > 0 && m_run.attempt(m_attempt.number).started != m_attempt.started))
         *this = RunHistory(m_run.path(), m_layerBytes);
+    if (m_attempt.number == 0)
+        m_index = readLayerIndex(m_run);
     // A script tells about itself some time after its attempt has begun.
     if (m_attempt.script && !m_attempt.watched && fs::exists(m_run.watchedFile(m_attempt.number)))
         adopt(m_run.attempt(m_attempt.number));
@@ -62,7 +63,6 @@ void RunHistory::adopt(Attempt attempt) {
             continue;
         m_probeTails.push_back({EventTail(m_run.rankFile(number, rank, "layers.jsonl")),
                                 EventTail(m_run.rankFile(number, rank, "anomalies.jsonl"))});
-        m_probeTails.back().layers.skipToLast(std::max(m_layerBytes / m_attempt.ranks, Index{64} << 10));
     }
 }
 
@@ -145,29 +145,10 @@ void RunHistory::readAttempt(Task& task) {
         }
         ++rank;
     }
-    readProbes(task);
-}
-
-void RunHistory::readProbes(Task& task) {
-    const auto isVoid = [&](const Event& event) {
-        const Index step = std::visit([](const auto& body) { return body.step; }, event.body);
-        return std::ranges::any_of(m_restarts,
-                                   [&](const auto& at) { return event.time < at.first && step > at.second; });
-    };
-    // What a script's start replaces must be gone before its new anomalies come.
-    for (int rank = 0; startStep && rank < std::ssize(m_probeTails); ++rank) {
-        ProbeTails& tails = m_probeTails[static_cast<std::size_t>(rank)];
-        for (EventTail* tail : {&tails.layers, &tails.anomalies})
-            for (; tail->hasMore(); task.checkCancelled())
-                for (const Event& event : tail->read()) {
-                    if (isVoid(event))
-                        continue;
-                    if (const auto* sample = std::get_if<LayersEvent>(&event.body))
-                        layers.add(*sample);
-                    else if (const auto* anomaly = std::get_if<AnomalyEvent>(&event.body);
-                             anomaly && anomalies.size() < mostAnomalies)
-                        anomalies.emplace(anomaly->step, RankAnomaly{rank, *anomaly});
-                }
+    // What a script's start replaces must be gone before its new samples come.
+    if (startStep) {
+        readAnomalies(task);
+        readSamples(task);
     }
 }
 

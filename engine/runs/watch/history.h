@@ -37,9 +37,9 @@ public:
     /// The files of later ranks are read only near their ends.
     static constexpr int detailedRanks = 8;
 
-    /// Of the layers' samples that are there already, each attempt's last `layerBytes` are read.
+    /// Of the layers' samples that no index covers, each attempt's last `layerBytes` are read.
     explicit RunHistory(const fs::path& folder, Index layerBytes = std::numeric_limits<Index>::max())
-        : m_run(folder), m_layerBytes(layerBytes) {}
+        : layers(RunFolder(folder)), m_run(folder), m_layerBytes(layerBytes) {}
     /// May be cancelled, and then goes on from there the next time.
     void update(Task& task);
 
@@ -73,7 +73,11 @@ private:
     void adopt(Attempt attempt);
     void rewindTo(Index step);
     void readAttempt(Task& task);
-    void readProbes(Task& task);
+    bool isVoid(const Event& event) const;
+    void readAnomalies(Task& task);
+    void readSamples(Task& task);
+    void resumeFromIndex();
+    void writeIndex();
     void addLine(LogLine line);
     void add(int rank, const Event& event);
     void addStep(const StepEvent& step);
@@ -85,6 +89,7 @@ private:
     struct ProbeTails {
         EventTail layers;
         EventTail anomalies;
+        Index lastSample = 0;
     };
 
     RunFolder m_run;
@@ -94,6 +99,10 @@ private:
     Prediction m_prediction;
     std::vector<EventTail> m_tails;
     std::vector<ProbeTails> m_probeTails;
+    /// The index waits here until its attempt is reached.
+    std::optional<LayerIndex> m_index;
+    Index m_unindexedBytes = 0;
+    bool m_lacksSamples = false;
     /// A launcher may start a script again within an attempt. Each time, what was written before this time about the
     /// steps after this one is void.
     std::vector<std::pair<double, Index>> m_restarts;

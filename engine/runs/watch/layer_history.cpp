@@ -1,11 +1,14 @@
 #include "engine/runs/watch/layer_history.h"
 
 #include "engine/analysis/doctor/layers.h"
+#include "engine/support/file.h"
 
 #include <algorithm>
 
 namespace shardscope {
 namespace {
+
+constexpr std::size_t keptSamples = 64;
 
 template <class T>
 T entryOf(const std::vector<T>& list, std::size_t at, T absent = {}) {
@@ -39,21 +42,48 @@ int LayerHistory::numberOf(const std::string& layer) {
 }
 
 void LayerHistory::order(const std::vector<std::string>& layers) {
-    for (const std::string& layer : layers)
-        numberOf(layer);
+    // A rank's layers mostly follow one another, which saves looking them up.
+    for (std::size_t next = 0; const std::string& layer : layers)
+        next = 1 + (next < m_names.size() && m_names[next] == layer ? next : static_cast<std::size_t>(numberOf(layer)));
 }
 
-void LayerHistory::add(const LayersEvent& event) {
-    std::vector<Sums>& sample = m_samples[event.step];
-    m_digests.erase(event.step);
-    if (const auto next = m_samples.upper_bound(event.step); next != m_samples.end())
-        m_digests.erase(next->first);
+void LayerHistory::add(const LayersEvent& event, const std::array<Index, 4>& line) {
+    order(event.layers);
+    const auto sample = m_samples.try_emplace(event.step, SampleDigest{.step = event.step}).first;
+    join(event, sumsAt(event.step));
+    sample->second.lines.insert(sample->second.lines.end(), line.begin(), line.end());
+    sample->second.levels.clear();
+    if (const auto next = std::next(sample); next != m_samples.end())
+        next->second.levels.clear();
+}
+
+std::vector<LayerHistory::Sums>& LayerHistory::sumsAt(Index step) const {
+    if (const auto found = m_sums.find(step); found != m_sums.end())
+        return found->second;
+    std::vector<Sums> sample;
+    for (std::span<const Index> line = m_samples.at(step).lines; !line.empty(); line = line.subspan(4)) {
+        const fs::path file = m_run.rankFile(static_cast<int>(line[0]), static_cast<int>(line[1]), "layers.jsonl");
+        const std::vector<Event> events =
+            parseEvents(FileHandle::openToRead(file).readAt(line[2], std::min(line[3], defaultFileLimit))).events;
+        const auto* event = events.empty() ? nullptr : std::get_if<LayersEvent>(&events.front().body);
+        if (!event || event->step != step)
+            fail("{} has been rewritten; delete the run's layers-index.json, and open the run again", file.string());
+        join(*event, sample);
+    }
+    return m_sums[step] = std::move(sample);
+}
+
+void LayerHistory::join(const LayersEvent& event, std::vector<Sums>& sample) const {
     sample.reserve(std::max(sample.size(), event.layers.size()));
     int layer = -1;
     for (std::size_t at = 0; at < event.layers.size(); ++at) {
-        // A rank's layers mostly follow one another, which saves looking them up.
-        const auto next = static_cast<std::size_t>(layer + 1);
-        layer = next < m_names.size() && m_names[next] == event.layers[at] ? layer + 1 : numberOf(event.layers[at]);
+        if (const auto next = static_cast<std::size_t>(layer) + 1;
+            next < m_names.size() && m_names[next] == event.layers[at])
+            ++layer;
+        else if (const auto found = m_numbers.find(event.layers[at]); found != m_numbers.end())
+            layer = found->second;
+        else
+            continue;
         auto sums = std::ranges::lower_bound(sample, layer, {}, &Sums::layer);
         if (sums == sample.end() || sums->layer != layer)
             sums = sample.insert(sums, {.layer = layer, .total = entryOf(event.totals, at, Index{-1})});
@@ -76,20 +106,48 @@ void LayerHistory::add(const LayersEvent& event) {
 
 void LayerHistory::dropAfter(Index step) {
     m_samples.erase(m_samples.upper_bound(step), m_samples.end());
-    m_digests.erase(m_digests.upper_bound(step), m_digests.end());
+    m_sums.erase(m_sums.upper_bound(step), m_sums.end());
+}
+
+void LayerHistory::settleBefore(Index step) {
+    while (m_sums.size() > keptSamples && std::next(m_sums.begin())->first < step) {
+        // A digest needs the sample before it, too.
+        const Index oldest = m_sums.begin()->first;
+        digestAt(oldest);
+        digestAt(m_samples.upper_bound(oldest)->first);
+        m_sums.erase(m_sums.begin(), m_sums.upper_bound(oldest));
+    }
+}
+
+void LayerHistory::restore(LayerIndex index) {
+    const std::vector<std::string> known = std::move(m_names);
+    *this = LayerHistory(m_run);
+    for (const std::string& layer : index.layers) {
+        m_numbers.emplace(layer, static_cast<int>(m_names.size()));
+        m_names.push_back(layer);
+    }
+    order(known);
+    for (SampleDigest& sample : index.samples)
+        m_samples[sample.step] = std::move(sample);
+}
+
+void LayerHistory::store(LayerIndex& index) const {
+    index.layers = m_names;
+    for (const auto& [step, sample] : m_samples)
+        index.samples.push_back(digestAt(step));
 }
 
 std::vector<Index> LayerHistory::steps() const {
     std::vector<Index> steps;
     for (const auto& [step, sample] : m_samples)
-        if (std::ranges::any_of(sample, &Sums::complete))
+        if (digestAt(step).completeLayers > 0)
             steps.push_back(step);
     return steps;
 }
 
 std::vector<LayerSample> LayerHistory::layersAt(Index step) const {
     std::vector<LayerSample> layers;
-    for (const Sums& sums : m_samples.at(step)) {
+    for (const Sums& sums : sumsAt(step)) {
         if (!sums.complete())
             continue;
         LayerSample& layer = layers.emplace_back(LayerSample{.layer = m_names[static_cast<std::size_t>(sums.layer)],
@@ -116,9 +174,9 @@ template <class Visit>
 void LayerHistory::visitChanges(Index step, Visit visit) const {
     static const std::vector<Sums> none;
     const auto sample = m_samples.find(step);
-    const std::vector<Sums>& earlier = sample == m_samples.begin() ? none : std::prev(sample)->second;
+    const std::vector<Sums>& earlier = sample == m_samples.begin() ? none : sumsAt(std::prev(sample)->first);
     auto before = earlier.begin();
-    for (const Sums& now : sample->second) {
+    for (const Sums& now : sumsAt(step)) {
         before = std::find_if(before, earlier.end(), [&](const Sums& each) { return each.layer >= now.layer; });
         if (!now.complete())
             continue;
@@ -137,20 +195,26 @@ void LayerHistory::visitChanges(Index step, Visit visit) const {
     }
 }
 
-const LayerHistory::Digest& LayerHistory::digestAt(Index step) const {
-    const auto [entry, isNew] = m_digests.try_emplace(step);
-    Digest& digest = entry->second;
-    if (!isNew)
+const SampleDigest& LayerHistory::digestAt(Index step) const {
+    SampleDigest& digest = m_samples.at(step);
+    if (!digest.levels.empty())
         return digest;
-    digest.levels.resize(m_names.size());
+    digest = {.step = step, .lines = std::move(digest.lines)};
+    std::string levels(m_names.size(), '0');
     std::vector<UpdateSize> sizes;
+    std::vector<int> layers;
     visitChanges(step, [&](const Sums& sums, double change, const char*) {
-        digest.levels[static_cast<std::size_t>(sums.layer)] = static_cast<std::uint8_t>(health_level::of(change));
-        digest.isNotable = digest.isNotable || sums.nonFinite[0] > 0 || sums.nonFinite[2] > 0;
+        levels[static_cast<std::size_t>(sums.layer)] = static_cast<char>('0' + health_level::of(change));
+        digest.nonFinite = digest.nonFinite || sums.nonFinite[0] > 0 || sums.nonFinite[2] > 0;
+        layers.push_back(sums.layer);
         sizes.push_back(
             {{}, std::sqrt(sums.directions / static_cast<double>(std::max<Index>(1, sums.active))), sums.active});
     });
-    digest.isNotable = digest.isNotable || std::ranges::any_of(findUpdateOutliers(sizes), &UpdateOutlier::isHigh);
+    for (const UpdateOutlier& outlier : findUpdateOutliers(sizes))
+        if (outlier.isHigh)
+            digest.outliers.push_back(layers[outlier.layer]);
+    digest.completeLayers = static_cast<int>(layers.size());
+    digest.levels = std::move(levels);
     return digest;
 }
 
@@ -173,12 +237,12 @@ RunLayersReply LayerHistory::upTo(Index step) const {
     auto sample = m_samples.upper_bound(step);
     if (sample == m_samples.begin())
         return reply;
-    const auto completeIn = [](const auto& each) { return std::ranges::count_if(each->second, &Sums::complete); };
+    const auto completeIn = [this](const auto& each) { return digestAt(each->first).completeLayers; };
     if (--sample != m_samples.begin() && completeIn(sample) < completeIn(std::prev(sample)))
         --sample;
     reply.step = sample->first;
     reply.layers = layersAt(sample->first);
-    for (const Sums& sums : sample->second)
+    for (const Sums& sums : sumsAt(sample->first))
         if (!sums.complete())
             reply.incomplete.push_back(m_names[static_cast<std::size_t>(sums.layer)]);
     return reply;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/messages/health.h"
+#include "engine/runs/watch/layer_index.h"
 
 #include <array>
 #include <cmath>
@@ -9,13 +9,22 @@
 namespace shardscope {
 
 /// Joins the sums that each rank has made of its own shard. A layer counts only once its shards add up to all its
-/// elements, so a rank that is late or lost never makes a norm look smaller.
+/// elements, so a rank that is late or lost never makes a norm look smaller. Of most samples only a digest is
+/// kept, and their sums are read again when they are asked for.
 class LayerHistory {
 public:
+    explicit LayerHistory(RunFolder run) : m_run(std::move(run)) {}
+
     /// Fixes the order of the layers. Others follow as they are first seen.
     void order(const std::vector<std::string>& layers);
-    void add(const LayersEvent& event);
+    /// `line` tells where the event is, as in SampleDigest.
+    void add(const LayersEvent& event, const std::array<Index, 4>& line);
     void dropAfter(Index step);
+    /// Frees the sums of older samples, to which no rank is expected to add.
+    void settleBefore(Index step);
+    /// These two exchange the layers and samples of an index.
+    void restore(LayerIndex index);
+    void store(LayerIndex& index) const;
 
     /// Lists the steps that have a complete layer.
     std::vector<Index> steps() const;
@@ -24,12 +33,10 @@ public:
     std::vector<LayerSample> layersAt(Index step) const;
 
     const std::vector<std::string>& names() const { return m_names; }
-    /// Gives each of names() its level on the health map, from how much it has grown since the sample before.
-    const std::vector<std::uint8_t>& levelsAt(Index step) const { return digestAt(step).levels; }
+    /// A layer's level is from how much it has grown since the sample before.
+    const SampleDigest& digestAt(Index step) const;
     /// Gives those changes for the first sample from the step on.
     std::vector<LayerSuspect> changesFrom(Index step) const;
-    /// Tells whether a weight or moment is not finite, or an update is far above the median layer's.
-    bool isNotableAt(Index step) const { return digestAt(step).isNotable; }
 
 private:
     struct Sums {
@@ -48,22 +55,19 @@ private:
 
         bool complete() const { return elements == total; }
     };
-    /// What is asked for at every look is worked out once, as a long run has millions of sums.
-    struct Digest {
-        std::vector<std::uint8_t> levels;
-        bool isNotable = false;
-    };
     int numberOf(const std::string& layer);
-    const Digest& digestAt(Index step) const;
+    void join(const LayersEvent& event, std::vector<Sums>& sample) const;
+    std::vector<Sums>& sumsAt(Index step) const;
     /// Calls `visit(sums, change, what)` for each complete layer.
     template <class Visit>
     void visitChanges(Index step, Visit visit) const;
 
+    RunFolder m_run;
     std::vector<std::string> m_names;
     std::map<std::string, int> m_numbers;
+    mutable std::map<Index, SampleDigest> m_samples;
     /// Each step has its sums in the order of their layers.
-    std::map<Index, std::vector<Sums>> m_samples;
-    mutable std::map<Index, Digest> m_digests;
+    mutable std::map<Index, std::vector<Sums>> m_sums;
 };
 
 } // namespace shardscope
