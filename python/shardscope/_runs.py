@@ -69,7 +69,8 @@ def watch(model: Any, optimizer: Any = None, **options: Unpack[WatchOptions]) ->
 
 
 def run(command: Sequence[Path] = (), *, out: Path, checkpoints: Path | None = None, restarts: int | None = None,
-        resume: Path | None = None, ranks: int | None = None, chdir: Path | None = None, on_alert: str = "", slurm: SlurmOptions | None = None,
+        resume: Path | None = None, ranks: int | None = None, chdir: Path | None = None, on_alert: str = "",
+        slurm: SlurmOptions | None = None,
         detach: bool = False) -> RunStatus:
     """Starts a command as a run, and returns its status when it has ended. Ctrl-C leaves it running."""
     if isinstance(command, str):

@@ -85,7 +85,8 @@ def run(options):
     for name, (path, view) in cases.items():
         figures = figures_of(options, path, view)
         for key, label, limit in (("first_view", "first view", 1 if "100,000" in name else 2),
-                                  ("slowest_repaint", "slowest repaint", 0.016), ("longest_stall", "longest stall", 0.05)):
+                                  ("slowest_repaint", "slowest repaint", 0.016),
+                                  ("longest_stall", "longest stall", 0.05)):
             clock, cpu = figures[key]["clock"], figures[key]["cpu"]
             table.row(f"{name}: {label}", f"{1000 * clock:.0f} ms", f"{1000 * cpu:.0f} ms",
                       target=f"{1000 * limit:.0f} ms", met=clock <= limit)

@@ -2,6 +2,7 @@
 
 #include "engine/runs/launchers/command.h"
 #include "engine/support/text.h"
+#include "tests/fixtures/planting.h"
 #include "tests/fixtures/run_fixtures.h"
 
 #include <csignal>
@@ -133,6 +134,22 @@ private slots:
             QCOMPARE(got() == saves / "global_step3", ranks == 3);
         }
         QVERIFY(runShardscope({"diff", saves, got()}).status == 0);
+    }
+
+    void goingBackPassesOverTheLaterCheckpointsUntilTheyAreSavedAgain() {
+        const fs::path saves = m_scratch.copy(checkpointCase("zero2-bf16-dp3"), "back");
+        fs::copy(saves / "global_step3", saves / "global_step4");
+        restep(saves / "global_step4", 4);
+        const auto resumed = [&](std::vector<std::string> options) {
+            options.insert(options.end(), {"--checkpoints", saves});
+            const Outcome outcome = runShardscope(shell(R"(printf %s "$SHARDSCOPE_RESUME" >got)", options));
+            return outcome.status == 0 ? fs::path(readFile(m_scratch / "got")).filename().string() : outcome.errors;
+        };
+        QCOMPARE(resumed({}), "global_step4");
+        QCOMPARE(resumed({"--resume", saves / "global_step3"}), "global_step3");
+        QCOMPARE(resumed({}), "global_step3");
+        fs::last_write_time(saves / "global_step4", fs::file_time_type::clock::now());
+        QCOMPARE(resumed({}), "global_step4");
     }
 
     void doesNotStartAnewOverDamagedCheckpoints() {

@@ -57,6 +57,9 @@ MainWindow::~MainWindow() {
 }
 
 void MainWindow::addPages(const QList<QAction*>& startTiles) {
+    // Qt styles all of a widget anew whenever it gets another parent, so the stack is placed while it is empty.
+    m_lead = makePanel(column({makeLeadBanner(m_workspace)}));
+    setCentralWidget(makePanel(column({m_link, m_banner, m_edited, m_lead, {m_stack, 1}}, 8, 10)));
     m_stack->addWidget(makeStartPage(m_workspace, m_recent, startTiles));
     QBoxLayout* tabs = row({}, 2);
     tabs->setContentsMargins(12, 0, 12, 0);
@@ -86,8 +89,6 @@ void MainWindow::addPages(const QList<QAction*>& startTiles) {
     bar->addWidget(m_tabStrip);
     addToolBar(bar);
     m_tabStrip = bar;
-    m_lead = makePanel(column({makeLeadBanner(m_workspace)}));
-    setCentralWidget(makePanel(column({m_link, m_banner, m_edited, m_lead, {m_stack, 1}}, 8, 10)));
 }
 
 void MainWindow::addDock(const char* name, const QString& title, QWidget* content) {
