@@ -81,7 +81,7 @@ def test_a_deepspeed_script_restarts_and_goes_on_with_other_ranks(shardscope, pa
                          "127.0.0.1", f"--master_port={free_port()}", SCRIPTS / "deepspeed_script.py", "12", "-1"],
                         out=run)
     assert (again.state, again.ranks, again.loss) == ("finished", 1, pytest.approx(status["loss"], rel=1e-5))
-    assert package.logs(run, rank=0)
+    assert "ended after step 12" in package.logs(run, rank=0)
     assert package.inspect(run / "attempts/3/resharded").topology.dp == 1
 
 

@@ -135,11 +135,9 @@ void copyOutputInBackground(const fs::path& file, bool passOn) {
         std::signal(signal, SIG_IGN);
     ::close(STDERR_FILENO);
     std::vector<char> buffer(64 << 10);
-    int log = -1;
+    const int log = ::open(file.c_str(), O_WRONLY | O_CREAT | O_APPEND, 0666);
     for (ssize_t count = 0; (count = TEMP_FAILURE_RETRY(::read(STDIN_FILENO, buffer.data(), buffer.size()))) > 0;) {
         const std::string_view bytes(buffer.data(), static_cast<std::size_t>(count));
-        if (log < 0)
-            log = ::open(file.c_str(), O_WRONLY | O_CREAT | O_APPEND, 0666);
         writeAll(log, bytes);
         if (passOn)
             writeAll(STDOUT_FILENO, bytes);

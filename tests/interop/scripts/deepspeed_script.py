@@ -29,3 +29,4 @@ while engine.global_steps < last_step:
     engine.step()
     if engine.global_steps % 4 == 0:
         engine.save_checkpoint("saves")
+print("ended after step", engine.global_steps)
