@@ -69,6 +69,13 @@ private slots:
         QVERIFY(statusOfRun(scripted.run.path())["alerts"].array().empty());
     }
 
+    void theLastHealthyCheckpointIsBeforeTheSpikeAndNotBeforeItsWake() {
+        const std::vector<Alert> alerts{{{Severity::Warning, "loss_spike", "the loss jumped"}, 260},
+                                        {{Severity::Warning, "sudden_change", "a layer changed"}, 300},
+                                        {{Severity::Warning, "update_outlier", "a layer hardly trains"}, 400}};
+        QCOMPARE(verdictOn({}, alerts, {{200, "a"}, {300, "b"}, {400, "c"}}, true).lastHealthy.value().step, 200);
+    }
+
     void aLayerCountsOnlyWithAllItsElements() {
         LayerHistory history(RunFolder("/"));
         history.add(half(1, 9), {});

@@ -39,6 +39,9 @@ protected:
     /// The style gives cells no room at their sides, as it does their headings.
     void initStyleOption(QStyleOptionViewItem* option, const QModelIndex& index) const override {
         QStyledItemDelegate::initStyleOption(option, index);
+        // The outline of a check box is a shade of this colour, and would vanish in the dark theme.
+        if (theme().dark)
+            option->palette.setColor(QPalette::Window, theme().muted);
         if (option->displayAlignment & Qt::AlignRight) {
             option->text += QString(option->icon.isNull() ? 3 : 0, QChar::Nbsp);
             option->decorationPosition = QStyleOptionViewItem::Right;

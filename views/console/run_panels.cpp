@@ -268,9 +268,9 @@ void DetailTabs::refresh(const std::vector<const RunReport*>& compared) {
     }
     const RunStatus& status = m_report.status;
     for (int tab = indexOf(m_rankPage); tab < count(); ++tab)
-        setTabVisible(tab, !status.foreign && !(widget(tab) == m_memory && status.script) &&
+        setTabVisible(tab, (!status.foreign || widget(tab) == m_settingsPage) &&
+                               !(widget(tab) == m_memory && status.script) &&
                                !(widget(tab) == m_rankPage && status.script && !status.watched));
-    setTabVisible(indexOf(m_alerts), !status.foreign);
     setTabVisible(indexOf(m_layers), status.watched);
     setTabText(indexOf(m_alerts), status.alerts.empty() ? tr("Alerts") : tr("Alerts (%1)").arg(status.alerts.size()));
     // A command that is not watched has nothing else to show.

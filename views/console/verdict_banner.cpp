@@ -24,7 +24,7 @@ void VerdictBanner::showVerdict(const Verdict& verdict, const std::optional<RunS
     if (good && status && canResume(*status))
         addSecondAction(resumeText(*good), [this, path = good->path] { m_workspace.resumeRun(path); });
     else if (good)
-        addSecondAction(tr("Open It"),
+        addSecondAction(tr("Open That Checkpoint"),
                         [this, path = good->path] { m_workspace.openCheckpoint({.path = path}, "shards"); });
 }
 

@@ -39,7 +39,7 @@ public:
         values->addControls({m_autoRange});
         m_table->setPlaceholder(tr("Click an element to see its value, rank and file."));
         setLayout(column({makeSplitter(
-            Qt::Vertical, {{m_mapCard, 70}, {makeSplitter(Qt::Horizontal, {{values, 37}, {m_pickCard, 63}}), 30}})}));
+            Qt::Vertical, {{m_mapCard, 67}, {makeSplitter(Qt::Horizontal, {{values, 42}, {m_pickCard, 58}}), 33}})}));
 
         setFocusProxy(m_map);
         m_map->onViewChanged = [this] { loadTile(); };

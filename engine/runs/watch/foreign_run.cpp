@@ -1,5 +1,7 @@
 #include "engine/runs/watch/foreign_run.h"
 
+#include "engine/analysis/values/damage.h"
+#include "engine/formats/trainers/training_arguments.h"
 #include "engine/runs/watch/alerts.h"
 #include "engine/runs/watch/tensorboard.h"
 #include "engine/support/text.h"
@@ -76,6 +78,19 @@ double secondsOf(const FileStamp& stamp) {
     return static_cast<double>(stamp.modifiedNs) / 1e9;
 }
 
+/// Only the Trainer saves its arguments. These are the ones that a sweep usually varies.
+Json trainerSettingsIn(const fs::path& folder) {
+    const py::Value arguments = loadTrainerFile(Location(folder) / trainingArgumentsFile);
+    Json settings = Json::Object();
+    for (const char* key :
+         {"learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "warmup_steps",
+          "warmup_ratio", "max_steps", "num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps",
+          "label_smoothing_factor", "seed", "bf16", "fp16"})
+        if (const std::optional<double> value = py::scalarOf(arguments[key]))
+            settings.set(key, *value);
+    return settings;
+}
+
 } // namespace
 
 bool isNamedAsCheckpoint(std::string_view name) {
@@ -103,6 +118,11 @@ std::vector<fs::path> ForeignRun::updateScalars(Task& task) {
         readEventFile(path, m_eventFiles[path], task);
     if (!contents.trainerState.empty())
         readTrainerState(contents.trainerState);
+    // A checkpoint that is still being written has no arguments yet, and is tried again at the next look.
+    if (m_settings.object().empty())
+        damageIn(false, [&] {
+            m_settings = trainerSettingsIn(contents.checkpoints.empty() ? m_folder : contents.checkpoints.back());
+        });
     return std::move(contents.checkpoints);
 }
 
@@ -207,7 +227,7 @@ RunReport ForeignRun::report(const StepWindow& window, const WantedTags& tags) c
                                 .countsSamples = countsSamples(),
                                 .description = "Another trainer's run"},
                      .log = m_log,
-                     .settings = Json::Object()};
+                     .settings = m_settings};
     report.log.insert(report.log.end(), m_checkpoints.log().begin(), m_checkpoints.log().end());
     RunStatus& status = report.status;
     std::map<std::string, const Series*> byName;

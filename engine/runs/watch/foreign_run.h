@@ -50,6 +50,7 @@ private:
     std::map<std::string, Series> m_series;
     CheckpointWatch m_checkpoints;
     std::vector<LogLine> m_log;
+    Json m_settings = Json::Object();
     Index m_steps = 0;
     /// The time counts seconds since 1970.
     double m_lastWritten = 0;

@@ -1,6 +1,5 @@
 #include "engine/runs/watch/run_list.h"
 
-#include "engine/formats/trainers/training_arguments.h"
 #include "engine/runs/folder/event_file.h"
 #include "engine/runs/watch/foreign_run.h"
 #include "engine/runs/watch/history.h"
@@ -85,29 +84,16 @@ Json settingsOfOurs(const RunFolder& run, RunStatus& status) {
     return settingsOf(attempt, status);
 }
 
-/// Only the Trainer saves its arguments. These are the ones that a sweep usually varies.
-Json trainerSettingsIn(const fs::path& folder) {
-    const py::Value arguments = loadTrainerFile(Location(folder) / trainingArgumentsFile);
-    Json settings = Json::Object();
-    for (const char* key :
-         {"learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "warmup_steps",
-          "warmup_ratio", "max_steps", "num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps",
-          "label_smoothing_factor", "seed", "bf16", "fp16"})
-        if (const std::optional<double> value = py::scalarOf(arguments[key]))
-            settings.set(key, *value);
-    return settings;
-}
-
 Json settingsOfForeign(const fs::path& folder, RunStatus& status, Task& task) {
     ForeignRun run(folder, nearEnd);
-    const std::vector<fs::path> checkpoints = run.updateScalars(task);
+    run.updateScalars(task);
     const RunReport report = run.report({.buckets = 1}, std::vector<std::string>());
     status = report.status;
     status.alerts.clear();
     if (const auto trouble = std::ranges::find(report.log, Severity::Warning, &LogLine::severity);
         report.curves.empty() && report.tags.empty() && trouble != report.log.end())
         refuse("{}", trouble->message);
-    return trainerSettingsIn(checkpoints.empty() ? folder : checkpoints.back());
+    return report.settings;
 }
 
 } // namespace

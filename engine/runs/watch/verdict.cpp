@@ -14,20 +14,21 @@ std::string sentenceOf(std::string_view message) {
     return sentence.ends_with('.') ? sentence : sentence + '.';
 }
 
-/// The first error is what the rest follows from. Without one, the newest warning counts, and one of the loss before a
-/// sudden change in a checkpoint. A damaged checkpoint says nothing about the training, so it comes last.
+/// The first error is what the rest follows from. Without one the newest warning counts, but a spike before what the
+/// doctor finds in its wake. A damaged checkpoint says nothing about the training, so it comes last.
 const Alert* gravestOf(const std::vector<Alert>& alerts) {
     const Alert* gravest = nullptr;
     const auto weight = [](const Alert& alert) {
-        return alert.code == stallCode              ? 4
+        return alert.code == stallCode              ? 5
                : alert.code == "damaged_checkpoint" ? 0
-               : alert.code == suddenChangeCode     ? 1
-               : alert.severity == Severity::Error  ? 3
-                                                    : 2;
+               : alert.severity == Severity::Error  ? 4
+               : alert.code.ends_with("_spike")     ? 3
+               : alert.code == suddenChangeCode     ? 2
+                                                    : 1;
     };
     for (const Alert& alert : alerts)
         if (!gravest || weight(alert) > weight(*gravest) ||
-            (weight(alert) == weight(*gravest) && weight(alert) < 3 && alert.step > gravest->step))
+            (weight(alert) == weight(*gravest) && weight(alert) < 4 && alert.step > gravest->step))
             gravest = &alert;
     return gravest;
 }
