@@ -221,13 +221,11 @@ SHARDSCOPE_ENUM(Soundness, Unchecked, Healthy, Doubtful, Failing);
 struct Verdict {
     Soundness soundness = Soundness::Unchecked;
     std::string sentence;
-    /// The trouble began at this step, in this layer if one can be named.
+    /// The trouble began at this step.
     std::optional<Index> step;
-    std::string layer;
-    bool isStall = false;
     /// This is the last good checkpoint before the trouble or the failure.
     std::optional<RunCheckpoint> lastHealthy;
-    SHARDSCOPE_FIELDS(soundness, sentence, step, layer, isStall, lastHealthy)
+    SHARDSCOPE_FIELDS(soundness, sentence, step, lastHealthy)
 };
 
 /// What a run had used up at some of its steps, so that a curve can be drawn over that. Both rise with the steps.

@@ -118,14 +118,4 @@ void labelPositions(QCPAxis& axis, Index count, Index most, const std::function<
     axis.setRange(-0.5, static_cast<double>(std::max<Index>(count, 1)) - 0.5);
 }
 
-QCPColorGradient colourGradient(bool diverging) {
-    QCPColorGradient gradient;
-    for (int step = 0; step <= 24; ++step)
-        gradient.setColorStopAt(step / 24.0,
-                                diverging ? divergingColour(step / 12.0 - 1) : sequentialColour(step / 24.0));
-    gradient.setNanHandling(QCPColorGradient::nhNanColor);
-    gradient.setNanColor(theme().nan);
-    return gradient;
-}
-
 } // namespace shardscope

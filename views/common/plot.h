@@ -34,7 +34,4 @@ private:
 /// Labels at most `most` of the positions from 0 to `count`, and shows them all.
 void labelPositions(QCPAxis& axis, Index count, Index most, const std::function<QString(Index)>& text);
 
-/// Returns viridis, or blue to orange about zero.
-QCPColorGradient colourGradient(bool diverging = false);
-
 } // namespace shardscope

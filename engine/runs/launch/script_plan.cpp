@@ -5,6 +5,7 @@
 #include "engine/runs/launch/script_run.h"
 #include "engine/runs/launchers/command.h"
 #include "engine/runs/launchers/slurm.h"
+#include "engine/runs/watch/checkpoint_watch.h"
 #include "engine/support/text.h"
 
 #include <unistd.h>
@@ -69,15 +70,6 @@ ScriptLaunch launchOf(const RunSpec& spec) {
         own.givenRanks = spec.ranks;
     countRanks(launch);
     return launch;
-}
-
-double savedAt(const fs::path& checkpoint) {
-    // Writing over a folder's files does not change the folder's own time.
-    auto newest = fs::last_write_time(checkpoint);
-    std::error_code isFile;
-    for (const fs::directory_entry& entry : fs::recursive_directory_iterator(checkpoint, isFile))
-        newest = std::max(newest, entry.last_write_time());
-    return std::chrono::duration<double>(std::chrono::file_clock::to_sys(newest).time_since_epoch()).count();
 }
 
 /// The script's checkpoints stay where they are when the user goes back, so their times tell them from newer ones.

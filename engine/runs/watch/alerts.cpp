@@ -25,23 +25,17 @@ struct Baseline {
     double deviation = 0;
 };
 
-double middleOf(std::vector<double> values) {
-    const auto middle = values.begin() + std::ssize(values) / 2;
-    std::ranges::nth_element(values, middle);
-    return *middle;
-}
-
 std::optional<Baseline> baselineOf(std::span<const double> before) {
     std::vector<double> values(before.begin(), before.end());
     std::erase_if(values, [](double value) { return !std::isfinite(value); });
     if (values.size() < fewestBaselineValues)
         return std::nullopt;
-    Baseline baseline{.median = middleOf(values)};
+    Baseline baseline{.median = medianOf(values)};
     // Noise is measured between neighbours, because the fall of a young loss is no noise.
     std::adjacent_difference(values.begin(), values.end(), values.begin(),
                              [](double later, double earlier) { return std::abs(later - earlier); });
     // The factor makes the median distance of two normal values their standard deviation.
-    baseline.deviation = 1.0484 * middleOf({values.begin() + 1, values.end()});
+    baseline.deviation = 1.0484 * medianOf({values.begin() + 1, values.end()});
     return baseline;
 }
 
@@ -56,10 +50,9 @@ public:
 
     void nonFiniteValues() {
         std::map<Index, std::string> onsets;
-        const Series& loss = m_loss;
-        for (std::size_t at = 0; at < loss.values().size(); ++at)
-            if (!std::isfinite(loss.values()[at]) && (at == 0 || std::isfinite(loss.values()[at - 1])))
-                onsets.emplace(loss.steps()[at], "the loss");
+        for (std::size_t at = 0; at < m_loss.values().size(); ++at)
+            if (!std::isfinite(m_loss.values()[at]) && (at == 0 || std::isfinite(m_loss.values()[at - 1])))
+                onsets.emplace(m_loss.steps()[at], "the loss");
         for (const auto& [step, anomaly] : m_history.anomalies)
             if (anomaly.event.probe == Probe::Gradient && !std::isfinite(anomaly.event.ratio))
                 onsets.emplace(step, "the gradient");
@@ -85,20 +78,19 @@ public:
         };
         constexpr const char* advice = "If the loss does not come back, resume from before this step with a lower "
                                        "learning rate or beta2, or past these batches.";
-        const Series& loss = m_loss;
-        for (std::size_t at = fewestBaselineValues; at < loss.values().size(); ++at) {
-            const std::optional<std::size_t> first = startOfSpike(loss.values(), at);
+        for (std::size_t at = fewestBaselineValues; at < m_loss.values().size(); ++at) {
+            const std::optional<std::size_t> first = startOfSpike(m_loss.values(), at);
             if (!first)
                 continue;
             // A bad update shows in the loss a step or two later.
-            const RankAnomaly* cause = causeOf(loss.steps()[*first] - 2, loss.steps()[at], true);
-            const Index step = std::min(loss.steps()[*first], cause ? cause->event.step : loss.steps()[at]);
+            const RankAnomaly* cause = causeOf(m_loss.steps()[*first] - 2, m_loss.steps()[at], true);
+            const Index step = std::min(m_loss.steps()[*first], cause ? cause->event.step : m_loss.steps()[at]);
             if (isNew(step))
                 add({.severity = Severity::Warning,
                      .code = "loss_spike",
                      .message =
-                         fmt::format("the loss jumped from {:.4g} to {:.4g} at step {}{}", loss.values()[*first - 1],
-                                     loss.values()[at], loss.steps()[at], origin(cause)),
+                         fmt::format("the loss jumped from {:.4g} to {:.4g} at step {}{}", m_loss.values()[*first - 1],
+                                     m_loss.values()[at], m_loss.steps()[at], origin(cause)),
                      .advice = advice},
                     step, cause);
         }
@@ -134,12 +126,11 @@ public:
     }
 
     void collapsedLossScale() {
-        const Series& scale = m_lossScale;
         // Only a scale that has fallen is a dynamic one.
-        for (std::size_t at = 1; at < scale.values().size(); ++at)
-            if (scale.values()[at] < scale.values()[at - 1])
-                if (const std::optional<Finding> finding = judgeLossScale(scale.values()[at], 1, true))
-                    return addAtStep(*finding, scale.steps()[at], {});
+        for (std::size_t at = 1; at < m_lossScale.values().size(); ++at)
+            if (m_lossScale.values()[at] < m_lossScale.values()[at - 1])
+                if (const std::optional<Finding> finding = judgeLossScale(m_lossScale.values()[at], 1, true))
+                    return addAtStep(*finding, m_lossScale.steps()[at], {});
     }
 
     void ignoredResume() {
@@ -228,15 +219,19 @@ private:
 
     void addAtStep(Finding finding, Index step, const std::string& layer) {
         finding.message = fmt::format("at step {}, {}", step, finding.message);
-        if (++m_counts[finding.code] <= mostOfAKind)
-            alerts.push_back({std::move(finding), step, layer, m_history.attemptAt(step)});
+        keep({std::move(finding), step, layer});
     }
 
     void add(Finding finding, Index step, const RankAnomaly* cause) {
         if (cause)
             finding.rank = cause->rank;
-        if (++m_counts[finding.code] <= mostOfAKind)
-            alerts.push_back({std::move(finding), step, cause ? cause->event.layer : "", m_history.attemptAt(step)});
+        keep({std::move(finding), step, cause ? cause->event.layer : ""});
+    }
+
+    void keep(Alert alert) {
+        alert.attempt = m_history.attemptAt(alert.step);
+        if (++m_counts[alert.code] <= mostOfAKind)
+            alerts.push_back(std::move(alert));
     }
 
     const RunHistory& m_history;

@@ -34,6 +34,10 @@ FolderStamp stampOfFolder(const fs::path& folder, bool everyFile) {
 
 } // namespace
 
+double savedAt(const fs::path& checkpoint) {
+    return stampOfFolder(checkpoint, true).written;
+}
+
 void CheckpointWatch::update(const std::vector<fs::path>& checkpoints, Task& task) {
     const std::set<fs::path> listed(checkpoints.begin(), checkpoints.end());
     std::erase_if(m_verdicts, [&](const auto& entry) { return !listed.contains(entry.first); });

@@ -8,6 +8,10 @@
 
 namespace shardscope {
 
+/// Returns when any of a checkpoint's files was last written, in seconds since 1970. Writing over a folder's files
+/// does not change the folder's own time.
+double savedAt(const fs::path& checkpoint);
+
 /// Verifies the checkpoints of another trainer as they appear, by their headers and a sample of their weights.
 class CheckpointWatch {
 public:

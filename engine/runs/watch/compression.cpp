@@ -21,12 +21,6 @@ std::vector<double> lastValues(const Series& series) {
     return {values.begin(), values.end()};
 }
 
-double medianOf(std::vector<double> values) {
-    std::erase_if(values, [](double value) { return std::isnan(value); });
-    std::ranges::sort(values);
-    return values.empty() ? 0 : values[values.size() / 2];
-}
-
 ErrorMap mapOf(const RankHistory& rank, const CompressionRequest& request) {
     const ErrorRows rows(rank.tensors, request.byTensor);
     std::vector<const CompressionEvent*> visible;

@@ -72,13 +72,15 @@ Json settingsOfOurs(const RunFolder& run, RunStatus& status) {
     const Attempt attempt = run.attempt(status.attempt);
     const fs::path events = run.eventFile(attempt.number, 0);
     constexpr Index anyStep = std::numeric_limits<Index>::max();
-    if (const auto validation = findLast<ValidationEvent>(events, anyStep, attempt.script ? 0 : 4 << 20))
+    if (attempt.script) {
+        for (const Event& event : parseEvents(tailOfFile(events, nearEnd)).events)
+            if (const auto* scalars = std::get_if<ScalarsEvent>(&event.body))
+                if (const auto at = std::ranges::find(scalars->names, "val_loss") - scalars->names.begin();
+                    at < std::ssize(scalars->names) && at < std::ssize(scalars->values))
+                    status.valLoss = scalars->values[static_cast<std::size_t>(at)];
+    } else if (const auto validation = findLast<ValidationEvent>(events, anyStep, 4 << 20)) {
         status.valLoss = validation->loss;
-    for (const Event& event : parseEvents(tailOfFile(events, attempt.script ? nearEnd : 0)).events)
-        if (const auto* scalars = std::get_if<ScalarsEvent>(&event.body))
-            if (const auto at = std::ranges::find(scalars->names, "val_loss") - scalars->names.begin();
-                at < std::ssize(scalars->names) && at < std::ssize(scalars->values))
-                status.valLoss = scalars->values[static_cast<std::size_t>(at)];
+    }
     status.rankStatus.clear();
     status.alerts.clear();
     return settingsOf(attempt, status);

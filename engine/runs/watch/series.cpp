@@ -116,6 +116,12 @@ Curve knotsOf(const Series& series) {
     return knots;
 }
 
+double medianOf(std::vector<double> values) {
+    std::erase_if(values, [](double value) { return std::isnan(value); });
+    std::ranges::sort(values);
+    return values.empty() ? 0 : values[values.size() / 2];
+}
+
 void requireSensible(const StepWindow& window) {
     constexpr int maxBuckets = 20'000;
     if (window.buckets < 1 || window.buckets > maxBuckets)

@@ -53,6 +53,9 @@ void addCurve(RunReport& report, const std::string& name, const Series& series, 
 /// Returns a few hundred of a rising series' points, with its first and last.
 Curve knotsOf(const Series& series);
 
+/// Passes over NaN, and returns 0 without any value. Of two middle values it takes the higher.
+double medianOf(std::vector<double> values);
+
 /// Refuses a window that no plot would ask for.
 void requireSensible(const StepWindow& window);
 

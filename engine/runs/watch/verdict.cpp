@@ -65,11 +65,8 @@ Verdict verdictOn(const std::optional<RunStatus>& status, const std::vector<Aler
                                                  : "Not checked yet: the run has recorded no loss."};
     // A failure has no part in a spike that the run has long come back from.
     const bool isCause = spoilsTraining && (!failed || alert->severity == Severity::Error);
-    if (isCause) {
+    if (isCause)
         verdict.step = alert->step;
-        verdict.layer = alert->layer;
-    }
-    verdict.isStall = alert && alert->code == stallCode;
     for (const RunCheckpoint& checkpoint : checkpoints)
         if (checkpoint.damage.empty() && (failed || isCause) && (!isCause || checkpoint.step < alert->step))
             verdict.lastHealthy = checkpoint;
