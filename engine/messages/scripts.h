@@ -73,6 +73,10 @@ struct Alert : Finding {
     int attempt = 0;
     SHARDSCOPE_FIELDS(severity, code, message, advice, file, rank, tensors, role, elementBegin, elementEnd, key, fix,
                       step, layer, attempt)
+
+    /// The loss was not recorded for this many steps before `step`, so the trouble may have begun in any of them.
+    Index unseenSteps = 0;
+    Index lastCalmStep() const { return step - 1 - unseenSteps; }
 };
 
 /// Unlike the others, this alert goes away when the ranks move again.

@@ -76,6 +76,14 @@ private slots:
         QCOMPARE(verdictOn({}, alerts, {{200, "a"}, {300, "b"}, {400, "c"}}, true).lastHealthy.value().step, 200);
     }
 
+    void aCheckpointBetweenTwoLoggedLossesIsNotCalledHealthy() {
+        Series loss;
+        for (Index step = 500; step <= 10'000; step += 500)
+            loss.append(step, step == 10'000 ? 9 : 2);
+        const Verdict verdict = verdictOn({}, alertsOf(&loss, nullptr), {{9400, "a"}, {9500, "b"}, {9900, "c"}}, false);
+        QCOMPARE(verdict.lastHealthy.value().step, 9500);
+    }
+
     void aLayerCountsOnlyWithAllItsElements() {
         LayerHistory history(RunFolder("/"));
         history.add(half(1, 9), {});

@@ -170,16 +170,18 @@ Incident incidentAt(Index step, const HealthReply& reply, const std::vector<Exam
                     const RunHistory* history) {
     Incident incident{.step = step};
     std::string origin;
+    Index lastCalm = step - 1;
     for (const Alert& alert : reply.status ? reply.status->alerts : std::vector<Alert>())
         if (alert.step == step) {
             incident.findings.push_back(alert);
             origin = origin.empty() ? alert.layer : origin;
+            lastCalm = std::min(lastCalm, alert.lastCalmStep());
         }
     Suspects suspects;
     if (history)
         suspects.addLive(*history, step, origin);
     for (const ExaminedCheckpoint& each : series)
-        if (each.checkpoint.step < step && each.checkpoint.damage.empty()) {
+        if (each.checkpoint.step <= lastCalm && each.checkpoint.damage.empty()) {
             incident.before = each.checkpoint;
         } else if (each.checkpoint.step >= step && !incident.after) {
             incident.after = each.checkpoint;

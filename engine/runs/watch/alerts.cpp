@@ -230,6 +230,8 @@ private:
 
     void keep(Alert alert) {
         alert.attempt = m_history.attemptAt(alert.step);
+        if (const auto next = std::ranges::lower_bound(m_loss.steps(), alert.step); next != m_loss.steps().begin())
+            alert.unseenSteps = alert.step - 1 - *std::prev(next);
         if (++m_counts[alert.code] <= mostOfAKind)
             alerts.push_back(std::move(alert));
     }

@@ -68,7 +68,7 @@ Verdict verdictOn(const std::optional<RunStatus>& status, const std::vector<Aler
     if (isCause)
         verdict.step = alert->step;
     for (const RunCheckpoint& checkpoint : checkpoints)
-        if (checkpoint.damage.empty() && (failed || isCause) && (!isCause || checkpoint.step < alert->step))
+        if (checkpoint.damage.empty() && (failed || isCause) && (!isCause || checkpoint.step <= alert->lastCalmStep()))
             verdict.lastHealthy = checkpoint;
     return verdict;
 }
