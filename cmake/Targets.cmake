@@ -28,7 +28,7 @@ function(shardscope_add_folders target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   # The slowest folders are two units, so that a change is built soon. The second has the sources that start so.
   string(JOIN | secondUnits cli/command_line dcp/[r-z] deepspeed/reader/[r-z] deepspeed/writer/target_[g-z]
-    engine/models/[p-z] inspector/[r-z] ranks/[s-z])
+    engine/models/[p-z] inspector/[r-z] megatron/[n-z] ranks/[s-z])
   foreach(source IN LISTS sources)
     cmake_path(GET source PARENT_PATH folder)
     string(MAKE_C_IDENTIFIER "${folder}" group)

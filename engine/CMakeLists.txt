@@ -3,8 +3,10 @@ find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp REQUIRED)
 find_package(ZLIB REQUIRED GLOBAL)
 pkg_check_modules(IsaL REQUIRED IMPORTED_TARGET GLOBAL libisal)
 pkg_check_modules(Re2 REQUIRED IMPORTED_TARGET GLOBAL re2)
+pkg_check_modules(Yaml REQUIRED IMPORTED_TARGET GLOBAL yaml-cpp)
 
-shardscope_library(shardscope_support FOLDERS support PUBLIC fmt::fmt Threads::Threads PkgConfig::Re2)
+shardscope_library(shardscope_support FOLDERS support PUBLIC fmt::fmt Threads::Threads PkgConfig::Re2
+  PRIVATE PkgConfig::Yaml)
 target_include_directories(shardscope_support SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIR})
 configure_file(support/version.cpp.in version.cpp @ONLY)
 target_sources(shardscope_support PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/version.cpp)

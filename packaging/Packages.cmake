@@ -43,7 +43,8 @@ endforeach()
 set(CPACK_DEBIAN_ENGINE_DEV_PACKAGE_NAME libshardscope-dev)
 set(CPACK_DEBIAN_ENGINE_DEV_DESCRIPTION "The checkpoint engine as a C++20 library, for find_package(Shardscope).")
 set(CPACK_DEBIAN_ENGINE_DEV_PACKAGE_SECTION libdevel)
-set(CPACK_DEBIAN_ENGINE_DEV_PACKAGE_DEPENDS "libfmt-dev, libhwy-dev, libisal-dev, libre2-dev, zlib1g-dev, pkg-config")
+set(CPACK_DEBIAN_ENGINE_DEV_PACKAGE_DEPENDS
+  "libfmt-dev, libhwy-dev, libisal-dev, libre2-dev, libyaml-cpp-dev, zlib1g-dev, pkg-config")
 
 set(CPACK_DEBIAN_TRAINING_DEV_PACKAGE_NAME libshardscope-training-dev)
 set(CPACK_DEBIAN_TRAINING_DEV_DESCRIPTION "The training engine as a C++20 library, for any libtorch module.")

@@ -10,6 +10,7 @@ find_dependency(PkgConfig)
 pkg_check_modules(Highway REQUIRED QUIET IMPORTED_TARGET libhwy)
 pkg_check_modules(IsaL REQUIRED QUIET IMPORTED_TARGET libisal)
 pkg_check_modules(Re2 REQUIRED QUIET IMPORTED_TARGET re2)
+pkg_check_modules(Yaml REQUIRED QUIET IMPORTED_TARGET yaml-cpp)
 include(${CMAKE_CURRENT_LIST_DIR}/EngineTargets.cmake)
 set(Shardscope_engine_FOUND TRUE)
 

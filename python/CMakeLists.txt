@@ -19,6 +19,7 @@ set_target_properties(shardscope PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
 install(TARGETS shardscope RUNTIME_DEPENDENCY_SET libraries DESTINATION shardscope/bin)
 install(RUNTIME_DEPENDENCY_SET libraries DESTINATION shardscope/lib
   PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|gcc_s|stdc\\+\\+|z)\\.so")
-foreach(library libcli11-dev libfmt-dev libhwy-dev libisal-dev libmimalloc-dev libprotozero-dev libre2-dev rapidjson-dev)
+foreach(library libcli11-dev libfmt-dev libhwy-dev libisal-dev libmimalloc-dev libprotozero-dev libre2-dev libyaml-cpp-dev
+  rapidjson-dev)
   install(FILES /usr/share/doc/${library}/copyright RENAME copyright.${library} OPTIONAL DESTINATION shardscope/lib)
 endforeach()

@@ -11,7 +11,8 @@ ORDER = """
     engine/formats/common engine/formats/quantized
     engine/formats/trainers engine/formats/consolidated engine/formats/dcp engine/formats/ort engine/formats/lightning
     engine/formats/deepspeed engine/formats/deepspeed/reader engine/formats/deepspeed/writer engine/formats/universal
-    engine/formats/ranks engine/formats engine/conversion/edits engine/conversion
+    engine/formats/ranks engine/formats/megatron engine/formats
+    engine/conversion/edits engine/conversion
     engine/analysis/values engine/analysis/verify engine/analysis/diff engine/analysis/doctor
     engine/runs/config engine/runs/folder engine/runs/launchers engine/runs/watch engine/runs/health engine/runs/launch
     engine/training/collectives engine/training/state engine/training/optimizers engine/training engine/training/models

@@ -7,6 +7,7 @@
 #include "engine/formats/trainers/full_state.h"
 #include "engine/formats/trainers/saved_models.h"
 #include "engine/formats/trainers/trainer_folder.h"
+#include "engine/layout/expression.h"
 #include "engine/layout/replicas.h"
 #include "engine/support/text.h"
 
@@ -172,14 +173,17 @@ private:
                 used[address.file][address.record] = true;
         };
         std::unordered_set<const Shards*> seen;
+        const auto markAll = [&](const Values& values) {
+            for (const Replica& replica : values.content.replicas)
+                for (const Part& part : replica)
+                    if (const Shards* shards = part.placement.shards(); !shards)
+                        part.placement.forEachPiece([&](const Piece& piece) { mark(piece.address); });
+                    else if (seen.insert(shards).second)
+                        std::ranges::for_each(*shards, mark);
+        };
         for (const Tensor& tensor : m_source.tensors)
             for (const Content& content : tensor.contents)
-                for (const Replica& replica : content.replicas)
-                    for (const Part& part : replica)
-                        if (const Shards* shards = part.placement.shards(); !shards)
-                            part.placement.forEachPiece([&](const Piece& piece) { mark(piece.address); });
-                        else if (seen.insert(shards).second)
-                            std::ranges::for_each(*shards, mark);
+                forEachStoredInput({tensor, content, 0}, markAll);
         return used;
     }
 
@@ -280,7 +284,8 @@ private:
     void accountForCompanions() {
         std::vector<std::string> others;
         for (const Companion& companion : m_source.companions) {
-            if (m_builder.copies(companion.location) || isWrittenAnew(companion))
+            if (m_builder.copies(companion.location) || isWrittenAnew(companion) ||
+                (companion.location.isFolder() && companion.location.listIfReadable().empty()))
                 continue;
             const Purpose purpose = companion.location.isFolder() ? purposeOfFolder(companion)
                                     : isModelCopy(m_source, companion) ||

@@ -23,29 +23,6 @@ bool hasNamelessState(const Layout& layout) {
     return std::ranges::count(layout.tensors, TensorKind::Nameless, &Tensor::kind) > 0;
 }
 
-Layout openExample(const std::string& path, Layout& source) {
-    Layout example;
-    try {
-        example = openCheckpoint(path);
-    } catch (const Error& error) {
-        refuse("--like: {}", error.what());
-    }
-    if (const auto fault = std::ranges::find(example.findings, Severity::Error, &Finding::severity);
-        fault != example.findings.end())
-        refuse("the checkpoint of --like is not whole: {}", fault->message);
-    // The two are of one model, so a config beside either describes both.
-    Layout& other = example.model ? source : example;
-    if (!other.model) {
-        other.model = example.model ? example.model : source.model;
-        nameOptimizerState(other);
-    }
-    if (hasNamelessState(example))
-        refuse("the checkpoint of --like does not name the parameters of its optimizer's groups. Give the model's "
-               "config with --model, or the names with --names instead of --like");
-    orderAsModel(example);
-    return example;
-}
-
 /// The same script made both optimizers, if their groups hold the same shapes in the same order.
 void nameStateAs(const Layout& example, Layout& source) {
     const std::vector<ParameterGroup>& groups = example.state.groups;
@@ -172,8 +149,29 @@ void takeSettingsOf(const Layout& example, Layout& source, ReshapeRequest& reque
 
 } // namespace
 
-std::vector<std::string> followExample(Layout& source, ReshapeRequest& request) {
-    const Layout example = openExample(request.like, source);
+Layout openExample(const std::string& path, Layout& source) {
+    Layout example;
+    try {
+        example = openCheckpoint(path);
+    } catch (const Error& error) {
+        refuse("--like: {}", error.what());
+    }
+    if (const auto fault = std::ranges::find(example.findings, Severity::Error, &Finding::severity);
+        fault != example.findings.end())
+        refuse("the checkpoint of --like is not whole: {}", fault->message);
+    Layout& other = example.model ? source : example;
+    if (!other.model) {
+        other.model = example.model ? example.model : source.model;
+        nameOptimizerState(other);
+    }
+    if (hasNamelessState(example))
+        refuse("the checkpoint of --like does not name the parameters of its optimizer's groups. Give the model's "
+               "config with --model, or the names with --names instead of --like");
+    orderAsModel(example);
+    return example;
+}
+
+std::vector<std::string> followExample(const Layout& example, Layout& source, ReshapeRequest& request) {
     takeNamesOf(example, source);
     if (hasNamelessState(source))
         nameStateAs(example, source);

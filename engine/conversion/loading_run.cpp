@@ -2,8 +2,10 @@
 
 #include "engine/conversion/like.h"
 #include "engine/edits/precision.h"
+#include "engine/formats/megatron/megatron.h"
 #include "engine/models/model_form.h"
 #include "engine/models/model_order.h"
+#include "engine/storage/memory_store.h"
 #include "engine/support/text.h"
 
 namespace shardscope {
@@ -16,18 +18,44 @@ DType precisionNamed(const std::string& name) {
     return *type;
 }
 
+/// Other trainers run the model of transformers. The Trainer takes its step from a file of its own.
+void leaveMegatron(Layout& layout, const std::optional<Layout>& example) {
+    std::optional<Layout> mapped =
+        megatron::isFormat(layout.format) ? megatron::inTransformersForm(layout) : std::nullopt;
+    if (!mapped)
+        return;
+    layout = std::move(*mapped);
+    megatron::handOverOptimizer(layout);
+    if (!example || !example->trainer || example->trainer->kind != TrainerKind::Trainer)
+        return;
+    const Json progress = Json::Object{{"global_step", layout.state.step.value_or(0)}};
+    layout.trainer = {TrainerKind::Trainer, layout.folder, progress};
+    layout.companions.push_back(
+        {std::string(trainerStateFile), fileInMemory(trainerStateFile, toText(progress, true) + '\n')});
+}
+
 } // namespace
 
 FittedSource fitToLoadingRun(std::shared_ptr<const Layout> source, ReshapeRequest request) {
     request.format = lowerCase(request.format);
     const bool changesFormat = !request.format.empty() && request.format != source->format;
     const bool startsZero = source->state.groups.empty() && (request.zeroStage > 0 || request.format == "universal");
-    if (request.like.empty() && request.precision.empty() && !(source->model && (changesFormat || startsZero)))
+    const bool hasMegatron = megatron::isFormat(source->format) || megatron::isFormat(request.format);
+    if (request.like.empty() && request.precision.empty() && !hasMegatron &&
+        !(source->model && (changesFormat || startsZero)))
         return {std::move(source), std::move(request)};
     Layout layout = *source;
+    const std::optional<Layout> example =
+        request.like.empty() ? std::nullopt : std::optional(openExample(request.like, layout));
+    const std::string format = !request.format.empty() ? request.format : example ? example->format : layout.format;
+    if (!megatron::isFormat(format) && !request.keepNames && !(example && megatron::hasOwnNames(*example)))
+        leaveMegatron(layout, example);
     std::vector<std::string> warnings;
-    if (!request.like.empty()) {
-        warnings = followExample(layout, request);
+    if (megatron::isFormat(format)) {
+        request.format = format;
+        megatron::fitToMegatron(layout, example ? &*example : nullptr, request);
+    } else if (example) {
+        warnings = followExample(*example, layout, request);
     } else if (changesFormat || startsZero) {
         if (isSavedModel(layout))
             layout = inMemoryForm(std::move(layout));

@@ -18,6 +18,16 @@ const Content* originOf(const Tensor& source, const Content& wanted) {
     return wanted.role == role::weight || wanted.role == role::master ? source.bestWeights() : nullptr;
 }
 
+void followMoves(const Values& values, const Box& box, OverlapFinder& overlaps,
+                 const std::function<void(const Piece&, Index)>& add) {
+    if (const Expression* expression = expressionOf(values))
+        for (const auto& [input, source] : expression->sourcesOf(box))
+            followMoves(input, source, overlaps, add);
+    else
+        overlaps.forEach(values.content.replicas.front(), box,
+                         [&](const Overlap& overlap) { add(overlap.piece, elementsOf(overlap.box.size)); });
+}
+
 } // namespace
 
 Plan::Plan(std::shared_ptr<const Layout> source, Target target, std::vector<std::shared_ptr<const Plan>> others)
@@ -83,8 +93,14 @@ std::vector<Flow> Plan::flows() const {
                 totals[{m_target.layout.files[file].rank, m_source->files[piece.address.file].rank}] +=
                     bytesOf(fill.written->dtype, elements);
             };
+            const Values values{*fill.tensor, *fill.content, fill.replica};
             // The flows count each byte of the output once, so they follow only the first of several inputs.
-            const StoredOrigin origin = storedOriginOf({*fill.tensor, *fill.content, fill.replica});
+            const StoredOrigin origin = storedOriginOf(values);
+            if (expressionOf(origin.values)) {
+                for (const Block& block : blocksIn(*fill.slice, fill.range))
+                    followMoves(values, block.box, overlaps, add);
+                continue;
+            }
             const Replica& replica = origin.replica();
             if (const Shape& stored = origin.values.tensor.shape; stored != fill.tensor->shape) {
                 for (const Box& box : boxesOf(origin.storedRangeOf(fill.range), stored))

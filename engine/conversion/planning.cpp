@@ -12,6 +12,7 @@
 #include "engine/formats/deepspeed/foreign_files.h"
 #include "engine/formats/deepspeed/intact_weights.h"
 #include "engine/formats/lightning/lightning.h"
+#include "engine/formats/megatron/megatron.h"
 #include "engine/formats/merge_source.h"
 #include "engine/formats/open.h"
 #include "engine/formats/ranks/ranks.h"
@@ -73,12 +74,15 @@ void checkOptions(const ReshapeRequest& request, const Format& format) {
     requireMeaning("max_group_size", request.maxGroupSize.has_value());
     requireMeaning("mics_shard_size", request.micsShardSize.has_value());
     requireMeaning("partition", !request.partition.empty());
+    if (!request.transformerImpl.empty() && !megatron::isFormat(format.name))
+        refuse("--transformer-impl has no meaning for {}", format.title);
 }
 
 Target propose(const Format& format, const Layout& source, const ReshapeRequest& reshape, const MergeRequest& merge) {
     TargetBuilder builder(source, reshape, merge);
     builder.target.layout.format = format.name;
     builder.target.layout.state.step = source.state.step;
+    builder.target.layout.mapping = source.mapping;
     format.write(builder);
     requireQuantizedTypesKept(source, builder.target.layout);
     lightning::stateRequirements(builder);
@@ -224,8 +228,10 @@ std::shared_ptr<const Plan> planConversion(const Conversion& conversion, std::sh
     if (conversion.merge && allowsDropping && !source->whole())
         if (std::shared_ptr<const Layout> weights = deepspeed::intactWeightsOf(*source))
             source = std::move(weights);
-    if (conversion.merge && source->whole() && consolidatedWriterOf(conversion.destination()).name == "huggingface")
-        source = ranks::asPretrained(std::move(source));
+    if (conversion.merge && source->whole() && consolidatedWriterOf(conversion.destination()).name == "huggingface") {
+        std::optional<Layout> mapped = megatron::inTransformersForm(*source);
+        source = mapped ? std::make_shared<const Layout>(std::move(*mapped)) : ranks::asPretrained(std::move(source));
+    }
     const auto isHarmless = [&](const Finding& finding) {
         if (finding.severity != Severity::Error ||
             (conversion.merge && !conversion.merge->optimizer && sparesWeights(*source, finding)))

@@ -13,7 +13,24 @@ public:
     explicit Mosaic(std::vector<MosaicTile> tiles) : BoxOperation(operandsOf(tiles)), m_tiles(std::move(tiles)) {}
     bool keepsPositions() const override { return false; }
 
+    std::vector<std::pair<Values, Box>> sourcesOf(const Box& box) const override {
+        std::vector<std::pair<Values, Box>> sources;
+        for (const MosaicTile& tile : m_tiles)
+            if (const std::optional<Box> common = intersect(tile.box, box))
+                sources.emplace_back(tile.operand, inOperand(tile, *common));
+        return sources;
+    }
+
 private:
+    static Box inOperand(const MosaicTile& tile, const Box& box) {
+        Box source{tile.from, Shape(tile.from.size(), 1)};
+        for (std::size_t ours = box.size.size(), theirs = tile.from.size(); ours-- > 0 && theirs-- > 0;) {
+            source.offset[theirs] += box.offset[ours] - tile.box.offset[ours];
+            source.size[theirs] = box.size[ours];
+        }
+        return source;
+    }
+
     static std::vector<Operand> operandsOf(const std::vector<MosaicTile>& tiles) {
         std::vector<Operand> operands;
         for (const MosaicTile& tile : tiles)
@@ -25,14 +42,12 @@ private:
     void evaluateBox(const Values&, TensorReader& reader, const Box& box, DType as, std::byte* out) const override {
         const Shape strides = contiguousStrides(box.size);
         for (const MosaicTile& tile : m_tiles) {
-            std::optional<Box> common = intersect(tile.box, box);
+            const std::optional<Box> common = intersect(tile.box, box);
             if (!common)
                 continue;
             std::byte* const place = out + bytesOf(as, dot(common->offset, strides) - dot(box.offset, strides));
-            for (std::size_t axis = 0; axis < strides.size(); ++axis)
-                common->offset[axis] += tile.from[axis] - tile.box.offset[axis];
             fillBox(common->size, strides, as, place,
-                    [&](std::byte* to) { reader.read(tile.operand, *common, as, to); });
+                    [&](std::byte* to) { reader.read(tile.operand, inOperand(tile, *common), as, to); });
         }
     }
 
@@ -78,8 +93,20 @@ public:
     Permute(const Operand& operand, std::vector<std::size_t> axes)
         : FlatOperation({operand}), m_axes(std::move(axes)) {}
     bool keepsPositions() const override { return false; }
+    std::vector<std::pair<Values, Box>> sourcesOf(const Box& box) const override {
+        return {{m_operands.front(), inOperand(box)}};
+    }
 
 private:
+    Box inOperand(const Box& box) const {
+        Box source = box;
+        for (std::size_t axis = 0; axis < m_axes.size(); ++axis) {
+            source.offset[m_axes[axis]] = box.offset[axis];
+            source.size[m_axes[axis]] = box.size[axis];
+        }
+        return source;
+    }
+
     void evaluateFlat(const Values& values, TensorReader& reader, Range range, DType as,
                       std::byte* out) const override {
         const Shape& shape = values.tensor.shape;
@@ -115,11 +142,7 @@ private:
             Box strip = box;
             strip.offset.back() += first;
             strip.size.back() = std::min(columns, box.size.back() - first);
-            Box source = strip;
-            for (std::size_t axis = 0; axis < m_axes.size(); ++axis) {
-                source.offset[m_axes[axis]] = strip.offset[axis];
-                source.size[m_axes[axis]] = strip.size[axis];
-            }
+            const Box source = inOperand(strip);
             reader.read(m_operands.front(), source, as, stored.get());
             const Shape own = contiguousStrides(source.size);
             Shape strides;

@@ -6,7 +6,8 @@
 
 namespace shardscope {
 
-/// A box of a mosaic, and where it starts in the operand that fills it.
+/// A box of a mosaic, and where it starts in the operand that fills it. Their last axes correspond, so a matrix can
+/// fill one layer of a stack, or come from one.
 struct MosaicTile {
     Box box;
     Operand operand;

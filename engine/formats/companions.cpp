@@ -3,6 +3,7 @@
 #include "engine/formats/common/model_files.h"
 #include "engine/formats/common/own_metadata.h"
 #include "engine/formats/common/target_builder.h"
+#include "engine/formats/megatron/megatron.h"
 #include "engine/formats/registry.h"
 #include "engine/formats/trainers/full_state.h"
 #include "engine/formats/trainers/resume_files.h"
@@ -42,6 +43,9 @@ public:
         for (const auto& [name, path] : isFirst ? modelFilesOf(m_source) : ModelFiles())
             if (!m_builder.copies(path))
                 copy((m_source.trainer ? "" : m_amongShards) + name, path);
+        // What another trainer resumes from means nothing to Megatron.
+        if (megatron::isFormat(m_output.format) && !megatron::isFormat(m_source.format))
+            return;
         // A model's folder also holds its weights for other frameworks, its licence and so on.
         if (!m_source.trainer && (m_source.companions.empty() || !isSharded(formatNamed(m_source.format))))
             return;

@@ -2,6 +2,7 @@
 
 #include "engine/formats/common/own_metadata.h"
 #include "engine/formats/deepspeed/names.h"
+#include "engine/formats/megatron/megatron.h"
 #include "engine/formats/ranks/ranks.h"
 #include "engine/formats/registry.h"
 #include "engine/formats/series.h"
@@ -64,14 +65,14 @@ void addShards(const Listing& old, const Listing& fresh, std::set<std::string>& 
         members.insert(std::move(name));
     if (old.folders.contains("zero") && (old.folder / universal::optimizerFile).exists())
         members.insert("zero");
-    const bool isMegatron = old.has("common.pt") && anyFile(old, isDcpFile);
+    for (std::string& name : megatron::membersIn(old))
+        members.insert(std::move(name));
     std::set<std::string> prefixes = ortPrefixesIn(fresh);
     if (prefixes.empty() && ortPrefixesIn(old).size() == 1)
         prefixes = ortPrefixesIn(old);
     for (const auto& [name, path] : old.files) {
         const std::optional<std::string> prefix = ortPrefixOf(name);
-        if (isDcpFile(name) || (prefix && prefixes.contains(*prefix)) ||
-            (isMegatron && (name == "common.pt" || name == "metadata.json")))
+        if (isDcpFile(name) || (prefix && prefixes.contains(*prefix)))
             members.insert(name);
     }
 }

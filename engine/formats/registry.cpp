@@ -6,6 +6,7 @@
 #include "engine/formats/deepspeed/deepspeed.h"
 #include "engine/formats/deepspeed/names.h"
 #include "engine/formats/lightning/lightning.h"
+#include "engine/formats/megatron/megatron.h"
 #include "engine/formats/ort/ort.h"
 #include "engine/formats/ranks/ranks.h"
 #include "engine/formats/trainers/full_state.h"
@@ -20,10 +21,16 @@ const std::vector<Format>& formats() {
             "dp",   "tp", "pp", "ep", "zero_stage", "sub_group_size", "max_group_size", "partition", "mics_shard_size",
             "plain"};
     };
+    const auto megatronOptions = [] {
+        return std::vector<std::string_view>{"dp", "tp", "pp", "ep", "partition", "transformer_impl"};
+    };
     static const std::vector<Format> all{
         {"universal", "DeepSpeed universal", universal::recognises, universal::read, universal::write,
          deepSpeedOptions()},
-        {"megatron", "Megatron torch_dist", dcp::recognisesMegatron, dcp::read},
+        {megatron::distFormat, "Megatron torch_dist", megatron::recognisesDist, megatron::readDist, megatron::writeDist,
+         megatronOptions()},
+        {megatron::torchFormat, "Megatron torch", megatron::recognisesTorch, megatron::readTorch, megatron::writeTorch,
+         megatronOptions()},
         {"dcp", "PyTorch DCP", dcp::recognises, dcp::read, dcp::write, {"dp"}},
         {"dcp-safetensors",
          "PyTorch DCP in safetensors",
@@ -98,10 +105,6 @@ std::string describeForeign(const Listing& listing) {
         for (const auto& [name, path] : listing.files)
             if (name.ends_with(ending) && (listing.chosen.empty() || listing.chosen == name))
                 return fmt::format("{} ({})", description, name);
-    const auto isMegatronRank = [](const std::string& name) { return name.starts_with("mp_rank_00"); };
-    if (listing.chosen.empty() && std::ranges::any_of(listing.folders, isMegatronRank))
-        return "Megatron-LM's `torch` format (mp_rank_00 folders); Megatron's --ckpt-convert-format torch_dist makes "
-               "it readable";
     return {};
 }
 

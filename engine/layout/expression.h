@@ -18,6 +18,8 @@ public:
     virtual std::vector<Values> inputs(const Values& values) const = 0;
     /// Tells whether an element comes from about the same place in the first input, so that its file can be named.
     virtual bool keepsPositions() const { return true; }
+    /// An expression that only moves elements lists the boxes of its inputs that fill a box of its own.
+    virtual std::vector<std::pair<Values, Box>> sourcesOf(const Box&) const { return {}; }
 };
 
 /// Gives null if the values are stored. Asking for one stored replica passes by the expression that combines them.
@@ -55,8 +57,9 @@ struct StoredOrigin {
 
 inline StoredOrigin storedOriginOf(const Values& values) {
     const Expression* expression = expressionOf(values);
-    const std::vector<Values> inputs = expression ? expression->inputs(values) : std::vector<Values>();
-    if (inputs.empty() || !expression->keepsPositions())
+    const std::vector<Values> inputs =
+        expression && expression->keepsPositions() ? expression->inputs(values) : std::vector<Values>();
+    if (inputs.empty())
         return {values};
     const Values stored = storedOriginOf(inputs.front()).values;
     const Index count = std::max<Index>(elementsOf(stored.tensor.shape), 1);

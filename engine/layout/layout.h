@@ -4,6 +4,7 @@
 
 #include "engine/containers/python_value.h"
 #include "engine/containers/record.h"
+#include "engine/messages/mapped_tensors.h"
 #include "engine/shapes/placement.h"
 #include "engine/support/finding.h"
 #include "engine/support/topology.h"
@@ -253,6 +254,8 @@ struct Layout {
     /// These edits made the checkpoint, in the form of an edits file. Those that are pending come last.
     Json::Array history;
     std::optional<PendingEdits> edits;
+    /// This is empty unless the tensors have been given the names of another framework than the files have.
+    std::vector<MappedTensors> mapping;
 
     /// A checkpoint is whole if no finding is an error. Only a whole one can be converted.
     bool whole() const;

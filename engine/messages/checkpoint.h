@@ -3,6 +3,7 @@
 // These requests and replies look at and convert one checkpoint.
 
 #include "engine/messages/edits.h"
+#include "engine/messages/mapped_tensors.h"
 #include "engine/messages/slurm_options.h"
 #include "engine/support/finding.h"
 #include "engine/support/topology.h"
@@ -185,8 +186,10 @@ struct ConversionReply {
     int ranks = 1;
     /// Each edit says what it changes.
     std::vector<std::string> changes;
+    /// This is empty unless the output has the names of another framework.
+    std::vector<MappedTensors> mapping;
     SHARDSCOPE_FIELDS(source, destination, format, topology, written, files, diskBytes, memoryBytes, settings, losses,
-                      warnings, obstacles, seconds, ranks, changes)
+                      warnings, obstacles, seconds, ranks, changes, mapping)
 };
 
 struct MergeRequest {
@@ -233,8 +236,12 @@ struct ReshapeRequest {
     std::optional<int> micsShardSize;
     /// The loading run does without the source's MiCS, ZeRO++ and AutoEP.
     bool plain = false;
+    /// The loading run of Megatron has these layers: "transformer_engine" or "local".
+    std::string transformerImpl;
+    /// Megatron's tensors keep their names in another trainer's format.
+    bool keepNames = false;
     SHARDSCOPE_FIELDS(source, destination, format, dp, tp, pp, ep, zeroStage, subGroupSize, maxGroupSize, partition,
-                      write, like, precision, micsShardSize, plain)
+                      write, like, precision, micsShardSize, plain, transformerImpl, keepNames)
 };
 
 /// It holds exactly one of the two requests.

@@ -111,6 +111,8 @@ std::string spell(const ReshapeRequest& reshape) {
     words.add("--max-group-size", reshape.maxGroupSize);
     words.add("--mics-shard-size", reshape.micsShardSize);
     words.add("--plain", reshape.plain);
+    words.add("--transformer-impl", reshape.transformerImpl);
+    words.add("--keep-names", reshape.keepNames);
     words.add("--partition", reshape.partition);
     return words.finish(reshape.source, reshape.write);
 }

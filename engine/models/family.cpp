@@ -58,7 +58,39 @@ Json modulesOf(const Json& parent, const Json& own) {
     return modules;
 }
 
+/// A family has only the mappings that its own file lists, as its settings may differ from its parent's in any way.
+void inheritMappings(Json& mappings, const Json& parent) {
+    for (auto& [trainer, mapping] : mappings.object()) {
+        for (const char* section : {"defaults", "settings", "tensors"}) {
+            Json merged = parent[trainer][section];
+            if (const Json* own = mapping.find(section))
+                for (const auto& [key, value] : own->object())
+                    merged.set(key, value);
+            mapping.set(section, std::move(merged));
+        }
+    }
+}
+
+Mapping parseMapping(const Json& json) {
+    refuseUnknownKeys(json, {"architecture", "defaults", "settings", "tensors"});
+    Mapping mapping{json["architecture"].string(),
+                    json["defaults"].isNull() ? Json::Object() : json["defaults"].object()};
+    for (const auto& [name, cases] : json["settings"].object()) {
+        if (cases.array().empty())
+            continue;
+        mapping.settings.emplace_back();
+        std::ranges::transform(cases.array(), std::back_inserter(mapping.settings.back()), parseStrictly<SettingCase>);
+    }
+    for (const auto& [name, module] : json["tensors"].object()) {
+        mapping.tensors.push_back(module.isString() ? MappedModule{.of = {module.string()}}
+                                                    : parseStrictly<MappedModule>(module));
+        mapping.tensors.back().name = name;
+    }
+    return mapping;
+}
+
 void inherit(Family& family, const Family& parent) {
+    inheritMappings(family.mappings, parent.mappings);
     for (const auto keys : {&Family::aliases, &Family::defaults, &Family::fixed})
         for (const Json own = std::exchange(family.*keys, parent.*keys); const auto& [key, value] : own.object())
             (family.*keys).set(key, value);
@@ -124,6 +156,9 @@ Family parseFamily(std::string_view text, std::string_view origin, const std::ve
             inherit(family, *parent);
         else if (!family.extends.empty())
             refuse("it extends '{}', and no family has that name", family.extends);
+        family.plainNameOf = Renaming(family.plainNames);
+        for (const auto& [trainer, mapping] : family.mappings.object())
+            family.mappingByTrainer.emplace(trainer, parseMapping(mapping));
         for (const auto& [name, members] : family.modules.object()) {
             std::vector<ModuleMember> parsed;
             for (const Json& member : members.array())
@@ -165,6 +200,25 @@ const Family* familyOf(std::string_view modelType) {
         if (std::ranges::count(family.modelTypes, modelType) > 0)
             return &family;
     return nullptr;
+}
+
+const Family& familyNamed(std::string_view name) {
+    const auto found = std::ranges::find(families(), name, &Family::name);
+    if (found == families().end())
+        refuse("there is no family '{}'", name);
+    return *found;
+}
+
+const Mapping& mappingOf(const Family* family, const Family& trainer, const std::string& whyUnknown) {
+    if (family && family->mappingByTrainer.contains(trainer.name))
+        return family->mappingByTrainer.at(trainer.name);
+    std::vector<std::string> mapped;
+    for (const Family& each : families())
+        if (each.mappingByTrainer.contains(trainer.name))
+            mapped.push_back(each.name);
+    std::ranges::sort(mapped);
+    refuse("the names of {} are known for {}, and {}", trainer.name, join(mapped, ", "),
+           family ? "not for " + family->name : "the config.json is of none of them: " + whyUnknown);
 }
 
 void refuseUnknownKeys(const Json& json, const std::vector<std::string>& known) {

@@ -82,6 +82,35 @@ private:
     std::vector<std::pair<std::shared_ptr<const re2::RE2>, std::string>> m_replacements;
 };
 
+/// Each of `of` names a module or tensor in transformers, and together they are the trainer's `name`. In these names,
+/// # stands for a layer's number, and @ for an expert's.
+struct MappedModule {
+    std::string name;
+    std::vector<std::string> of;
+    /// With this key of the config, the trainer has that many groups of rows, each with its share of every part.
+    std::string groups;
+    /// transformers has fused this many equal parts itself.
+    Index parts = 1;
+    bool transposed = false, vocabulary = false;
+    SHARDSCOPE_FIELDS(of, groups, parts, transposed, vocabulary)
+};
+
+/// These values of the args mean the same as those of the config. `copied` pairs an arg with a key of equal value.
+struct SettingCase {
+    Json args = Json::Object(), config = Json::Object(), copied = Json::Object();
+    SHARDSCOPE_FIELDS(args, config, copied)
+};
+
+/// How one trainer holds the family's model. mapping.h runs it.
+struct Mapping {
+    std::string architecture;
+    /// transformers takes these values for the keys that a config lacks.
+    Json defaults = Json::Object();
+    /// One case of each setting must fit.
+    std::vector<std::vector<SettingCase>> settings;
+    std::vector<MappedModule> tensors;
+};
+
 struct Family {
     std::string name;
     /// The family with this name supplies the config keys, modules and rules that this one does not give.
@@ -103,10 +132,21 @@ struct Family {
     std::string recomputed, unused;
     /// Each module lists its members in the order of registration, and may use those above it. "model" is the root.
     Json modules = Json::Object();
+    /// The mappings are listed under the names of the trainers' families.
+    Json mappings = Json::Object();
+    /// The rest is for a trainer's family. An arg with any other than its neutral value changes the function, and
+    /// needs a setting in the mapping. An arg that an older release does not save has its neutral or absent value.
+    Json neutralArgs = Json::Object(), absentArgs = Json::Object();
+    /// These args may differ from a config: the tensors' shapes prove them, or they do not change the function.
+    std::vector<std::string> looseArgs;
+    /// These replacements turn the trainer's other spellings into those of the mappings.
+    Json plainNames = Json::Object();
     SHARDSCOPE_FIELDS(name, extends, modelTypes, detect, priority, aliases, defaults, fixed, savedNames, olderNames,
-                      savedExperts, recomputed, unused, modules)
+                      savedExperts, recomputed, unused, modules, mappings, neutralArgs, absentArgs, looseArgs,
+                      plainNames)
 
-    Renaming savedNameOf;
+    Renaming savedNameOf, plainNameOf;
+    std::map<std::string, Mapping> mappingByTrainer;
     std::vector<Renaming> olderNamesOf;
     std::map<std::string, std::vector<ModuleMember>> membersByModule;
     Json ruleFile;
@@ -123,6 +163,9 @@ Family parseFamily(std::string_view text, std::string_view origin, const std::ve
 const std::vector<Family>& families();
 /// Returns null for a `model_type` that no family lists.
 const Family* familyOf(std::string_view modelType);
+const Family& familyNamed(std::string_view name);
+/// Refuses a family without a mapping for the trainer. `whyUnknown` says why the family is null.
+const Mapping& mappingOf(const Family* family, const Family& trainer, const std::string& whyUnknown);
 
 void refuseUnknownKeys(const Json& json, const std::vector<std::string>& known);
 

@@ -33,6 +33,7 @@ ConversionReply describePlan(const Plan& plan, const Location& destination, cons
                           .losses = target.dropped,
                           .warnings = target.warnings,
                           .obstacles = target.obstacles};
+    reply.mapping = plan.source().mapping;
     if (plan.source().edits)
         reply.changes = plan.source().edits->changes;
     for (const Plan* each : plan.withOthers())

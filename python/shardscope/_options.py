@@ -35,6 +35,8 @@ class OpenOptions(TypedDict, total=False):
 class SlurmOptions(TypedDict, total=False):
     nodes: int
     partition: str
+    transformer_impl: Literal["transformer_engine", "local"]
+    keep_names: bool
     time: str
     account: str
 

@@ -132,6 +132,13 @@ class OutputFile:
 
 
 @dataclass(frozen=True)
+class MappedTensors:
+    sources: list[str]
+    targets: list[str]
+    change: str
+
+
+@dataclass(frozen=True)
 class Conversion:
     source: str
     destination: str
@@ -148,6 +155,7 @@ class Conversion:
     seconds: float
     ranks: int
     changes: list[str]
+    mapping: list[MappedTensors]
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,11 @@
   megatron_oracle.py RANKS STEPS MEGATRON'S ARGUMENTS...
 """
 
+import contextlib
 import copy
 import logging
 import os
+import shlex
 import sys
 import tempfile
 import typing
@@ -40,13 +42,14 @@ BATCH, LENGTH = 4, 8
 # Without these, Megatron needs Transformer Engine, Apex or a GPU.
 ON_CPU = """
 --transformer-impl local --distributed-backend gloo --use-cpu-initialization --no-gradient-accumulation-fusion
---no-persist-layer-norm --no-masked-softmax-fusion --no-bias-swiglu-fusion --no-bias-gelu-fusion --no-bias-dropout-fusion
+--no-persist-layer-norm --no-masked-softmax-fusion --no-bias-swiglu-fusion --no-bias-dropout-fusion
 --no-rope-fusion --no-one-logger --tokenizer-type NullTokenizer
 """
 # Dropout and auxiliary losses would keep another framework from taking the same step.
 SCHEDULE = f"""
 --seq-length {LENGTH} --micro-batch-size 1 --global-batch-size {BATCH} --train-iters 100 --lr 1e-3
---lr-decay-style constant --clip-grad 0 --hidden-dropout 0 --attention-dropout 0 --eval-interval 100 --save-interval 100
+--lr-decay-style constant --clip-grad 0 --hidden-dropout 0 --attention-dropout 0 --eval-interval 100
+--save-interval 100 --moe-router-bias-update-rate 0
 """
 
 
@@ -54,8 +57,12 @@ SCHEDULE = f"""
 class Job:
     arguments: str
     steps: int = 0
-    # The logits before any step go to this file.
-    logits: Path | None = None
+    # It gets a folder for each of `forms`, and the logits before the first step and after the last.
+    out: Path | None = None
+    # Each is "torch", or a sharding type of torch_dist. The empty one is what the arguments ask for.
+    forms: tuple = ("",)
+    # The checkpoint before the last step is saved too.
+    saves_twice: bool = False
 
 
 def tokens_of(step, vocabulary):
@@ -164,8 +171,26 @@ def run_passes(model, step, vocabulary, forward_only):
     return logits
 
 
+def save_logits(model, vocabulary, file):
+    with torch.no_grad():
+        logits = run_passes(model, 0, vocabulary, True)
+    if logits and mpu.get_data_parallel_rank() == mpu.get_tensor_model_parallel_rank() == 0:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(torch.stack(logits), file)
+
+
+def save(job, iteration, *state):
+    describe = checkpointing._build_sharded_state_dict_metadata
+    for form in job.forms:
+        chosen = {"distrib_optim_sharding_type": form} if form else {}
+        checkpointing._build_sharded_state_dict_metadata = lambda chosen=chosen, **given: describe(**given) | chosen
+        checkpointing.save_checkpoint(iteration, *state, 0, save=job.out and str(job.out / (form or "saved")),
+                                      ckpt_format=("torch" if form == "torch" else "torch_dist") if form else None)
+    checkpointing._build_sharded_state_dict_metadata = describe
+
+
 def run(job):
-    sys.argv = ["pretrain_gpt.py", *f"{ON_CPU} {SCHEDULE} {job.arguments}".split()]
+    sys.argv = ["pretrain_gpt.py", *shlex.split(f"{ON_CPU} {SCHEDULE} {job.arguments}")]
     args = arguments.parse_and_validate_args()
     config = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
     global_vars.set_run_config(config)
@@ -176,11 +201,8 @@ def run(job):
     get_model_config(model[0]).finalize_model_grads_func = finalize_model_grads
     get_model_config(model[0]).grad_scale_func = optimizer.scale_loss
     state = global_vars.get_train_state()
-    if job.logits:
-        with torch.no_grad():
-            logits = run_passes(model, 0, args.vocab_size, True)
-        if logits and mpu.get_data_parallel_rank() == mpu.get_tensor_model_parallel_rank() == 0:
-            torch.save(torch.stack(logits), job.logits)
+    if job.out:
+        save_logits(model, args.vocab_size, job.out / "before.pt")
     if not args.load:
         # Norms and biases start as constants, which would hide a mix-up among them.
         for chunk in unwrap_model(model):
@@ -189,7 +211,9 @@ def run(job):
                     generator = torch.Generator().manual_seed(sum(name.encode()))
                     parameter.data += 0.2 * torch.randn(parameter.shape, generator=generator)
         optimizer.reload_model_params()
-    for _ in range(job.steps):
+    for step in range(job.steps):
+        if job.saves_twice and step == job.steps - 1:
+            save(job, state.iteration, model, optimizer, scheduler)
         while get_rerun_state_machine().should_run_forward_backward(None):
             for chunk in model:
                 chunk.zero_grad_buffer()
@@ -199,20 +223,21 @@ def run(job):
         scheduler.step(increment=BATCH)
         state.iteration += 1
         state.consumed_train_samples += BATCH
-    if args.save:
-        checkpointing.save_checkpoint(state.iteration, model, optimizer, scheduler, 0)
+    if job.out:
+        save_logits(model, args.vocab_size, job.out / "after.pt")
+    if job.out or args.save:
+        save(job, state.iteration, model, optimizer, scheduler)
 
 
 def rank_main(rank, ranks, folder, job):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), CUDA_DEVICE_MAX_CONNECTIONS="1", GLOO_SOCKET_IFNAME="lo")
-    if not os.environ.get("VERBOSE"):
-        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
-        logging.disable(logging.WARNING)
+    logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     point_cuda_at_cpu()
     stand_in_for_transformer_engine()
-    run(job)
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        run(job)
     dist.barrier()
 
 
@@ -224,4 +249,4 @@ def launch(ranks, job):
 if __name__ == "__main__":
     if len(sys.argv) < 4:
         sys.exit(__doc__)
-    launch(int(sys.argv[1]), Job(" ".join(sys.argv[3:]), int(sys.argv[2])))
+    launch(int(sys.argv[1]), Job(shlex.join(sys.argv[3:]), int(sys.argv[2])))

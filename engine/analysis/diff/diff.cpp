@@ -4,10 +4,12 @@
 #include "engine/analysis/values/sweep.h"
 #include "engine/formats/common/quantization.h"
 #include "engine/formats/consolidated/own_names.h"
+#include "engine/formats/megatron/megatron.h"
 #include "engine/formats/open.h"
 #include "engine/formats/quantized/dequantized.h"
 #include "engine/formats/several_models.h"
 #include "engine/layout/replicas.h"
+#include "engine/models/model_match.h"
 #include "engine/support/text.h"
 #include "engine/support/topology_text.h"
 #include "kernels/statistics.h"
@@ -313,6 +315,20 @@ std::pair<std::optional<Layout>, std::optional<Layout>> valuesOf(const Layout& a
     return {std::move(inA), std::move(inB)};
 }
 
+/// Gives a checkpoint of Megatron or its relatives the form of its twin, or nothing if it needs no other.
+std::optional<Layout> underNamesOf(const Layout& twin, const Layout& own) {
+    if (megatron::hasOwnNames(own) && megatron::hasOwnNames(twin))
+        return megatron::comparableWith(twin, own);
+    if (!matchModel(twin) || matchModel(own))
+        return std::nullopt;
+    Layout layout = own;
+    layout.model = twin.model;
+    std::optional<Layout> mapped = megatron::inTransformersForm(layout);
+    if (mapped)
+        megatron::handOverOptimizer(*mapped);
+    return mapped;
+}
+
 } // namespace
 
 DiffReply compareCheckpoints(const Layout& storedA, const Layout& storedB, const DiffRequest& request, Task& task) {
@@ -321,9 +337,13 @@ DiffReply compareCheckpoints(const Layout& storedA, const Layout& storedB, const
             refuse("a tolerance is a finite number of at least 0, not {}", tolerance);
     requireWhole(storedA);
     requireWhole(storedB);
-    const auto [valuesOfA, valuesOfB] = valuesOf(storedA, storedB);
-    const Layout& first = valuesOfA ? *valuesOfA : storedA;
-    const Layout& second = valuesOfB ? *valuesOfB : storedB;
+    const std::optional<Layout> mappedA = underNamesOf(storedB, storedA);
+    const std::optional<Layout> mappedB = underNamesOf(storedA, storedB);
+    const Layout& namedA = mappedA ? *mappedA : storedA;
+    const Layout& namedB = mappedB ? *mappedB : storedB;
+    const auto [valuesOfA, valuesOfB] = valuesOf(namedA, namedB);
+    const Layout& first = valuesOfA ? *valuesOfA : namedA;
+    const Layout& second = valuesOfB ? *valuesOfB : namedB;
     // A folder from `merge` has the names that transformers loads, which need not be its source's.
     const std::optional<Layout> renamedB = consolidated::withNamesOf(first, second);
     const std::optional<Layout> renamedA = renamedB ? std::nullopt : consolidated::withNamesOf(second, first);
@@ -333,6 +353,10 @@ DiffReply compareCheckpoints(const Layout& storedA, const Layout& storedB, const
     if (renamedA || renamedB)
         reply.notes.push_back(fmt::format("{} has the names that transformers loads, and is compared under those of {}",
                                           renamedA ? "A" : "B", renamedA ? "B" : "A"));
+    if (!a.mapping.empty() || !b.mapping.empty())
+        reply.notes.push_back(
+            fmt::format("{} is compared as transformers holds the model, without the vocabulary's padding",
+                        a.mapping.empty() ? "B" : "A"));
     const std::vector<Entry> inA = entriesOf(a, request.weightsOnly);
     const std::vector<Entry> inB = entriesOf(b, request.weightsOnly);
     std::vector<Comparison> pairs = pairEntries(inA, inB, reply);

@@ -145,7 +145,8 @@ private:
             const bool isRewritten = found.path.ends_with("zero_optimization.stage") || has("sub_group_size") ||
                                      has("elastic_checkpoint") || has("parallel_size") || has("world_size") ||
                                      has("checkpoint_info") || has("padded_vocab_size") || has("shardscope_rules") ||
-                                     has("mics_") || has("zero_hpz") || has("expert_parallel") || has("tp_size");
+                                     has("mics_") || has("zero_hpz") || has("expert_parallel") || has("tp_size") ||
+                                     has("args.no_save_") || has("ckpt") || has("pipeline") || has("weight_shards");
             const bool followsLayout =
                 isRewritten || (!sameLayout && (has("zero_optimization") || has("batch_size") || has("accumulation")));
             if (followsLayout && !found.oneSided())

@@ -69,6 +69,8 @@ void addOtherModel(const Layout& model, VerifyReply other, VerifyReply& reply) {
 std::string_view whyAnySizeLoads(const Layout& layout) {
     if (layout.format == "dcp" || layout.format == "megatron")
         return "PyTorch cuts the tensors anew as it loads them";
+    if (layout.format == "megatron-torch")
+        return "its files hold the state of all data-parallel ranks";
     if (isFullState(layout.format))
         return "its files hold full tensors";
     if (layout.format == "universal")

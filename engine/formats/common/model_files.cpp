@@ -105,7 +105,8 @@ void findModel(LayoutBuilder& builder, const std::optional<Listing>& around) {
     std::vector folders{own, own / "huggingface"};
     if (around)
         folders.push_back(around->folder);
-    else if (builder.layout.format == "deepspeed" || builder.layout.format == "universal")
+    else if (const std::string& format = builder.layout.format;
+             format == "deepspeed" || format == "universal" || format.starts_with("megatron"))
         folders.push_back(own.parent());
     const auto found = std::ranges::find_if(folders, [&](const Location& folder) { return (folder / name).isFile(); });
     try {

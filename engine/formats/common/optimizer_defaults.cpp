@@ -81,6 +81,19 @@ py::Value hyperparametersOf(const TargetBuilder& builder, const py::Value& saved
     return known.find("lr") && !known.find("bias_correction") ? known.with("bias_correction", true) : known;
 }
 
+py::Value withTorchAdamKeys(py::Value hyperparameters, bool isDecoupled) {
+    for (const auto& [key, value] : py::Items{{"amsgrad", false},
+                                              {"maximize", false},
+                                              {"foreach", {}},
+                                              {"capturable", false},
+                                              {"differentiable", false},
+                                              {"fused", {}},
+                                              {"decoupled_weight_decay", isDecoupled}})
+        if (!hyperparameters.find(key.string()))
+            hyperparameters = hyperparameters.with(key.string(), value);
+    return hyperparameters;
+}
+
 std::optional<Finding> unknownHyperparameters(const py::Value& saved, const py::Value& completed) {
     std::vector<std::string> unknown;
     for (const std::string_view key : adamKeys)

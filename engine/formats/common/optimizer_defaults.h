@@ -24,6 +24,9 @@ py::Value withSettings(py::Value hyperparameters, const Layout& source, std::siz
 /// of `--set`. Nothing is made up, so the result can lack some.
 py::Value hyperparametersOf(const TargetBuilder& builder, const py::Value& saved, std::size_t group);
 
+/// Adds what a group of PyTorch's Adam has beyond the hyperparameters. DCP refuses a checkpoint that lacks such a key.
+py::Value withTorchAdamKeys(py::Value hyperparameters, bool isDecoupled);
+
 /// Reports the hyperparameters that are not known. Some loaders replace the run's own with the saved ones.
 std::optional<Finding> unknownHyperparameters(const py::Value& saved, const py::Value& completed);
 

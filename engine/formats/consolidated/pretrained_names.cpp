@@ -53,11 +53,10 @@ bool isWrapper(const std::vector<std::string>& names, const std::string& prefix)
            std::ranges::any_of(names, isOfModel);
 }
 
-void refuseNamesOfOtherFrameworks(const Layout& source, const std::vector<std::string>& names) {
-    static const RE2 foreign(R"(^(\d+|tied_modules)\.|\.deepspeed_moe\.)");
-    const auto found = std::ranges::find_if(names, [&](const std::string& name) {
-        return source.format == "megatron" || RE2::PartialMatch(name, foreign);
-    });
+void refuseNamesOfOtherFrameworks(const std::vector<std::string>& names) {
+    static const RE2 foreign(R"(^(\d+|tied_modules)\.|\.deepspeed_moe\.|\.self_attention\.linear_)");
+    const auto found =
+        std::ranges::find_if(names, [&](const std::string& name) { return RE2::PartialMatch(name, foreign); });
     if (found != names.end())
         refuse("transformers knows no name such as {}, and would fill the model of the config.json beside the source "
                "with random weights. Merge to x.safetensors, which keeps the checkpoint's own names",
@@ -92,7 +91,7 @@ PretrainedNames::PretrainedNames(const Layout& source, const std::vector<const T
     if (m_isAdapter || !hasConfig)
         return;
     if (!config.find("auto_map"))
-        refuseNamesOfOtherFrameworks(source, names);
+        refuseNamesOfOtherFrameworks(names);
     m_family = familyOf(config["model_type"].string());
     const std::optional<ModelSpec> spec = readModel(path->second).spec;
     for (const Tie& tie : spec ? spec->ties : std::vector<Tie>())

@@ -1,6 +1,6 @@
 #pragma once
 
-// This covers PyTorch's distributed checkpoint (DCP), and Megatron's torch_dist, which is built on it.
+// This covers PyTorch's distributed checkpoint (DCP).
 
 #include "engine/formats/common/format.h"
 
@@ -56,7 +56,6 @@ std::vector<std::size_t> optimizersOfGroups(const Layout& source, const std::vec
 void takeKeysOf(const Layout& example, Layout& source);
 
 bool recognises(const Listing& listing);
-bool recognisesMegatron(const Listing& listing);
 void read(LayoutBuilder& builder);
 void write(TargetBuilder& builder);
 

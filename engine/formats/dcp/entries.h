@@ -46,6 +46,4 @@ std::vector<Replica> replicasOf(const LayoutBuilder& builder, const Entry& entry
 /// Returns a text for Layout::flavour, such as "torchtitan, flattened optimizer state".
 std::string flavourOf(const LayoutBuilder& builder, const std::vector<Entry>& entries, const Details& details);
 
-void readMegatron(LayoutBuilder& builder, const std::vector<Entry>& entries);
-
 } // namespace shardscope::dcp

@@ -354,13 +354,6 @@ bool recognises(const Listing& listing) {
                         }));
 }
 
-bool recognisesMegatron(const Listing& listing) {
-    return recognises(listing) &&
-           (listing.has("common.pt") ||
-            (listing.has("metadata.json") &&
-             listing.files.at("metadata.json").readText().find("torch_dist") != std::string::npos));
-}
-
 void read(LayoutBuilder& builder) {
     const auto holds = [&](std::string_view folder) {
         const auto first = builder.listing.files.lower_bound(folder);
@@ -377,10 +370,7 @@ void read(LayoutBuilder& builder) {
         for (File& file : builder.layout.files)
             file.onlyForResuming = file.name.starts_with(optimizerFolder);
     }
-    if (builder.layout.format == "megatron")
-        readMegatron(builder, entries);
-    else
-        Reader(builder, entries).run(isInTwoFolders);
+    Reader(builder, entries).run(isInTwoFolders);
     consolidated::reportUngathered(builder);
 }
 

@@ -1,19 +1,14 @@
 // This writes as FSDP saves: every tensor is cut along its first axis, and each rank has one file.
 
-#include "engine/containers/pickle.h"
 #include "engine/formats/common/full_state_dicts.h"
 #include "engine/formats/common/optimizer_defaults.h"
 #include "engine/formats/common/own_metadata.h"
 #include "engine/formats/common/state_dict.h"
-#include "engine/formats/dcp/dcp.h"
+#include "engine/formats/dcp/metadata.h"
 #include "engine/support/text.h"
 
 namespace shardscope::dcp {
 namespace {
-
-py::Value metadataObject(std::string_view type, py::Value state) {
-    return py::makeInstance("torch.distributed.checkpoint.metadata", type, std::move(state));
-}
 
 Path joined(Path path, const Path& more) {
     path.insert(path.end(), more.begin(), more.end());
@@ -25,27 +20,6 @@ bool isOpenedUp(const py::Value& value) {
     return value.kind() == py::Kind::List && std::ranges::any_of(value.elements(), [](const py::Value& each) {
                return each.isMapping() || each.isTensor() || isOpenedUp(each);
            });
-}
-
-/// What one `.metadata` file lists.
-struct Contents {
-    py::Items descriptions;
-    py::Items paths;
-    py::Items places;
-};
-
-std::string metadataOf(const Contents& shared, const Contents& own) {
-    const auto both = [&](py::Items Contents::* member) {
-        py::Items items = shared.*member;
-        items.insert(items.end(), (own.*member).begin(), (own.*member).end());
-        return py::makeDict(std::move(items));
-    };
-    return py::writePickle(
-        metadataObject("Metadata", py::makeDict({{"state_dict_metadata", both(&Contents::descriptions)},
-                                                 {"planner_data", both(&Contents::paths)},
-                                                 {"storage_data", both(&Contents::places)},
-                                                 {"storage_meta", {}},
-                                                 {"version", "1.0.0"}})));
 }
 
 class Writer {
@@ -112,8 +86,8 @@ private:
     /// A rank that finds no common metadata reads its own. That lists all chunks, as the rank may need any of them.
     void endFolder() {
         constexpr Index mostListedChunks = 2'000'000;
-        const Contents shared = std::exchange(m_shared, {});
-        const std::vector<Contents> own = std::exchange(m_own, {});
+        const Listed shared = std::exchange(m_shared, {});
+        const std::vector<Listed> own = std::exchange(m_own, {});
         const bool isTooLarge = std::ssize(own) * std::ssize(shared.places) > mostListedChunks;
         if (isTooLarge)
             m_builder.target.dropped.push_back(
@@ -122,7 +96,7 @@ private:
                             formatCount(mostListedChunks)));
         if (own.empty() || isTooLarge)
             return m_builder.appendBytes(m_builder.addFile(m_folder + std::string(metadataFile)),
-                                         metadataOf(shared, own.empty() ? Contents() : own.front()));
+                                         metadataOf(shared, own.empty() ? Listed() : own.front()));
         for (int rank = 0; rank < ranks(); ++rank)
             m_builder.appendBytes(m_builder.addFile(fmt::format("{}__{}.metadata", m_folder, rank), rank),
                                   metadataOf(shared, own[rank]));
@@ -134,60 +108,26 @@ private:
                                        counted(m_source.topology.dp, "rank")));
     }
 
-    struct Stored {
-        Box box;
-        FileId file;
-        Range bytes;
-    };
+    StoredChunk append(FileId file, Box box, const py::Value& value) const {
+        return {std::move(box), m_builder.target.layout.files[file].name.substr(m_folder.size()),
+                m_builder.appendArchive(file, value)};
+    }
 
-    void describe(const Path& path, std::optional<DType> dtype, const Shape& shape, const std::vector<Stored>& chunks) {
+    void describe(const Path& path, std::optional<DType> dtype, const Shape& shape,
+                  const std::vector<StoredChunk>& chunks) {
         if (!m_keys.insert(keyOf(path)).second)
             refuse("two values would have the key {}", keyOf(path));
         describeIn(m_shared, path, dtype, shape, chunks);
     }
 
-    void describeIn(Contents& contents, const Path& path, std::optional<DType> dtype, const Shape& shape,
-                    const std::vector<Stored>& chunks) const {
-        const py::Value key = keyOf(path);
-        py::List boxes;
-        for (const Stored& chunk : chunks) {
-            const py::Value offset = py::makeSize(chunk.box.offset);
-            py::Items index{{"fqn", key}, {"index", dtype ? py::Value(boxes.size()) : py::Value()}};
-            if (dtype)
-                index.emplace_back("offset", offset);
-            contents.places.emplace_back(
-                metadataObject("MetadataIndex", py::makeDict(std::move(index))),
-                py::makeInstance("torch.distributed.checkpoint.filesystem", "_StorageInfo",
-                                 py::makeDict({{"relative_path",
-                                                m_builder.target.layout.files[chunk.file].name.substr(m_folder.size())},
-                                               {"offset", chunk.bytes.begin},
-                                               {"length", chunk.bytes.size()}})));
-            boxes.push_back(metadataObject(
-                "ChunkStorageMetadata", py::makeDict({{"offsets", offset}, {"sizes", py::makeSize(chunk.box.size)}})));
-        }
-        contents.paths.emplace_back(key, py::makeTuple(path));
-        if (!dtype)
-            return void(contents.descriptions.emplace_back(key, metadataObject("BytesStorageMetadata", {})));
-        const py::Value properties = py::makeTuple(
-            {py::makeGlobal("torch", nameOf(*dtype)),
-             py::makeCall(py::makeGlobal("torch.serialization", "_get_layout"), {"torch.strided"}), false,
-             py::makeCall(py::makeGlobal("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"), {0}),
-             false});
-        contents.descriptions.emplace_back(
-            key, metadataObject("TensorStorageMetadata",
-                                py::makeDict({{"properties", metadataObject("TensorProperties", properties)},
-                                              {"size", py::makeSize(shape)},
-                                              {"chunks", py::makeList(std::move(boxes))}})));
-    }
-
-    std::vector<Stored> store(const Tensor& tensor, const Content& content) {
-        std::vector<Stored> chunks;
+    std::vector<StoredChunk> store(const Tensor& tensor, const Content& content) {
+        std::vector<StoredChunk> chunks;
         for (const Box& box : rowsByRank(tensor.shape, ranks())) {
             const FileId file = m_firstFile + static_cast<FileId>(chunks.size());
             const TargetBuilder::Slot slot = m_builder.addSlot(file, content.dtype, elementsOf(box.size));
             m_builder.addPart(tensor, content.role, content.dtype, 0,
                               {boxSlice(box), Placement::single(elementsOf(box.size), slot.address)});
-            chunks.push_back({box, file, m_builder.appendArchive(file, slot.view(box.size))});
+            chunks.push_back(append(file, box, slot.view(box.size)));
         }
         return chunks;
     }
@@ -204,7 +144,7 @@ private:
         } else {
             const Shape shape = value.isTensor() ? value.tensor().shape : Shape();
             describe(path, value.isTensor() ? std::optional(value.tensor().dtype) : std::nullopt, shape,
-                     {{fullBox(shape), m_firstFile, m_builder.appendArchive(m_firstFile, value)}});
+                     {append(m_firstFile, fullBox(shape), value)});
         }
     }
 
@@ -215,7 +155,7 @@ private:
             const Shape shape = value.isTensor() ? value.tensor().shape : Shape();
             const FileId file = m_firstFile + rank;
             describeIn(m_own[rank], path, value.isTensor() ? std::optional(value.tensor().dtype) : std::nullopt, shape,
-                       {{fullBox(shape), file, m_builder.appendArchive(file, value)}});
+                       {append(file, fullBox(shape), value)});
         }
     }
 
@@ -227,7 +167,7 @@ private:
             const Content* weights = tensor.kind == TensorKind::Nameless ? nullptr : tensor.bestWeights();
             if (!weights)
                 continue;
-            const std::vector<Stored> chunks = store(tensor, *weights);
+            const std::vector<StoredChunk> chunks = store(tensor, *weights);
             std::vector names{tensor.name};
             names.insert(names.end(), tensor.aliases.begin(), tensor.aliases.end());
             for (const std::string& name : names) {
@@ -238,7 +178,7 @@ private:
                         describe(joined(root, {name}), weights->dtype, tensor.shape, chunks);
             }
         }
-        if (m_source.format != "megatron")
+        if (!m_source.format.starts_with("megatron"))
             for (const auto& [name, value] : m_source.state.moduleExtras)
                 for (const Path& root : roots)
                     addValue(joined(root, {name}), value);
@@ -334,9 +274,9 @@ private:
     std::string m_folder;
     FileId m_firstFile = 0;
     std::set<std::string> m_keys;
-    Contents m_shared;
+    Listed m_shared;
     /// This is empty, or has what only each rank's own metadata lists.
-    std::vector<Contents> m_own;
+    std::vector<Listed> m_own;
     bool m_hasRankMetadata = false;
 };
 

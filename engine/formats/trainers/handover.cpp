@@ -116,7 +116,6 @@ private:
         }
     }
 
-    /// DCP refuses a checkpoint that lacks a key of the run's own groups.
     void suitTorchAdam(py::Value& hyperparameters) {
         if (!isAdamGroup(hyperparameters))
             return;
@@ -127,19 +126,10 @@ private:
             tell("the run added its weight decay to the gradients, as torch.optim.Adam does and AdamW does not");
         if (hyperparameters.find("bias_correction") && !hyperparameters["bias_correction"].truth())
             tell("the run did not correct Adam's bias, and PyTorch's Adam always does");
-        py::Items defaults{{"amsgrad", false},
-                           {"maximize", false},
-                           {"foreach", {}},
-                           {"capturable", false},
-                           {"differentiable", false},
-                           {"fused", {}},
-                           {"decoupled_weight_decay", !isCoupled}};
+        hyperparameters = withTorchAdamKeys(hyperparameters, !isCoupled);
         const py::Value& peak = m_state.other["ds_config"]["scheduler"]["params"]["warmup_max_lr"];
-        if (!m_state.scheduler.isNone())
-            defaults.emplace_back("initial_lr", peak.isNumber() ? peak : hyperparameters["lr"]);
-        for (const auto& [key, value] : defaults)
-            if (!hyperparameters.find(key.string()))
-                hyperparameters = hyperparameters.with(key.string(), value);
+        if (!m_state.scheduler.isNone() && !hyperparameters.find("initial_lr"))
+            hyperparameters = hyperparameters.with("initial_lr", peak.isNumber() ? peak : hyperparameters["lr"]);
     }
 
     /// The Trainer's own optimizer has two groups. DeepSpeed drops the second if it is empty, and an optimizer from

@@ -374,11 +374,13 @@ MeasuresReply handle(const MeasuresRequest& request, Context& context) {
 PlanFlowReply handle(const PlanFlowRequest& request, Context& context) {
     if (request.bands < 1 || request.bands > maxStrips)
         refuse("a flow has 1 to {} bands", maxStrips);
-    const auto numbering = ShardMapIndex::of(context.open(request.conversion.source()));
-    const std::shared_ptr<const Plan> plan =
-        planConversion(request.conversion, context.open(request.conversion.source()));
+    const std::shared_ptr<const Layout> stored = context.open(request.conversion.source());
+    const auto numbering = ShardMapIndex::of(stored);
+    const std::shared_ptr<const Plan> plan = planConversion(request.conversion, stored);
     context.task.checkCancelled();
-    Bands sources = bandsOf(ShardMapIndex({plan, &plan->source()}, numbering.get()), request.bands);
+    // Tensors under another framework's names are computed, and lie in no file.
+    const auto source = plan->source().mapping.empty() ? std::shared_ptr<const Layout>(plan, &plan->source()) : stored;
+    Bands sources = bandsOf(ShardMapIndex(source, numbering.get()), request.bands);
     Bands targets = bandsOf(ShardMapIndex({plan, &plan->target().layout}, numbering.get()), request.bands);
     context.task.checkCancelled();
     std::map<std::pair<int, int>, Index> totals;

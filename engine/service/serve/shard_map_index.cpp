@@ -150,9 +150,18 @@ ShardMapIndex::ShardMapIndex(std::shared_ptr<const Layout> layout, const ShardMa
 }
 
 void ShardMapIndex::numberTensors(const ShardMapIndex* numbering) {
+    std::unordered_map<std::string_view, std::string_view> formerNames;
+    for (const MappedTensors& mapped : m_layout->mapping)
+        for (const std::string& name : mapped.targets)
+            formerNames.emplace(name, mapped.sources.front());
+    // Experts that were stacked or taken apart go with the tensor before them.
+    const auto numberThere = [&](const std::string& name) {
+        const Tensor* same = numbering->m_byName.find(formerNames.contains(name) ? formerNames.at(name) : name);
+        return same ? numbering->numberOf(*same) : m_numbers.empty() ? 0 : m_numbers.back();
+    };
     for (const Tensor& tensor : m_layout->tensors) {
         m_sorted.push_back(&tensor);
-        m_numbers.push_back(numbering ? numbering->numberOf(numbering->tensorNamed(tensor.name)) : 0);
+        m_numbers.push_back(numbering ? numberThere(tensor.name) : 0);
         for (const Content& content : tensor.contents) {
             if (kindOf(content) == std::ssize(m_kinds)) {
                 m_kindKeys.emplace_back(content.role, content.dtype);

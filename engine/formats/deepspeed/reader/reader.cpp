@@ -1,4 +1,5 @@
 #include "engine/formats/deepspeed/loss_scaler.h"
+#include "engine/formats/deepspeed/neox_config.h"
 #include "engine/formats/deepspeed/reader/reading.h"
 #include "engine/support/text.h"
 
@@ -265,6 +266,7 @@ void readTrainingState(Reading& reading) {
     if (first == reading.ranks.end())
         return;
     state.other = first->root.without(layoutKeys);
+    completeNeoxArgs(reading.builder.layout);
     state.scheduler = withGroupsOf(first->root["lr_scheduler"], first->savedGroupCount, first->firstSavedGroups);
     const py::Value& wrapper = wrapperStateOf(reading, *first);
     reading.details->gradientClipping = wrapper["clip_grad"];
