@@ -1,5 +1,6 @@
 #include "app/cli/conversion_arguments.h"
 
+#include "engine/models/split_rules.h"
 #include "engine/runs/launchers/slurm.h"
 #include "engine/support/text.h"
 
@@ -11,6 +12,17 @@ void printList(std::string_view heading, const std::vector<std::string>& lines) 
         printLine(fmt::format("\n{}", heading));
     for (const std::string& line : lines)
         printLine("  " + printable(line));
+}
+
+/// The first layer of each kind stands for the others.
+std::vector<std::string> linesOf(const std::vector<MappedTensors>& mapping) {
+    std::vector<std::string> lines;
+    std::set<std::string> kinds;
+    for (const MappedTensors& mapped : mapping)
+        if (kinds.insert(patternFor(mapped.sources.front())).second)
+            lines.push_back(fmt::format("{} -> {}{}", join(mapped.sources, ", "), join(mapped.targets, ", "),
+                                        mapped.change.empty() ? "" : " (" + mapped.change + ")"));
+    return lines;
 }
 
 void printDryRun(const ConversionReply& reply, bool allowLoss) {
@@ -25,6 +37,7 @@ void printDryRun(const ConversionReply& reply, bool allowLoss) {
                           formatBytes(reply.memoryBytes),
                           reply.ranks > 1 ? " on each of " + counted(reply.ranks, "rank") : ""));
     printList(reply.written ? "Changed" : "Would change", reply.changes);
+    printList("Would map, and the other layers alike", linesOf(reply.mapping));
     printList("The loading run must use", reply.settings);
     printList(allowLoss ? "Would drop" : "Would drop, which needs --allow-loss", reply.losses);
     printList("Warnings", reply.warnings);

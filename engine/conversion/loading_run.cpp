@@ -28,7 +28,11 @@ void leaveMegatron(Layout& layout, const std::optional<Layout>& example) {
     megatron::handOverOptimizer(layout);
     if (!example || !example->trainer || example->trainer->kind != TrainerKind::Trainer)
         return;
-    const Json progress = Json::Object{{"global_step", layout.state.step.value_or(0)}};
+    Json progress = Json::Object{{"global_step", layout.state.step.value_or(0)}};
+    for (const char* key :
+         {"train_batch_size", "max_steps", "logging_steps", "eval_steps", "save_steps", "stateful_callbacks"})
+        if (const Json* value = example->trainer->progress.find(key))
+            progress.set(key, *value);
     layout.trainer = {TrainerKind::Trainer, layout.folder, progress};
     layout.companions.push_back(
         {std::string(trainerStateFile), fileInMemory(trainerStateFile, toText(progress, true) + '\n')});

@@ -1,8 +1,13 @@
 // `bench_plan STAGE` plans a Llama of 405B parameters from 1,024 ranks to 768, from metadata alone.
+// `bench_plan FOLDER` plans a model's way back from the layout that it would have under Megatron, and prints the
+// seconds.
 
 #include "engine/conversion/plan.h"
 #include "engine/conversion/planning.h"
+#include "engine/formats/open.h"
 #include "engine/support/text.h"
+
+#include <chrono>
 
 using namespace shardscope;
 
@@ -39,9 +44,27 @@ Layout llama405b() {
     return model;
 }
 
+double secondsToPlanFromMegatron(const fs::path& folder) {
+    const auto there = planConversion({.reshape = ReshapeRequest{.format = "megatron", .pp = 16, .ep = 64}},
+                                      std::make_shared<const Layout>(openCheckpoint(folder)));
+    Layout saved = there->target().layout;
+    saved.mapping.clear();
+    saved.model = there->source().model;
+    const auto start = std::chrono::steady_clock::now();
+    const auto back = planConversion({.merge = MergeRequest{.destination = "model", .dtype = "bf16"}},
+                                     std::make_shared<const Layout>(std::move(saved)));
+    for (FileId file = 0; file < std::ssize(back->target().layout.files); ++file)
+        back->fillsOf(file);
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
 } // namespace
 
 int main(int argc, char** argv) {
+    if (argc > 1 && !parseIndex(argv[1])) {
+        fmt::print("{}\n", secondsToPlanFromMegatron(argv[1]));
+        return 0;
+    }
     const int stage = argc > 1 ? std::stoi(argv[1]) : 3;
     const auto source = std::make_shared<const Layout>(
         proposeReshape(llama405b(), {.format = "deepspeed", .dp = 1024, .zeroStage = stage}).layout);

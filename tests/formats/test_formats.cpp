@@ -384,6 +384,25 @@ private slots:
         QCOMPARE(differences(merged(at("out")), expectedOf("zero2-bf16-dp3")), "");
     }
 
+    /// Megatron saved one state in both formats. tests/interop/test_megatron_*.py let it judge what we write.
+    void megatronsStateSurvivesEveryForm() {
+        fs::path last = dataPath("trainers/megatron-torch");
+        for (const std::vector<std::string>& options : std::initializer_list<std::vector<std::string>>{
+                 {"--format", "megatron", "--tp", "2", "--pp", "1", "--ep", "2"},
+                 {"--format", "dcp", "--dp", "3"},
+                 {"--format", "megatron-torch", "--tp", "2", "--pp", "2", "--transformer-impl", "transformer_engine"},
+                 {"--format", "deepspeed", "--zero-stage", "3"}}) {
+            const fs::path next = at("as-" + options[1]);
+            VERIFY_STATUS(reshape(last, next, options), 0);
+            const Json report =
+                runShardscope({"diff", last = next, dataPath("trainers/megatron-dist"), "--json"}).json();
+            QVERIFY(report["tensors_compared"].integer() > 50 && report["only_in_b"].array().empty());
+            // Another framework has no rows of padding, so those come back as zeros.
+            for (const Json& difference : report["differences"].array())
+                QVERIFY(options[1] == "megatron-torch" && difference["shape"].array().front() == Json(16));
+        }
+    }
+
     /// tests/interop/test_public_files.py compares their values with those that PyTorch reads.
     void publicFilesOpen() {
         if (publicPath("ckpt_mnist.pt").empty())

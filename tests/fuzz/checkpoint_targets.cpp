@@ -45,15 +45,24 @@ constexpr std::array folderVictims{Victim{"trainers/verl-fsdp2", "model_world_si
                                    Victim{"trainers/llama-tp2", "consolidated.00.pth"},
                                    Victim{"trainers/llama-tp2", "params.json"},
                                    Victim{"trainers/nf4", "model.safetensors"},
-                                   Victim{"trainers/nf4", "config.json"}};
+                                   Victim{"trainers/nf4", "config.json"},
+                                   Victim{"trainers/megatron-dist", ".metadata"},
+                                   Victim{"trainers/megatron-dist", "run_config.yaml"},
+                                   Victim{"trainers/megatron-torch", "mp_rank_00_001/model_optim_rng.pt"},
+                                   Victim{"trainers/megatron-torch", "mp_rank_00_000/distrib_optim.pt"}};
 
 /// The result is a folder of links to the checkpoint's files, in which only the victim has other content.
 fs::path place(const Victim& victim, std::string_view content) {
     fs::path folder = scratchFolder() / victim.folder / victim.file;
-    if (fs::create_directories(folder))
-        for (const fs::directory_entry& entry : fs::directory_iterator(seedPath(victim.folder)))
-            if (entry.path().filename() != victim.file)
-                fs::create_symlink(entry.path(), folder / entry.path().filename());
+    if (fs::create_directories(folder)) {
+        for (const fs::directory_entry& entry : fs::recursive_directory_iterator(seedPath(victim.folder))) {
+            const fs::path name = entry.path().lexically_relative(seedPath(victim.folder));
+            if (entry.is_directory())
+                fs::create_directory(folder / name);
+            else if (name != victim.file)
+                fs::create_symlink(entry.path(), folder / name);
+        }
+    }
     std::ofstream(folder / victim.file, std::ios::binary) << content;
     return folder;
 }

@@ -20,12 +20,12 @@ def build():
 
 @pytest.fixture(scope="session")
 def shardscope(build):
-    """Runs the command line, checks its exit status, and returns the finished process."""
+    """Runs the command line, checks its exit status, and returns the finished process. None allows a finding."""
 
     def run(*arguments, status=0):
         command = [build / "bin/shardscope", *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=900)
-        assert done.returncode == status, done.stdout + done.stderr
+        assert done.returncode in ((0, 1) if status is None else (status,)), done.stdout + done.stderr
         return done
 
     return run

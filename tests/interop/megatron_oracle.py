@@ -6,9 +6,12 @@
 
 import contextlib
 import copy
+import enum
+import io
 import logging
 import os
 import shlex
+import signal
 import sys
 import tempfile
 import typing
@@ -22,14 +25,16 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 import typing_extensions
 
-# This is all that Megatron needs of Python 3.12.
+# This is all that Megatron needs of Python 3.12. Early releases of 3.11 pickle an enum by its name.
 typing.override = typing_extensions.override
+enum.Enum.__reduce_ex__ = signal.Signals.__reduce_ex__ = lambda self, protocol: (type(self), (self.value,))
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     from megatron.core import mpu, tensor_parallel
     from megatron.core.distributed import finalize_model_grads
     from megatron.core.enums import ModelType
     from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
+    from megatron.core.optimizer import DistributedOptimizer
     from megatron.core.pipeline_parallel import get_forward_backward_func
     from megatron.core.rerun_state_machine import get_rerun_state_machine
     from megatron.core.transformer import multi_latent_attention
@@ -106,6 +111,7 @@ class OnCpu(torch.overrides.TorchFunctionMode):
 def point_cuda_at_cpu():
     cuda = torch.cuda
     cuda.current_device = lambda: 0
+    cuda.is_available = lambda: False
     cuda.device_count = lambda: 1
     cuda.is_current_stream_capturing = lambda: False
     cuda.get_device_capability = lambda *device: (8, 0)
@@ -144,6 +150,25 @@ def stand_in_for_transformer_engine():
 
     DotProductAttention.__init__, WrappedTorchNorm.__new__ = attention, norm
     multi_latent_attention.QuantizedTensor = Anything
+
+
+def stand_in_for_apex():
+    """With PyTorch's Adam, Megatron cannot describe an optimizer before its first step, and loads one tensor as the
+    step of all parameters, in which each of them then counts."""
+    describe, load = DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict
+
+    def state_dict(self):
+        for parameter in (each for group in self.optimizer.param_groups for each in group["params"]):
+            moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state.setdefault(parameter, moments | {"step": torch.zeros(())})
+        return describe(self)
+
+    def load_state_dict(self, saved):
+        load(self, saved)
+        for state in self.optimizer.state.values():
+            state["step"] = state["step"].clone()
+
+    DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict = state_dict, load_state_dict
 
 
 def forward(vocabulary, logits, rows, model):
@@ -199,7 +224,7 @@ def run(job):
     model, optimizer, scheduler = training.setup_model_and_optimizer(
         ModelType.encoder_or_decoder, checkpointing_context={}, cfg_container=config, pg_collection=groups)
     get_model_config(model[0]).finalize_model_grads_func = finalize_model_grads
-    get_model_config(model[0]).grad_scale_func = optimizer.scale_loss
+    get_model_config(model[0]).grad_scale_func = optimizer and optimizer.scale_loss
     state = global_vars.get_train_state()
     if job.out:
         save_logits(model, args.vocab_size, job.out / "before.pt")
@@ -231,13 +256,19 @@ def run(job):
 
 def rank_main(rank, ranks, folder, job):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), CUDA_DEVICE_MAX_CONNECTIONS="1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.pop("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", None)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     point_cuda_at_cpu()
     stand_in_for_transformer_engine()
-    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-        run(job)
+    stand_in_for_apex()
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        try:
+            run(job)
+        except SystemExit:
+            # Megatron exits with status 0 when it cannot load a checkpoint.
+            raise RuntimeError(printed.getvalue()[-500:]) from None
     dist.barrier()
 
 

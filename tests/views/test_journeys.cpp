@@ -172,6 +172,18 @@ private slots:
         QCOMPARE(runShardscope({"inspect", scratch / "out", "--json"}).json()["topology"]["dp"].integer(), 3);
     }
 
+    void showsHowMegatronsTensorsAreMapped() {
+        const Scratch scratch;
+        Driver driver(dataPath("trainers/megatron-torch"), "reshape");
+        driver.choose("format", "PyTorch DCP");
+        VERIFY_CONTAINS(driver.rowsOf("mapping"), "model.layers.1.self_attn.k_proj.weight|taken apart by query group");
+        driver.choose("shown", "Ranks");
+        driver.type("destination", (scratch / "out").c_str());
+        driver.click("run");
+        QVERIFY(waitFor([&] { return fs::exists(scratch / "out/config.json"); }));
+        VERIFY_STATUS(runShardscope({"diff", scratch / "out", dataPath("trainers/megatron-dist")}), 0);
+    }
+
     void namesTheStraggler() {
         const Scratch scratch;
         ScriptedRun script(scratch / "run");

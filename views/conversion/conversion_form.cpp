@@ -7,6 +7,7 @@
 #include <QCheckBox>
 #include <QComboBox>
 #include <QFormLayout>
+#include <QRegularExpression>
 #include <QSpinBox>
 
 namespace shardscope {
@@ -14,6 +15,7 @@ namespace {
 
 // These follow the order of the lists on screen.
 const QStringList endings{".safetensors", ".pt", ""};
+const QStringList transformerImpls{"", "transformer_engine", "local"};
 const QStringList dtypes{"", "fp32", "bf16", "fp16"};
 
 std::optional<Index> bytesIn(const QLineEdit& field) {
@@ -94,6 +96,10 @@ ConversionForm::ConversionForm(Workspace& workspace, std::function<void()> onCha
     m_rows->addRow(tr("Largest group"), m_maxGroupSize = makeField("max_group_size", tr("elements")));
     m_rows->addRow(tr("MiCS shard size"), m_micsShardSize = makeField("mics_shard_size", tr("ranks")));
     m_rows->addRow(m_plain = makeSwitch("plain", tr("Without MiCS, ZeRO++ or AutoEP")));
+    m_rows->addRow(tr("Layers"), m_transformerImpl = makeList("transformer_impl",
+                                                              {tr("As it is"), tr("Transformer Engine"), tr("Local")}));
+    m_transformerImpl->setToolTip(tr("The --transformer-impl of the Megatron run that loads it"));
+    m_rows->addRow(m_keepNames = makeSwitch("keep_names", tr("Keep Megatron's names")));
     m_rows->addRow(tr("Hyperparameters"), m_hyperparameters = makeField("set", "lr=1e-5 eps=1e-8"));
     m_hyperparameters->setToolTip(tr("For a source that records none: lr, betas, eps and weight_decay"));
     m_model = makePath("model", tr("Model's config"), PathChoice::Folder,
@@ -161,7 +167,9 @@ void ConversionForm::reset(const InspectReply& source) {
     m_source = source.topology;
     m_sourceFormat = source.format;
     // The output goes beside the save folder. Inside it, a loader would take the result for another step.
-    m_stem = verbatim(source.path).replace("/global_step", "-step");
+    m_stem = verbatim(source.path)
+                 .replace("/global_step", "-step")
+                 .replace(QRegularExpression("/(iter_\\d+|release)$"), "-\\1");
     for (const QString& ending : endings)
         m_stem.chop(m_stem.endsWith(ending) ? ending.size() : 0);
     m_destinationChosen = false;
@@ -170,9 +178,9 @@ void ConversionForm::reset(const InspectReply& source) {
          ? m_merge
          : m_reshape)
         ->setChecked(true);
-    for (QComboBox* list : {m_format, m_stage, m_precision, m_replicas})
+    for (QComboBox* list : {m_format, m_stage, m_precision, m_transformerImpl, m_replicas})
         list->setCurrentIndex(0);
-    for (QCheckBox* box : {m_plain, m_force, m_allowLoss})
+    for (QCheckBox* box : {m_plain, m_keepNames, m_force, m_allowLoss})
         box->setChecked(false);
     for (QLineEdit* field : {m_partition, m_micsShardSize, m_hyperparameters, m_like->edit(), m_names->edit(),
                              m_model->edit(), m_base->edit()})
@@ -203,6 +211,14 @@ void ConversionForm::showFormats(std::vector<WritableFormat> formats) {
 
 std::string ConversionForm::chosenFormat() const {
     return followsExample() ? std::string() : m_format->currentData().toString().toStdString();
+}
+
+bool ConversionForm::writesMegatron() const {
+    return !followsExample() && (chosenFormat().empty() ? m_sourceFormat : chosenFormat()).starts_with("megatron");
+}
+
+bool ConversionForm::leavesMegatron() const {
+    return !followsExample() && m_sourceFormat.starts_with("megatron") && !writesMegatron();
 }
 
 bool ConversionForm::followsExample() const {
@@ -250,12 +266,21 @@ void ConversionForm::showRows() {
     show(!merging && !followsExample(), {m_format, m_precision});
     for (QWidget* field : m_degrees)
         show(!merging && takes(field), {field});
+    // Megatron's slices are joined for another trainer, so that run's degrees start at 1.
+    if (std::exchange(m_leftMegatron, leavesMegatron()) != leavesMegatron()) {
+        for (std::size_t axis = 1; axis < parallelAxes.size(); ++axis) {
+            const QSignalBlocker quiet(m_degrees[axis]);
+            m_degrees[axis]->setValue(m_leftMegatron ? 1 : m_source.*parallelAxes[axis].degree);
+        }
+    }
     show(!merging && takes(m_stage), {m_stage});
     show(merging, {m_container, m_dtype, m_optimizer, m_trainableOnly, m_dropTied});
     show(merging && endings[m_container->currentIndex()].isEmpty(), {m_maxShardSize});
     for (QWidget* field :
          std::initializer_list<QWidget*>{m_partition, m_subGroupSize, m_maxGroupSize, m_micsShardSize, m_plain})
         show(more && !merging && takes(field), {field});
+    show(more && !merging && writesMegatron(), {m_transformerImpl});
+    show(more && !merging && leavesMegatron(), {m_keepNames});
     show(more && !merging, {m_hyperparameters});
     show(more, {m_model, m_base, m_names, m_replicas, m_memory, m_allowLoss, m_sync, m_place.choice});
     show(more && m_place.onHosts(), {m_place.hostfile});
@@ -321,16 +346,20 @@ Conversion ConversionForm::conversion(CheckpointRef source) const {
     }
     for (const std::string& setting : wordsIn(*m_hyperparameters))
         source.edits.push_back(editOfOption(EditKind::Set, setting));
-    ReshapeRequest reshape{.source = source,
-                           .destination = destination,
-                           .format = chosenFormat(),
-                           .write = write,
-                           .like = m_like->path(),
-                           .precision = followsExample() ? "" : dtypes[m_precision->currentIndex()].toStdString(),
-                           .plain = takes(m_plain) && m_plain->isChecked()};
+    ReshapeRequest reshape{
+        .source = source,
+        .destination = destination,
+        .format = chosenFormat(),
+        .write = write,
+        .like = m_like->path(),
+        .precision = followsExample() ? "" : dtypes[m_precision->currentIndex()].toStdString(),
+        .plain = takes(m_plain) && m_plain->isChecked(),
+        .transformerImpl = writesMegatron() ? transformerImpls[m_transformerImpl->currentIndex()].toStdString() : "",
+        .keepNames = leavesMegatron() && m_keepNames->isChecked()};
     forEachDegree(reshape,
                   [&, field = m_degrees.begin()](const ParallelAxis& axis, std::optional<int>& degree) mutable {
-                      if (const QSpinBox* given = *field++; takes(given) && given->value() != m_source.*axis.degree)
+                      if (const QSpinBox* given = *field++;
+                          takes(given) && (leavesMegatron() || given->value() != m_source.*axis.degree))
                           degree = given->value();
                   });
     if (takes(m_stage) && m_stage->currentIndex() > 0)

@@ -34,6 +34,8 @@ private:
     void showFormats(std::vector<WritableFormat> formats);
     /// An example of the loading run decides all that the form would otherwise ask about that run.
     bool followsExample() const;
+    bool writesMegatron() const;
+    bool leavesMegatron() const;
     /// Tells whether the chosen format has a use for the option of that key.
     bool takes(const QWidget* field) const;
     std::string chosenFormat() const;
@@ -58,7 +60,9 @@ private:
     QComboBox *m_format, *m_stage, *m_precision, *m_container, *m_dtype, *m_replicas;
     QLineEdit *m_subGroupSize, *m_maxGroupSize, *m_micsShardSize, *m_partition, *m_hyperparameters, *m_maxShardSize,
         *m_memory;
-    QCheckBox *m_optimizer, *m_trainableOnly, *m_dropTied, *m_plain, *m_force, *m_allowLoss, *m_sync;
+    QComboBox* m_transformerImpl;
+    bool m_leftMegatron = false;
+    QCheckBox *m_optimizer, *m_trainableOnly, *m_dropTied, *m_plain, *m_keepNames, *m_force, *m_allowLoss, *m_sync;
     PathField *m_destination, *m_like, *m_names, *m_model, *m_base;
     PlaceFields m_place;
     QSpinBox* m_ranks;

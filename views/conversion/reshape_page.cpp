@@ -2,9 +2,11 @@
 #include "views/conversion/conversion_form.h"
 #include "views/conversion/flow_view.h"
 #include "views/conversion/job_card.h"
+#include "views/conversion/mapping_table.h"
 #include "views/conversion/rule_editor.h"
 #include "views/inspector/inspector.h"
 
+#include <QComboBox>
 #include <QRegularExpression>
 
 namespace shardscope {
@@ -27,6 +29,9 @@ public:
                      {{makeScrolling(column({m_remarks, m_rules, Stretch{}})), 1},
                       row({{m_command, 1}, makeCopyButton(tr("Copy Command"), [this] { return m_command->text(); })})});
         outcome->addControls({m_needs});
+        m_flowCard->addControls({m_shown});
+        m_shown->setAccessibleName(tr("What is shown"));
+        showMapping({});
         setLayout(
             row({options, {column({{makeSplitter(Qt::Vertical, {{m_flowCard, 60}, {outcome, 40}}), 1}, m_job}), 1}}));
         named("run_conversion", addAction(tr("&Start Reshape or Merge"), {"Ctrl+Return"}, m_run, &QPushButton::click));
@@ -36,6 +41,8 @@ public:
     QWidget* picture() override { return m_flowCard; }
 
     Table table() const override {
+        if (!m_mapping->isHidden())
+            return m_mapping->table();
         Table rows{{"First source rank", "Last source rank", "First target rank", "Last target rank", "Bytes"}};
         const PlanFlowReply& plan = m_flow->flow();
         for (const BandFlow& flow : plan.flows) {
@@ -120,7 +127,22 @@ private:
         addRemarks(Tone::Warning, {}, reply.warnings);
         addRemarks(Tone::Note, tr("The run that loads it needs:"), reply.settings);
         m_run->setEnabled(reply.obstacles.empty() && !refusesDropping);
+        showMapping(reply.mapping);
         loadFlow(reply);
+    }
+
+    void showMapping(const std::vector<MappedTensors>& mapping) {
+        m_mapping->setMapping(mapping);
+        m_shown->setVisible(!mapping.empty());
+        showPicture();
+    }
+
+    void showPicture() {
+        const bool showsTensors = !m_shown->isHidden() && m_shown->currentIndex() == 0;
+        m_mapping->setVisible(showsTensors);
+        m_flow->setVisible(!showsTensors);
+        m_flowCard->setTitle(showsTensors ? tr("Mapping of the tensors") : tr("Flow between ranks"));
+        m_flowCard->setNote(showsTensors ? tr("Masters and moments follow their tensors.") : m_flowNote);
     }
 
     bool allowsDropping() const {
@@ -165,7 +187,8 @@ private:
     void showRefusal(const QString& reason) {
         clearLayout(m_remarks);
         m_needs->clear();
-        m_flowCard->setNote({});
+        m_flowNote.clear();
+        showMapping({});
         m_flow->setMessage(tr("There is no plan for this target."));
         const InspectReply& source = selection().summary();
         if (!source.whole) {
@@ -173,7 +196,8 @@ private:
             if (reason.contains("--allow-loss") && !allowsDropping())
                 addRemark(Tone::Warning, tr("What is left of it can be written."), tr("Allow Dropping"),
                           [this] { m_form->allowLoss(); });
-        } else if (source.topology.tp > 1 || (m_conversion.reshape && m_conversion.reshape->tp)) {
+        } else if ((source.topology.tp > 1 || (m_conversion.reshape && m_conversion.reshape->tp)) &&
+                   reason.contains("rule")) {
             // Further lines are a rule file to fill in, which the editor asks for instead.
             addRemark(Tone::Bad, reason.section('\n', 0, 0));
             m_rules->edit(m_source);
@@ -184,7 +208,7 @@ private:
 
     /// The engine names its flags, whose fields may be folded away.
     void addFault(const QString& text) {
-        static const QRegularExpression folded("--(model|base|names|set|plain|[a-z]+-[a-z]+-size)\\b");
+        static const QRegularExpression folded("--(model|base|names|set|plain|transformer-impl|[a-z]+-[a-z]+-size)\\b");
         addRemark(Tone::Bad, text, text.contains(folded) ? tr("More Options") : QString(),
                   [this] { m_form->showMore(); });
     }
@@ -199,7 +223,8 @@ private:
             PlanFlowRequest{m_conversion},
             [this, from = titleOf(source.format, source.topology),
              to = titleOf(dryRun.format, dryRun.topology)](PlanFlowReply flow) {
-                m_flowCard->setNote(tr("From the plan that will run. Point at a rank to follow its bytes."));
+                m_flowNote = tr("From the plan that will run. Point at a rank to follow its bytes.");
+                showPicture();
                 m_flow->setFlow(std::move(flow), tr("From ") + from, tr("To ") + to);
             },
             [this](const QString&) {
@@ -246,7 +271,10 @@ private:
 
     ConversionForm* m_form = new ConversionForm(workspace(), [this] { formChanged(); });
     FlowView* m_flow = new FlowView;
-    Card* m_flowCard = new Card(tr("Flow between ranks"), {{m_flow, 1}});
+    MappingTable* m_mapping = new MappingTable;
+    QComboBox* m_shown = makeChoice("shown", {tr("Tensors"), tr("Ranks")}, [this](int) { showPicture(); });
+    Card* m_flowCard = new Card({}, {{m_flow, 1}, {m_mapping, 1}});
+    QString m_flowNote;
     RuleEditor* m_rules = new RuleEditor(workspace(), [this](Attachment rules) {
         m_source.rules = std::move(rules);
         formChanged();

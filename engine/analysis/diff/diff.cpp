@@ -319,10 +319,11 @@ std::pair<std::optional<Layout>, std::optional<Layout>> valuesOf(const Layout& a
 std::optional<Layout> underNamesOf(const Layout& twin, const Layout& own) {
     if (megatron::hasOwnNames(own) && megatron::hasOwnNames(twin))
         return megatron::comparableWith(twin, own);
-    if (!matchModel(twin) || matchModel(own))
+    const bool isTwinKnown = matchModel(twin).has_value();
+    if (isTwinKnown ? matchModel(own).has_value() : !megatron::hasOwnNames(own))
         return std::nullopt;
     Layout layout = own;
-    layout.model = twin.model;
+    layout.model = isTwinKnown ? twin.model : own.model;
     std::optional<Layout> mapped = megatron::inTransformersForm(layout);
     if (mapped)
         megatron::handOverOptimizer(*mapped);

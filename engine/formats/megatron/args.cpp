@@ -41,10 +41,13 @@ void describeAttention(Json& args) {
     if (isOn(args["add_bias_linear"]))
         args.set("add_qkv_bias", true);
     // Megatron counts the tokens before the current one, and those after it.
-    if (const Json window = args["window_size"]; args.find("window_size"))
-        args.set("sliding_window", window.isArray() && window.array().size() == 2 && window.array()[1] == Json(0)
-                                       ? Json(checkedAdd(window.array()[0].integer(), 1))
-                                       : window);
+    if (const Json window = args["window_size"]; window.isArray() && window.array().size() == 2) {
+        args.set("sliding_window",
+                 window.array()[0].integer() < 0 ? Json() : checkedAdd(window.array()[0].integer(), 1));
+        args.set("window_looks_ahead", window.array()[1] != Json(0));
+    } else if (args.find("window_size")) {
+        args.set("sliding_window", {});
+    }
     if (!isOn(args["multi_latent_attention"]))
         return;
     if (args.find("layernorm_epsilon"))
@@ -131,9 +134,9 @@ Json plainArgsOf(const py::Value& args) {
     Json::Object plain;
     for (const auto& [key, value] : dict.isMapping() ? dict.items() : py::Items()) {
         const py::Value given = value.kind() == py::Kind::Object ? value.node()->call->arguments : py::Value();
-        const bool isEnum = given.isSequence() && given.elements().size() == 1 && given.elements().front().isNumber();
+        const py::Value last = given.isSequence() && given.truth() ? given.elements().back() : py::Value();
         if (key.isString())
-            plain.emplace_back(key.string(), py::describe(isEnum ? given.elements().front() : value));
+            plain.emplace_back(key.string(), py::describe(last.isNumber() || last.isString() ? last : value));
     }
     return plain;
 }
@@ -167,9 +170,12 @@ Json savedArgsOf(const Json& modelArgs, const Layout& layout) {
         saveExperts(args, layout);
     if (args["attention_latent_norm_epsilon"] == args["layernorm_epsilon"])
         erase(args, {"attention_latent_norm_epsilon"});
-    // Megatron's args take the base as an integer.
-    if (const Json base = args["rotary_base"]; base.isNumber() && base.number() == std::floor(base.number()))
-        args.set("rotary_base", base.integer());
+    for (const char* key : {"rotary_base", "rotary_seq_len_interpolation_factor"}) {
+        if (const Json given = args[key]; given.isNumber() && given.number() != std::floor(given.number()))
+            refuse("Megatron takes only an integer as its {}, and the config needs {}", key, toText(given));
+        else if (given.isNumber())
+            args.set(key, given.integer());
+    }
     erase(args, {"sliding_window", "dense_layers", "leading_dense_layers", "shared_experts", "normalises_topk",
                  "scores_per_group", "beta_fast", "beta_slow"});
     return args;

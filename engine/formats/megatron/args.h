@@ -6,7 +6,7 @@
 
 namespace shardscope::megatron {
 
-/// Takes a Namespace or a dict. An enum becomes its number.
+/// Takes a Namespace or a dict. An enum becomes its number or its name, whichever Python has pickled.
 Json plainArgsOf(const py::Value& args);
 py::Value withArgs(py::Value args, const Json& changes);
 

@@ -89,12 +89,16 @@ void keepExtraState(TrainingState& state, const std::string& name, const py::Val
 }
 
 void reportUnreadState(LayoutBuilder& builder, const std::string& reason) {
-    if (builder.layout.whole())
-        builder.report({.severity = Severity::Warning,
-                        .code = std::string(finding::unreadState),
-                        .message = "optimizer state that cannot be given to its parameters: " + reason,
-                        .advice = "Megatron saves it by name with --ckpt-format torch_dist and "
-                                  "--dist-ckpt-optim-fully-reshardable."});
+    if (!builder.layout.whole())
+        return;
+    builder.report({.severity = Severity::Warning,
+                    .code = "unread_masters",
+                    .message = "the weights are those that the model held, and not the optimizer's masters"});
+    builder.report({.severity = Severity::Warning,
+                    .code = std::string(finding::unreadState),
+                    .message = "optimizer state that cannot be given to its parameters: " + reason,
+                    .advice = "Megatron saves it by name with --ckpt-format torch_dist and "
+                              "--dist-ckpt-optim-fully-reshardable."});
 }
 
 std::vector<std::string> membersIn(const Listing& listing) {

@@ -25,26 +25,31 @@ Placement placementWithin(const std::vector<Piece>& pieces, Range range) {
     return Placement::listed(std::move(own));
 }
 
-/// Damage to a few values must not cost the state its names, as the doctor could then not find it.
+/// Damage to a few values must not cost the state its names, as the doctor could then not find it. Nor must copies of a
+/// weight that have drifted apart.
 bool contradictsWeights(TensorReader& reader, const Tensor& tensor, const Content& master) try {
-    const Content* weight = tensor.find(role::weight);
+    const Content& weight = *tensor.find(role::weight);
     const Slice& slice = *master.replicas.front().front().slice;
-    const Range sample{0, std::min<Index>(elementsOf(slice.shape), 64)};
-    if (!weight)
-        return false;
-    std::vector<double> masters(sample.size());
-    std::vector<double> weights(sample.size());
-    reader.read({tensor, master}, slice, sample, DType::F64, reinterpret_cast<std::byte*>(masters.data()));
-    reader.read({tensor, *weight}, slice, sample, DType::F64, reinterpret_cast<std::byte*>(weights.data()));
-    std::vector<double> rounded(sample.size());
-    convertElements(DType::F64, reinterpret_cast<std::byte*>(masters.data()), weight->dtype,
-                    reinterpret_cast<std::byte*>(rounded.data()), sample.size());
-    convertElements(weight->dtype, reinterpret_cast<std::byte*>(rounded.data()), DType::F64,
-                    reinterpret_cast<std::byte*>(masters.data()), sample.size());
-    Index differing = 0;
-    for (Index i = 0; i < sample.size(); ++i)
-        differing += std::isfinite(masters[i] - weights[i]) && masters[i] != weights[i];
-    return 2 * differing > sample.size();
+    const Index count = std::min<Index>(elementsOf(slice.shape), 64);
+    const auto sampleOf = [&](const Content& content, std::size_t replica) {
+        std::vector<double> rounded(count);
+        std::vector<double> values(count);
+        reader.read({tensor, content, replica}, slice, {0, count}, weight.dtype,
+                    reinterpret_cast<std::byte*>(rounded.data()));
+        convertElements(weight.dtype, reinterpret_cast<std::byte*>(rounded.data()), DType::F64,
+                        reinterpret_cast<std::byte*>(values.data()), count);
+        return values;
+    };
+    const std::vector<double> masters = sampleOf(master, 0);
+    for (std::size_t replica = 0; replica < weight.replicas.size(); ++replica) {
+        const std::vector<double> weights = sampleOf(weight, replica);
+        Index differing = 0;
+        for (Index i = 0; i < count; ++i)
+            differing += std::isfinite(masters[i] - weights[i]) && masters[i] != weights[i];
+        if (2 * differing <= count)
+            return false;
+    }
+    return true;
 } catch (const Error&) {
     return false; // The file is reported as missing or damaged.
 }
@@ -179,7 +184,8 @@ void StatePlacer::place(const Held& parameter, const std::string& role, DType dt
     if (!isFloating(dtype) || bitsOf(dtype) < 16)
         refuse("its {} is stored as {}, as the precision-aware optimizer does", role, nameOf(dtype));
     Part part{parameter.slice, std::move(placement)};
-    if (isSampled && role == role::master &&
+    if (isSampled && role == role::master && isFloating(parameter.tensor->weightType()) &&
+        parameter.tensor->find(role::weight) &&
         contradictsWeights(m_work->reader, *parameter.tensor, {role, dtype, {{part}}}))
         refuse("the masters that should be those of {} do not round to its weights", parameter.tensor->name);
     m_work->placed.push_back({parameter.tensor, role, dtype, std::move(part)});

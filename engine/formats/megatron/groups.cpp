@@ -6,19 +6,19 @@
 namespace shardscope::megatron {
 namespace {
 
-/// Apex and the distributed optimizer count in the groups, and PyTorch in the state.
+/// Apex and the distributed optimizer count in the groups, and PyTorch in the state. Each keeps what the other has
+/// left.
 std::optional<Index> adamStepOf(const py::List& optimizers) {
+    std::optional<Index> step;
     for (const py::Value& optimizer : optimizers) {
         const py::Value& inner = innerStateOf(optimizer);
         for (const py::Value& group :
              inner["param_groups"].isSequence() ? inner["param_groups"].elements() : py::List())
-            if (const std::optional<Index> step = stepOf(group["step"]))
-                return step;
-        for (const auto& [key, state] : inner["state"].isMapping() ? inner["state"].items() : py::Items())
-            if (const std::optional<Index> step = stepOf(key.isString() ? state : state["step"]))
-                return step;
+            step = std::max(step, stepOf(group["step"]));
+        if (const py::Value& state = inner["state"]; state.isMapping() && state.truth())
+            step = std::max({step, stepOf(state["common_step"]), stepOf(state.items().front().second["step"])});
     }
-    return std::nullopt;
+    return step;
 }
 
 /// Returns nothing unless the rule explains the saved groups, and has one for each parameter.

@@ -48,24 +48,44 @@ std::string coreNameOf(const std::string& name) {
     return own;
 }
 
-std::vector<NamedValues> chunksIn(const py::Value& root, Details& details) {
-    std::vector<NamedValues> chunks;
-    if (root.find("model"))
-        chunks.push_back(flattenStateDict(root["model"]));
-    else
-        while (const py::Value* chunk = root.find(fmt::format("model{}", chunks.size())))
-            chunks.push_back(flattenStateDict(*chunk));
-    LayerImpl impl = LayerImpl::local();
-    for (NamedValues& chunk : chunks) {
-        for (auto& [name, value] : chunk) {
-            impl.isTransformerEngine = impl.isTransformerEngine || name.ends_with(".layer_norm_weight");
-            impl.groupsExperts = impl.groupsExperts || name.ends_with(".linear_fc1.weight0");
-            name = coreNameOf(name);
-        }
+/// What the keys show of the run's layers.
+struct Spellings {
+    bool fusesNorms = false;
+    bool groupsExperts = false;
+    /// Our outputs for a run whose layers are not known have a tensor under the key of each kind.
+    bool hasBoth = false;
+
+    std::optional<LayerImpl> impl(const std::optional<LayerImpl>& ofArgs) const {
+        if (hasBoth)
+            return std::nullopt;
+        if (!fusesNorms && !groupsExperts && !(ofArgs && ofArgs->isTransformerEngine))
+            return LayerImpl::local();
+        return LayerImpl{.groupsExperts = groupsExperts};
     }
-    LayerImpl& all = details.impl ? *details.impl : details.impl.emplace(impl);
-    all.isTransformerEngine = all.isTransformerEngine || impl.isTransformerEngine || impl.groupsExperts;
-    all.groupsExperts = all.groupsExperts || impl.groupsExperts;
+};
+
+NamedValues entriesOf(const py::Value& stateDict, Spellings& spellings) {
+    NamedValues entries;
+    std::set<std::tuple<std::string, std::int32_t, Index>> views;
+    for (auto& [key, value] : flattenStateDict(stateDict)) {
+        spellings.fusesNorms = spellings.fusesNorms || key.ends_with(".layer_norm_weight");
+        spellings.groupsExperts = spellings.groupsExperts || key.ends_with(".linear_fc1.weight0");
+        std::string name = coreNameOf(key);
+        if (value.isTensor() &&
+            !views.emplace(plainNameOf(name), value.tensor().storage->record, value.tensor().offset).second)
+            spellings.hasBoth = true;
+        else
+            entries.emplace_back(std::move(name), std::move(value));
+    }
+    return entries;
+}
+
+std::vector<NamedValues> chunksIn(const py::Value& root, Spellings& spellings) {
+    if (root.find("model"))
+        return {entriesOf(root["model"], spellings)};
+    std::vector<NamedValues> chunks;
+    while (const py::Value* chunk = root.find(fmt::format("model{}", chunks.size())))
+        chunks.push_back(entriesOf(*chunk, spellings));
     return chunks;
 }
 
@@ -187,15 +207,15 @@ std::vector<RankFile> loadRankFiles(LayoutBuilder& builder, Details& details) {
         files[index].root = root;
     });
     rejectOtherIterations(builder, files);
-    if (details.impl)
-        details.impl->groupsExperts = details.impl->groupsExperts && !state.other["args"]["num_experts"].truth();
+    Spellings spellings;
     for (RankFile& each : files) {
         const auto sibling = std::ranges::find_if(files, [&](const RankFile& other) {
             return each.root.isNone() ? other.rank.pp == each.rank.pp && !other.root.isNone() : &other == &each;
         });
         if (sibling != files.end())
-            each.chunks = chunksIn(sibling->root, details);
+            each.chunks = chunksIn(sibling->root, spellings);
     }
+    details.impl = spellings.impl(details.impl);
     renumber(files, degrees);
     return files;
 }

@@ -77,10 +77,12 @@ private:
             if (slice.name.find(".linear_kv_") != std::string::npos && slice.shape.size() == 2)
                 ofLatents.emplace(NumberedName::of(slice.name).rest, &slice.shape);
         }
-        LayerImpl& impl = m_details->impl ? *m_details->impl : m_details->impl.emplace();
+        LayerImpl impl = m_details->impl.value_or(LayerImpl());
         // Uncut, the projection gives the entire latent, and the key's rotary part too.
         if (m_degrees.tp > 1 && ofLatents.size() == 2)
             impl.cutsLatents = ofLatents.begin()->second->front() <= ofLatents.rbegin()->second->back();
+        if (m_details->impl)
+            m_details->impl = impl;
         const Cutter cutter(all, m_degrees, impl, m_builder.options.rules);
         for (const Tensor& slice : slices) {
             const Split split = cutter.splitOf(slice);
