@@ -29,10 +29,10 @@ LAYOUTS = {
 }
 
 
-def train_in_megatron(shardscope, source, layout, out, *options, **job):
+def train_in_megatron(shardscope, source, layout, out, *options, flags="", **job):
     done = shardscope("reshape", source, out / "start", "--json", "--format", *layout.split(), *options)
     degrees = json.loads(done.stdout)["topology"]
-    flags = flags_of(done)
+    flags += " " + flags_of(done)
     if "--num-experts" in flags:
         flags += f" {EXPERTS} {'--sequence-parallel' * (degrees['tp'] > 1)}"
     launch(degrees["dp"] * degrees["tp"] * degrees["pp"],
@@ -131,7 +131,8 @@ def test_a_run_moves_to_deepspeed_and_back(shardscope, tmp_path):
 def test_the_trainers_run_comes_back_from_megatron_as_it_was(shardscope, tmp_path, engine):
     job = hf_oracle.Job(tmp_path / "case", **engine)
     checkpoint = hf_oracle.save(job)
-    train_in_megatron(shardscope, checkpoint, "megatron --dp 1 --pp 2", tmp_path, "--model", job.case)
+    train_in_megatron(shardscope, checkpoint, "megatron --dp 1 --pp 2", tmp_path, "--model", job.case,
+                      flags="--lr-decay-style linear --lr-decay-iters 6 --override-ckpt-iteration 3")
     shardscope("reshape", tmp_path / "saved", tmp_path / "checkpoint-3", "--like", checkpoint)
     for file in checkpoint.glob("rng_state*"):
         shutil.copy(file, tmp_path / "checkpoint-3")

@@ -86,7 +86,7 @@ private slots:
         VERIFY_STATUS(version, 0);
         QCOMPARE(split(version.output, '\n')[0], fmt::format("shardscope {}", programVersion()));
         QVERIFY(QString::fromStdString(version.output)
-                    .contains(QRegularExpression("\nreads: .*megatron.*\nwrites: .*deepspeed.*megatron")));
+                    .contains(QRegularExpression("\nreads: .*megatron.*\nwrites: .*megatron.*deepspeed")));
         QVERIFY(QString::fromStdString(version.output)
                     .contains(QRegularExpression(R"(CPU kernels: (\w+) \(built for.* \1\b)")));
         if (fs::exists(programPath("shardscope-worker")))

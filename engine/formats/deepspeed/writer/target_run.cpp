@@ -65,7 +65,9 @@ void TargetRun::chooseTopology() {
         refuse("DeepSpeed loads experts from a universal checkpoint by their local numbers, which is right only for "
                "--ep 1");
     constexpr std::string_view suffix = "_universal";
-    tag = source.tag.empty() ? fmt::format("global_step{}", source.state.step.value_or(0)) : source.tag;
+    tag = source.tag.empty() || source.format.starts_with("megatron")
+              ? fmt::format("global_step{}", source.state.step.value_or(0))
+              : source.tag;
     if (tag.ends_with(suffix) && tag.size() > suffix.size())
         tag.resize(tag.size() - suffix.size());
     tag += universal ? suffix : "";
