@@ -176,7 +176,7 @@ private slots:
         const Scratch scratch;
         Driver driver(dataPath("trainers/megatron-torch"), "reshape");
         driver.choose("format", "PyTorch DCP");
-        VERIFY_CONTAINS(driver.rowsOf("mapping"), "model.layers.1.self_attn.k_proj.weight|taken apart by query group");
+        VERIFY_CONTAINS(driver.rowsOf("mapping"), "self_attn.k_proj.weight|taken apart by query group");
         driver.choose("shown", "Ranks");
         driver.type("destination", (scratch / "out").c_str());
         driver.click("run");

@@ -183,9 +183,16 @@ TableView::TableView(const QString& name, std::vector<Column> columns) : m_model
         header()->resizeSection(column, m_model->columns()[column].width);
     // Qt's own stretching would squeeze the names to nothing in a narrow window, rather than scroll.
     connect(header(), &QHeaderView::geometriesChanged, this, [this] {
-        for (int column = 0; column < m_model->columnCount({}); ++column)
-            if (const int others = header()->length() - columnWidth(column); m_model->columns()[column].width == 0)
-                header()->resizeSection(column, std::max(leastStretchedWidth, viewport()->width() - others));
+        int spare = viewport()->width();
+        std::vector<int> stretched;
+        for (int column = 0; column < m_model->columnCount({}); ++column) {
+            if (m_model->columns()[column].width == 0)
+                stretched.push_back(column);
+            else
+                spare -= columnWidth(column);
+        }
+        for (const int column : stretched)
+            header()->resizeSection(column, std::max(leastStretchedWidth, spare / static_cast<int>(stretched.size())));
     });
     header()->setSortIndicator(-1, Qt::AscendingOrder);
     header()->setSortIndicatorClearable(true);

@@ -28,7 +28,7 @@ Cell numberCell(std::optional<double> value, double largest = 0);
 struct Column {
     enum Alignment { Left, Right };
     QString title;
-    /// The width is in pixels, and 0 takes the spare room.
+    /// The width is in pixels, and columns of width 0 share the spare room.
     int width;
     Alignment alignment;
     std::function<Cell(int row)> cell;

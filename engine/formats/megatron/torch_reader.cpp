@@ -27,7 +27,6 @@ public:
         }
         const auto intact = std::ranges::find_if(m_files, [](const RankFile& file) { return !file.root.isNone(); });
         const py::List optimizers = intact == m_files.end() ? py::List() : optimizersIn(intact->root["optimizer"]);
-        m_builder.layout.flavour = "torch";
         if (!optimizers.empty())
             readOptimizer(optimizers);
         completeReplicas();
@@ -142,7 +141,7 @@ private:
                 finding.advice += " `merge --allow-loss` writes the weights without their masters.";
             }
         }
-        m_builder.layout.flavour += isDistributed ? ", distributed optimizer" : "";
+        m_builder.layout.flavour = isDistributed ? "distributed optimizer" : "";
         try {
             StatePlacer placer(m_builder);
             for (std::size_t index = 0; index < m_files.size() && m_builder.layout.whole(); ++index)
