@@ -42,8 +42,13 @@ endfunction()
 
 shardscope_find_cuda()
 if(NOT SHARDSCOPE_NO_CUDA)
-  # The default gives machine code for both, and PTX of the second for newer cards.
-  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPU architectures to build for")
+  # The default gives machine code for Ampere, Hopper and both kinds of Blackwell, and PTX of the last for newer cards.
+  set(architectures "80-real;90-real;100-real;120")
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-arch OUTPUT_VARIABLE known)
+  if(NOT known MATCHES compute_120)
+    set(architectures "80-real;90")
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "GPU architectures to build for")
   enable_language(CUDA)
   set(CMAKE_CUDA_STANDARD 20)
   # CMake knows nvcc's flag for C++20 only from 3.25.2 on.

@@ -6,7 +6,7 @@ function(shardscope_import_libtorch root)
   # The wheel's include folder also has its own fmt, protobuf and more, which would hide the system's.
   set(headers ${PROJECT_BINARY_DIR}/libtorch)
   file(MAKE_DIRECTORY ${headers})
-  foreach(folder ATen c10 caffe2 torch)
+  foreach(folder ATen c10 caffe2 pybind11 torch)
     file(CREATE_LINK ${root}/include/${folder} ${headers}/${folder} SYMBOLIC)
   endforeach()
 

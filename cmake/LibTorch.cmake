@@ -1,7 +1,12 @@
 # Imports libtorch from the PyTorch of SHARDSCOPE_TORCH_PYTHON as the target LibTorch::Cpu.
 # Sets LIBTORCH_ROOT, LIBTORCH_VERSION and LIBTORCH_CUDA_VERSION (empty for a CPU-only wheel).
 
-if(NOT SHARDSCOPE_TORCH_PYTHON)
+if(SKBUILD)
+  # pip hides the environment's packages from a build with this variable, and we need its very PyTorch.
+  unset(ENV{PYTHONPATH})
+  unset(ENV{PYTHONNOUSERSITE})
+  set(SHARDSCOPE_TORCH_PYTHON ${Python_EXECUTABLE})
+elseif(NOT SHARDSCOPE_TORCH_PYTHON)
   find_program(SHARDSCOPE_DEFAULT_PYTHON python3 REQUIRED)
   set(SHARDSCOPE_TORCH_PYTHON ${SHARDSCOPE_DEFAULT_PYTHON})
 endif()

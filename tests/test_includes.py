@@ -18,6 +18,7 @@ ORDER = """
     engine/training/collectives engine/training/state engine/training/optimizers engine/training engine/training/models
     engine/service engine/service/serve engine/include/shardscope
     views/common views/inspector views/conversion views/console views/health app/gui/window app/gui app/cli app/worker
+    app/python
 """.split()
 
 # The window reads no file itself, and `shardscope` links no libtorch.

@@ -108,7 +108,10 @@ int dryRun(const RunPlan& plan, bool json) {
     } else {
         if (plan.prediction)
             printPrediction(plan);
-        printScriptAndFindings(plan, plan.prediction.has_value());
+        else if (!plan.description.empty())
+            printLine(fmt::format("{}, on {} ({}), for steps {} to {}", plan.description, counted(plan.ranks, "rank"),
+                                  nameOf(plan.device), plan.firstStep + 1, plan.lastStep));
+        printScriptAndFindings(plan, !plan.description.empty());
     }
     refuseErrors(plan.findings);
     return 0;

@@ -14,11 +14,14 @@ endif()
 configure_file(build_facts.cpp.in build_facts.cpp @ONLY)
 shardscope_library(shardscope_build_facts SOURCES build_facts.cpp HEADERS_OF shardscope_support PUBLIC shardscope_support)
 
-shardscope_program(shardscope-worker
-  SOURCES background_saver.cpp main.cpp training_run.cpp
-  LIBRARIES shardscope_build_facts shardscope_memory_advice shardscope_token_data shardscope_training)
+# The training loop serves the built-in models here, and those of transformers in app/python.
+shardscope_library(shardscope_training_run SOURCES background_saver.cpp rank.cpp text_data.cpp training_run.cpp
+  PUBLIC shardscope_memory_advice shardscope_token_data shardscope_training)
+shardscope_uses_training(shardscope_training_run)
+set_target_properties(shardscope_training_run PROPERTIES UNITY_BUILD ON)
+
+shardscope_program(shardscope-worker SOURCES main.cpp LIBRARIES shardscope_build_facts shardscope_training_run)
 shardscope_uses_training(shardscope-worker)
-set_target_properties(shardscope-worker PROPERTIES UNITY_BUILD ON)
 
 shardscope_program(shardscope_starter SOURCES starter.cpp LIBRARIES shardscope_build_facts)
 set_target_properties(shardscope_starter PROPERTIES

@@ -1,7 +1,5 @@
 #include "app/worker/background_saver.h"
 
-#include "engine/training/state/divergence.h"
-
 namespace shardscope::training {
 
 using namespace std::chrono_literals;
@@ -28,10 +26,7 @@ void BackgroundSaver::start() {
             auto [freedWhenWritten, copied] = std::move(taken);
             freedWhenWritten.copyValues();
             copied.set_value();
-            if (const std::optional<std::string> name = freedWhenWritten.firstNotFinite())
-                fail("{}", describeDivergence(
-                               m_engine.state().config, m_step,
-                               fmt::format("step {} was not saved, as the state of {} is not finite", m_step, *name)));
+            freedWhenWritten.requireFinite(m_engine.state().config);
             Task task([this](const Progress&) { m_progressed = true; });
             freedWhenWritten.write(m_folder, task);
         });

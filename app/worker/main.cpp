@@ -1,12 +1,10 @@
 // This program is one training rank: `mpirun shardscope-worker RUN_FOLDER`.
 
 #include "app/worker/build_facts.h"
-#include "app/worker/out_of_memory.h"
-#include "app/worker/training_run.h"
-#include "engine/support/text.h"
-#include "engine/training/collectives/mpi_transport.h"
+#include "app/worker/rank.h"
+#include "app/worker/token_file.h"
+#include "engine/training/models/language_model.h"
 #include "engine/training/state/cuda_backend.h"
-#include "engine/training/state/device.h"
 
 #include <dlfcn.h>
 #include <link.h>
@@ -16,44 +14,41 @@ using namespace shardscope::training;
 
 namespace {
 
-volatile std::sig_atomic_t stopSignal = 0;
+class BuiltInModel final : public TrainedModel {
+public:
+    BuiltInModel(const RunConfig& config, const Cluster& cluster)
+        : m_model(config, cluster), m_device(cluster.device()) {}
 
-/// Leaves out libtorch's C++ backtrace.
-std::string messageOf(const std::exception& error) {
-    const auto* torchError = dynamic_cast<const c10::Error*>(&error);
-    return torchError != nullptr ? torchError->what_without_backtrace() : printable(error.what());
+    std::unique_ptr<Engine> makeEngine(const RunConfig& config, const Cluster& cluster, bool resumes) override {
+        if (!resumes && config.model.pretrained.empty())
+            return std::make_unique<Engine>(m_model.module(), config, cluster, m_model.initializer());
+        auto engine = std::make_unique<Engine>(m_model.module(), config, cluster,
+                                               [](const std::string&, at::IntArrayRef) { return at::Tensor(); });
+        if (!resumes)
+            engine->loadWeights(config.model.pretrained);
+        return engine;
+    }
+
+    void setTraining(bool training) override { m_model.setTraining(training); }
+    at::Tensor loss(const Batch& batch) override { return m_model.loss(idsOn(m_device, batch.tokens, batch.rows)); }
+
+    std::optional<ExpertEvent> takeExpertLoad(bool diagnose) override {
+        return m_model.router() ? m_model.router()->takeLoad(diagnose) : std::nullopt;
+    }
+
+private:
+    LanguageModel m_model;
+    at::Device m_device;
+};
+
+Workload builtInWorkload(const RunConfig& config, const Attempt&, const Cluster& cluster, RankReporter&) {
+    return {std::make_shared<BuiltInModel>(config, cluster), std::make_shared<Batches>(config)};
 }
 
 fs::path loadedLibTorch() {
     link_map* library = nullptr;
     ::dlinfo(::dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD), RTLD_DI_LINKMAP, static_cast<void*>(&library));
     return fs::path(library->l_name).parent_path().parent_path();
-}
-
-void runRank(const RunFolder& folder) {
-    const Attempt attempt = folder.lastAttempt();
-    const RunConfig config = configOf(attempt);
-    const Cluster cluster(config);
-    requireRepeatableKernels(cluster.device());
-    const Communicator& world = cluster.world();
-    if (world.size() != attempt.ranks)
-        refuse("the run needs {}, and {} were started", counted(attempt.ranks, "rank"), world.size());
-    RankReporter reporter(folder, attempt.number, world.rank());
-    world.traffic().observer = [&](std::string_view name) {
-        name.empty() ? reporter.endCollective() : reporter.beginCollective(name);
-    };
-    // The run lives outside the try block, because unwinding it would wait for ranks and disks that may never answer.
-    std::optional<TrainingRun> run;
-    try {
-        run.emplace(folder, attempt, config, cluster, reporter);
-        reporter.record(run->run(stopSignal));
-    } catch (const std::exception& error) {
-        const auto [phase, step] = run ? run->position() : std::pair<std::string, Index>("start", attempt.resumeStep);
-        const std::string message = explainOutOfMemory(messageOf(error), config, phase, step);
-        fmt::print(stderr, "shardscope-worker, rank {}: {}\n", world.rank(), message);
-        reporter.record(EndEvent{run ? run->stepsDone() : attempt.resumeStep, RunState::Failed, message});
-        abortMpi(1);
-    }
 }
 
 } // namespace
@@ -74,12 +69,10 @@ int main(int argc, char** argv) {
             fmt::print(argument == "--help" ? stdout : stderr, "{}", workerUsage);
             return argument == "--help" ? 0 : 2;
         }
-        for (const int signal : {SIGTERM, SIGINT, SIGUSR1})
-            std::signal(signal, [](int) { stopSignal = 1; });
-        runRank(RunFolder(argument));
+        runRank(RunFolder(argument), builtInWorkload);
         return 0;
     } catch (const std::exception& error) {
-        fmt::print(stderr, "shardscope-worker: {}\n", messageOf(error));
-        abortMpi(2);
+        fmt::print(stderr, "shardscope-worker: {}\n", error.what());
+        return 2;
     }
 }

@@ -25,14 +25,6 @@ std::string wanted() {
         workerBuild.libtorchCuda.empty() ? "" : fmt::format(" for CUDA {}", majorOf(workerBuild.libtorchCuda)));
 }
 
-/// Returns the Python environment that `./dev` makes.
-fs::path cachedEnvironment() {
-    if (const std::string own = environmentValue("SHARDSCOPE_CACHE"); !own.empty())
-        return fs::path(own) / "venv";
-    const std::string caches = environmentValue("XDG_CACHE_HOME");
-    return (caches.empty() ? fs::path(environmentValue("HOME")) / ".cache" : fs::path(caches)) / "shardscope/venv";
-}
-
 /// Looks at one place after another, and remembers why each would not do.
 class Search {
 public:

@@ -7,22 +7,6 @@
 #include <re2/re2.h>
 
 namespace shardscope::training {
-namespace {
-
-/// Shuffles without a table: a Feistel network is applied to `index` until the result is below `count`.
-Index shuffled(Index index, Index count, std::uint64_t key) {
-    const int half = (static_cast<int>(std::bit_width(static_cast<std::uint64_t>(count))) + 1) / 2;
-    const Index low = (Index{1} << half) - 1;
-    do {
-        for (int round = 0; round < 4; ++round) {
-            const auto noise = static_cast<Index>(mixed({static_cast<Index>(key), round, index & low}));
-            index = (index & low) << half | (((index >> half) ^ noise) & low);
-        }
-    } while (index >= count);
-    return index;
-}
-
-} // namespace
 
 TokenFile::TokenFile(const fs::path& path, int binTokenBytes, Index vocabulary)
     : m_file(std::make_shared<FileHandle>(FileHandle::openToRead(path))), m_vocabulary(vocabulary) {
@@ -101,7 +85,7 @@ Batches::Batches(const RunConfig& config)
     m_validationWindows = std::min(config.data.validationSequences, (m_validation.size() - 1) / m_length);
 }
 
-std::vector<Index> Batches::training(Index first, Index count) const {
+Batch Batches::training(Index first, Index count) const {
     const Index windows = (m_training.size() - 1) / m_length;
     const Index spare = m_training.size() - 1 - windows * m_length;
     std::vector<Index> tokens(count * (m_length + 1));
@@ -112,15 +96,15 @@ std::vector<Index> Batches::training(Index first, Index count) const {
         m_training.read(shift + shuffled((first + at) % windows, windows, key) * m_length,
                         std::span(tokens).subspan(at * (m_length + 1), m_length + 1));
     }
-    return tokens;
+    return {count, std::move(tokens)};
 }
 
-std::vector<Index> Batches::validation(Index first, Index count) const {
+Batch Batches::validation(Index first, Index count) const {
     const Index stride = (m_validation.size() - 1) / m_validationWindows;
     std::vector<Index> tokens(count * (m_length + 1));
     for (Index at = 0; at < count; ++at)
         m_validation.read((first + at) * stride, std::span(tokens).subspan(at * (m_length + 1), m_length + 1));
-    return tokens;
+    return {count, std::move(tokens)};
 }
 
 } // namespace shardscope::training

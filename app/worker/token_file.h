@@ -1,5 +1,6 @@
 #pragma once
 
+#include "app/worker/training_data.h"
 #include "engine/messages/run_config.h"
 
 #include <memory>
@@ -28,17 +29,14 @@ private:
     bool m_signed = false;
 };
 
-/// Chooses each step's tokens from the seed and the position alone, so the number of ranks does not matter.
-class Batches {
+/// Cuts token files into windows of length + 1 tokens.
+class Batches final : public TrainingData {
 public:
     explicit Batches(const RunConfig& config);
 
-    /// Returns `count` windows of length + 1 tokens, from the run's window number `first` on. Each epoch visits every
-    /// window of the training data once, in its own order.
-    std::vector<Index> training(Index first, Index count) const;
-    /// The windows are spread evenly over the validation data.
-    Index validationWindows() const { return m_validationWindows; }
-    std::vector<Index> validation(Index first, Index count) const;
+    Batch training(Index first, Index count) const override;
+    Index validationSequences() const override { return m_validationWindows; }
+    Batch validation(Index first, Index count) const override;
 
 private:
     TokenFile m_training;

@@ -1,5 +1,9 @@
 #include "app/worker/training_run.h"
 
+#include "engine/conversion/execute.h"
+#include "engine/conversion/planning.h"
+#include "engine/formats/open.h"
+#include "engine/formats/series.h"
 #include "engine/training/state/device.h"
 #include "engine/training/state/divergence.h"
 
@@ -23,21 +27,20 @@ bool isMultiple(Index step, Index interval) {
     return interval > 0 && step % interval == 0;
 }
 
-Initializer initializerOf(const LanguageModel& model, const Attempt& attempt, const RunConfig& config) {
-    if (attempt.resume.empty() && config.model.pretrained.empty())
-        return model.initializer();
-    return [](const std::string&, at::IntArrayRef) { return at::Tensor(); };
-}
+constexpr Index samplesShown = 2;
 
 } // namespace
 
+at::Tensor idsOn(at::Device device, std::vector<Index> ids, Index rows) {
+    return copyTo(device, at::from_blob(ids.data(), {std::ssize(ids)}, at::kLong)).view({rows, -1});
+}
+
 TrainingRun::TrainingRun(const RunFolder& folder, const Attempt& attempt, const RunConfig& config,
-                         const Cluster& cluster, RankReporter& reporter)
+                         const Cluster& cluster, RankReporter& reporter, TrainedModel& model, const TrainingData& data)
     : m_folder(folder), m_attempt(attempt), m_config(config), m_world(cluster.world()), m_reporter(reporter),
-      m_batches(config), m_model(config, cluster),
-      m_engine(m_model.module(), config, cluster, initializerOf(m_model, attempt, config)),
-      m_saver(m_engine, folder.checkpoints(), folder.attemptFolder(attempt.number) / "diverged", reporter) {
-    m_engine.onPhase = [this](std::string_view phase) {
+      m_model(model), m_data(data), m_engine(model.makeEngine(config, cluster, !attempt.resume.empty())),
+      m_saver(*m_engine, folder.checkpoints(), folder.attemptFolder(attempt.number) / "diverged", reporter) {
+    m_engine->onPhase = [this](std::string_view phase) {
         enter(phase, stepsDone() + 1);
         if (phase == "step")
             m_saver.awaitCopy();
@@ -46,26 +49,21 @@ TrainingRun::TrainingRun(const RunFolder& folder, const Attempt& attempt, const 
 
 void TrainingRun::enter(std::string_view phase, Index step) {
     Index& peak = m_peaks[std::exchange(m_phase, phase)];
-    peak = std::max(peak, takePeakBytes(m_engine.state().device));
+    peak = std::max(peak, takePeakBytes(m_engine->state().device));
     m_phaseStep = step;
     m_reporter.enter(phase, step);
-}
-
-at::Tensor TrainingRun::windows(std::vector<Index> tokens) const {
-    return copyTo(m_engine.state().device, at::from_blob(tokens.data(), {std::ssize(tokens)}, at::kLong))
-        .view({-1, m_config.data.sequenceLength + 1});
 }
 
 void TrainingRun::load() {
     enter("load", m_attempt.resumeStep);
     ResumeResult resumed;
     if (!m_attempt.resume.empty())
-        resumed = m_engine.resume(m_attempt.resume);
-    else if (!m_config.model.pretrained.empty())
-        m_engine.loadWeights(m_config.model.pretrained);
+        resumed = m_engine->resume(m_attempt.resume);
+    if (resumed.changedDecay)
+        resumed.notes.push_back(*resumed.changedDecay);
 
-    StartEvent start{stepsDone(), describe(m_engine.state().device)};
-    for (const Parameter& parameter : m_engine.state().parameters) {
+    StartEvent start{stepsDone(), describe(m_engine->state().device)};
+    for (const Parameter& parameter : m_engine->state().parameters) {
         start.tensors.push_back(parameter.name);
         start.elements.push_back(parameter.size);
     }
@@ -99,14 +97,26 @@ void TrainingRun::train() {
     const Stopwatch stopwatch;
 
     const BatchConfig& batch = m_config.batch;
+    std::vector<Batch> batches;
+    double learnt = 0;
     for (Index micro = 0; micro < batch.accumulation; ++micro) {
-        const Index first = m_engine.counters().samples + (micro * m_world.size() + m_world.rank()) * batch.micro;
-        m_engine.accumulate([&] { return m_model.loss(windows(m_batches.training(first, batch.micro))); });
+        const Index first = m_engine->counters().samples + (micro * m_world.size() + m_world.rank()) * batch.micro;
+        learnt += static_cast<double>(batches.emplace_back(m_data.training(first, batch.micro)).learnt());
     }
-    const StepResult result = m_engine.step(diagnose);
+    // Every token that is learnt weighs the same, however the step's sequences are divided.
+    const bool isEven = batches.front().labels.empty();
+    const double mean =
+        isEven ? 0
+               : m_world.sum(std::vector{learnt}).front() / static_cast<double>(batch.accumulation * m_world.size());
+    for (const Batch& micro : batches)
+        m_engine->accumulate([&] {
+            const at::Tensor loss = m_model.loss(micro);
+            return mean == 0 ? loss : loss.mul(static_cast<double>(micro.learnt()) / mean);
+        });
+    const StepResult result = m_engine->step(diagnose);
     if (std::isfinite(result.loss))
         m_saver.approve();
-    std::optional<ExpertEvent> experts = m_model.router() ? m_model.router()->takeLoad(diagnose) : std::nullopt;
+    std::optional<ExpertEvent> experts = m_model.takeExpertLoad(diagnose);
 
     StepEvent event{.step = step,
                     .loss = result.loss,
@@ -132,18 +142,21 @@ void TrainingRun::train() {
 
 double TrainingRun::validationLoss(Index total) {
     const Index micro = m_config.batch.micro;
-    double sum = 0;
+    std::vector<double> sums(2);
     m_model.setTraining(false);
     for (Index round = 0; round < total; round += micro * m_world.size()) {
         enter("validate", stepsDone());
-        // A rank that has no windows left still takes part in the collectives of stage 3 and of the experts.
+        // A rank that has no sequences left still takes part in the collectives of stage 3 and of the experts.
         const Index first = round + m_world.rank() * micro;
         const Index count = std::clamp(total - first, Index{0}, micro);
-        const at::Tensor batch = windows(count > 0 ? m_batches.validation(first, count) : m_batches.validation(0, 1));
-        sum += m_engine.evaluate([&] { return m_model.loss(batch); }).item<double>() * static_cast<double>(count);
+        const Batch batch = count > 0 ? m_data.validation(first, count) : m_data.validation(0, 1);
+        const auto learnt = static_cast<double>(count > 0 ? batch.learnt() : 0);
+        sums[0] += m_engine->evaluate([&] { return m_model.loss(batch); }).item<double>() * learnt;
+        sums[1] += learnt;
     }
     m_model.setTraining(true);
-    const double loss = m_world.sum(std::vector{sum}).front() / static_cast<double>(total);
+    sums = m_world.sum(sums);
+    const double loss = sums[0] / std::max(1.0, sums[1]);
     if (std::isfinite(loss)) {
         m_saver.approve();
         return loss;
@@ -155,9 +168,35 @@ double TrainingRun::validationLoss(Index total) {
 }
 
 void TrainingRun::validate() {
-    const double loss = validationLoss(m_batches.validationWindows());
+    const double loss = validationLoss(m_data.validationSequences());
     if (m_world.rank() == 0)
         m_reporter.record(ValidationEvent{stepsDone(), loss});
+}
+
+void TrainingRun::showSamples() {
+    m_model.setTraining(false);
+    for (Index at = 0; at < std::min(samplesShown, m_data.validationSequences()); ++at) {
+        enter("validate", stepsDone());
+        if (const auto text = m_model.sample(m_data.validation(at, 1)); text && m_world.rank() == 0)
+            m_reporter.record(LogEvent{stepsDone(), Severity::Note, *text});
+    }
+    m_engine->settleParameters();
+    m_model.setTraining(true);
+}
+
+/// The folder is named after its step, so that a run which is taken further leaves no older model in its place.
+void TrainingRun::exportModel() {
+    if (m_world.rank() == 0) {
+        const fs::path folder = m_folder.path() / fmt::format("model-{}", stepsDone());
+        const MergeRequest merge{
+            .destination = folder, .dtype = std::string(nameOf(m_config.precision)), .write = {.force = true}};
+        const auto saved =
+            std::make_shared<const Layout>(openCheckpoint(m_folder.checkpoints() / tagOfStep(stepsDone())));
+        Task task([this](const Progress&) { m_reporter.enter("save", stepsDone()); });
+        execute(*planConversion({.merge = merge}, saved), folder, merge.write, task);
+        m_reporter.record(LogEvent{stepsDone(), Severity::Note, "the trained model is in " + folder.string()});
+    }
+    m_world.barrier();
 }
 
 void TrainingRun::finishSaving() {
@@ -167,13 +206,13 @@ void TrainingRun::finishSaving() {
 
 void TrainingRun::reportMemory() {
     enter(m_phase, stepsDone());
-    MemoryEvent memory = m_engine.memory();
+    MemoryEvent memory = m_engine->memory();
     memory.step = stepsDone();
     for (const char* phase : {"forward", "backward", "step", "save"})
         if (m_peaks.contains(phase))
             memory.phases.push_back({phase, m_peaks[phase]});
     memory.resident = residentBytes();
-    if (!m_engine.state().device.is_cpu())
+    if (!m_engine->state().device.is_cpu())
         memory.device = std::ranges::max(memory.phases, {}, &PhaseMemory::bytes).bytes;
     m_peaks.clear();
     m_reporter.record(memory);
@@ -204,6 +243,11 @@ EndEvent TrainingRun::run(const volatile std::sig_atomic_t& stopSignal) {
 
 EndEvent TrainingRun::trainToTheEnd(const volatile std::sig_atomic_t& stopSignal) {
     const Index first = stepsDone() + 1;
+    const bool fineTunes = !m_config.model.pretrained.empty();
+    if (fineTunes && stepsDone() == 0) {
+        validate();
+        showSamples();
+    }
     std::string stopReason;
     while (stepsDone() < m_config.steps && stopReason.empty()) {
         train();
@@ -215,21 +259,26 @@ EndEvent TrainingRun::trainToTheEnd(const volatile std::sig_atomic_t& stopSignal
             enter("save", step);
             m_saver.start();
         }
-        // After a signal, time may be short, so one window has to do as the proof of the last checkpoint.
+        // After a signal, time may be short, so one sequence has to do as the proof of the last checkpoint.
         if (!agreed.stopReason.empty()) {
             validationLoss(1);
             finishSaving();
         }
-        if (last || isMultiple(step, m_config.data.validationInterval))
+        if (last || isMultiple(step, m_config.data.validationInterval)) {
             validate();
+            if (agreed.stopReason.empty())
+                showSamples();
+        }
         if (last)
             finishSaving();
         if (last || step == first || isMultiple(step, m_config.diagnosticsInterval))
             reportMemory();
     }
-    if (stepsDone() >= m_config.steps)
-        return {stepsDone(), RunState::Finished};
-    return {stepsDone(), RunState::Stopped, stopReason};
+    if (stepsDone() < m_config.steps)
+        return {stepsDone(), RunState::Stopped, stopReason};
+    if (fineTunes)
+        exportModel();
+    return {stepsDone(), RunState::Finished};
 }
 
 } // namespace shardscope::training

@@ -10,7 +10,8 @@
 
 namespace shardscope {
 
-SHARDSCOPE_ENUM(ModelFamily, Gpt2, Llama);
+/// An external model is built by transformers or by a script.
+SHARDSCOPE_ENUM(ModelFamily, Gpt2, Llama, External);
 SHARDSCOPE_ENUM(Activation, GeluTanh, Gelu, Relu, Silu);
 
 /// `rope_scaling` of the type "llama3".
@@ -24,7 +25,8 @@ struct RopeScaling {
 
 struct ModelConfig {
     ModelFamily family = ModelFamily::Gpt2;
-    /// Training starts from the weights in this Hugging Face folder, or from scratch if it is empty.
+    /// Training starts from the weights in this Hugging Face folder, or from scratch if it is empty. A relative path
+    /// is a name on the Hub.
     fs::path pretrained;
     Index layers = 0;
     Index width = 0;
@@ -50,6 +52,8 @@ struct ModelConfig {
     Json huggingFace;
     /// In Llama, this row of the embedding starts at zero, and looking it up gives it no gradient.
     std::optional<Index> paddingToken;
+    /// transformers applies these keys to the config of an external model.
+    Json overrides;
 };
 
 /// With experts, the MLP of every `layerInterval`th block (the last of each interval) is a mixture.
@@ -68,7 +72,8 @@ struct MoeConfig {
     bool inLayer(Index layer) const { return experts > 0 && (layer + 1) % layerInterval == 0; }
 };
 
-/// Paths are absolute. `.bin` and `.npy` files hold token ids; anything else is text, read as bytes.
+/// Paths are absolute. `.bin` and `.npy` files hold token ids; anything else is text, which a built-in model
+/// reads as bytes.
 struct DataConfig {
     fs::path train;
     /// If empty, the last twentieth of `train` is held out.
@@ -79,6 +84,8 @@ struct DataConfig {
     /// The interval counts steps. With 0, only the last step is validated.
     Index validationInterval = 0;
     Index validationSequences = 64;
+    /// A model with a tokenizer writes samples of this length whenever it is validated.
+    Index sampleTokens = 40;
 };
 
 /// Sizes count sequences: total = micro x accumulation x ranks.

@@ -63,10 +63,12 @@ at::Tensor GradientReducer::slotOf(Bucket& bucket, const Parameter& parameter) {
 
 void GradientReducer::take(const Parameter& parameter, const at::Tensor& gradient) {
     if (!m_active)
-        refuse("{} got a gradient outside Engine::accumulate()", parameter.name);
+        refuse("{} got a gradient outside the engine's backward pass; give the loss to the engine, in place of calling "
+               "its backward()",
+               parameter.name);
     if (m_arrived[parameter.index])
-        refuse("{} got a second gradient in one backward pass; with activation checkpointing, a parameter can be used "
-               "in only one call of one block",
+        refuse("{} got a second gradient in one backward pass. With reentrant activation checkpointing, a parameter "
+               "can be used in only one call of one block; in Python, give use_reentrant=False",
                parameter.name);
     m_arrived[parameter.index] = true;
     Bucket& bucket = m_buckets[m_bucketOf[parameter.index]];

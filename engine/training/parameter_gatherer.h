@@ -14,14 +14,21 @@ public:
     void gatherResident(Purpose purpose);
     /// Gathers a block, releases the others, and starts on the one that is `direction` blocks further.
     void enter(std::size_t block, int direction);
+    /// Gathers a block beside those that are gathered.
+    void add(std::size_t block);
+    /// Keeps a block gathered until releaseAll(), because its parameters are used outside its own calls.
+    void hold(std::size_t block);
+    void holdAll();
     void releaseBlocks();
     /// Call this before the shards change.
     void releaseAll();
     Index peakBytes() const { return m_peakBytes; }
+    /// Returns a small number that depends on which blocks were fetched since the last call, and in which order.
+    Index takeTrace() { return std::exchange(m_trace, 0); }
 
 private:
     struct Unit {
-        std::vector<const Parameter*> members;
+        std::vector<Parameter*> members;
         /// Each member's storage is viewed as one row per rank.
         std::vector<at::Tensor> rows;
         Index columns = 0;
@@ -29,9 +36,10 @@ private:
         at::Tensor transit;
         Pending pending;
         bool gathered = false;
+        bool held = false;
     };
 
-    void add(Unit& unit, const Parameter& parameter);
+    void join(Unit& unit, Parameter& parameter);
     void fetch(Unit& unit, bool ahead);
     void complete(Unit& unit);
     void release(Unit& unit);
@@ -41,6 +49,7 @@ private:
     std::vector<Unit> m_resident;
     std::vector<Unit> m_blocks;
     Purpose m_purpose = Purpose::Training;
+    Index m_trace = 0;
     Index m_bytes = 0;
     Index m_peakBytes = 0;
 };

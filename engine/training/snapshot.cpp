@@ -3,6 +3,7 @@
 #include "engine/conversion/destination.h"
 #include "engine/conversion/execute.h"
 #include "engine/conversion/planning.h"
+#include "engine/formats/common/file_names.h"
 #include "engine/formats/common/model_files.h"
 #include "engine/formats/deepspeed/loss_scaler.h"
 #include "engine/formats/deepspeed/names.h"
@@ -12,6 +13,7 @@
 #include "engine/storage/memory_store.h"
 #include "engine/storage/staging.h"
 #include "engine/support/text.h"
+#include "engine/training/state/device.h"
 #include "engine/training/state/divergence.h"
 #include "engine/training/state/side_file.h"
 
@@ -24,10 +26,6 @@ namespace shardscope::training {
 namespace {
 
 constexpr std::string_view hiddenSuffix = ".ranks.shardscope-partial";
-
-fs::path hiddenFolder(const fs::path& folder, const std::string& tag) {
-    return folder / fmt::format(".{}{}", tag, hiddenSuffix);
-}
 
 /// Replaces each by a copy in one block of host memory, which is mapped much faster than many small ones.
 void copyToHost(const std::vector<at::Tensor*>& tensors) {
@@ -45,20 +43,28 @@ void copyToHost(const std::vector<at::Tensor*>& tensors) {
 /// Describes the state of all ranks as a Layout, in which only the pieces that this rank holds have a place.
 class Describer {
 public:
-    Describer(const ModelState& state, const ExtraState& extra) : m_state(state), m_extra(extra) {
+    Describer(const ModelState& state, const ExtraState& extra, bool withoutFrozen) : m_state(state), m_extra(extra) {
         const RunConfig& config = state.config;
         layout->topology = {.dp = state.world.size(), .ep = config.moe.epSize, .zeroStage = config.zero.stage};
         layout->state.groups.resize(state.settings.size());
         addTrainable();
-        for (const Parameter& parameter : state.frozen)
-            addFull(add(parameter.name, TensorKind::Frozen, parameter.tensor, parameter.aliases), parameter.tensor);
+        trained = memory.size();
+        if (!withoutFrozen)
+            for (const Parameter& parameter : state.frozen)
+                place(add(parameter.name, TensorKind::Frozen, parameter.tensor, parameter.aliases), role::weight,
+                      parameter.shard.defined() ? parameter.shard.narrow(0, 0, parameter.owned.size())
+                                                : parameter.tensor,
+                      parameter.owned.begin);
+        // A forward pass changes running statistics while the rest is being copied.
         for (const auto& [name, tensor] : state.buffers)
-            addFull(add(name, TensorKind::Buffer, tensor, {}), tensor);
+            place(add(name, TensorKind::Buffer, tensor, {}), role::weight, tensor.detach().clone(), 0);
     }
 
     const std::shared_ptr<Layout> layout = std::make_shared<Layout>();
     /// Each of the layout's files has one tensor.
     std::vector<at::Tensor> memory;
+    /// This many of them, from the first on, belong to trainable parameters.
+    std::size_t trained = 0;
 
 private:
     Tensor& add(const std::string& name, TensorKind kind, const at::Tensor& like, std::vector<std::string> aliases) {
@@ -75,8 +81,6 @@ private:
         }
         tensor.content(role, dtypeOf(values)).replicas = {{{fullSlice(tensor.shape), Placement::listed(pieces)}}};
     }
-
-    void addFull(Tensor& tensor, const at::Tensor& values) { place(tensor, role::weight, values, 0); }
 
     void addParameter(const Parameter& parameter, const std::string& name) {
         const FlatGroup& group = *parameter.group;
@@ -120,6 +124,11 @@ private:
                 }
             first = last;
         }
+        // A script's groups need not follow the model's order. Without experts, a tensor has its parameter's index.
+        if (moe.experts == 0)
+            for (const FlatGroup& group : m_state.groups)
+                std::ranges::transform(group.members, layout->state.groups[group.source].members.begin(),
+                                       &Parameter::index);
     }
 
     const ModelState& m_state;
@@ -129,8 +138,8 @@ private:
 py::Value hyperparametersOf(const RunConfig& config, const GroupSettings& group, const Counters& counters) {
     const OptimizerConfig& optimizer = config.optimizer;
     py::Items items{{"lr", learningRateAt(config.scheduler, group.learningRate, counters.schedulerIteration)},
-                    {"betas", py::makeTuple({optimizer.beta1, optimizer.beta2})},
-                    {"eps", optimizer.epsilon},
+                    {"betas", py::makeTuple({group.beta1, group.beta2})},
+                    {"eps", group.epsilon},
                     {"weight_decay", group.weightDecay},
                     {"bias_correction", optimizer.biasCorrection}};
     if (optimizer.kind == OptimizerKind::Lamb || optimizer.kind == OptimizerKind::OneBitLamb)
@@ -176,6 +185,20 @@ void describeProgress(TrainingState& saved, const ModelState& state, Index optim
     saved.other = saved.other.with("ds_config", used);
 }
 
+/// Where both have a key, the engine's value is the one that was used.
+void addScriptState(TrainingState& saved, const ScriptState& script) {
+    const auto add = [](py::Value& dict, const py::Value& more) {
+        for (const auto& [key, value] : more.items())
+            if (dict.find(key.string()) == nullptr)
+                dict = dict.with(key.string(), value);
+    };
+    add(saved.other, script.client);
+    for (std::size_t group = 0; group < script.groups.size(); ++group)
+        add(saved.groups.at(group).hyperparameters, script.groups[group]);
+    if (!script.scheduler.isNone())
+        saved.scheduler = script.scheduler;
+}
+
 /// An expert's weights have a file of their own, which the first rank that holds them writes.
 int writerOf(const Plan& plan, FileId file, const MoeConfig& moe) {
     const File& target = plan.target().layout.files[file];
@@ -209,27 +232,37 @@ struct Snapshot::Content {
     /// Each of the layout's files has one. These and `local` are the live tensors, and then their copies.
     std::vector<at::Tensor> memory;
     std::vector<NamedTensor> local;
+    std::size_t trained = 0;
     Json values;
+    std::map<std::string, std::string> scriptFiles;
+    std::function<void(const std::function<void()>&)> besideComputing;
     std::optional<Plan> plan;
     std::vector<FileId> files;
 };
 
-Snapshot::Snapshot(const ModelState& state, const Optimizer& optimizer, const Counters& counters)
+Snapshot::Snapshot(const ModelState& state, const Optimizer& optimizer, const Counters& counters,
+                   const ScriptState& script)
     : m_content(std::make_shared<Content>()) {
     const RunConfig& config = state.config;
     Content& content = *m_content;
-    content.tag = tagOfStep(counters.steps);
+    content.tag = script.tag.empty() ? tagOfStep(counters.steps) : script.tag;
+    if (!isPlainName(content.tag))
+        refuse("the tag '{}' is no plain name of a folder", content.tag);
     content.rank = state.world.rank();
     content.model = config.model;
     content.moe = config.moe;
     content.request = saveRequestOf(config);
 
     const ExtraState extra = optimizer.extraState();
-    Describer described(state, extra);
+    Describer described(state, extra, script.withoutFrozen);
     content.layout = described.layout;
     content.layout->tag = content.tag;
     describeProgress(content.layout->state, state, optimizer.counter(), counters);
+    addScriptState(content.layout->state, script);
+    content.scriptFiles = script.files;
     content.memory = std::move(described.memory);
+    content.trained = described.trained;
+    content.besideComputing = besideComputing(state.device);
     content.local = extra.local;
 
     const Traffic& traffic = state.world.traffic();
@@ -239,6 +272,8 @@ Snapshot::Snapshot(const ModelState& state, const Optimizer& optimizer, const Co
                                   {"other_bytes", traffic.otherBytes}};
     if (config.precision == Precision::Fp16)
         content.values.set("loss_scaler", toJson(counters.scaler));
+    if (!script.ofRank.isNull())
+        content.values.set("script", script.ofRank);
 }
 
 void Snapshot::copyValues() {
@@ -259,7 +294,7 @@ void Snapshot::copyValues() {
         copied.push_back(&content.memory[source]);
     for (NamedTensor& named : content.local)
         copied.push_back(&named.tensor);
-    copyToHost(copied);
+    content.besideComputing([&] { copyToHost(copied); });
     const auto store = std::make_shared<MemoryStore>();
     for (const FileId source : sources) {
         const at::Tensor& values = content.memory[source];
@@ -270,15 +305,22 @@ void Snapshot::copyValues() {
     }
 }
 
-std::optional<std::string> Snapshot::firstNotFinite() const {
+void Snapshot::requireFinite(const RunConfig& config) const {
     const Content& content = *m_content;
-    for (std::size_t at = 0; at < content.memory.size(); ++at)
-        if (const File& file = content.layout->files[at]; !file.location.empty() && !allFinite(content.memory[at]))
-            return file.name;
+    const auto require = [&, step = content.values["step"].integer()](bool isFinite, const std::string& name) {
+        if (!isFinite)
+            fail("{}",
+                 describeDivergence(
+                     config, step, fmt::format("step {} was not saved, as the state of {} is not finite", step, name)));
+    };
+    for (std::size_t at = 0; at < content.memory.size(); ++at) {
+        // An attention mask may hold infinities.
+        const at::Tensor& values = content.memory[at];
+        if (const File& file = content.layout->files[at]; !file.location.empty())
+            require(allFinite(values) || (at >= content.trained && !values.isnan().any().item<bool>()), file.name);
+    }
     for (const auto& [name, tensor] : content.local)
-        if (!allFinite(tensor))
-            return name;
-    return std::nullopt;
+        require(allFinite(tensor), name);
 }
 
 const std::string& Snapshot::tag() const {
@@ -291,19 +333,27 @@ void Snapshot::write(const fs::path& folder, Task& task) const {
     fs::create_directories(hidden / content.tag);
     writeFiles(content.plan.value(), content.files, hidden, {.memory = Index{32} << 20}, task);
     SideFile::write(SideFile::pathIn(hidden / content.tag, content.rank), content.local, content.values);
-    if (content.rank == 0)
+    if (content.rank == 0) {
         writeModelFiles(content.model, hidden / content.tag);
+        for (const auto& [name, text] : content.scriptFiles)
+            replaceFile(hidden / content.tag / name, text);
+    }
     syncPath(hidden / content.tag);
 }
 
-void Snapshot::publish(const fs::path& folder, const std::string& tag) {
+fs::path Snapshot::hiddenFolder(const fs::path& folder, const std::string& tag) {
+    return folder / fmt::format(".{}{}", tag, hiddenSuffix);
+}
+
+void Snapshot::publish(const fs::path& folder, const std::string& tag, bool updatesLatest) {
     const fs::path hidden = hiddenFolder(folder, tag);
     Staging staging(folder / tag);
     fs::rename(hidden / tag, staging.output());
     staging.commit(replacingCheckpoint({}), true);
     fs::remove_all(hidden);
     requireWhole(openCheckpoint(folder / tag));
-    replaceFile(folder / "latest", tag);
+    if (updatesLatest)
+        replaceFile(folder / "latest", tag);
 }
 
 void Snapshot::setAside(const fs::path& folder, const std::string& tag, const fs::path& aside) {

@@ -24,7 +24,18 @@ PLAN_SECONDS = 5
 
 def in_megatron(options, model, source, output, ranks):
     """Gives the job in which Megatron builds the model without initialising it, loads it, and saves it."""
-    asked = [options.shardscope, "reshape", model, output, "--format", "megatron", "--tp", str(ranks), "--dry-run", "--json"]
+    asked = [
+        options.shardscope,
+        "reshape",
+        model,
+        output,
+        "--format",
+        "megatron",
+        "--tp",
+        str(ranks),
+        "--dry-run",
+        "--json",
+    ]
     flags = shlex.split(" ".join(json.loads(subprocess.run(asked, capture_output=True).stdout)["settings"]))
     return Job([*MEGATRON, ranks, 0, *flags, "--skip-train", "--no-initialization", "--no-save-optim", "--load", source,
                 "--save", output], output, (source,))
@@ -44,12 +55,20 @@ def convert_both_ways(options, work):
     for synced, title, limit in ((True, "at default settings", "`cp` and `sync`"), (False, "with --no-sync", "`cp`")):
         table = new_table(f"A Llama of 1.1B parameters in bf16 with a warm cache, {title}", f"{limit} of the output")
         for origin, source, command in rows:
-            samples = time_conversion(options, source, command, output, synced, compared=[model, output, "--weights-only"]
-                                      if command[0] == "reshape" else [model, output])
+            samples = time_conversion(
+                options,
+                source,
+                command,
+                output,
+                synced,
+                compared=[model, output, "--weights-only"] if command[0] == "reshape" else [model, output],
+            )
             report(table, f"{origin}: `{' '.join(command)}`", *samples, peer, 1.5, peer_target=True)
     measure.remove(output)
     if peer:
-        print(f"\nThe peer, in which megatron-core loads and saves, took {peer.seconds:.1f} s and {peer.resident_mb:.0f} MB.")
+        print(
+            f"\nThe peer, in which megatron-core loads and saves, took {peer.seconds:.1f} s and {peer.resident_mb:.0f} MB."
+        )
 
 
 def deepseek_layer(layer):
@@ -58,8 +77,13 @@ def deepseek_layer(layer):
         return {f"{prefix}.gate_proj": (width, 7168), f"{prefix}.up_proj": (width, 7168),
                 f"{prefix}.down_proj": (7168, width)}
 
-    linear = {"self_attn.q_a_proj": (1536, 7168), "self_attn.q_b_proj": (24576, 1536), "self_attn.o_proj": (7168, 16384),
-              "self_attn.kv_a_proj_with_mqa": (576, 7168), "self_attn.kv_b_proj": (32768, 512)}
+    linear = {
+        "self_attn.q_a_proj": (1536, 7168),
+        "self_attn.q_b_proj": (24576, 1536),
+        "self_attn.o_proj": (7168, 16384),
+        "self_attn.kv_a_proj_with_mqa": (576, 7168),
+        "self_attn.kv_b_proj": (32768, 512),
+    }
     tensors = {f"{name}.weight": ("BF16", (size,)) for name, size in (
         ("input_layernorm", 7168), ("post_attention_layernorm", 7168), ("self_attn.q_a_layernorm", 1536),
         ("self_attn.kv_a_layernorm", 512))}
@@ -104,11 +128,31 @@ def plan_deepseek(options, folder):
                   "Resident")
     for target in ("megatron", "megatron-torch"):
         # The output would not fit the disk, which a dry run reports with status 1.
-        command = ["sh", "-c", '"$@"; test $? -lt 2', "sh", options.shardscope, "reshape", folder, folder.parent / "unwritten",
-                   "--format", target, "--pp", 16, "--ep", 64, "--dry-run"]
+        command = [
+            "sh",
+            "-c",
+            '"$@"; test $? -lt 2',
+            "sh",
+            options.shardscope,
+            "reshape",
+            folder,
+            folder.parent / "unwritten",
+            "--format",
+            target,
+            "--pp",
+            16,
+            "--ep",
+            64,
+            "--dry-run",
+        ]
         (sample,) = measure.best([Job(command)], options.repeats)
-        table.row(f"FP8 to `{target}`, from opening the files", f"{sample.seconds:.2f} s", f"{sample.resident_mb:.0f} MB",
-                  target=f"{PLAN_SECONDS} s", met=sample.seconds <= PLAN_SECONDS)
+        table.row(
+            f"FP8 to `{target}`, from opening the files",
+            f"{sample.seconds:.2f} s",
+            f"{sample.resident_mb:.0f} MB",
+            target=f"{PLAN_SECONDS} s",
+            met=sample.seconds <= PLAN_SECONDS,
+        )
     seconds = float(measure.run(Job([options.build / "tests/bin/bench_plan", folder])).output)
     table.row("Back to transformers, from a layout in memory", f"{seconds:.2f} s", "", target=f"{PLAN_SECONDS} s",
               met=seconds <= PLAN_SECONDS)

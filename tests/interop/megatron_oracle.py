@@ -125,9 +125,14 @@ def point_cuda_at_cpu():
     training.report_memory = Anything
     # Megatron turns the sizes into numbers only as it takes them off a GPU.
     exchange = dist.all_to_all_single
-    dist.all_to_all_single = lambda output, given, output_split_sizes=None, input_split_sizes=None, **keywords: exchange(
-        output, given, *(None if sizes is None else sizes.tolist() for sizes in (output_split_sizes, input_split_sizes)),
-        **keywords)
+    dist.all_to_all_single = lambda output, given, output_split_sizes=None, input_split_sizes=None, **keywords: (
+        exchange(
+            output,
+            given,
+            *(None if sizes is None else sizes.tolist() for sizes in (output_split_sizes, input_split_sizes)),
+            **keywords,
+        )
+    )
     OnCpu().__enter__()
 
 

@@ -97,6 +97,9 @@ def rules_of(file):
 def test_split_axes_are_those_of_the_plan_in_transformers(tmp_path, kind):
     model = saved_model(tmp_path, kind, **switched(kind))
     rules = rules_of(next(file for file in FILES if kind in file["family"].get("model_types", [])))
+    if not rules:
+        assert not model.config.get_text_config().base_model_tp_plan
+        return
     splits = {name: next(rule["split"] for rule in rules if re.fullmatch(rule["pattern"], name))
               for name, _ in model.named_parameters()}
     for pattern, style in (model.config.get_text_config().base_model_tp_plan or {}).items():

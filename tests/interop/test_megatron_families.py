@@ -121,13 +121,26 @@ def test_a_run_moves_to_deepspeed_and_back(shardscope, tmp_path):
 
     # With a checkpoint of the loading run, that run's command line stays as it is.
     shardscope("reshape", tmp_path / "stepped/global_step3", second / "start", "--like", first / "saved")
-    flags = flags_of(shardscope("reshape", tmp_path / "original", tmp_path / "unused", "--format", "megatron", "--tp", 2,
-                                "--dry-run", "--json"))
+    flags = flags_of(
+        shardscope(
+            "reshape",
+            tmp_path / "original",
+            tmp_path / "unused",
+            "--format",
+            "megatron",
+            "--tp",
+            2,
+            "--dry-run",
+            "--json",
+        )
+    )
     launch(2, Job(f"--use-distributed-optimizer {ADAM} {flags} --load {second / 'start'}", 1, second))
     shardscope("diff", second / "saved", tmp_path / "stepped/global_step4", *near)
 
 
-@pytest.mark.parametrize("engine", [dict(stage=2, precision="bf16"), dict(fsdp="SHARDED_STATE_DICT")], ids=["zero", "fsdp"])
+@pytest.mark.parametrize(
+    "engine", [dict(stage=2, precision="bf16"), dict(fsdp="SHARDED_STATE_DICT")], ids=["zero", "fsdp"]
+)
 def test_the_trainers_run_comes_back_from_megatron_as_it_was(shardscope, tmp_path, engine):
     job = hf_oracle.Job(tmp_path / "case", **engine)
     checkpoint = hf_oracle.save(job)

@@ -60,13 +60,17 @@ def test_state_by_position_is_the_state_that_megatron_names(shardscope, saved, r
 
 
 def test_named_state_is_what_pytorch_reads(shardscope, saved, tmp_path):
-    state = {"optimizer.state.exp_avg_sq.decoder.layers.mlp.experts.experts.linear_fc1.weight": torch.zeros(4, 4, 40, 24)}
+    state = {
+        "optimizer.state.exp_avg_sq.decoder.layers.mlp.experts.experts.linear_fc1.weight": torch.zeros(4, 4, 40, 24)
+    }
     dcp.load(state, checkpoint_id=saved("experts") / BY_NAME / "iter_0000002")
     shardscope("merge", saved("experts") / "dp_reshardable", tmp_path / "x.safetensors", "--optimizer")
     ours = load_file(tmp_path / "x.safetensors")
     expected = next(iter(state.values()))[3, 2]
     assert expected.any()
-    assert torch.equal(ours["optimizer.exp_avg_sq.decoder.layers.3.mlp.experts.local_experts.2.linear_fc1.weight"], expected)
+    assert torch.equal(
+        ours["optimizer.exp_avg_sq.decoder.layers.3.mlp.experts.local_experts.2.linear_fc1.weight"], expected
+    )
 
 
 @pytest.mark.parametrize("run, form, layout", [

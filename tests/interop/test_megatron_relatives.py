@@ -70,12 +70,20 @@ CONFIG = """{
 def test_gpt_neox(shardscope, tmp_path, is_parallel):
     model = new_model("gpt_neox", **SIZES, intermediate_size=40, rotary_pct=0.5,
                       use_parallel_residual=is_parallel, layer_norm_eps=1e-4)
-    source = save_pipeline(tmp_path / "global_step1", model, [
-        (r"gpt_neox\.embed_in", "0.word_embeddings"), (r"gpt_neox\.layers\.(\d+)", lambda match: str(int(match[1]) + 2)),
-        (r"gpt_neox\.final_layer_norm", f"{LAYERS + 3}.norm"), ("lm_head|embed_out", f"{LAYERS + 4}.final_linear"),
-        ("dense_h_to_4h", "linear1"), ("dense_4h_to_h", "linear2")],
+    source = save_pipeline(
+        tmp_path / "global_step1",
+        model,
+        [
+            (r"gpt_neox\.embed_in", "0.word_embeddings"),
+            (r"gpt_neox\.layers\.(\d+)", lambda match: str(int(match[1]) + 2)),
+            (r"gpt_neox\.final_layer_norm", f"{LAYERS + 3}.norm"),
+            ("lm_head|embed_out", f"{LAYERS + 4}.final_linear"),
+            ("dense_h_to_4h", "linear1"),
+            ("dense_4h_to_h", "linear2"),
+        ],
         {"args": {"num_layers": LAYERS, "hidden_size": 32, "model_parallel_size": RANKS, "padded_vocab_size": 40}},
-        is_parallel)
+        is_parallel,
+    )
     model.config.save_pretrained(tmp_path / "published")
     shardscope("merge", source, tmp_path / "given", "--model", tmp_path / "published")
     assert_near(logits_of(load(tmp_path / "given")), logits_of(model))

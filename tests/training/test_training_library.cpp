@@ -148,14 +148,14 @@ private slots:
         config.data = {scratch / "ids.BIN", scratch / "ids.BIN", 4};
         const Batches batches(config);
         std::set<Index> starts;
-        const std::vector<Index> epoch = batches.training(37, 37);
+        const std::vector<Index> epoch = batches.training(37, 37).tokens;
         for (std::size_t at = 0; at < epoch.size(); at += 5) {
             QCOMPARE(epoch[at + 4], epoch[at] + 4);
             starts.insert(epoch[at]);
         }
         QCOMPARE(starts.size(), 37U);
-        QVERIFY(epoch != batches.training(0, 37));
-        QCOMPARE(batches.training(40, 1), std::vector(epoch.begin() + 15, epoch.begin() + 20));
+        QVERIFY(epoch != batches.training(0, 37).tokens);
+        QCOMPARE(batches.training(40, 1).tokens, std::vector(epoch.begin() + 15, epoch.begin() + 20));
     }
 
     void heldOutTokensAreNeverTrainedOn() {
@@ -165,9 +165,9 @@ private slots:
         config.model.vocabulary = 1000;
         config.data = {.train = scratch / "ids.npy", .sequenceLength = 8};
         const Batches batches(config);
-        QCOMPARE(std::ranges::max(batches.training(0, 5000)), 949);
-        QCOMPARE(batches.validationWindows(), 6);
-        QCOMPARE(std::ranges::min(batches.validation(0, 6)), 950);
+        QCOMPARE(std::ranges::max(batches.training(0, 5000).tokens), 949);
+        QCOMPARE(batches.validationSequences(), 6);
+        QCOMPARE(std::ranges::min(batches.validation(0, 6).tokens), 950);
     }
 
     void aByteOrderMarkIsNoPartOfTheText() {

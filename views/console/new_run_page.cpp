@@ -252,7 +252,9 @@ private:
                                      bytesText(stage.compressedBytesPerStep.value_or(stage.bytesPerStep))),
                             !isChosen, isChosen});
         }
-        m_stages->setRows(memoryParts(), std::move(rows), tr("Once the config has no errors"));
+        m_stages->setRows(memoryParts(), std::move(rows),
+                          plan.description.empty() ? tr("Once the config has no errors")
+                                                   : tr("Only a built-in model's memory is predicted"));
     }
 
     void showPartitions() {

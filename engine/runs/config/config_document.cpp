@@ -37,11 +37,18 @@ void makeAbsolute(Json& object, std::string_view key, const fs::path& folder) {
     object.set(key, (error ? absolute : tidy).string());
 }
 
+/// "owner/model" stays a name on the Hub, unless a folder has the owner's name.
+void makeModelAbsolute(Json& object, std::string_view key, const fs::path& folder) {
+    const std::string name = object[key].isString() ? object[key].string() : "";
+    if (!isHubName(name) || fs::exists(folder / name.substr(0, name.find('/'))))
+        makeAbsolute(object, key, folder);
+}
+
 void makePathsAbsolute(Json& config, const fs::path& folder) {
-    makeAbsolute(config, "model", folder);
+    makeModelAbsolute(config, "model", folder);
     for (auto& [key, section] : config.object()) {
         if (key == "model") {
-            makeAbsolute(section, "pretrained", folder);
+            makeModelAbsolute(section, "pretrained", folder);
         } else if (key == "data") {
             makeAbsolute(section, "train", folder);
             makeAbsolute(section, "validation", folder);

@@ -22,6 +22,12 @@ void applyAssignment(Json& config, std::string_view assignment, const fs::path& 
 /// Lists every leaf as ("optimizer.params.lr", value), in the document's order. Lists are leaves.
 Json::Object flattenConfig(const Json& config);
 
+/// Tells whether the text has the form "owner/model".
+bool isHubName(const std::string& text);
+bool hasTokenizer(const fs::path& folder);
+/// Tells whether the folder has a tokenizer that gives some letter another id than its byte.
+bool hasOwnTokens(const fs::path& folder);
+
 /// Reads the folder's config.json and applies `overrides`. Where transformers knows two spellings of a setting, the
 /// folder's is resolved as transformers does it, and an override wins in either spelling.
 Json readModelDocument(const fs::path& folder, const Json& overrides);

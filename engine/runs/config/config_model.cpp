@@ -229,6 +229,7 @@ void readModel(ConfigSection& root, RunConfig& config, std::vector<Finding>& fin
     model.huggingFace = document;
     ConfigSection keys(&document, "model", findings);
     keys.raw("pretrained");
+    keys.reject({"implementation"}, "it can only ask for \"transformers\", with a pretrained model");
     if (!keys.given("model_type"))
         keys.error("model_type", "missing; choose gpt2 or llama");
     model.family = static_cast<ModelFamily>(keys.choice("model_type", {"gpt2", "llama"}));

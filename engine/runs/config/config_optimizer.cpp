@@ -82,7 +82,8 @@ NamePatterns readPatterns(ConfigSection& keys, const std::vector<ParameterSpec>&
         keys.error("params", "missing; give a pattern such as \"*.bias\", or a list of them");
     for (const std::string& pattern : names.patterns) {
         const NamePatterns one{{pattern}};
-        if (std::ranges::none_of(parameters, [&](const ParameterSpec& shape) { return one.matches(shape.name); }))
+        if (!parameters.empty() &&
+            std::ranges::none_of(parameters, [&](const ParameterSpec& shape) { return one.matches(shape.name); }))
             keys.error("params", fmt::format("'{}' matches no parameter", pattern),
                        fmt::format("Names look like {}.", parameters[parameters.size() / 2].name));
     }
@@ -122,7 +123,9 @@ MaskConfig readMask(ConfigSection& keys, const std::vector<ParameterSpec>& param
             return std::nullopt;
         const auto [begin, end] = *ends;
         for (const ParameterSpec& parameter : parameters) {
-            const auto size = static_cast<double>(first ? parameter.shape.front() : parameter.shape.back());
+            const auto size = static_cast<double>(parameter.shape.empty() ? 0
+                                                  : first                 ? parameter.shape.front()
+                                                                          : parameter.shape.back());
             const bool fits =
                 0 <= begin && begin <= end && end <= size && begin == std::floor(begin) && end == std::floor(end);
             if (!fits && mask.parameters.matches(parameter.name)) {
@@ -184,7 +187,7 @@ void rejectReplacedRates(ConfigSection& params, const RunConfig& config) {
 
 } // namespace
 
-void readOptimizer(ConfigSection& root, RunConfig& config) {
+void readOptimizer(ConfigSection& root, RunConfig& config, const std::vector<ParameterSpec>& parameters) {
     OptimizerConfig& optimizer = config.optimizer;
     ConfigSection keys = root.section("optimizer");
     if (!keys.present()) {
@@ -203,7 +206,6 @@ void readOptimizer(ConfigSection& root, RunConfig& config) {
     readBackend(params, config);
     params.finish();
 
-    const std::vector<ParameterSpec> parameters = modelSpecOf(config).parameters;
     for (ConfigSection& group : keys.sections("param_groups"))
         optimizer.groups.push_back(readGroup(group, config, parameters));
     if (optimizer.compresses()) {

@@ -1,5 +1,6 @@
 #include "engine/runs/config/config_reader.h"
 
+#include "engine/runs/config/config_document.h"
 #include "engine/runs/config/config_section.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
@@ -12,8 +13,6 @@ namespace {
 constexpr Index maxElements = Index{1} << 50;
 
 void readSchedule(ConfigSection& root, RunConfig& config) {
-    if (!root.given("steps"))
-        root.error("steps", "missing; give the number of optimizer steps");
     config.steps = root.integer("steps", ConfigSection::largest, 1);
     config.seed = root.integer("seed", 0, 0, std::numeric_limits<Index>::max());
     config.saveInterval = root.integer("save_interval", 0, 0);
@@ -41,6 +40,7 @@ void readData(ConfigSection& root, RunConfig& config) {
                                          config.model.vocabulary > 65'536 ? 2 : 1)];
     data.validationInterval = keys.integer("validation_interval", std::max<Index>(10, config.steps / 10), 0);
     data.validationSequences = keys.integer("validation_sequences", data.validationSequences, 1);
+    data.sampleTokens = keys.integer("sample_tokens", data.sampleTokens, 0, 4096);
     keys.finish();
 }
 
@@ -303,21 +303,10 @@ Json deepspeedPart(Json document) {
     return document;
 }
 
-} // namespace
-
-CheckedConfig checkConfig(const Json& document, int ranks, DeviceChoice device) {
-    if (ranks < 1 || ranks > maxRanks)
-        refuse("the number of ranks must be from 1 to {}, not {}", maxRanks, ranks);
-    CheckedConfig checked{{.ranks = ranks, .device = device}, {}};
-    RunConfig& config = checked.config;
-    Json resolved = document.isObject() ? document : Json(Json::Object());
-    ConfigSection root(&resolved, "", checked.findings);
-    readSchedule(root, config);
-    readModel(root, config, checked.findings);
-    readMoe(root, config);
-    readData(root, config);
+/// Reads all that does not depend on who brings the model and the data.
+void readEngine(ConfigSection& root, RunConfig& config, const std::vector<ParameterSpec>& parameters) {
     readBatch(root, config);
-    readOptimizer(root, config);
+    readOptimizer(root, config, parameters);
     readScheduler(root, config);
     readZero(root, config);
     readPrecision(root, config);
@@ -327,6 +316,52 @@ CheckedConfig checkConfig(const Json& document, int ranks, DeviceChoice device) 
     passOverRootKeys(root);
     root.finish();
     checkCombinations(root, config);
+}
+
+} // namespace
+
+CheckedConfig checkConfig(const Json& document, int ranks, DeviceChoice device,
+                          const std::vector<ParameterSpec>& parameters) {
+    if (ranks < 1 || ranks > maxRanks)
+        refuse("the number of ranks must be from 1 to {}, not {}", maxRanks, ranks);
+    CheckedConfig checked{{.ranks = ranks, .device = device}, {}};
+    RunConfig& config = checked.config;
+    Json resolved = document.isObject() ? document : Json(Json::Object());
+    ConfigSection root(&resolved, "", checked.findings);
+    if (!root.given("steps"))
+        root.error("steps", "missing; give the number of optimizer steps");
+    readSchedule(root, config);
+    const bool isExternal = readTransformersModel(root, config);
+    if (!isExternal) {
+        readModel(root, config, checked.findings);
+        readMoe(root, config);
+    }
+    readData(root, config);
+    readEngine(root, config, isExternal ? parameters : modelSpecOf(config).parameters);
+    config.deepspeed = deepspeedPart(std::move(resolved));
+    return checked;
+}
+
+CheckedConfig checkScriptConfig(const Json& document, int ranks, DeviceChoice device,
+                                const std::vector<ParameterSpec>& parameters, std::optional<Index> width) {
+    CheckedConfig checked{{.ranks = ranks, .device = device}, {}};
+    RunConfig& config = checked.config;
+    config.model = {.family = ModelFamily::External, .width = width.value_or(usualWidth)};
+    Json resolved = document;
+    ConfigSection root(&resolved, "", checked.findings);
+    for (const auto& [key, value] : flattenConfig(document))
+        if (value == Json("auto") && !key.starts_with("zero_optimization."))
+            root.error(key, "\"auto\" is for the Trainer to fill in; give a value");
+    if (!root.given("optimizer"))
+        root.error("optimizer", "missing; give it here, or give an optimizer to initialize()");
+    readSchedule(root, config);
+    root.reject({"save_interval", "keep_checkpoints"}, "the script decides when to save, and what to keep");
+    readEngine(root, config, parameters);
+    if (config.scheduler.kind > SchedulerKind::WarmupLr && config.scheduler.totalNumSteps == ConfigSection::largest)
+        root.error("scheduler.params.total_num_steps", "missing");
+    if (config.activationCheckpointing)
+        root.error("activation_checkpointing", "the script's model has to do that itself",
+                   "Use torch.utils.checkpoint, or gradient_checkpointing_enable() of transformers.");
     config.deepspeed = deepspeedPart(std::move(resolved));
     return checked;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/messages/run_config.h"
+#include "engine/models/family.h"
 #include "engine/support/finding.h"
 
 #include <initializer_list>
@@ -74,9 +75,15 @@ private:
 
 // These are the parts of checkConfig(). Each fills its share of the config, from what the earlier ones have read.
 
+/// Sizes that are "auto" follow this width for a model that states none.
+inline constexpr Index usualWidth = 1024;
+
+/// Returns false, and reads nothing, if the model is a built-in one.
+bool readTransformersModel(ConfigSection& root, RunConfig& config);
 void readModel(ConfigSection& root, RunConfig& config, std::vector<Finding>& findings);
 void readMoe(ConfigSection& root, RunConfig& config);
-void readOptimizer(ConfigSection& root, RunConfig& config);
+/// Patterns are not checked while the parameters are unknown, and so empty.
+void readOptimizer(ConfigSection& root, RunConfig& config, const std::vector<ParameterSpec>& parameters);
 void readScheduler(ConfigSection& root, RunConfig& config);
 
 } // namespace shardscope

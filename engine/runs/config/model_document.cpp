@@ -1,6 +1,8 @@
 #include "engine/models/family.h"
 #include "engine/runs/config/config_document.h"
 
+#include <re2/re2.h>
+
 namespace shardscope {
 namespace {
 
@@ -48,10 +50,33 @@ void unifyRope(Json& document, const Json& overrides) {
 
 } // namespace
 
+bool isHubName(const std::string& text) {
+    return RE2::FullMatch(text, R"(\w[\w.-]*/\w[\w.-]*)");
+}
+
+bool hasTokenizer(const fs::path& folder) {
+    return std::ranges::any_of(std::array{"tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt"},
+                               [&](const char* name) { return fs::is_regular_file(folder / name); });
+}
+
+bool hasOwnTokens(const fs::path& folder) {
+    for (const char* name : {"tokenizer.json", "vocab.json"}) {
+        if (!fs::is_regular_file(folder / name))
+            continue;
+        const Json document = readJson(folder / name);
+        const Json& vocabulary = document["model"].isObject() ? document["model"]["vocab"] : document;
+        for (char letter = 'a'; letter <= 'z'; ++letter)
+            if (!(vocabulary[std::string(1, letter)] == Json(int{letter})))
+                return true;
+        return false;
+    }
+    return hasTokenizer(folder);
+}
+
 Json readModelDocument(const fs::path& folder, const Json& overrides) {
     const fs::path file = folder / "config.json";
     if (!fs::is_regular_file(file))
-        refuse("{} is no folder with a config.json; models are not downloaded", folder.string());
+        refuse("{} is no folder with a config.json", folder.string());
     Json document = readJson(file, 16 << 20);
     if (!document.isObject())
         refuse("{} must hold one JSON object", file.string());

@@ -207,7 +207,10 @@ std::string describe(const RunConfig& config) {
     constexpr std::array optimizers{"Adam", "AdamW", "LAMB", "1-bit Adam", "1-bit LAMB", "0/1 Adam"};
     const std::string experts =
         config.moe.experts > 0 ? fmt::format(" with {} experts at EP {}", config.moe.experts, config.moe.epSize) : "";
-    return fmt::format("{}{}, {}, ZeRO-{}, {}", familyOf(nameOf(config.model.family))->name, experts,
+    const std::string model = config.model.family == ModelFamily::External
+                                  ? (config.model.pretrained / "").parent_path().filename().string()
+                                  : familyOf(nameOf(config.model.family))->name;
+    return fmt::format("{}{}, {}, ZeRO-{}, {}", model, experts,
                        optimizers[static_cast<std::size_t>(config.optimizer.kind)], config.zero.stage,
                        nameOf(config.precision));
 }

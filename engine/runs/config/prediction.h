@@ -7,7 +7,7 @@
 
 namespace shardscope {
 
-/// Predicts the memory and traffic of one rank from the config alone.
+/// Predicts the memory and traffic of one rank from the config alone. It needs a built-in model.
 Prediction predict(const RunConfig& config);
 
 /// Returns a line such as "GPT-2, AdamW, ZeRO-2, bf16".

@@ -3,6 +3,8 @@
 // A run is a folder:
 //   config.json                      the merged config of the newest attempt, with absolute paths
 //   checkpoints/                     a DeepSpeed save folder
+//   model-STEP/                      the merged model, once a run that fine-tunes has finished
+//   attempts/*-tokens.bin            a text, as the last attempt's tokenizer read it
 //   attempts/N/attempt.json          what was launched; each resume is a new attempt
 //   attempts/N/rank-R.jsonl          a rank's events
 //   attempts/N/rank-R.pulse          where that rank is now

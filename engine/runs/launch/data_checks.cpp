@@ -1,5 +1,7 @@
 // This checks that a data file holds what its name and data.dtype say. Any bytes would train, so nothing later can.
 
+#include "engine/runs/config/config_document.h"
+#include "engine/runs/config/example_file.h"
 #include "engine/runs/launch/preflight.h"
 #include "engine/support/text.h"
 
@@ -13,7 +15,8 @@ namespace {
 constexpr Index sampleBlocks = 32;
 constexpr Index blockBytes = 1 << 16;
 constexpr std::string_view numpyMagic = "\x93NUMPY";
-constexpr auto tokenizeAdvice = "Tokenize it into a .bin or .npy file with the model's tokenizer. If the model's "
+constexpr auto tokenizeAdvice = "Give a pretrained model whose folder has its tokenizer, or tokenize the text into a "
+                                ".bin or .npy file. If the model's "
                                 "tokens are bytes, set data.dtype to uint8.";
 
 struct Fault {
@@ -26,7 +29,7 @@ std::string extensionOf(const fs::path& path) {
 }
 
 bool isText(const fs::path& path) {
-    return extensionOf(path) != ".bin" && extensionOf(path) != ".npy";
+    return dataKindOf(path) != DataKind::Ids;
 }
 
 /// Takes blocks from the first to the last, and so all of a small file.
@@ -73,18 +76,18 @@ bool holdsWiderIds(std::string_view bytes, std::size_t width) {
     return width < 8 && bytes.size() >= 16 * width && (small == 0 ? large > 0 : small < 16 && large >= 256);
 }
 
-/// Tells whether the folder has a tokenizer that gives some letter another id than its byte.
-bool renumbersLetters(const fs::path& folder) {
-    for (const char* name : {"tokenizer.json", "vocab.json"}) {
-        if (!fs::is_regular_file(folder / name))
-            continue;
-        const Json document = readJson(folder / name);
-        const Json& vocabulary = document["model"].isObject() ? document["model"]["vocab"] : document;
-        for (char letter = 'a'; letter <= 'z'; ++letter)
-            if (const Json& id = vocabulary[std::string(1, letter)]; id.isInteger() && id.integer() != letter)
-                return true;
+/// The ranks try every example, so this reads only the first ones.
+std::optional<Fault> faultForTokenizer(const RunConfig& config, const fs::path& path, std::string_view sample) {
+    if (!readsAsText(sample))
+        return Fault{"is not plain text", "Unpack it if it is compressed, and convert UTF-16 to UTF-8 with iconv."};
+    if (dataKindOf(path) == DataKind::Examples) {
+        const ExampleFile file(path, sampleBlocks * blockBytes);
+        for (Index at = 0; at < file.size(); ++at)
+            file.at(at);
     }
-    return false;
+    if (config.model.pretrained.is_absolute() && !hasTokenizer(config.model.pretrained))
+        return Fault{"needs a tokenizer, and the model's folder has none", "Copy the tokenizer's files there."};
+    return std::nullopt;
 }
 
 std::optional<Fault> faultOfText(const RunConfig& config, std::string_view sample) {
@@ -93,7 +96,7 @@ std::optional<Fault> faultOfText(const RunConfig& config, std::string_view sampl
         return Fault{"is not plain text, and would be trained on byte by byte",
                      "Unpack it if it is compressed, and convert UTF-16 to UTF-8 with iconv. Files of token ids end in "
                      ".bin or .npy. If its bytes are the tokens, set data.dtype to uint8."};
-    if (!model.pretrained.empty() && (model.vocabulary > 256 || renumbersLetters(model.pretrained)))
+    if (!model.pretrained.empty() && (model.vocabulary > 256 || hasOwnTokens(model.pretrained)))
         return Fault{"would be read as bytes, which are not the pretrained model's tokens", tokenizeAdvice};
     const auto holdsIds = [](const fs::path& path) { return !path.empty() && !isText(path); };
     if (model.vocabulary > 256 && (holdsIds(config.data.train) || holdsIds(config.data.validation)))
@@ -132,6 +135,12 @@ std::optional<Fault> faultOf(const RunConfig& config, const fs::path& path, Inde
                    : std::optional(Fault{"is no NumPy file"});
     const std::string sample = sampleOf(file, size);
     const bool text = isText(path);
+    if (config.model.family == ModelFamily::External) {
+        if (dataKindOf(path) != dataKindOf(config.data.train))
+            return Fault{"is another kind of file than data.train", "Both must be text, examples or token ids."};
+        if (text)
+            return faultForTokenizer(config, path, sample);
+    }
     const int width = text ? 1 : config.data.tokenBytes;
     if (config.data.tokenBytes > 1)
         if (auto fault = text ? faultOfText(config, sample) : faultOfIds(sample, size, width))
@@ -174,7 +183,7 @@ void checkResumedData(const RunConfig& config, const fs::path& checkpoint, const
     if (!isText(config.data.train) || config.data.tokenBytes == 1)
         return;
     const bool hadIds = !trainedOn.empty() && !isText(trainedOn) && config.model.vocabulary > 256;
-    if (hadIds || renumbersLetters(checkpoint) || renumbersLetters(checkpoint.parent_path()))
+    if (hadIds || hasOwnTokens(checkpoint) || hasOwnTokens(checkpoint.parent_path()))
         findings.push_back(
             badData("data.train",
                     config.data.train.filename().string() +

@@ -133,6 +133,9 @@ bool isInLanguageModel(std::string_view name) {
 } // namespace
 
 void requireSameModel(const Layout& layout, const RunConfig& config, std::vector<Finding>& findings) {
+    // The ranks compare an external model, once they have built it.
+    if (config.model.family == ModelFamily::External)
+        return;
     const Claims claims(layout, config);
     Faults faults = claims.faults;
     for (const Tensor* tensor : claims.unclaimed())

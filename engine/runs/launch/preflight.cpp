@@ -2,6 +2,7 @@
 
 #include "engine/runs/folder/installed_worker.h"
 #include "engine/runs/launchers/mpirun.h"
+#include "engine/runs/launchers/python_worker.h"
 #include "engine/support/text.h"
 
 #include <sys/sysinfo.h>
@@ -103,7 +104,7 @@ void checkCpu(const RunConfig& config, std::string_view cpuInfo, std::vector<Fin
 }
 
 void checkMemory(const RunPlan& plan, Index bytesPerRank, std::vector<Finding>& findings) {
-    const Index peak = plan.prediction->memory.peak;
+    const Index peak = plan.prediction ? plan.prediction->memory.peak : 0;
     if (peak <= bytesPerRank)
         return;
     const auto fitting =
@@ -126,14 +127,21 @@ Index hostMemoryPerRank(int ranks) {
     return std::max<Index>(0, total / ranks - processOverhead);
 }
 
-void checkPrograms(bool slurm, std::vector<Finding>& findings) {
-    if (!findWorker())
+void checkPrograms(const RunConfig& config, bool slurm, std::vector<Finding>& findings) {
+    if (config.model.family == ModelFamily::External) {
+        try {
+            pythonWorker();
+        } catch (const Error& error) {
+            findings.push_back({Severity::Error, "no_worker", error.what()});
+        }
+    } else if (!findWorker()) {
         findings.push_back(
             {Severity::Error, "no_worker",
              fmt::format("shardscope-worker is neither beside {} nor on PATH", executablePath().string()),
              "Install the package shardscope-training, or build with SHARDSCOPE_TRAINING on."});
-    if (std::string problem = libtorchProblem(); !problem.empty())
+    } else if (std::string problem = libtorchProblem(); !problem.empty()) {
         findings.insert(findings.begin(), {Severity::Error, "no_libtorch", std::move(problem)});
+    }
     if (slurm && !findProgram("sbatch"))
         findings.push_back({Severity::Error, "no_slurm", "sbatch is not on PATH", "Submit from a login node."});
     if (!slurm && !findMpirun())
@@ -155,7 +163,7 @@ void checkDisk(const RunConfig& config, const RunPlan& plan, std::vector<Finding
     if (config.keepCheckpoints > 0)
         saves = std::min(saves, config.keepCheckpoints + 1);
     const auto available = static_cast<Index>(fs::space(existing, error).available);
-    if (!error && saves > available / std::max<Index>(1, plan.prediction->checkpointBytes))
+    if (!error && plan.prediction && saves > available / std::max<Index>(1, plan.prediction->checkpointBytes))
         findings.push_back(
             {Severity::Warning, "low_disk",
              fmt::format("out: {} of {} will not fit in the {} that are free", counted(saves, "checkpoint"),

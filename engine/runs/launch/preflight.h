@@ -24,7 +24,7 @@ void checkCpu(const RunConfig& config, std::string_view cpuInfo, std::vector<Fin
 void checkMemory(const RunPlan& plan, Index bytesPerRank, std::vector<Finding>& findings);
 Index hostMemoryPerRank(int ranks);
 
-void checkPrograms(bool slurm, std::vector<Finding>& findings);
+void checkPrograms(const RunConfig& config, bool slurm, std::vector<Finding>& findings);
 /// Reads a sample of each file; the worker checks every id that it uses.
 void checkData(const RunConfig& config, std::vector<Finding>& findings);
 /// `trainedOn` is the last attempt's training data, or empty.

@@ -124,15 +124,17 @@ private:
         const CheckedConfig checked = checkConfig(m_plan.config, m_plan.ranks, m_plan.device);
         const RunConfig& config = checked.config;
         m_findings.insert(m_findings.end(), checked.findings.begin(), checked.findings.end());
-        checkPrograms(m_spec.slurm.has_value(), m_findings);
+        const bool isBuiltIn = config.model.family != ModelFamily::External;
+        checkPrograms(config, m_spec.slurm.has_value(), m_findings);
         checkData(config, m_findings);
         if (hasError(checked.findings))
             return;
         m_plan.description = describe(config);
-        predictStages(config);
+        if (isBuiltIn)
+            predictStages(config);
         if (m_spec.resume)
             guard("bad_resume", [&] { planResume(config); });
-        if (m_plan.resume.empty() && !config.model.pretrained.empty())
+        if (isBuiltIn && m_plan.resume.empty() && !config.model.pretrained.empty())
             checkPretrained(config);
         m_plan.lastStep = std::min(config.steps, m_spec.until.value_or(config.steps));
         if (m_plan.firstStep >= m_plan.lastStep)
@@ -230,6 +232,12 @@ Attempt addAttempt(const RunSpec& spec, const RunPlan& plan) {
                     .findings = plan.findings,
                     .hostfile = spec.hostfile.empty() ? "" : fs::absolute(spec.hostfile).string(),
                     .slurm = spec.slurm};
+    // The hosts are asked only now, because the window plans a run at every keystroke.
+    if (spec.device == DeviceChoice::Auto && !spec.slurm && !runsLocally(spec.hostfile, false)) {
+        fs::create_directories(run.attemptFolder(count + 1).parent_path());
+        if (const auto onGpus = hostsHaveGpus(attempt.hostfile, plan.ranks, run.attemptFolder(count + 1).parent_path()))
+            attempt.device = *onGpus ? DeviceChoice::Cuda : DeviceChoice::Cpu;
+    }
     if (plan.lastStep < configOf(attempt).steps)
         attempt.until = plan.lastStep;
     run.addAttempt(attempt,

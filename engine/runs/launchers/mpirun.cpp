@@ -1,5 +1,6 @@
 #include "engine/runs/launchers/mpirun.h"
 
+#include "engine/runs/launchers/python_worker.h"
 #include "engine/runs/launchers/slurm.h"
 #include "engine/support/text.h"
 
@@ -15,11 +16,15 @@ namespace {
 
 /// mpirun passes its environment only to the ranks on its own host.
 std::vector<std::string> forwardedVariables() {
+    std::vector<std::string> prefixes{"NCCL_", "OMP_", "SHARDSCOPE_", "LD_LIBRARY_PATH=", "PYTORCH_",
+                                      "FI_",   "UCX_", "HF_",         "CUDA_DEVICE_"};
+    // Slurm gives each node its own list of GPUs, which this node's must not replace.
+    if (environmentValue("SLURM_JOB_ID").empty())
+        prefixes.emplace_back("CUDA_VISIBLE_DEVICES=");
     std::vector<std::string> names;
     for (char** entry = environ; *entry != nullptr; ++entry) {
         const std::string_view text = *entry;
-        if (text.starts_with("NCCL_") || text.starts_with("OMP_") || text.starts_with("SHARDSCOPE_") ||
-            text.starts_with("LD_LIBRARY_PATH="))
+        if (std::ranges::any_of(prefixes, [&](const std::string& prefix) { return text.starts_with(prefix); }))
             names.emplace_back(text.substr(0, text.find('=')));
     }
     return names;
@@ -111,9 +116,22 @@ ProcessOptions mpirunFor(const MpirunLaunch& launch) {
     return options;
 }
 
+std::optional<bool> hostsHaveGpus(const std::string& hostfile, int ranks, const fs::path& folder) {
+    constexpr int seconds = 30;
+    ProcessOptions options =
+        mpirunFor({ranks, hostfile.empty() ? std::vector<HostSlots>() : readHostfile(hostfile), folder, seconds});
+    options.arguments.insert(
+        options.arguments.end(),
+        {"sh", "-c", "if [ -e /dev/nvidiactl ] || [ -e /dev/dxg ]; then echo gpu=1; else echo gpu=0; fi"});
+    const CapturedOutput output = runAndCapture(options, std::chrono::seconds(seconds));
+    fs::remove(folder / "hosts");
+    return output.succeeded() ? std::optional(output.text.find("gpu=0") == std::string::npos) : std::nullopt;
+}
+
 ProcessOptions prepareMpirun(const RunFolder& run, const Attempt& attempt, const RunConfig& config) {
     const std::optional<fs::path> worker = findWorker();
-    if (!worker)
+    const bool isBuiltIn = config.model.family != ModelFamily::External;
+    if (isBuiltIn && !worker)
         fail("shardscope-worker is not on PATH on {}", hostName());
     ProcessOptions options =
         mpirunFor({attempt.ranks, attempt.hostfile.empty() ? std::vector<HostSlots>() : readHostfile(attempt.hostfile),
@@ -126,7 +144,9 @@ ProcessOptions prepareMpirun(const RunFolder& run, const Attempt& attempt, const
     // A rank that spins while it waits takes the core from the one that it waits for.
     if (attempt.device == DeviceChoice::Cpu)
         setDefault(options, "OMPI_MCA_mpi_yield_when_idle", "1");
-    options.arguments.insert(options.arguments.end(), {*worker, run.path()});
+    for (const std::string& word : isBuiltIn ? std::vector<std::string>{*worker} : pythonWorker())
+        options.arguments.push_back(word);
+    options.arguments.push_back(run.path());
     return options;
 }
 

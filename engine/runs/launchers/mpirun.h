@@ -33,6 +33,9 @@ struct MpirunLaunch {
 /// Returns the command, up to the program that it starts.
 ProcessOptions mpirunFor(const MpirunLaunch& launch);
 
+/// Asks the attempt's hosts whether all of them have a GPU driver. Returns nothing if some do not answer.
+std::optional<bool> hostsHaveGpus(const std::string& hostfile, int ranks, const fs::path& folder);
+
 /// Also writes the host file that mpirun reads, into the attempt's folder.
 ProcessOptions prepareMpirun(const RunFolder& run, const Attempt& attempt, const RunConfig& config);
 

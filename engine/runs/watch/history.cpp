@@ -48,8 +48,9 @@ void RunHistory::update(Task& task) {
 
 void RunHistory::adopt(Attempt attempt) {
     CheckedConfig checked = checkConfig(attempt.config, attempt.ranks, attempt.device);
-    m_prediction =
-        attempt.script || std::ranges::any_of(checked.findings, spoilsConfig) ? Prediction() : predict(checked.config);
+    const bool isPredictable = !attempt.script && checked.config.model.family != ModelFamily::External &&
+                               std::ranges::none_of(checked.findings, spoilsConfig);
+    m_prediction = isPredictable ? predict(checked.config) : Prediction();
     m_attempt = std::move(attempt);
     m_config = std::move(checked.config);
     ranks.resize(static_cast<std::size_t>(m_attempt.ranks));

@@ -102,7 +102,9 @@ RunReport reportOf(const RunReader& reader, const RunStatus& status, const StepW
     RunReport report{.status = status,
                      .resumes = history.resumes,
                      .compresses = history.config().optimizer.compresses(),
-                     .prediction = attempt.script ? std::nullopt : std::optional(history.prediction()),
+                     .prediction = attempt.script || history.config().model.family == ModelFamily::External
+                                       ? std::nullopt
+                                       : std::optional(history.prediction()),
                      .experts = history.experts,
                      .log = history.log(),
                      .output = tailOfOutput(run.outputFile(attempt.number), 16 << 10),

@@ -47,10 +47,6 @@ Pending Communicator::launch(Collective collective, Purpose purpose, bool overla
         return {};
     }
     const std::string_view name = nameOf(collective.kind);
-    const Index elements =
-        std::max(collective.buffer.numel(), collective.output.defined() ? collective.output.numel() : 0);
-    if (elements > maxCollectiveElements)
-        refuse("one {} would move {} elements, and the limit is {}", name, elements, maxCollectiveElements);
     (purpose == Purpose::Training ? m_traffic->trainingBytes : m_traffic->otherBytes) +=
         ringBytes(collective, rank(), size());
     if (!overlap)

@@ -1,5 +1,7 @@
 #include "engine/training/collectives/mpi_exchange.h"
 
+#include "engine/training/collectives/ring.h"
+
 #include <ATen/ops/from_blob.h>
 
 #include <numeric>
@@ -7,8 +9,7 @@
 namespace shardscope::training {
 namespace {
 
-/// A sum's segment is added while it is in the cache. Collectives up to this size are left to MPI, which has fewer
-/// hops.
+/// Collectives up to the size of a segment are left to MPI, which has fewer hops.
 constexpr Index segmentBytes = 512 << 10;
 
 /// MPI has no 16-bit floats.
@@ -54,96 +55,24 @@ struct Parts {
     std::vector<int> starts;
 };
 
-class Ranks {
-public:
-    explicit Ranks(MPI_Comm group) : m_group(group) {
-        checkMpi(MPI_Comm_rank(group, &m_rank));
-        checkMpi(MPI_Comm_size(group, &m_size));
-    }
+int countOf(const at::Tensor& tensor) {
+    return static_cast<int>(tensor.numel());
+}
 
-    void allReduce(const at::Tensor& buffer) const {
-        if (isSmall(buffer)) {
-            const auto [type, sum] = typeAndSum(buffer);
-            return checkMpi(MPI_Allreduce(MPI_IN_PLACE, buffer.data_ptr(), countOf(buffer), type, sum, m_group));
-        }
-        std::vector<Index> counts(m_size, buffer.numel() / m_size);
-        counts.back() += buffer.numel() % m_size;
-        reduceScatter(buffer, counts);
-        allGather(buffer, counts);
-    }
-
-    /// Each part goes once around the ring and ends at its owner. MPI_Reduce_scatter would first copy the buffer.
-    void reduceScatter(const at::Tensor& buffer, const std::vector<Index>& counts) const {
-        const std::vector<at::Tensor> parts = buffer.split_with_sizes(counts);
-        const Index segment = segmentBytes / buffer.element_size();
-        const Index longest = std::ranges::max(counts);
-        const at::Tensor scratch = buffer.new_empty({std::min(segment, longest)});
-        for (Index begin = 0; begin < longest; begin += segment) {
-            for (int hop = 1; hop < m_size; ++hop) {
-                const at::Tensor sum = parts[neighbour(-hop - 1)].slice(0, begin, begin + segment);
-                const at::Tensor arrived = scratch.narrow(0, 0, sum.numel());
-                passOn(parts[neighbour(-hop)].slice(0, begin, begin + segment), arrived);
-                sum.add_(arrived);
-            }
-        }
-    }
-
-    void allGather(const at::Tensor& buffer, const std::vector<Index>& counts) const {
-        if (isSmall(buffer)) {
-            const Parts parts(counts);
-            const MPI_Datatype type = typeAndSum(buffer).first;
-            return checkMpi(MPI_Allgatherv(MPI_IN_PLACE, 0, type, buffer.data_ptr(), parts.counts.data(),
-                                           parts.starts.data(), type, m_group));
-        }
-        const std::vector<at::Tensor> parts = buffer.split_with_sizes(counts);
-        for (int hop = 0; hop + 1 < m_size; ++hop)
-            passOn(parts[neighbour(-hop)], parts[neighbour(-hop - 1)]);
-    }
-
-    void allToAll(const Collective& collective) const {
-        const std::vector<at::Tensor> sent = collective.buffer.split_with_sizes(collective.counts);
-        const std::vector<at::Tensor> received = collective.output.split_with_sizes(collective.outputCounts);
-        std::vector<Message> sends;
-        std::vector<Message> receives;
-        for (int distance = 1; distance <= m_size; ++distance) {
-            sends.emplace_back(sent[neighbour(distance)], neighbour(distance));
-            receives.emplace_back(received[neighbour(-distance)], neighbour(-distance));
-        }
-        transfer(sends, receives);
-    }
-
-private:
-    /// A tensor, and the rank at its other end.
-    using Message = std::pair<at::Tensor, int>;
-
-    static int countOf(const at::Tensor& tensor) { return static_cast<int>(tensor.numel()); }
-    static bool isSmall(const at::Tensor& tensor) { return static_cast<Index>(tensor.nbytes()) <= segmentBytes; }
-    int neighbour(int distance) const { return (m_rank + distance + m_size) % m_size; }
-
-    void passOn(const at::Tensor& sent, const at::Tensor& received) const {
-        transfer({{sent, neighbour(1)}}, {{received, neighbour(-1)}});
-    }
-
-    /// Sends come first. Open MPI's collectives post their receives first, and over TCP the leave to send one way then
-    /// queues behind the data that goes the other, so that a link carries only one direction at a time.
-    void transfer(const std::vector<Message>& sends, const std::vector<Message>& receives) const {
-        std::vector<MPI_Request> requests;
-        requests.reserve(sends.size() + receives.size());
-        const auto post = [&](auto start, const std::vector<Message>& messages) {
-            for (const auto& [tensor, peer] : messages)
-                if (tensor.numel() > 0)
-                    checkMpi(start(tensor.data_ptr(), countOf(tensor), typeAndSum(tensor).first, peer, 0, m_group,
-                                   &requests.emplace_back()));
-        };
-        post(MPI_Isend, sends);
-        post(MPI_Irecv, receives);
-        checkMpi(MPI_Waitall(static_cast<int>(requests.size()), requests.data(), MPI_STATUSES_IGNORE));
-    }
-
-    MPI_Comm m_group;
-    int m_rank = 0;
-    int m_size = 1;
-};
+/// Sends come first. Open MPI's collectives post their receives first, and over TCP the leave to send one way then
+/// queues behind the data that goes the other, so that a link carries only one direction at a time.
+void transferMessages(MPI_Comm group, const Ring::Messages& sends, const Ring::Messages& receives) {
+    std::vector<MPI_Request> requests;
+    requests.reserve(sends.size() + receives.size());
+    const auto post = [&](auto start, const Ring::Messages& messages) {
+        for (const auto& [tensor, peer] : messages)
+            checkMpi(start(tensor.data_ptr(), countOf(tensor), typeAndSum(tensor).first, peer, 0, group,
+                           &requests.emplace_back()));
+    };
+    post(MPI_Isend, sends);
+    post(MPI_Irecv, receives);
+    checkMpi(MPI_Waitall(static_cast<int>(requests.size()), requests.data(), MPI_STATUSES_IGNORE));
+}
 
 } // namespace
 
@@ -157,17 +86,20 @@ void checkMpi(int status) {
 }
 
 void exchange(MPI_Comm group, const Collective& collective) {
-    const Ranks ranks(group);
-    switch (collective.kind) {
-    case CollectiveKind::AllReduce:
-        return ranks.allReduce(collective.buffer);
-    case CollectiveKind::ReduceScatter:
-        return ranks.reduceScatter(collective.buffer, collective.counts);
-    case CollectiveKind::AllGather:
-        return ranks.allGather(collective.buffer, collective.counts);
-    case CollectiveKind::AllToAll:
-        return ranks.allToAll(collective);
+    const at::Tensor& buffer = collective.buffer;
+    const auto [type, sum] = typeAndSum(buffer);
+    const bool isSmall = static_cast<Index>(buffer.nbytes()) <= segmentBytes;
+    if (isSmall && collective.kind == CollectiveKind::AllReduce)
+        return checkMpi(MPI_Allreduce(MPI_IN_PLACE, buffer.data_ptr(), countOf(buffer), type, sum, group));
+    if (isSmall && collective.kind == CollectiveKind::AllGather) {
+        const Parts parts(collective.counts);
+        return checkMpi(MPI_Allgatherv(MPI_IN_PLACE, 0, type, buffer.data_ptr(), parts.counts.data(),
+                                       parts.starts.data(), type, group));
     }
+    Ring ring{.segmentBytes = segmentBytes, .transfer = std::bind_front(transferMessages, group)};
+    checkMpi(MPI_Comm_rank(group, &ring.rank));
+    checkMpi(MPI_Comm_size(group, &ring.size));
+    ring.run(collective);
 }
 
 } // namespace shardscope::training

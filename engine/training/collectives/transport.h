@@ -12,8 +12,12 @@
 
 namespace shardscope::training {
 
-/// MPI counts in `int`. Callers cut larger buffers.
+/// MPI counts in `int`, so callers cut larger buffers where they can. NCCL has no such limit.
 inline constexpr Index maxCollectiveElements = (Index{1} << 31) - 1;
+
+inline constexpr std::string_view unevenCalls =
+    "the ranks ask for different collectives. Each must make the same calls of the engine, and at ZeRO stage 3 must "
+    "call the same blocks in the same order";
 
 /// Tensors are flat and contiguous, on the training device or on the CPU. Reductions are sums.
 struct Collective {
@@ -24,6 +28,8 @@ struct Collective {
     std::vector<Index> counts;
     at::Tensor output;
     std::vector<Index> outputCounts;
+    /// The label tells apart collectives of one size that must not be mistaken for each other.
+    int label = 0;
 };
 
 /// A collective under way. It keeps its tensors alive.

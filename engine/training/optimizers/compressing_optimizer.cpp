@@ -44,12 +44,13 @@ FreezeEvent CompressingOptimizer::findMasks() {
                                                                          : std::max<Index>(1, m_config.freezeStep - 1);
     FreezeEvent event{lastWarmUp, std::vector<Index>(m_state.parameters.size())};
     for (const FlatGroup& group : m_state.groups) {
-        if (m_state.settings[group.source].nonFreeze)
+        if (settingsOf(group).nonFreeze)
             continue;
         const at::Tensor keep = group.master.new_ones(group.gradients.sizes(), at::kByte);
         if (m_config.autoMask) {
             const Index shardBegin = partitioned ? group.replicas.rank() * group.shardSize : 0;
-            keep.narrow(0, shardBegin, group.shardSize).copy_(group.expAvgSq.gt(m_config.epsilon * m_config.epsilon));
+            keep.narrow(0, shardBegin, group.shardSize)
+                .copy_(group.expAvgSq.gt(settingsOf(group).epsilon * settingsOf(group).epsilon));
             if (partitioned)
                 group.gather(keep, maxCollectiveElements);
         }

@@ -39,7 +39,7 @@ public:
 
 private:
     bool partitioned() const { return m_state.config.zero.stage > 0; }
-    bool freezes(const FlatGroup& group) const { return !m_state.settings[group.source].nonFreeze; }
+    bool freezes(const FlatGroup& group) const { return !settingsOf(group).nonFreeze; }
     at::Tensor momentumOf(const Parameter& parameter) const { return parameter.inFull(m_momenta.at(parameter.group)); }
 
     FreezeEvent freeze() {
@@ -60,8 +60,8 @@ private:
 
         m_mean.begin(inputs.diagnose);
         for (const Parameter* parameter : m_compressed)
-            m_mean.add(*parameter, momentumOf(*parameter), m_config.beta1, gradientOf(*parameter),
-                       (1 - m_config.beta1) * inputs.localScale);
+            m_mean.add(*parameter, momentumOf(*parameter), settingsOf(*parameter->group).beta1, gradientOf(*parameter),
+                       (1 - settingsOf(*parameter->group).beta1) * inputs.localScale);
         m_mean.exchange();
         for (const Parameter* parameter : m_compressed)
             apply(*parameter, static_cast<float>(inputs.learningRates[parameter->group->source]));

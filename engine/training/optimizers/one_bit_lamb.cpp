@@ -97,8 +97,9 @@ private:
         m_mean.begin(inputs.diagnose);
         for (std::size_t at = 0; at < m_compressed.size(); ++at) {
             const Parameter& parameter = *m_compressed[at];
-            m_mean.add(parameter, parameter.in(parameter.group->expAvg), m_config.beta1 * m_scalings[at],
-                       gradientOf(parameter), (1 - m_config.beta1) * inputs.localScale * m_scalings[at]);
+            m_mean.add(parameter, parameter.in(parameter.group->expAvg),
+                       settingsOf(*parameter.group).beta1 * m_scalings[at], gradientOf(parameter),
+                       (1 - settingsOf(*parameter.group).beta1) * inputs.localScale * m_scalings[at]);
         }
         m_mean.exchange();
         for (std::size_t at = 0; at < m_compressed.size(); ++at)
@@ -112,14 +113,14 @@ private:
         const FlatGroup& group = *parameter.group;
         const at::Tensor momentum = parameter.in(group.expAvg);
         // The gradient that the compressed momentum implies keeps a fresh variance going.
-        const at::Tensor implied = momentum.mul(-m_config.beta1);
+        const at::Tensor implied = momentum.mul(-settingsOf(group).beta1);
         m_mean.read(parameter, {0, parameter.size}, m_masks[parameter.index], momentum);
-        implied.add_(momentum.div_(m_scalings[at])).div_(1 - m_config.beta1);
-        m_freshVariances[at].mul_(m_config.beta2).addcmul_(implied, implied, 1 - m_config.beta2);
+        implied.add_(momentum.div_(m_scalings[at])).div_(1 - settingsOf(group).beta1);
+        m_freshVariances[at].mul_(settingsOf(group).beta2).addcmul_(implied, implied, 1 - settingsOf(group).beta2);
 
-        const at::Tensor denominator = parameter.in(group.expAvgSq).sqrt().add_(m_config.epsilon);
-        const at::Tensor factor = denominator.div(m_freshVariances[at].sqrt().add_(m_config.epsilon)).max();
-        if (const double decay = m_state.settings[group.source].weightDecay; decay > 0) {
+        const at::Tensor denominator = parameter.in(group.expAvgSq).sqrt().add_(settingsOf(group).epsilon);
+        const at::Tensor factor = denominator.div(m_freshVariances[at].sqrt().add_(settingsOf(group).epsilon)).max();
+        if (const double decay = settingsOf(group).weightDecay; decay > 0) {
             const at::Tensor update = momentum.div(denominator);
             const at::Tensor share =
                 update.norm().div_(update.add(parameter.in(group.master), decay).norm()).nan_to_num_(1).clamp_max_(1);

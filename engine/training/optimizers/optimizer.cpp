@@ -24,11 +24,11 @@ private:
         const auto correction = [&](double beta) {
             return m_config.biasCorrection ? 1 - std::pow(beta, m_counter) : 1;
         };
-        const double forMomentum = correction(m_config.beta1);
-        const double forVariance = std::sqrt(correction(m_config.beta2));
         for (std::size_t at = 0; at < gradients.size(); ++at) {
             const FlatGroup& group = m_state.groups[at];
             const double rate = inputs.learningRates[group.source];
+            const double forMomentum = correction(settingsOf(group).beta1);
+            const double forVariance = std::sqrt(correction(settingsOf(group).beta2));
             if (m_config.kind == OptimizerKind::Lamb) {
                 lambUpdate(group, rate * forVariance / forMomentum,
                            lambMoments(group, gradients[at], inputs.summedScale));
@@ -56,9 +56,10 @@ OptimizerReport Optimizer::restore(const SavedState& saved) {
 }
 
 kernels::Rates Optimizer::ratesOf(const FlatGroup& group) const {
-    return {static_cast<float>(m_config.beta1),   static_cast<float>(1 - m_config.beta1),
-            static_cast<float>(m_config.beta2),   static_cast<float>(1 - m_config.beta2),
-            static_cast<float>(m_config.epsilon), static_cast<float>(m_state.settings[group.source].weightDecay)};
+    const GroupSettings& given = settingsOf(group);
+    return {static_cast<float>(given.beta1),   static_cast<float>(1 - given.beta1),
+            static_cast<float>(given.beta2),   static_cast<float>(1 - given.beta2),
+            static_cast<float>(given.epsilon), static_cast<float>(given.weightDecay)};
 }
 
 void Optimizer::run(const kernels::Pass& pass) const {

@@ -59,6 +59,7 @@ public:
 protected:
     virtual OptimizerReport update(const StepInputs& inputs) = 0;
 
+    const GroupSettings& settingsOf(const FlatGroup& group) const { return m_state.settings[group.source]; }
     kernels::Rates ratesOf(const FlatGroup& group) const;
     void run(const kernels::Pass& pass) const;
     /// Makes a step without bias correction. With `decoupled`, the weights decay as in AdamW.

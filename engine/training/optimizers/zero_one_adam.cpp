@@ -133,7 +133,7 @@ private:
             const at::Tensor momentum = parameter->in(parameter->group->expAvg);
             const at::Tensor gradient = momentum.new_empty({parameter->size});
             m_mean.read(*parameter, {0, parameter->size}, m_masks[parameter->index], gradient);
-            momentum.mul_(m_config.beta1).add_(gradient, 1 - m_config.beta1);
+            momentum.mul_(settingsOf(*parameter->group).beta1).add_(gradient, 1 - settingsOf(*parameter->group).beta1);
             move(*parameter, inputs, false);
         }
         return m_mean.end(m_masks);
@@ -141,7 +141,8 @@ private:
 
     void stepLocally(const StepInputs& inputs) {
         for (const FlatGroup& group : m_state.groups) {
-            group.expAvg.mul_(m_config.beta1).add_(group.gradientShard, (1 - m_config.beta1) * inputs.localScale);
+            group.expAvg.mul_(settingsOf(group).beta1)
+                .add_(group.gradientShard, (1 - settingsOf(group).beta1) * inputs.localScale);
             m_rateSums[group.source] += inputs.learningRates[group.source];
         }
         for (const Parameter* parameter : m_compressed)
@@ -151,7 +152,7 @@ private:
     /// Takes back each rank's own drift, and applies the compressed mean of all.
     std::optional<CompressionEvent> synchronize() {
         const auto denominatorOf = [&](const Parameter& parameter) {
-            return parameter.in(parameter.group->expAvgSq).sqrt().add_(m_config.epsilon);
+            return parameter.in(parameter.group->expAvgSq).sqrt().add_(settingsOf(*parameter.group).epsilon);
         };
         m_mean.begin(std::exchange(m_diagnosisDue, false));
         for (const Parameter* parameter : m_compressed) {

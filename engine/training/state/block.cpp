@@ -3,6 +3,8 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/function_hook.h>
 
+#include <unordered_set>
+
 namespace shardscope::training {
 namespace {
 
@@ -15,6 +17,17 @@ struct GradientTaker final : autograd::PostAccumulateGradHook {
         if (parameter.grad().defined())
             take(std::exchange(parameter.mutable_grad(), at::Tensor()));
     }
+};
+
+struct NodeHook final : autograd::FunctionPreHook {
+    explicit NodeHook(std::function<void()> given) : call(std::move(given)) {}
+
+    autograd::variable_list operator()(const autograd::variable_list& gradients) override {
+        call();
+        return gradients;
+    }
+
+    std::function<void()> call;
 };
 
 struct Backward final : torch::CustomClassHolder {
@@ -74,6 +87,37 @@ at::Tensor withGradient(const at::Tensor& input, const TensorFunction& forward, 
     // It makes autograd call `backward` even if the input, such as token ids, has no gradient.
     const at::Tensor anchor = at::empty({0}).requires_grad_();
     return Opaque::apply(input, anchor, forward, holder);
+}
+
+Index nextNode() {
+    return static_cast<Index>(at::sequence_number::peek());
+}
+
+Index runningNode() {
+    return static_cast<Index>(autograd::get_current_node()->sequence_nr());
+}
+
+void beforeRanges(const at::Tensor& root, const std::vector<Range>& ranges,
+                  const std::function<void(std::size_t)>& begin) {
+    std::vector<autograd::Node*> latest(ranges.size());
+    std::unordered_set<autograd::Node*> seen{nullptr};
+    for (std::vector<autograd::Node*> waiting{root.grad_fn().get()}; !waiting.empty();) {
+        autograd::Node* node = waiting.back();
+        waiting.pop_back();
+        if (!seen.insert(node).second)
+            continue;
+        for (const autograd::Edge& edge : node->next_edges())
+            waiting.push_back(edge.function.get());
+        const auto number = static_cast<Index>(node->sequence_nr());
+        const auto range = std::ranges::upper_bound(ranges, number, {}, &Range::end);
+        if (range == ranges.end() || number < range->begin)
+            continue;
+        if (autograd::Node*& last = latest[range - ranges.begin()]; !last || last->sequence_nr() < node->sequence_nr())
+            last = node;
+    }
+    for (std::size_t range = 0; range < ranges.size(); ++range)
+        if (latest[range] != nullptr)
+            latest[range]->add_pre_hook(std::make_unique<NodeHook>([begin, range] { begin(range); }));
 }
 
 } // namespace shardscope::training

@@ -29,7 +29,10 @@ void keepFreedMemory() {
 
 } // namespace
 
-Cluster::Cluster(const RunConfig& config) {
+Cluster::Cluster(std::shared_ptr<Transport> transport, at::Device device)
+    : m_device(device), m_world(std::in_place, std::move(transport)) {}
+
+Cluster::Cluster(const RunConfig& config) : m_startedMpi(true) {
     keepFreedMemory();
     countHostTensors();
     MpiWorld mpi = startMpi();
@@ -42,7 +45,7 @@ Cluster::Cluster(const RunConfig& config) {
 }
 
 Cluster::~Cluster() {
-    if (std::uncaught_exceptions() > 0)
+    if (!m_startedMpi || std::uncaught_exceptions() > 0)
         return;
     m_world.reset();
     finishMpi();

@@ -10,6 +10,8 @@ class Cluster {
 public:
     /// Uses `device`, `backend` and `cudaAware`.
     explicit Cluster(const RunConfig& config);
+    /// Joins ranks that something else has connected, and leaves the process as it is.
+    Cluster(std::shared_ptr<Transport> transport, at::Device device);
     /// Waits for the other ranks, unless an exception is on its way: then they may never come.
     ~Cluster();
     Cluster(const Cluster&) = delete;
@@ -21,6 +23,7 @@ public:
 private:
     at::Device m_device = at::kCPU;
     std::optional<Communicator> m_world;
+    bool m_startedMpi = false;
 };
 
 } // namespace shardscope::training

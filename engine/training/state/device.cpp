@@ -6,6 +6,8 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <sys/mman.h>
 
@@ -115,11 +117,24 @@ at::Tensor copyTo(at::Device device, const at::Tensor& host) {
     return device.is_cpu() ? host.clone() : host.pin_memory().to(device, host.scalar_type(), /*non_blocking=*/true);
 }
 
-void requireRepeatableKernels(at::Device device) {
+std::function<void(const std::function<void()>&)> besideComputing(at::Device device) {
+    if (device.is_cpu())
+        return [](const std::function<void()>& work) { work(); };
+    const c10::impl::VirtualGuardImpl streams(device.type());
+    const auto queued = std::make_shared<c10::Event>(device.type());
+    queued->record(streams.getStream(device));
+    return [queued, stream = streams.getStreamFromGlobalPool(device)](const std::function<void()>& work) {
+        const c10::StreamGuard guard(stream);
+        queued->block(stream);
+        work();
+    };
+}
+
+void requireRepeatableKernels(at::Device device, bool insists) {
     if (device.is_cpu())
         return;
     ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
-    at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+    at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/!insists);
     at::globalContext().setDeterministicFillUninitializedMemory(false);
 }
 

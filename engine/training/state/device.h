@@ -19,8 +19,12 @@ void runPass(at::Device device, const kernels::Pass& pass);
 
 /// Copies a host tensor without making the host wait for a GPU's earlier work.
 at::Tensor copyTo(at::Device device, const at::Tensor& host);
-/// Has libtorch keep to GPU kernels that give the same bits every time, and refuse an operator that has none.
-void requireRepeatableKernels(at::Device device);
+/// Marks the work that this thread has queued on the device so far. The result runs its argument after that work,
+/// from any thread, on a stream that does not hold up later work.
+std::function<void(const std::function<void()>&)> besideComputing(at::Device device);
+/// Has libtorch keep to GPU kernels that give the same bits every time, and refuse an operator that has none. Unless it
+/// `insists`, such an operator only causes a warning.
+void requireRepeatableKernels(at::Device device, bool insists = true);
 
 /// Puts a counter into libtorch's CPU allocator, for takePeakBytes().
 void countHostTensors();

@@ -37,14 +37,16 @@ ModelState::ModelState(const ModelParts& model, const RunConfig& runConfig, cons
     : config(runConfig), world(cluster.world()), device(cluster.device()), buffers(model.buffers) {
     const c10::NoGradGuard noGrad;
     collect(model);
-    formGroups();
+    formGroups(model);
     for (FlatGroup& group : groups)
         allocate(group);
     for (auto* list : {&parameters, &frozen})
-        for (Parameter& parameter : *list)
+        for (Parameter& parameter : *list) {
             adopt(parameter, initial);
+            parameter.storage = parameter.tensor.storage();
+        }
     for (const NamedTensor& buffer : buffers) {
-        const bool floating = buffer.tensor.is_floating_point();
+        const bool floating = buffer.tensor.is_floating_point() && !model.keepsBufferTypes;
         buffer.tensor.set_data(
             buffer.tensor.to(device, floating ? scalarTypeOf(config.precision) : buffer.tensor.scalar_type())
                 .contiguous());
@@ -67,14 +69,46 @@ void ModelState::collect(const ModelParts& model) {
     }
     if (parameters.empty())
         refuse("the model has no trainable parameters");
+    for (auto* list : {&parameters, &frozen})
+        for (Parameter& parameter : *list) {
+            const auto block = std::ranges::find_if(
+                model.blocks, [&](const auto& candidate) { return parameter.name.starts_with(candidate.first); });
+            if (config.zero.stage == 3 && block != model.blocks.end() && parameter.aliases.empty() &&
+                parameter.size > config.zero.paramPersistenceThreshold)
+                parameter.block = block - model.blocks.begin();
+            parameter.version = parameter.tensor._version();
+        }
 }
 
-void ModelState::formGroups() {
-    const OptimizerConfig& optimizer = config.optimizer;
-    std::vector<std::vector<Parameter*>> configured(optimizer.groups.size() + 1);
+/// The first list has the parameters that none of the config's groups matches.
+std::vector<std::vector<Parameter*>> ModelState::membersOfGroups(const ModelParts& model) {
+    std::vector<std::vector<Parameter*>> members;
+    if (model.groups.empty()) {
+        members.resize(config.optimizer.groups.size() + 1);
+        for (Parameter& parameter : parameters)
+            members[config.optimizer.groupOf(parameter.name)].push_back(&parameter);
+        return members;
+    }
+    std::unordered_map<std::string_view, Parameter*> left;
     for (Parameter& parameter : parameters)
-        configured[optimizer.groupOf(parameter.name)].push_back(&parameter);
+        left.emplace(parameter.name, &parameter);
+    for (const std::vector<std::string>& names : model.groups) {
+        members.emplace_back();
+        for (const std::string& name : names) {
+            const auto found = left.extract(name);
+            if (!found)
+                refuse("{} is in the optimizer twice, or is no trainable parameter", name);
+            members.back().push_back(found.mapped());
+        }
+    }
+    if (!left.empty())
+        refuse("{} is trainable, and in no group of the optimizer", left.begin()->first);
+    return members;
+}
 
+void ModelState::formGroups(const ModelParts& model) {
+    const OptimizerConfig& optimizer = config.optimizer;
+    const std::vector<std::vector<Parameter*>> configured = membersOfGroups(model);
     const bool spread = config.moe.experts > 0;
     if (spread && config.zero.stage != 1 && config.zero.stage != 2)
         refuse("experts need ZeRO stage 1 or 2");
@@ -83,10 +117,11 @@ void ModelState::formGroups() {
     for (std::size_t at = 0; at < configured.size(); ++at) {
         if (configured[at].empty())
             continue;
-        const GroupConfig given = at == 0 ? GroupConfig() : optimizer.groups[at - 1];
+        const GroupConfig given = at == 0 || !model.groups.empty() ? GroupConfig() : optimizer.groups[at - 1];
         const std::size_t source = settings.size();
         settings.push_back({given.learningRate.value_or(optimizer.learningRate),
-                            given.weightDecay.value_or(optimizer.weightDecay), given.nonFreeze});
+                            given.weightDecay.value_or(optimizer.weightDecay), given.nonFreeze, optimizer.beta1,
+                            optimizer.beta2, optimizer.epsilon});
         for (Parameter* parameter : configured[at]) {
             const bool expert = spread && deepspeed::expertNameOf(parameter->name);
             std::deque<FlatGroup>& list = expert ? expertGroups : groups;
@@ -105,8 +140,7 @@ Range ModelState::ownedBy(const Parameter& parameter, int replica) const {
     if (config.zero.stage == 0)
         return all;
     const bool eachByItself = config.zero.stage == 3;
-    const Index share =
-        eachByItself ? ceilDiv(parameter.size, parameter.group->replicas.size()) : parameter.group->shardSize;
+    const Index share = eachByItself ? ceilDiv(parameter.size, world.size()) : parameter.group->shardSize;
     const Index begin = replica * share - (eachByItself ? 0 : parameter.offset);
     return {std::clamp(begin, all.begin, all.end), std::clamp(begin + share, all.begin, all.end)};
 }
@@ -147,21 +181,44 @@ void ModelState::allocate(FlatGroup& group) const {
 void ModelState::adopt(Parameter& parameter, const Initializer& initial) const {
     const Shape shape = parameter.tensor.sizes().vec();
     at::Tensor values = initial ? initial(parameter.name, shape) : parameter.tensor.detach();
-    values = (values.defined() ? values : at::zeros(shape)).to(device, at::kFloat).contiguous().view(-1);
     const FlatGroup* group = parameter.group;
+    const at::ScalarType type = scalarTypeOf(config.precision);
+    values = (values.defined() ? values : at::zeros(shape)).to(device, group ? at::kFloat : type).contiguous().view(-1);
     if (!initial)
         (group ? group->replicas : world).broadcastFromFirst(values);
-    const at::ScalarType type = scalarTypeOf(config.precision);
+    if (group == nullptr && !parameter.block) {
+        parameter.owned = {0, parameter.size};
+        return parameter.tensor.set_data(values.view(shape));
+    }
     if (group == nullptr)
-        return parameter.tensor.set_data(values.to(type).view(shape));
-
+        parameter.owned = ownedBy(parameter, world.rank());
     const at::Tensor owned = values.narrow(0, parameter.owned.begin, parameter.owned.size());
-    parameter.in(group->master).copy_(owned);
-    if (group->weights.defined())
+    if (group != nullptr)
+        parameter.in(group->master).copy_(owned);
+    if (config.zero.stage < 3)
         return parameter.tensor.set_data(parameter.inFull(group->weights).copy_(values).view(shape));
-    parameter.in(group->weightShard).copy_(owned);
+    const Index share = ceilDiv(parameter.size, world.size());
+    parameter.shard = group ? group->weightShard.narrow(0, parameter.offset, share) : values.new_zeros({share});
+    parameter.shard.narrow(0, 0, owned.numel()).copy_(owned);
     // The parameter has only its shape, until ParameterGatherer gives it a storage.
-    parameter.tensor.set_data(group->weightShard.new_zeros({}).expand(shape));
+    parameter.tensor.set_data(parameter.shard.new_zeros({}).expand(shape));
+}
+
+void ModelState::keepChanges(Parameter& parameter) const {
+    if (!parameter.tensor.storage().is_alias_of(parameter.storage))
+        refuse("{} has been given other memory, and would no longer be trained. Move, cast and resize the model before "
+               "the engine starts, and change values only in place",
+               parameter.name);
+    if (std::exchange(parameter.version, parameter.tensor._version()) == parameter.tensor._version())
+        return;
+    const at::Tensor weights =
+        parameter.tensor.detach().view(-1).narrow(0, parameter.owned.begin, parameter.owned.size());
+    if (parameter.shard.defined())
+        parameter.shard.narrow(0, 0, weights.numel()).copy_(weights);
+    if (parameter.group == nullptr || config.precision == Precision::Fp32)
+        return;
+    const at::Tensor master = parameter.in(parameter.group->master);
+    master.copy_(master.where(master.to(weights.scalar_type()).eq(weights), weights.to(at::kFloat)));
 }
 
 void ModelState::roundMasters() const {

@@ -30,6 +30,14 @@ struct Parameter {
     /// This rank keeps the optimizer state of these elements, which start at `shardOffset` in its shard.
     Range owned;
     Index shardOffset = 0;
+    /// At stage 3, this is the block that it is gathered with. Small and tied parameters have none.
+    std::optional<std::size_t> block;
+    /// This is the rank's share with its padding, for a parameter that stage 3 partitions.
+    at::Tensor shard;
+    /// The tensor's version counter has this value unless the model has changed it in place.
+    Index version = 0;
+    /// The engine has made the tensor a view of this.
+    c10::Storage storage;
 
     /// Returns the owned elements in one of the group's shards.
     at::Tensor in(const at::Tensor& shard) const { return shard.narrow(0, shardOffset, owned.size()); }
@@ -41,6 +49,9 @@ struct GroupSettings {
     double learningRate = 0;
     double weightDecay = 0;
     bool nonFreeze = false;
+    double beta1 = 0;
+    double beta2 = 0;
+    double epsilon = 0;
 };
 
 struct FlatGroup {
@@ -86,6 +97,9 @@ struct ModelState {
     void roundMasters() const;
     /// Gives every rank the others' new weights, at stages 1 and 2.
     void shareWeights() const;
+    /// Carries what the model has changed in place over to the master, which would otherwise undo it. The parameter
+    /// must be full.
+    void keepChanges(Parameter& parameter) const;
     /// Returns the parameter's elements that one of its group's replicas owns.
     Range ownedBy(const Parameter& parameter, int replica) const;
 
@@ -98,13 +112,14 @@ struct ModelState {
     std::deque<Parameter> parameters;
     /// Dense groups come before expert groups.
     std::deque<FlatGroup> groups;
-    /// Every rank holds these in full, and they have no group.
+    /// These have no group. Every rank holds them in full, except those of a block at stage 3.
     std::deque<Parameter> frozen;
     std::vector<NamedTensor> buffers;
 
 private:
     void collect(const ModelParts& model);
-    void formGroups();
+    std::vector<std::vector<Parameter*>> membersOfGroups(const ModelParts& model);
+    void formGroups(const ModelParts& model);
     void allocate(FlatGroup& group) const;
     void adopt(Parameter& parameter, const Initializer& initial) const;
 };

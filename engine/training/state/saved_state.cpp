@@ -20,8 +20,9 @@ Layout openNamed(const fs::path& path, const ModelState& state) {
     Layout layout = openCheckpoint(path);
     if (std::ranges::count(layout.tensors, TensorKind::Nameless, &Tensor::kind) > 0) {
         std::vector<std::vector<std::string>> names(state.settings.size());
-        for (const Parameter& parameter : state.parameters)
-            names[parameter.group->source].push_back(parameter.name);
+        for (const FlatGroup& group : state.groups)
+            for (const Parameter* parameter : group.members)
+                names[group.source].push_back(parameter->name);
         Task task;
         layout = openCheckpoint(path, {.names = toText(toJson(names))}, task);
     }
@@ -129,21 +130,24 @@ void SavedState::openSideFiles() {
         m_values = m_share.front().values();
 }
 
-void SavedState::loadWeights() const {
+void SavedState::loadWeights(bool strict) const {
     for (const Parameter& parameter : m_state.parameters) {
         const Tensor& tensor = m_source->tensorOf(parameter);
         const at::Tensor master = parameter.in(parameter.group->master);
         m_source->readFinite(tensor, *tensor.bestWeights(), parameter.owned, master);
         m_source->requireTied(parameter, tensor, master);
     }
-    for (const Parameter& parameter : m_state.frozen) {
+    const auto load = [&](const Parameter& parameter, Range range, const at::Tensor& into) {
+        if (!strict && m_source->lookUp(parameter.name) == nullptr)
+            return;
         const Tensor& tensor = m_source->tensorOf(parameter);
-        m_source->read({tensor, *tensor.bestWeights()}, {0, parameter.size}, parameter.tensor);
-    }
-    for (const auto& [name, buffer] : m_state.buffers) {
-        const Tensor& tensor = m_source->tensorOf({name, {}, buffer});
-        m_source->read({tensor, *tensor.bestWeights()}, {0, buffer.numel()}, buffer);
-    }
+        m_source->read({tensor, *tensor.bestWeights()}, range, into);
+    };
+    for (const Parameter& parameter : m_state.frozen)
+        load(parameter, parameter.owned,
+             parameter.shard.defined() ? parameter.shard.narrow(0, 0, parameter.owned.size()) : parameter.tensor);
+    for (const auto& [name, buffer] : m_state.buffers)
+        load({name, {}, buffer}, {0, buffer.numel()}, buffer);
 }
 
 void SavedState::readOwned(const Parameter& parameter, std::string_view role, const at::Tensor& into) const {
@@ -220,19 +224,40 @@ std::vector<std::string> SavedState::notes() const {
         notes.push_back(fmt::format("the compression errors of {} ranks at stage {} were redistributed, keeping "
                                     "their effect on the average",
                                     ranks(), m_values["stage"].integer()));
+    return notes;
+}
+
+std::optional<std::string> SavedState::changedDecay() const {
     const std::vector<ParameterGroup>& groups = m_source->layout.state.groups;
     for (const Parameter& parameter : m_state.parameters) {
         const std::optional<int> group = m_source->tensorOf(parameter).group;
         const double decay = m_state.settings[parameter.group->source].weightDecay;
         const py::Value saved = group ? groups.at(*group).hyperparameters["weight_decay"] : py::Value();
-        if (saved.isNumber() && saved.number() != decay) {
-            notes.push_back(fmt::format("the config's hyperparameters replace the checkpoint's: the weight decay of {} "
-                                        "was {} and is now {}",
-                                        parameter.name, saved.number(), decay));
-            break;
-        }
+        if (saved.isNumber() && saved.number() != decay)
+            return fmt::format("the config's hyperparameters replace the checkpoint's: the weight decay of {} was {} "
+                               "and is now {}",
+                               parameter.name, saved.number(), decay);
     }
-    return notes;
+    return std::nullopt;
+}
+
+std::string SavedState::path() const {
+    return m_source->layout.folder.string();
+}
+
+ScriptState SavedState::scriptState() const {
+    const Layout& layout = m_source->layout;
+    ScriptState script{.client = layout.state.other, .scheduler = layout.state.scheduler};
+    if (!m_values.isNull() && ranks() == m_state.world.size())
+        script.ofRank = m_values["script"];
+    script.groups.resize(m_state.settings.size());
+    for (const FlatGroup& group : m_state.groups) {
+        const auto savedGroupOf = [&](const Parameter* member) { return m_source->tensorOf(*member).group; };
+        const std::optional<int> saved = savedGroupOf(group.members.front());
+        if (saved && std::ranges::count(group.members, saved, savedGroupOf) == std::ssize(group.members))
+            script.groups[group.source] = layout.state.groups.at(*saved).hyperparameters;
+    }
+    return script;
 }
 
 bool SavedState::hasSideFiles() const {

@@ -2,6 +2,7 @@
 
 #include "engine/training/state/model_state.h"
 #include "engine/training/state/schedules.h"
+#include "engine/training/state/script_state.h"
 #include "engine/training/state/side_file.h"
 
 namespace shardscope::training {
@@ -12,8 +13,8 @@ public:
     SavedState(const fs::path& checkpoint, const ModelState& state);
     ~SavedState();
 
-    /// Loads the masters, the frozen parameters and the buffers.
-    void loadWeights() const;
+    /// Loads the masters, the frozen parameters and the buffers. Unless it is `strict`, the last two may be absent.
+    void loadWeights(bool strict = true) const;
     void loadMoments() const;
     /// Reads the elements of one of the parameter's roles that this rank owns.
     void readOwned(const Parameter& parameter, std::string_view role, const at::Tensor& into) const;
@@ -24,6 +25,10 @@ public:
     Counters counters() const;
     void restoreTraffic() const;
     std::vector<std::string> notes() const;
+    /// Names the first weight decay that differs from the checkpoint's.
+    std::optional<std::string> changedDecay() const;
+    ScriptState scriptState() const;
+    std::string path() const;
 
     /// Tells whether the same optimizer wrote side files. The methods below need them.
     bool hasSideFiles() const;

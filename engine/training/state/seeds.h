@@ -1,5 +1,8 @@
 #pragma once
 
+#include "engine/support/arithmetic.h"
+
+#include <bit>
 #include <cstdint>
 #include <initializer_list>
 
@@ -15,6 +18,19 @@ constexpr std::uint64_t mixed(std::initializer_list<std::int64_t> values) {
         hash ^= hash >> 31;
     }
     return hash;
+}
+
+/// Shuffles without a table: a Feistel network is applied to `index` until the result is below `count`.
+inline Index shuffled(Index index, Index count, std::uint64_t key) {
+    const int half = (static_cast<int>(std::bit_width(static_cast<std::uint64_t>(count))) + 1) / 2;
+    const Index low = (Index{1} << half) - 1;
+    do {
+        for (int round = 0; round < 4; ++round) {
+            const auto noise = static_cast<Index>(mixed({static_cast<Index>(key), round, index & low}));
+            index = (index & low) << half | (((index >> half) ^ noise) & low);
+        }
+    } while (index >= count);
+    return index;
 }
 
 } // namespace shardscope::training

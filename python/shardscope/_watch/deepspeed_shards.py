@@ -9,15 +9,12 @@ from deepspeed.utils import bwc, groups
 from torch import Tensor
 
 from .._session import Json
-from .shards import Piece, Shards, bytes_of
+from .shards import RECORDED_SECTIONS, Piece, Shards, bytes_of
 
 # Each of these optimizers has its groups of parameters as views of flat 16-bit tensors, and a flat master of each.
 FLAT_GROUPS = (("bit16_groups", "bit16_groups_flat", "single_partition_of_fp32_groups"),
                ("bf16_groups", "bf16_groups_flat", "fp32_groups_flat_partition"),
                ("fp16_groups", "fp16_groups_flat", "fp32_groups_flat"))
-# Other sections may hold the keys of services.
-RECORDED_SECTIONS = ("optimizer", "scheduler", "zero_optimization", "fp16", "bf16", "gradient_clipping",
-                     "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
 
 def _is_expert(parameter: Any) -> bool:

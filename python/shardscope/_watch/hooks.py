@@ -60,6 +60,9 @@ class Guard:
         setattr(owner, method, wrapped)
         self._undo.append(unwrap)
 
+    def on_close(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
     def close(self) -> None:
         self.closed = True
         while self._undo:

@@ -35,15 +35,15 @@ class Recorder:
         self.shards, self.journal, self.guard = shards, journal, guard
         self._every, self._steps, self._count, self._resume_step = every, steps, count, resume_step
         numbers = {name: number for number, name in enumerate(dict.fromkeys(layers))}
-        self._layers, self._layer_of = list(numbers), [numbers[name] for name in layers]
+        self._layers, self.layer_of = list(numbers), [numbers[name] for name in layers]
         self._totals = [0] * len(numbers)
-        for layer, total in zip(self._layer_of, shards.totals, strict=True):
+        for layer, total in zip(self.layer_of, shards.totals, strict=True):
             self._totals[layer] += total
         self._sharded, self._batch_copies = shards.is_sharded(), shards.batch_copies()
         self._probes = OutputProbes(shards.model, self._layers, guard, self._on_output)
         self._jumps = Jumps("output", self._layers), Jumps("gradient", self._layers)
         compresses = getattr(shards.optimizers[0], "comm_backend_handle", None) is not None
-        self._compression = Compression(shards, self._layer_of, guard) if compresses else None
+        self._compression = Compression(shards, self.layer_of, guard) if compresses else None
         self._stopwatch = Stopwatch(shards.device)
         self._sealed: collections.deque[SealedRecord] = collections.deque()
         self._sample: Sample | None = None
@@ -115,7 +115,7 @@ class Recorder:
         record = self.current()
         gradients = [(number, each) for number, each in self.shards.gradients() if each.numel() > 0]
         norms = norms_of([each for _, each in gradients])
-        record.gradients = [(self._layer_of[number], norm) for (number, _), norm in zip(gradients, norms, strict=True)]
+        record.gradients = [(self.layer_of[number], norm) for (number, _), norm in zip(gradients, norms, strict=True)]
         record.gradient_versions = [each._version for _, each in gradients]
         record.gradient_bytes = sum(each.nbytes for _, each in gradients) if self._sample_due else 0
 
@@ -126,9 +126,12 @@ class Recorder:
         if len(now) != len(before) or len({new - old for new, old in zip(now, before, strict=True)}) > 1:
             self.probe_gradients()
 
+    def is_sampling(self) -> bool:
+        return self._sample_due
+
     def before_update(self, optimizer: Any, *_: Any) -> None:
         if self._sample_due:
-            sample, self._sample = self._sample or Sample(self.shards, self._layer_of), None
+            sample, self._sample = self._sample or Sample(self.shards, self.layer_of), None
             sample.before(optimizer)
             self._sample = sample
 

@@ -13,6 +13,9 @@ from .._session import Json
 from .device import local
 
 WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(?:\.|$)")
+# Other sections of a DeepSpeed config may hold the keys of services.
+RECORDED_SECTIONS = ("optimizer", "scheduler", "zero_optimization", "fp16", "bf16", "gradient_clipping",
+                     "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
 
 class Piece(NamedTuple):

@@ -19,7 +19,7 @@ class StepRecord:
     own: dict[str, Tensor | float] = field(default_factory=dict)
     # Several values of one name are averaged.
     logged: list[tuple[str, Tensor | float]] = field(default_factory=list)
-    found_losses: list[Tensor] = field(default_factory=list)
+    found_losses: list[Tensor | float] = field(default_factory=list)
     # Each has a layer, a norm, and for an output the number of elements.
     outputs: list[tuple[int, Tensor, int]] = field(default_factory=list)
     gradients: list[tuple[int, Tensor]] = field(default_factory=list)

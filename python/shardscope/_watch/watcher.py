@@ -19,6 +19,7 @@ from .._session import Json, call_once
 from .attach import EngineHooks, ModelHooks, OptimizerHooks
 from .hooks import Guard, logger
 from .journal import Journal
+from .own_engine import OwnEngineHooks, OwnShards
 from .recorder import Recorder, as_number
 from .shards import Shards, unwrapped
 
@@ -38,14 +39,15 @@ class Settings:
             raise ValueError(f"every must be at least 1, not {self.every}")
 
 
-def is_engine(model: Any) -> bool:
-    deepspeed = sys.modules.get("deepspeed")
-    return deepspeed is not None and isinstance(model, deepspeed.DeepSpeedEngine)
+def is_engine(model: Any, packages: tuple[str, ...] = ("deepspeed", "shardscope.torch")) -> bool:
+    return any(name in sys.modules and isinstance(model, sys.modules[name].DeepSpeedEngine) for name in packages)
 
 
 def _shards_of(model: Any, optimizer: Any) -> Shards:
     if not is_engine(model):
         return Shards(model, optimizer)
+    if is_engine(model, ("shardscope.torch",)):
+        return OwnShards(model)
     from .deepspeed_shards import DeepSpeedShards
 
     return DeepSpeedShards(model)
@@ -80,6 +82,8 @@ class Watcher:
         """A trainer's callback gives `count`, and then ends the steps and carries out the requests itself."""
         if Watcher._active:
             Watcher._active.close()
+        if is_engine(model, ("shardscope.torch",)):
+            model.starts_watching = False
         run = os.environ.get("SHARDSCOPE_RUN") or self.settings.run
         if not run:
             return logger.warning("shardscope: nothing is watched without `shardscope run`, or run=DIR")
@@ -101,7 +105,8 @@ class Watcher:
         self._process, Watcher._active = os.getpid(), self
         poll = None if count else self.poll
         if self._engine:
-            EngineHooks(recorder, ends_steps=not count, between_steps=poll)
+            hooks = OwnEngineHooks if isinstance(shards, OwnShards) else EngineHooks
+            hooks(recorder, ends_steps=not count, between_steps=poll)
         else:
             OptimizerHooks(recorder, None if count else self._after_step)
         if hooks_model:
@@ -170,7 +175,8 @@ class Watcher:
         if self.settings.save:
             return self.settings.save(step)
         if self._engine:
-            self._engine.save_checkpoint(self._checkpoints)
+            waits = {"background": False} if isinstance(self.recorder.shards, OwnShards) else {}
+            self._engine.save_checkpoint(self._checkpoints, **waits)
             return os.path.join(self._checkpoints, f"global_step{step}")
         # We do not know the script's scheduler or data, so this is kept apart from what a restart resumes.
         from torch.distributed.checkpoint import save
