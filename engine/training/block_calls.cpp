@@ -16,7 +16,8 @@ void BlockCalls::enter(std::size_t block) {
 }
 
 void BlockCalls::leave() {
-    if (--m_depth > 0 || m_inBackward)
+    // A call that failed before it entered is left all the same.
+    if (m_depth == 0 || --m_depth > 0 || m_inBackward)
         return;
     m_nodes.back().end = nextNode();
     if (m_nodes.back().empty()) {

@@ -19,7 +19,9 @@ def problem() -> str | None:
     found = runpy.run_path(os.path.join(os.path.dirname(torch.origin), "version.py"))
 
     def described(release: str, cuda: str | None, python: str) -> str:
-        return f"PyTorch {release.split('+')[0]} for {'CUDA ' + cuda.split('.')[0] if cuda else 'CPUs'} on Python {python}"
+        return (
+            f"PyTorch {release.split('+')[0]} for {'CUDA ' + cuda.split('.')[0] if cuda else 'CPUs'} on Python {python}"
+        )
 
     wanted = described(built.TORCH, built.CUDA, built.PYTHON)
     # An engine for CPUs uses only what every build of a release has.

@@ -67,7 +67,7 @@ def convert_both_ways(options, work):
     measure.remove(output)
     if peer:
         print(
-            f"\nThe peer, in which megatron-core loads and saves, took {peer.seconds:.1f} s and {peer.resident_mb:.0f} MB."
+            f"\nmegatron-core loaded and saved it in {peer.seconds:.1f} s and {peer.resident_mb:.0f} MB."
         )
 
 

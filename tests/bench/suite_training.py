@@ -95,20 +95,20 @@ def save_row(options, stage, peer):
 def run(options):
     precision = "bf16" if native_precision() else "fp32"
     title = f"A step of GPT 6 x 384 in {precision}, {SEQUENCES} x {LENGTH} tokens on each of {RANKS} ranks"
-    columns = ("Stage", "Step", "Bare passes", "Step / bare", "Lockstep / bare", "DeepSpeed", "DeepSpeed / bare")
+    columns = ("Stage", "Step", "Bare passes", "Step / bare", "Step / lockstep", "DeepSpeed", "DeepSpeed / bare")
     table = Table(title, *columns)
     peer_saves = {}
-    for stage, most in ((2, 1.10), (3, 1.25)):
+    for stage, most, most_in_lockstep in ((2, 1.10, 1.05), (3, 1.25, 1.15)):
         ours, bare, lockstep, peer, peer_saves[stage] = time_steps(options, stage)
         table.row(
             f"ZeRO-{stage}",
             *milliseconds(ours, bare),
             f"{ours / bare:.2f}x",
-            f"{lockstep / bare:.2f}x",
+            f"{ours / lockstep:.2f}x",
             *milliseconds(peer),
             f"{peer / bare:.2f}x" if peer else "",
-            target=f"{most:.2f}x, ahead of the peer",
-            met=ours <= most * bare and (not peer or ours < peer),
+            target=f"{most:.2f}x and {most_in_lockstep:.2f}x, ahead of the peer",
+            met=ours <= min(most * bare, most_in_lockstep * lockstep) and (not peer or ours < peer),
         )
     columns = ("Stage", "Pause", "Memory copy", "Pause / copy", "`save_checkpoint`", "Lost with the writing")
     table = Table("Saving that run", *columns)

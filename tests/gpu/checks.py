@@ -285,6 +285,25 @@ def watching_does_not_wait(machine):
     return "no wait between samples"
 
 
+def python_model_trains(ranks, machine):
+    if not (machine.build / "python/shardscope/_torch_release.py").exists():
+        raise Skipped("this Python has no headers, so shardscope.torch was not built")
+    program, environment = (
+        (sys.executable, {}) if machine.rehearsal else machine.rank_program(sys.executable, ranks, "nccl")
+    )
+    environment |= {"PYTHONPATH": str(machine.build / "python"), "GLOO_SOCKET_IFNAME": "lo"}
+    mpirun = [shutil.which("mpirun.openmpi") or "mpirun", "--allow-run-as-root", "--oversubscribe", "-np", ranks]
+    machine.run(
+        *mpirun,
+        program,
+        "-B",
+        Path(__file__).with_name("script_steps.py"),
+        machine.scratch / f"script-{ranks}",
+        environment=environment | ({"CUDA_VISIBLE_DEVICES": ""} if machine.rehearsal else {}),
+    )
+    return "it follows AdamW and resumes exactly at each stage"
+
+
 def shared_checks():
     """By name. Those that a rehearsal can run on CPUs start with "training"."""
     checks = {"kernels: against the scalar reference": kernels_match}
@@ -318,6 +337,8 @@ def shared_checks():
         ("experts, fp16, 2 ranks, nccl", 2, "nccl", EXPERTS + FP16),
     ):
         checks[f"training: exact resume, {name}"] = partial(resumes_exactly, *case)
+    checks["training: a Python model, 1 rank"] = partial(python_model_trains, 1)
+    checks["training: a Python model, 2 ranks, nccl"] = partial(python_model_trains, 2)
     return checks
 
 

@@ -81,11 +81,15 @@ def checkpointed(model, reentrant):
 
 MODELS = {
     "llama": lambda: pretrained("llama", num_key_value_heads=2),
-    "qwen3": lambda: checkpointed(pretrained("qwen3", num_key_value_heads=2, head_dim=8, tie_word_embeddings=True), False),
+    "qwen3": lambda: checkpointed(
+        pretrained("qwen3", num_key_value_heads=2, head_dim=8, tie_word_embeddings=True), False
+    ),
     "mixtral": lambda: pretrained("mixtral", num_key_value_heads=2, num_local_experts=4, output_router_logits=True),
     "bert": lambda: pretrained("bert", transformers.AutoModelForMaskedLM),
     "convolutional": Convolutional,
-    "lora": lambda: peft.get_peft_model(pretrained("llama"), peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")),
+    "lora": lambda: peft.get_peft_model(
+        pretrained("llama"), peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+    ),
     "reentrant": lambda: checkpointed(pretrained("llama"), True),
     "awkward": Awkward,
 }

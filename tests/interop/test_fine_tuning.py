@@ -40,7 +40,9 @@ def train(shardscope, model, tmp_path, monkeypatch):
                   "optimizer": {"type": "AdamW", "params": {"lr": 0.01, "eps": 1e-4}}, "gradient_clipping": 0,
                   "train_batch_size": 8, "train_micro_batch_size_per_gpu": 2} | keys
         (tmp_path / "config.json").write_text(json.dumps(config))
-        return shardscope("train", tmp_path / "config.json", "--out", tmp_path / name, "--ranks", 2, *flags, status=status)
+        return shardscope(
+            "train", tmp_path / "config.json", "--out", tmp_path / name, "--ranks", 2, *flags, status=status
+        )
 
     return run
 
@@ -58,9 +60,14 @@ def example(number):
     return [
         ({"text": reply}, ["", reply + "</s>"]),
         ({"prompt": f"{asked}:", "completion": reply}, [f"{asked}:", reply + "</s>"]),
-        ({"prompt": question, "completion": [{"role": "assistant", "content": reply}]}, [start, f"(well){reply}</s>", "\n"]),
-        ({"messages": 2 * [*question, {"role": "Assistant", "content": reply}]},
-         [start, reply + "</s>", "\n" + start, f"(well){reply}</s>", "\n"]),
+        (
+            {"prompt": question, "completion": [{"role": "assistant", "content": reply}]},
+            [start, f"(well){reply}</s>", "\n"],
+        ),
+        (
+            {"messages": 2 * [*question, {"role": "Assistant", "content": reply}]},
+            [start, reply + "</s>", "\n" + start, f"(well){reply}</s>", "\n"],
+        ),
     ][number % 4]
 
 
@@ -88,7 +95,9 @@ def test_examples_are_learnt_as_transformers_learns_them(train, shardscope, mode
     assert (first["step"], first["loss"]) == (0, pytest.approx(losses[0], abs=1e-5))
     assert any(event["message"].startswith("sample: two:") for event in events_of(tmp_path / "run", "log"))
 
-    tuned, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model-3", output_loading_info=True)
+    tuned, report = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "run/model-3", output_loading_info=True
+    )
     assert not any(report.values())
     torch.testing.assert_close(tuned.state_dict(), judge.state_dict(), atol=1e-4, rtol=0)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model-3").chat_template == TEMPLATE

@@ -69,8 +69,12 @@ def follow_pytorch(ours, name):
     for stage in range(4):
         # The ranks start apart, and rank 0 wins.
         own = new_model(name, dist.get_rank())
-        engine, *_ = ours.initialize(model=own, optimizer=optimizer_for(own), config=config_of(stage),
-                                     lr_scheduler=lambda given: torch.optim.lr_scheduler.OneCycleLR(given, 0.01, total_steps=8))
+        engine, *_ = ours.initialize(
+            model=own,
+            optimizer=optimizer_for(own),
+            config=config_of(stage),
+            lr_scheduler=lambda given: torch.optim.lr_scheduler.OneCycleLR(given, 0.01, total_steps=8),
+        )
         train(engine, 4)
         engine.destroy()
         assert_close(dict(own.named_parameters()), dict(model.named_parameters()), **NEAR)

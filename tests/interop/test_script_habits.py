@@ -39,7 +39,7 @@ def test_torchrun_and_mpirun_agree_and_the_console_follows(shardscope, package, 
     assert {event["type"] for event in events} >= {"step", "freeze", "compression", "memory", "checkpoint"}
     steps = [event for event in events if event["type"] == "step"]
     assert steps[-1]["compressed"] and steps[-1]["loss"] < steps[0]["loss"] / 2
-    assert [layer.name for layer in package.layers(run).layers] == ["0", "2"]
+    assert [layer.layer for layer in package.layers(run).layers] == ["0", "2"]
 
 
 def test_another_pytorch_gets_a_message(build, tmp_path):
@@ -65,7 +65,7 @@ def make_mistakes(ours, package, folder):
         start(train_batch_size="auto")
     with refused("gradient_cliping"):
         start(gradient_cliping=1)
-    with refused("give the loss to the engine"):
+    with pytest.raises(RuntimeError, match="give the loss to the engine"):
         loss_of(engine := start(), 0).backward()
     with refused("given other memory"):
         train(start().double(), 1)

@@ -145,7 +145,8 @@ private slots:
         QCOMPARE(findingsOn(tinyGpt2, {"data.dtype=uint8"}), "");
         QCOMPARE(findingsOn(tinyLlama), "");
         replaceFile(folder / "tokenizer.json", R"({"model": {"vocab": {"a": 64, "b": 65}}})");
-        VERIFY_CONTAINS(findingsOn(tinyLlama), refusal);
+        QCOMPARE(onFolder(folder, tinyLlama, {}).config.model.family, ModelFamily::External);
+        QCOMPARE(onFolder(folder, tinyLlama, {"data.dtype=uint8"}).config.model.family, ModelFamily::Llama);
     }
 
     void aModelThatLearntFromTokensIsNotResumedOnText() {

@@ -24,11 +24,22 @@ __all__ = ["DeepSpeedEngine", "Engine", "add_config_arguments", "comm", "init_di
 DeepSpeedEngine = Engine
 
 
-def initialize(args: Any = None, model: Any = None, optimizer: Any = None, model_parameters: Iterable[Any] | None = None,
-               training_data: Any = None, lr_scheduler: Any = None, distributed_port: int | None = None, mpu: Any = None,
-               dist_init_required: bool | None = None, collate_fn: Any = None,
-               config: Path | Mapping[str, Any] | None = None, *, config_params: Mapping[str, Any] | None = None,
-               blocks: Iterable[Any] | None = None) -> tuple[Engine, Any, Any, Any]:
+def initialize(
+    args: Any = None,
+    model: Any = None,
+    optimizer: Any = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    distributed_port: int | None = None,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Any = None,
+    config: Path | Mapping[str, Any] | None = None,
+    *,
+    config_params: Mapping[str, Any] | None = None,
+    blocks: Iterable[Any] | None = None,
+) -> tuple[Engine, Any, Any, Any]:
     """Returns the engine, its optimizer, a loader of `training_data`, and the scheduler. Call it on every rank.
 
     The arguments are DeepSpeed's. At ZeRO stage 3, `blocks` can list the modules that are gathered one at a time.

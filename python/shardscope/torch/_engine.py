@@ -54,7 +54,7 @@ class Engine(torch.nn.Module):  # type: ignore[misc]
         self._start(optimizer, given, lr_scheduler is not None)
         if callable(lr_scheduler):
             lr_scheduler = lr_scheduler(self.optimizer)
-        self.lr_scheduler = lr_scheduler or (ConfigScheduler(self.optimizer) if self._follows_config else None)
+        self.lr_scheduler: Any = lr_scheduler or (ConfigScheduler(self.optimizer) if self._follows_config else None)
         self._boundary: bool | None = None
         self._passes = 0
         # These are for `watch`, which can ask for a step's diagnostics and is told of each checkpoint.
@@ -94,7 +94,9 @@ class Engine(torch.nn.Module):  # type: ignore[misc]
         self._warn(finding["message"] for finding in json.loads(self._script.findings()))
         if not self.parts.groups:
             named = dict(self.module.named_parameters())
-            self.optimizer = Optimizer([{"params": [named[name] for name, *_ in flat[-1]]} for flat in core.flat_groups()])
+            self.optimizer = Optimizer(
+                [{"params": [named[name] for name, *_ in flat[-1]]} for flat in core.flat_groups()]
+            )
             self._groups = self.optimizer.param_groups
         for number, group in enumerate(self._groups):
             read_settings(group, core.settings_of(number))
@@ -136,8 +138,9 @@ class Engine(torch.nn.Module):  # type: ignore[misc]
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         self._watch_once()
         if self._casts_inputs and self.fp16_enabled():
-            arguments, keywords = tree_map_only(torch.Tensor, lambda each: each.half() if each.is_floating_point() else each,
-                                                (arguments, keywords))
+            arguments, keywords = tree_map_only(
+                torch.Tensor, lambda each: each.half() if each.is_floating_point() else each, (arguments, keywords)
+            )
         return self.module(*arguments, **keywords)
 
     def backward(self, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Any:
@@ -189,7 +192,8 @@ class Engine(torch.nn.Module):  # type: ignore[misc]
                             for group in self._groups]}
         self._send_settings(with_rate=not self._follows_config)
         self.core.set_buffers(self.parts.buffers())
-        on_saved, paused = self.on_saved, []
+        on_saved = self.on_saved
+        paused: list[float] = []
 
         def on_whole() -> None:
             seconds = time.monotonic() - start
@@ -265,7 +269,9 @@ class Engine(torch.nn.Module):  # type: ignore[misc]
             if self.global_rank == 0:
                 os.makedirs(save_dir, exist_ok=True)
                 path = os.path.join(save_dir, save_filename)
-                torch.save({name: each.to("cpu", copy=True) for name, each in module.state_dict().items()}, f"{path}.partial")
+                torch.save(
+                    {name: each.to("cpu", copy=True) for name, each in module.state_dict().items()}, f"{path}.partial"
+                )
                 os.replace(f"{path}.partial", path)
         dist.barrier()
         return True

@@ -32,7 +32,9 @@ def _require_same_model(config: Any, checkpoint: str) -> None:
 
 def _load(source: str, overrides: dict[str, Any], precision: str) -> Any:
     try:
-        config, unused = transformers.AutoConfig.from_pretrained(source, return_unused_kwargs=True, trust_remote_code=False, **overrides)
+        config, unused = transformers.AutoConfig.from_pretrained(
+            source, return_unused_kwargs=True, trust_remote_code=False, **overrides
+        )
     except (OSError, ValueError) as error:
         raise InputError(f"model: {error}") from error
     if unknown := set(unused) & set(overrides):
@@ -51,7 +53,9 @@ class Pretrained:
         self._source = source = settings["source"]
         self._model = model = _load(source, settings["overrides"], settings["precision"])
         _require_same_model(model.config, settings["resume"]) if settings["resume"] else None
-        self.folder = source if os.path.isdir(source) else os.path.dirname(transformers.utils.cached_file(source, "config.json"))
+        self.folder = (
+            source if os.path.isdir(source) else os.path.dirname(transformers.utils.cached_file(source, "config.json"))
+        )
         self.vocabulary = model.get_input_embeddings().num_embeddings
         self.config = model_files(model)["config.json"]
         self._require_causal()
@@ -94,13 +98,23 @@ class Pretrained:
         if (length := min(length, positions - prompt.shape[1])) < 1 or not native.has_tokenizer(self.folder):
             return None
         # No rank may stop before another, so the end of the text is looked for afterwards.
-        written = self._model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=length, do_sample=False,
-                                       use_cache=True, eos_token_id=self.vocabulary, pad_token_id=0, max_length=None)
+        written = self._model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=length,
+            do_sample=False,
+            use_cache=True,
+            eos_token_id=self.vocabulary,
+            pad_token_id=0,
+            max_length=None,
+        )
         tokens, ends = written[0, prompt.shape[1]:].tolist(), self._model.generation_config.eos_token_id
         ends = {self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         tokens = tokens[:next((at for at, token in enumerate(tokens) if token in ends), None)]
-        asked, answer = (" ".join(self._tokenizer.decode(each, skip_special_tokens=True).split()) for each in (prompt[0], tokens))
-        return f"sample: {'...' * (len(asked) > 100)}{asked[-100:]} >>> {answer}"
+        asked, answer = (
+            " ".join(self._tokenizer.decode(each, skip_special_tokens=True).split()) for each in (prompt[0], tokens)
+        )
+        return f"sample: {asked if len(asked) <= 80 else '... ' + asked[-80:].split(' ', 1)[-1]} >>> {answer}"
 
     def _checked(self, tokens: list[int]) -> list[int]:
         if max(tokens, default=0) >= self.vocabulary:

@@ -1,4 +1,4 @@
-"""The engine updates the weights. A PyTorch optimizer only holds its settings, so that any scheduler can change them."""
+"""The engine updates the weights. A PyTorch optimizer only holds its settings, for a scheduler to change."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,8 +10,12 @@ from .._session import Json
 from ._parts import Parts
 
 # A script may give one of these classes, but not a subclass, which could update otherwise.
-KNOWN = {"torch.optim.adamw.AdamW": "AdamW", "torch.optim.adam.Adam": "Adam", "deepspeed.ops.adam.fused_adam.FusedAdam": "Adam",
-         "deepspeed.ops.adam.cpu_adam.DeepSpeedCPUAdam": "Adam"}
+KNOWN = {
+    "torch.optim.adamw.AdamW": "AdamW",
+    "torch.optim.adam.Adam": "Adam",
+    "deepspeed.ops.adam.fused_adam.FusedAdam": "Adam",
+    "deepspeed.ops.adam.cpu_adam.DeepSpeedCPUAdam": "Adam",
+}
 SETTINGS = ("lr", "betas", "eps", "weight_decay")
 UNSUPPORTED = ("amsgrad", "maximize", "exp_avg_mask", "non_freeze", "moe", "max_grad_norm")
 
@@ -42,8 +46,10 @@ def section_of(optimizer: Any) -> Json:
     """Returns the `optimizer` of a config that trains as the script's own would."""
     name = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
     if name not in KNOWN:
-        raise InputError(f"the engine has no {type(optimizer).__name__}. Give torch's Adam or AdamW, or name Adam, AdamW, "
-                         "Lamb, OneBitAdam, OneBitLamb or ZeroOneAdam in the config")
+        raise InputError(
+            f"the engine has no {type(optimizer).__name__}. Give torch's Adam or AdamW, or name Adam, AdamW, "
+            "Lamb, OneBitAdam, OneBitLamb or ZeroOneAdam in the config"
+        )
     if optimizer.state:
         raise InputError("the optimizer already has moments, which the engine would not take over. Load them with the "
                          "engine's load_checkpoint, which also reads PyTorch's checkpoints")
@@ -53,10 +59,17 @@ def section_of(optimizer: Any) -> Json:
     if len(kinds) > 1:
         raise InputError("the optimizer's groups must agree on decoupled_weight_decay and bias_correction")
     ((decoupled, corrects),), defaults = kinds, optimizer.defaults
-    return {"type": "AdamW" if decoupled else "Adam",
-            "params": {"lr": float(defaults["lr"]), "betas": list(map(float, defaults["betas"])), "eps": defaults["eps"],
-                       "weight_decay": defaults["weight_decay"], "bias_correction": corrects}
-            | ({} if decoupled else {"adam_w_mode": False})}
+    return {
+        "type": "AdamW" if decoupled else "Adam",
+        "params": {
+            "lr": float(defaults["lr"]),
+            "betas": list(map(float, defaults["betas"])),
+            "eps": defaults["eps"],
+            "weight_decay": defaults["weight_decay"],
+            "bias_correction": corrects,
+        }
+        | ({} if decoupled else {"adam_w_mode": False}),
+    }
 
 
 def adopt_groups(parts: Parts, groups: Iterable[Json]) -> list[Json]:
@@ -78,8 +91,9 @@ def adopt_groups(parts: Parts, groups: Iterable[Json]) -> list[Json]:
 
 
 def read_settings(group: Json, settings: Any) -> None:
-    for key, value in zip(SETTINGS, (settings.lr, (settings.beta1, settings.beta2), settings.eps, settings.weight_decay),
-                          strict=True):
+    for key, value in zip(
+        SETTINGS, (settings.lr, (settings.beta1, settings.beta2), settings.eps, settings.weight_decay), strict=True
+    ):
         group.setdefault(key, value)
 
 

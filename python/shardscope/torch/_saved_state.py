@@ -15,14 +15,22 @@ from .._errors import InputError
 from .._session import Json
 
 # Scripts often save their arguments and NumPy's random state. Making these runs no code of the file's choice.
-HARMLESS = [argparse.Namespace, numpy.ndarray, numpy.dtype, numpy.empty(0).__reduce__()[0], numpy.float64().__reduce__()[0],
-            *(type(numpy.dtype(code)) for code in "?bBhHiIlLefd")]
+HARMLESS = [
+    argparse.Namespace,
+    numpy.ndarray,
+    numpy.dtype,
+    numpy.empty(0).__reduce__()[0],
+    numpy.float64().__reduce__()[0],
+    *(type(numpy.dtype(code)) for code in "?bBhHiIlLefd"),
+]
 
 
 def _load(file: io.BytesIO, problem: str) -> Json:
     file.seek(0)
     try:
-        with torch.serialization.safe_globals([each for each in HARMLESS if each not in torch.serialization.get_safe_globals()]):
+        with torch.serialization.safe_globals(
+            [each for each in HARMLESS if each not in torch.serialization.get_safe_globals()]
+        ):
             return dict(torch.load(file, map_location="cpu", weights_only=True))
     except pickle.UnpicklingError as error:
         file.seek(0)
@@ -47,7 +55,9 @@ def unpack(pickled: bytes, storages: dict[str, bytes]) -> Json:
 
 
 def random_state(device: Any) -> str:
-    states = {"cpu": torch.get_rng_state()} | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+    states = {"cpu": torch.get_rng_state()} | (
+        {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+    )
     return json.dumps({name: base64.b64encode(state.numpy().tobytes()).decode() for name, state in states.items()})
 
 

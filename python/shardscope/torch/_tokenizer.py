@@ -24,11 +24,15 @@ def _replies_in(text: str, example: Json, tokenizer: Any) -> Iterator[tuple[int,
             continue
         # Some templates show a turn otherwise once it is no longer the last, as when they drop its reasoning. Another
         # reply in its place shows where it lies.
-        other = _rendered(tokenizer, example, [*messages[:number], {"role": "assistant", "content": "\0"}, *messages[number + 1:]])
+        other = _rendered(
+            tokenizer, example, [*messages[:number], {"role": "assistant", "content": "\0"}, *messages[number + 1 :]]
+        )
         if other.count("\0") != 1:
             raise InputError(f"the chat template does not show where message {number + 1} lies")
         before, _, after = other.partition("\0")
-        ending = _rendered(tokenizer, example, [*messages[:number], {"role": "assistant", "content": "\0"}]).partition("\0")[2]
+        ending = _rendered(tokenizer, example, [*messages[:number], {"role": "assistant", "content": "\0"}]).partition(
+            "\0"
+        )[2]
         end_of_turn = os.path.commonprefix([ending, after]).rstrip("\n")
         if not text.startswith(before) or not text.endswith(after):
             raise InputError(f"the chat template does not show where message {number + 1} lies")
@@ -37,8 +41,10 @@ def _replies_in(text: str, example: Json, tokenizer: Any) -> Iterator[tuple[int,
 
 def _rendered(tokenizer: Any, example: Json, messages: list[Json], **options: Any) -> str:
     if not tokenizer.chat_template:
-        raise InputError('it is a conversation, and the model\'s tokenizer has no chat template. Use an instruction-tuned '
-                         'model, or lines with "prompt" and "completion"')
+        raise InputError(
+            "it is a conversation, and the model's tokenizer has no chat template. Use an instruction-tuned "
+            'model, or lines with "prompt" and "completion"'
+        )
     try:
         return str(tokenizer.apply_chat_template(messages, tools=example.get("tools"), tokenize=False, **options))
     except Exception as error:
