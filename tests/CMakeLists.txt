@@ -77,7 +77,7 @@ add_test(NAME test_released_interface COMMAND ${SHARDSCOPE_PYTHON} -B
 set_tests_properties(test_released_interface PROPERTIES TIMEOUT 300)
 
 set(training_judges test_config_meaning.py test_fine_tuning.py test_script_engine.py test_script_habits.py
-  test_tensorboard.py test_training.py)
+  test_shared_file_systems.py test_tensorboard.py test_training.py)
 file(GLOB checkpoint_judges CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/interop interop/test_*.py)
 list(REMOVE_ITEM checkpoint_judges ${training_judges})
 # Two parts take the files in turn. Each further part would import the judges once more.

@@ -60,7 +60,10 @@ void FrameParser::feed(std::string_view bytes) {
 
 void FrameParser::finishLine() {
     m_skipping = false;
-    const std::string line = std::exchange(m_line, {});
+    std::string line = std::exchange(m_line, {});
+    // A login script may print something without a line's end, just before the server's greeting.
+    if (const std::size_t greeting = line.find(R"(,"type":"hello",)"); greeting != std::string::npos && !m_hasBegun)
+        line.erase(0, line.rfind('{', greeting));
     if (trimmed(line).empty())
         return;
     Frame frame;
@@ -70,6 +73,7 @@ void FrameParser::finishLine() {
         m_onBadLine(error.what());
         return;
     }
+    m_hasBegun = true;
     m_onFrame(std::move(frame));
 }
 

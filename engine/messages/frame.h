@@ -64,6 +64,7 @@ private:
     std::size_t m_limit;
     std::string m_line;
     bool m_skipping = false;
+    bool m_hasBegun = false;
 };
 
 } // namespace shardscope

@@ -83,13 +83,15 @@ int spawn(const ProcessOptions& options) {
     ::posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
 
     // What we block or ignore is our own business: the child must still be stoppable.
-    sigset_t none;
+    sigset_t blocked;
     sigset_t all;
-    ::sigemptyset(&none);
+    ::sigemptyset(&blocked);
+    if (options.survivesTermination)
+        ::sigaddset(&blocked, SIGTERM);
     ::sigfillset(&all);
     posix_spawnattr_t attributes;
     ::posix_spawnattr_init(&attributes);
-    ::posix_spawnattr_setsigmask(&attributes, &none);
+    ::posix_spawnattr_setsigmask(&attributes, &blocked);
     ::posix_spawnattr_setsigdefault(&attributes, &all);
     ::posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF |
                                                 (options.ownSession ? POSIX_SPAWN_SETSID : 0));

@@ -57,6 +57,8 @@ struct ProcessOptions {
     fs::path input = "/dev/null";
     /// The child starts in this folder, or in ours.
     fs::path folder;
+    /// The child starts with SIGTERM blocked.
+    bool survivesTermination = false;
 };
 
 struct ExitStatus {

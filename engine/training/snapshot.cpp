@@ -27,6 +27,16 @@ namespace {
 
 constexpr std::string_view hiddenSuffix = ".ranks.shardscope-partial";
 
+/// NFS keeps a deleted file as .nfsXXXX while someone reads it. What is left stays hidden, until a later try.
+void tryToRemove(const fs::path& hidden) {
+    std::error_code ignored;
+    // The files go one by one, because remove_all gives up at the first that stays.
+    if (!fs::is_symlink(hidden, ignored))
+        for (const fs::path& entry : std::vector<fs::path>(fs::directory_iterator(hidden, ignored), {}))
+            fs::remove_all(entry, ignored);
+    fs::remove_all(hidden, ignored);
+}
+
 /// Replaces each by a copy in one block of host memory, which is mapped much faster than many small ones.
 void copyToHost(const std::vector<at::Tensor*>& tensors) {
     const auto roomFor = [](const at::Tensor* tensor) { return roundUp(static_cast<Index>(tensor->nbytes()), 64); };
@@ -350,7 +360,7 @@ void Snapshot::publish(const fs::path& folder, const std::string& tag, bool upda
     Staging staging(folder / tag);
     fs::rename(hidden / tag, staging.output());
     staging.commit(replacingCheckpoint({}), true);
-    fs::remove_all(hidden);
+    tryToRemove(hidden);
     requireWhole(openCheckpoint(folder / tag));
     if (updatesLatest)
         replaceFile(folder / "latest", tag);
@@ -366,7 +376,7 @@ void Snapshot::discardUnpublished(const fs::path& folder) {
     std::error_code missing;
     for (const fs::path& path : std::vector<fs::path>(fs::directory_iterator(folder, missing), {}))
         if (path.string().ends_with(hiddenSuffix))
-            fs::remove_all(path);
+            tryToRemove(path);
 }
 
 void Snapshot::prune(const fs::path& folder, const std::string& tag, Index keep) {
@@ -376,9 +386,10 @@ void Snapshot::prune(const fs::path& folder, const std::string& tag, Index keep)
             older.push_back(name);
     for (Index at = 0; at < std::ssize(older) - (keep - 1); ++at) {
         // The folder is hidden first, so that no half of it is ever seen.
-        const fs::path hidden = hiddenFolder(folder, older[at]);
-        fs::rename(folder / older[at], hidden);
-        fs::remove_all(hidden);
+        const fs::path hidden = hiddenFolder(folder, older[at] + "-old");
+        std::error_code stays;
+        fs::rename(folder / older[at], hidden, stays);
+        tryToRemove(hidden);
     }
 }
 

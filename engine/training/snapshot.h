@@ -30,7 +30,8 @@ public:
     static void setAside(const fs::path& folder, const std::string& tag, const fs::path& aside);
     /// Removes what killed writers have left. One rank calls it while none writes.
     static void discardUnpublished(const fs::path& folder);
-    /// Removes the oldest checkpoints before `tag`, which is whole, until `keep` are left with it.
+    /// Removes the oldest checkpoints before `tag`, which is whole, until `keep` are left with it. One that cannot be
+    /// removed is no reason to end the run.
     static void prune(const fs::path& folder, const std::string& tag, Index keep);
 
 private:

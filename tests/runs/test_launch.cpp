@@ -1,3 +1,4 @@
+#include "engine/runs/launchers/mpirun.h"
 // These tests run the training commands with real ranks.
 
 #include "engine/runs/folder/rank_reporter.h"
@@ -120,6 +121,23 @@ private slots:
         const Json status = statusOfRun(m_run);
         QCOMPARE(status["state"].string(), "stopped");
         QCOMPARE(stepOfNewestCheckpoint(), status["step"].integer());
+    }
+
+    void sigtermToEveryProcessSavesToo() {
+        ChildProcess command = trainAtLength();
+        QVERIFY(reachesStep(3));
+        for (const ProcessId& process : descendantsOf(command.id()))
+            signalProcess(process, SIGTERM);
+        command.signal(SIGTERM);
+        QVERIFY(command.waitFor(120s).value().succeeded());
+        QCOMPARE(stepOfNewestCheckpoint(), statusOfRun(m_run)["step"].integer());
+    }
+
+    void aWrappedMessageOfOpenMpiIsRead() {
+        const MpirunComplaint complaint = readComplaint(
+            "prterun noticed that process rank 3 with PID 71 on node gpu-17 exited on\nsignal 9 (Killed).\n");
+        QCOMPARE(complaint.killedRank, 3);
+        QCOMPARE(complaint.signal, "9 (Killed)");
     }
 
     void aRankThatDiesOrStallsIsNamed_data() {

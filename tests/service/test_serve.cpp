@@ -132,6 +132,13 @@ private slots:
         }
     }
 
+    void findsTheGreetingAfterALoginsNoise() {
+        std::vector<FrameType> seen;
+        FrameParser parser([&](const Frame& frame) { seen.push_back(frame.type); }, [](const std::string&) {});
+        parser.feed("Welcome\n\x1b]0;{node}\a" + encodeFrame({FrameType::Hello}));
+        QCOMPARE(seen, std::vector{FrameType::Hello});
+    }
+
     void aQuickRequestOvertakesASlowOneThatIsThenCancelled() {
         Operations operations;
         operations["quick"] = [](const Json&, Context&) { return Json(1); };

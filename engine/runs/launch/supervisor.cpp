@@ -122,7 +122,7 @@ private:
                 processes.push_back(heartbeat->process);
             }
         // Only mpirun can reach the other hosts, and remove its shared memory.
-        m_mpirun.signal(SIGTERM);
+        m_mpirun.signal(SIGINT);
         m_mpirun.waitFor(10s);
         for (const ProcessId& process : processes)
             for (int tries = 0; tries < 100 && signalProcess(process, SIGKILL); ++tries)

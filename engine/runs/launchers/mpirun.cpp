@@ -137,6 +137,8 @@ ProcessOptions prepareMpirun(const RunFolder& run, const Attempt& attempt, const
         mpirunFor({attempt.ranks, attempt.hostfile.empty() ? std::vector<HostSlots>() : readHostfile(attempt.hostfile),
                    run.attemptFolder(attempt.number), config.timeoutSeconds});
     options.output = run.outputFile(attempt.number);
+    // Slurm preempts with SIGTERM to every process, on which mpirun would kill the ranks before they have saved.
+    options.survivesTermination = true;
     if (runsLocally(attempt.hostfile, false) && !config.cudaAware) {
         setDefault(options, "OMPI_MCA_pml", "ob1");
         setDefault(options, "OMPI_MCA_btl", "self,vader");
@@ -153,7 +155,9 @@ ProcessOptions prepareMpirun(const RunFolder& run, const Attempt& attempt, const
 MpirunComplaint readComplaint(std::string_view output) {
     static const RE2 killed(R"(process rank (\d+) with PID \d+ on node \S+ exited on signal (\d+ \([^)]*\)))");
     static const RE2 unreachable(R"(Remote daemon *: \S+ on node (\S+))");
-    const std::string text = validUtf8(output);
+    // Open MPI 5 wraps its messages.
+    std::string text = validUtf8(output);
+    RE2::GlobalReplace(&text, R"(\s+)", " ");
     MpirunComplaint complaint;
     if (int rank = 0; RE2::PartialMatch(text, killed, &rank, &complaint.signal))
         complaint.killedRank = rank;

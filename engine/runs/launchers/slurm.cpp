@@ -125,9 +125,17 @@ std::vector<std::string> srunFor(const SlurmOptions& options, int ranks) {
 
 void submitToSlurm(const RunFolder& run, const Attempt& attempt) {
     const fs::path script = run.attemptFolder(attempt.number) / "job.sh";
-    replaceFile(script, attempt.script ? slurmScriptForCommand(*attempt.slurm, attempt.script->restarts > 0, run)
-                                       : slurmScript(*attempt.slurm, attempt.ranks, run));
-    const std::string answer = runSlurmCommand({"sbatch", "--parsable", script});
+    const std::string text = attempt.script ? slurmScriptForCommand(*attempt.slurm, attempt.script->restarts > 0, run)
+                                            : slurmScript(*attempt.slurm, attempt.ranks, run);
+    replaceFile(script, text);
+    // SBATCH_* variables override a script's flags, and only the command line overrides them.
+    constexpr std::string_view directive = "#SBATCH ";
+    std::vector<std::string> words{"sbatch", "--parsable"};
+    for (const std::string& line : split(text.substr(0, text.find("\n\n")), '\n'))
+        if (line.starts_with(directive))
+            words.push_back(line.substr(directive.size()));
+    words.push_back(script);
+    const std::string answer = runSlurmCommand(words);
     std::string job;
     if (!RE2::PartialMatch(answer, R"((?m)^(\d+)(?:;.*)?$)", &job))
         fail("sbatch named no Slurm job: {}", trimmed(answer));
