@@ -39,7 +39,8 @@ def trains_alike(shardscope, inputs, tmp_path):
         run = tmp_path / "run"
         shardscope("train", config, "--out", run, "--ranks", 2, "--device", "cpu", *flags)
         losses, state = train_in_pytorch(inputs, folder.name, "AdamW")
-        assert losses_of(run) + losses_of(run, "validation") == pytest.approx(losses, abs=1e-5)
+        assert losses_of(run) == pytest.approx(losses[:-1], abs=1e-5)
+        assert losses_of(run, "validation") == pytest.approx([losses[0], losses[-1]], abs=1e-5)
         ours = merged(shardscope, run / "checkpoints", tmp_path / "ours.safetensors")
         torch.testing.assert_close(ours, state, rtol=0, atol=2e-4)
         shardscope("merge", run / "checkpoints", tmp_path / "tuned")

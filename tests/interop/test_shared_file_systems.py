@@ -9,11 +9,15 @@ from conftest import ROOT
 BUSY_FILES = r"""
 #define _GNU_SOURCE
 #include <errno.h>
+#include <fcntl.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 int unlinkat(int folder, const char* name, int flags) {
     return strstr(name, ".nfs") ? (errno = EBUSY, -1) : syscall(SYS_unlinkat, folder, name, flags);
+}
+int remove(const char* path) {
+    return unlinkat(AT_FDCWD, path, 0) == 0 ? 0 : errno == EISDIR ? rmdir(path) : -1;
 }
 """
 

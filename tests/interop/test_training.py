@@ -129,7 +129,8 @@ def test_follows_single_process_pytorch(shardscope, inputs, tmp_path, model, opt
     run = tmp_path / "run"
     shardscope("train", config, "--out", run, "--ranks", ranks, "--device", "cpu")
     losses, state = train_in_pytorch(inputs, model, optimizer)
-    assert losses_of(run) + losses_of(run, "validation") == pytest.approx(losses, abs=1e-5)
+    assert losses_of(run) == pytest.approx(losses[:-1], abs=1e-5)
+    assert losses_of(run, "validation") == pytest.approx([losses[0], losses[-1]], abs=1e-5)
     ours = merged(shardscope, run / "checkpoints", tmp_path / "ours.safetensors")
     torch.testing.assert_close(ours, state, rtol=0, atol=2e-4)
 

@@ -41,7 +41,7 @@ struct Trajectory {
 };
 
 RunConfig configured(Json document, const Cluster& cluster) {
-    document.set("data", Json::Object{{"train", "unused"}});
+    document.set("data", Json::Object{{"train", "unused.npy"}});
     document.set("steps", 100);
     document.set("train_micro_batch_size_per_gpu", 1);
     CheckedConfig checked = checkConfig(document, cluster.world().size());

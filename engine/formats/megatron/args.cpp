@@ -5,6 +5,8 @@
 #include "engine/models/mapping.h"
 #include "engine/support/text.h"
 
+#include <cmath>
+
 namespace shardscope::megatron {
 namespace {
 

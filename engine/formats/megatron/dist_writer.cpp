@@ -5,6 +5,8 @@
 #include "engine/formats/megatron/target_run.h"
 #include "engine/support/text.h"
 
+#include <fmt/format.h>
+
 namespace shardscope::megatron {
 namespace {
 

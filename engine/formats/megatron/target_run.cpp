@@ -192,7 +192,7 @@ bool TargetRun::wrapsOptimizer() const {
 py::Value TargetRun::wrapped(py::Value inner) const {
     if (!wrapsOptimizer())
         return inner;
-    const py::Value state = py::makeDict({{"optimizer", std::move(inner)}});
+    py::Value state = py::makeDict({{"optimizer", std::move(inner)}});
     if (!args["fp16"].truth() || !source.state.lossScale)
         return state;
     const py::Value scaler = saved.gradScaler.isMapping()

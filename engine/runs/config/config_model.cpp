@@ -276,6 +276,8 @@ void readMoe(ConfigSection& root, RunConfig& config) {
 }
 
 ModelSpec modelSpecOf(const RunConfig& config) {
+    if (config.model.family == ModelFamily::External)
+        refuse("the parameters of this model are known only once transformers has built it");
     const Family& family = *familyOf(nameOf(config.model.family));
     Json keys = config.model.huggingFace;
     // These keys stay as the user wrote them, which may be "auto" or a bad value.

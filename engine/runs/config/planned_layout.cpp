@@ -17,8 +17,6 @@ RunConfig shapingConfigOf(const PlannedRun& run) {
                    [&](const char* key) { return finding.key.starts_with(key); });
     });
     refuseErrors(checked.findings);
-    if (checked.config.model.family == ModelFamily::External)
-        refuse("the partitions of this model are known only once transformers has built it");
     return std::move(checked.config);
 }
 
