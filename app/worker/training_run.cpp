@@ -130,6 +130,11 @@ void TrainingRun::train() {
                     .bytesSent = traffic.trainingBytes,
                     .diagnosticBytes = traffic.otherBytes};
     event.compute = std::max(0.0, event.seconds - event.communication - event.waiting);
+    if (m_config.model.family == ModelFamily::External) {
+        event.tokens = 0;
+        for (const Batch& micro : batches)
+            *event.tokens += micro.rows * (micro.length() - 1) * m_world.size();
+    }
     if (m_config.precision == Precision::Fp16)
         event.lossScale = result.lossScale;
     m_reporter.record(event);

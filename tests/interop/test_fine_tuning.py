@@ -111,7 +111,7 @@ def test_a_text_is_read_with_the_models_tokenizer(train, model, tmp_path):
     ids = torch.frombuffer(bytearray((tmp_path / "run/attempts/train-tokens.bin").read_bytes()), dtype=torch.int32)
     assert ids.tolist() == transformers.AutoTokenizer.from_pretrained(model).encode(text)
     first, last = (event["loss"] for event in events_of(tmp_path / "run", "validation"))
-    assert last < first
+    assert last < first and events_of(tmp_path / "run", "step")[0]["tokens"] == 8 * 16
 
 
 @pytest.mark.parametrize("line, cause", [

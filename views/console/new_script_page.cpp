@@ -209,7 +209,7 @@ QLayout* makeKindOfRun(Workspace& workspace, bool isCommand) {
     QBoxLayout* kinds = row({}, 0);
     for (const bool command : {false, true}) {
         QPushButton* button =
-            makeButton(command ? QObject::tr("Your Own Command") : QObject::tr("A Built-in Model"), [] {}, "tab");
+            makeButton(command ? QObject::tr("Your Own Command") : QObject::tr("A Language Model"), [] {}, "tab");
         button->setCheckable(true);
         button->setChecked(command == isCommand);
         QObject::connect(button, &QPushButton::clicked, button, [&workspace, button, command, isCommand] {

@@ -20,7 +20,7 @@ void addMessages(const Json& line, std::string_view key, Json::Array& messages) 
     if (!line[key].isArray())
         refuse("\"{}\" must be a list of messages", key);
     for (Json message : line[key].array()) {
-        const std::string role = lowerCase(message["role"].isString() ? message["role"].string() : "");
+        const std::string role = lowerCase(trimmed(message["role"].isString() ? message["role"].string() : ""));
         if (std::ranges::count(roles, role) == 0)
             refuse("message {} needs a \"role\" of system, developer, user, assistant or tool", messages.size() + 1);
         if (!message["content"].isString() && !(message["content"].isNull() && message["tool_calls"].isArray()))

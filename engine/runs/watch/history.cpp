@@ -274,7 +274,7 @@ void RunHistory::addStep(const StepEvent& step) {
     append("lr", step.lr);
     append("grad_norm", step.gradNorm);
     append("loss_scale", step.lossScale);
-    append("tokens_per_second", perSecond(m_attempt.script ? step.tokens : m_prediction.tokensPerStep));
+    append("tokens_per_second", perSecond(m_attempt.script || step.tokens ? step.tokens : m_prediction.tokensPerStep));
     append("samples_per_second", perSecond(step.samples));
     if (m_config.optimizer.compresses() && !step.skipped)
         append(step.compressed ? "compressed/seconds" : "plain/seconds", step.seconds);
