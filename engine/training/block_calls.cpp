@@ -16,7 +16,7 @@ void BlockCalls::enter(std::size_t block) {
 }
 
 void BlockCalls::leave() {
-    // A call that failed before it entered is left all the same.
+    // A call that never entered is left all the same.
     if (m_depth == 0 || --m_depth > 0 || m_inBackward)
         return;
     m_nodes.back().end = nextNode();

@@ -58,7 +58,9 @@ Engine::~Engine() {
 }
 
 at::Tensor Engine::callBlock(std::size_t block, const TensorFunction& forward, const at::Tensor& input) {
-    m_calls.enter(block);
+    // Other stages gather nothing, and are spared the walk through the graph.
+    if (m_config.zero.stage == 3)
+        m_calls.enter(block);
     const auto left = c10::make_scope_exit([this] { m_calls.leave(); });
     const bool recomputes = m_config.activationCheckpointing && c10::GradMode::is_enabled();
     return recomputes ? callCheckpointed(block, forward, input) : forward(input);

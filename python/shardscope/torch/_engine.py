@@ -21,7 +21,7 @@ from .._session import Json
 from ._gathering import Gathering
 from ._launch import local_device
 from ._library import native
-from ._optimizer import ConfigScheduler, Optimizer, adopt_groups, read_settings, section_of, write_settings
+from ._optimizer import SETTINGS, ConfigScheduler, Optimizer, adopt_groups, read_settings, section_of, write_settings
 from ._parts import DTYPES, Parts
 from ._saved_state import model_files, pack, random_state, restore_random_state, unpack
 
@@ -101,7 +101,7 @@ class Engine(torch.nn.Module):  # type: ignore[misc]
         for number, group in enumerate(self._groups):
             read_settings(group, core.settings_of(number))
         if isinstance(self.optimizer, Optimizer):
-            self.optimizer.defaults = {key: self._groups[0][key] for key in ("lr", "betas", "eps", "weight_decay")}
+            self.optimizer.defaults = {key: self._groups[0][key] for key in SETTINGS}
         # A scheduler would otherwise warn that it is stepped before the optimizer.
         self.optimizer._opt_called = True
         self._group_count = len(self.optimizer.param_groups)
@@ -119,8 +119,8 @@ class Engine(torch.nn.Module):  # type: ignore[misc]
             write_settings(group, self.core.settings_of(number), with_rate)
 
     def _show_rates(self) -> None:
-        for group, rate in zip(self._groups, self.core.learning_rates(), strict=True):
-            if self._follows_config:
+        if self._follows_config:
+            for group, rate in zip(self._groups, self.core.learning_rates(), strict=True):
                 group["lr"] = rate
 
     def __getattr__(self, name: str) -> Any:

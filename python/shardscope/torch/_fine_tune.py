@@ -52,7 +52,8 @@ class Pretrained:
         settings = json.loads(asked)
         self._source = source = settings["source"]
         self._model = model = _load(source, settings["overrides"], settings["precision"])
-        _require_same_model(model.config, settings["resume"]) if settings["resume"] else None
+        if settings["resume"]:
+            _require_same_model(model.config, settings["resume"])
         self.folder = (
             source if os.path.isdir(source) else os.path.dirname(transformers.utils.cached_file(source, "config.json"))
         )

@@ -25,7 +25,7 @@ HARMLESS = [
 ]
 
 
-def _load(file: io.BytesIO, problem: str) -> Json:
+def _load(file: io.BytesIO) -> Json:
     file.seek(0)
     try:
         with torch.serialization.safe_globals(
@@ -35,8 +35,9 @@ def _load(file: io.BytesIO, problem: str) -> Json:
     except pickle.UnpicklingError as error:
         file.seek(0)
         classes = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(file))
-        raise InputError(f"{problem}, because nothing in a checkpoint is executed and it needs {classes or error}. If "
-                         "you trust those, allow them with torch.serialization.add_safe_globals") from error
+        raise InputError("the script's own state cannot be loaded, because nothing in a checkpoint is executed and it "
+                         f"needs {classes or error}. If you trust those, allow them with "
+                         "torch.serialization.add_safe_globals") from error
 
 
 def pack(state: Json) -> bytes:
@@ -51,7 +52,7 @@ def unpack(pickled: bytes, storages: dict[str, bytes]) -> Json:
         records = {"data.pkl": pickled, "version": b"3\n", "byteorder": b"little"}
         for name, content in (records | {f"data/{key}": each for key, each in storages.items()}).items():
             archive.writestr(f"archive/{name}", content)
-    return _load(file, "the script's own state cannot be loaded")
+    return _load(file)
 
 
 def random_state(device: Any) -> str:
