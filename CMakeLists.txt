@@ -4,10 +4,12 @@ project(Shardscope VERSION 0.1.0 DESCRIPTION "Inspector and training console for
 option(SHARDSCOPE_GUI "Build shardscope-gui (Qt 6, QCustomPlot)" ON)
 option(SHARDSCOPE_TRAINING "Build shardscope-worker (libtorch, Open MPI)" ON)
 option(SHARDSCOPE_CUDA "Build shardscope-worker for GPUs too, if nvcc and a CUDA libtorch are found" ON)
+option(SHARDSCOPE_S3 "Build the module for object stores, if aws-c-s3 is found" ON)
 option(SHARDSCOPE_TESTS "Build the tests and benchmarks (Qt Test)" ON)
 option(SHARDSCOPE_MIMALLOC "Give shardscope the mimalloc allocator" ON)
 option(SHARDSCOPE_WERROR "Treat compiler warnings as errors" OFF)
 set(SHARDSCOPE_SANITIZERS "" CACHE STRING "What to pass to clang's -fsanitize")
+set(SHARDSCOPE_AWS_PREFIX "" CACHE PATH "A conda environment with aws-c-s3")
 set(SHARDSCOPE_PYTHON "" CACHE FILEPATH "Python with PyTorch and DeepSpeed, for the interop tests")
 set(SHARDSCOPE_TORCH_PYTHON "${SHARDSCOPE_PYTHON}" CACHE FILEPATH "Python whose PyTorch supplies libtorch")
 

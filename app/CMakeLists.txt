@@ -1,4 +1,7 @@
 add_subdirectory(cli)
+if(SHARDSCOPE_S3)
+  add_subdirectory(s3)
+endif()
 if(SHARDSCOPE_GUI)
   add_subdirectory(gui)
 endif()

@@ -18,7 +18,7 @@ function(shardscope_folder name)
   shardscope_library(shardscope_${name} FOLDERS ${name} HEADERS_OF shardscope_support ${ARGN})
 endfunction()
 
-shardscope_folder(storage PUBLIC shardscope_support)
+shardscope_folder(storage PUBLIC shardscope_support PRIVATE ${CMAKE_DL_LIBS})
 shardscope_folder(messages PUBLIC shardscope_support)
 shardscope_folder(shapes PUBLIC shardscope_support PRIVATE shardscope_convert)
 shardscope_folder(containers PUBLIC shardscope_shapes shardscope_storage PRIVATE PkgConfig::IsaL ZLIB::ZLIB)

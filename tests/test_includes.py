@@ -6,8 +6,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 ORDER = """
-    kernels engine/support engine/storage engine/messages engine/shapes engine/containers engine/layout engine/edits
-    engine/models
+    kernels engine/support engine/storage engine/storage/s3 engine/messages engine/shapes engine/containers
+    engine/layout engine/edits engine/models
     engine/formats/common engine/formats/quantized
     engine/formats/trainers engine/formats/consolidated engine/formats/dcp engine/formats/ort engine/formats/lightning
     engine/formats/deepspeed engine/formats/deepspeed/reader engine/formats/deepspeed/writer engine/formats/universal
@@ -18,7 +18,7 @@ ORDER = """
     engine/training/collectives engine/training/state engine/training/optimizers engine/training engine/training/models
     engine/service engine/service/serve engine/include/shardscope
     views/common views/inspector views/conversion views/console views/health app/gui/window app/gui app/cli app/worker
-    app/python
+    app/python app/s3
 """.split()
 
 # The window reads no file itself, and `shardscope` links no libtorch.

@@ -11,7 +11,9 @@ namespace shardscope::cli {
 std::vector<Option> LaunchArguments::withSharedOptions(std::vector<Option> options) {
     options.insert(
         options.end(),
-        {{"--on-alert", &spec.onAlert, "A shell command to run for each alert, and when the run fails", "COMMAND"},
+        {{"--copy-to", &spec.copyTo, "Copy each checkpoint there in the background: s3://BUCKET/PREFIX, or a folder",
+          "PLACE"},
+         {"--on-alert", &spec.onAlert, "A shell command to run for each alert, and when the run fails", "COMMAND"},
          {"--slurm", &m_useSlurm, "Submit the run as a Slurm job; --dry-run shows its script"},
          {"--partition", &m_slurm.partition, "Slurm partition", "NAME"},
          {"--nodes", &m_nodes, "Slurm nodes"},

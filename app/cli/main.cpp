@@ -4,6 +4,7 @@
 #include "engine/runs/launchers/command_process.h"
 #include "engine/service/distributed_writer.h"
 #include "engine/service/serve/server.h"
+#include "engine/storage/s3/object_store.h"
 #include "engine/support/portable_copy.h"
 #include "engine/support/ssh.h"
 
@@ -30,6 +31,12 @@ Command hiddenCommand(const char* name, Run run) {
 
 bool supervisedRunFails(const fs::path& run) {
     return superviseDetached(RunFolder(run)).state == RunState::Failed;
+}
+
+void copyProgram(const fs::path& folder) {
+    // The copy gets the libraries that are loaded. A build without the module just lacks it there too.
+    s3::loadModule();
+    writePortableCopy(folder);
 }
 
 void runEncoded(const std::string& word) {
@@ -70,7 +77,7 @@ int main(int argc, char** argv) {
     commands.insert(commands.end(),
                     {completionCommand(commands), manualCommand(commands), hiddenCommand("job", runJob),
                      hiddenCommand("supervise", supervisedRunFails), hiddenCommand("write-rank", writeAsRank),
-                     hiddenCommand("portable-copy", writePortableCopy),
+                     hiddenCommand("portable-copy", copyProgram),
                      hiddenCommand("on-alert", [](const fs::path& run) { followAlerts(RunFolder(run)); }),
                      hiddenCommand("over-ssh", runEncoded), copyOutputCommand()});
     return runCommandLine(commands, argc, argv);

@@ -134,6 +134,7 @@ void printStatus(const RunStatus& status) {
         fmt::format("{:.1f} ms", 1000 * status.secondsPerStep.value_or(0)));
     add("Sent by a rank", !status.foreign && !status.script, formatBytes(status.bytesSent));
     add("Checkpoint", !status.checkpoint.empty(), status.checkpoint);
+    add("Copy", !status.copy.empty(), status.copy);
     printTable(rows, "ll");
     if (!status.rankStatus.empty() &&
         (status.state == RunState::Failed || (running && (status.step > 0 || status.activity == "stalled")))) {

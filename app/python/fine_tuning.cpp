@@ -89,7 +89,7 @@ Workload transformersWorkload(pybind11::handle load, const RunFolder& folder, Ru
                                     {"device", cluster.device().str()},
                                     {"precision", nameOf(config.precision)},
                                     {"checkpointing", config.activationCheckpointing},
-                                    {"resume", attempt.resume}};
+                                    {"resume", folder.checkpointToLoad(attempt).string()}};
     const auto model = inPython([&] {
         const pybind11::handle pretrained = load(toText(asked)).release();
         // By now a model from the Hub is a folder too, and the config's patterns can be checked.

@@ -58,7 +58,7 @@ void TrainingRun::load() {
     enter("load", m_attempt.resumeStep);
     ResumeResult resumed;
     if (!m_attempt.resume.empty())
-        resumed = m_engine->resume(m_attempt.resume);
+        resumed = m_engine->resume(m_folder.checkpointToLoad(m_attempt));
     if (resumed.changedDecay)
         resumed.notes.push_back(*resumed.changedDecay);
 

@@ -29,6 +29,13 @@ public:
         check(offset, bytes);
         return m_file ? ByteSource(*m_file, m_base + offset, bytes) : ByteSource(m_memory.substr(offset, bytes));
     }
+    /// Passes on the hint of Input::willRead().
+    void willRead(std::vector<ByteRange> ranges) const {
+        for (ByteRange& range : ranges)
+            range = {m_base + range.offset, std::min(range.bytes, m_size - range.offset)};
+        if (m_file)
+            m_file->willRead(ranges);
+    }
     /// Returns fewer bytes if the range ends first.
     std::string readUpTo(Index offset, Index bytes) const { return read(offset, std::min(bytes, m_size - offset)); }
 

@@ -134,20 +134,15 @@ public:
             refuse("it was saved on a big-endian machine");
         if (m_entries.contains("constants.pkl"))
             refuse("it is a TorchScript program, not a checkpoint");
-        std::string pickle = content("data.pkl");
-        if (cache)
-            for (const PickleCache::Entry& known : cache->entries)
-                if (known.contents == m_contents && known.pickle == pickle)
-                    return {known.root, std::move(m_records)};
-        TensorRecogniser recogniser(m_source);
-        std::string_view rest = pickle;
-        const py::Value root = recogniser.parse(rest);
-        for (const auto& [key, storage] : recogniser.storages())
-            place(*storage);
-        if (cache) {
-            cache->entries.push_front({std::move(pickle), m_contents, root});
-            cache->entries.resize(std::min<std::size_t>(cache->entries.size(), 16));
-        }
+        const auto parse = [&](std::string_view pickle) {
+            TensorRecogniser recogniser(m_source);
+            py::Value root = recogniser.parse(pickle);
+            for (const auto& [key, storage] : recogniser.storages())
+                place(*storage);
+            return root;
+        };
+        const py::Value root =
+            cache ? cache->obtain(content("data.pkl"), std::move(m_contents), parse) : parse(content("data.pkl"));
         return {root, std::move(m_records)};
     }
 
@@ -250,6 +245,25 @@ TorchFile readLegacy(const ByteSource& source, std::string_view head) {
 }
 
 } // namespace
+
+py::Value PickleCache::obtain(std::string pickle, std::string contents,
+                              const std::function<py::Value(std::string_view)>& parse) {
+    constexpr std::size_t capacity = 16;
+    m_parsers.acquire();
+    const std::unique_ptr<std::counting_semaphore<>, decltype([](auto* parsers) { parsers->release(); })> turn(
+        &m_parsers);
+    std::unique_lock lock(m_mutex);
+    const std::vector known(m_entries.begin(), m_entries.end());
+    lock.unlock();
+    for (const std::shared_ptr<const Entry>& entry : known)
+        if (entry->contents == contents && entry->pickle == pickle)
+            return entry->root;
+    const py::Value root = parse(pickle);
+    lock.lock();
+    m_entries.push_front(std::make_shared<const Entry>(Entry{std::move(pickle), std::move(contents), root}));
+    m_entries.resize(std::min(m_entries.size(), capacity));
+    return root;
+}
 
 bool startsTorchFile(std::string_view firstBytes) {
     return zip::startsArchive(firstBytes) || firstBytes.starts_with(legacyMagicAsText) ||

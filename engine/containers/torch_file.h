@@ -5,8 +5,10 @@
 #include "engine/containers/byte_source.h"
 #include "engine/containers/python_value.h"
 #include "engine/containers/record.h"
+#include "engine/support/task.h"
 
 #include <deque>
+#include <semaphore>
 
 namespace shardscope {
 
@@ -18,14 +20,23 @@ struct TorchFile {
 
 /// Remembers the last few pickles, so that the identical ones of many ranks are parsed once. A root from here tells the
 /// records of its tensors and the values of its scalars, but a storage's `file` may be another file's.
-struct PickleCache {
+/// Threads share one.
+class PickleCache {
+public:
+    /// `contents` lists the archive's entries and their sizes.
+    py::Value obtain(std::string pickle, std::string contents, const std::function<py::Value(std::string_view)>& parse);
+
+private:
     struct Entry {
         std::string pickle;
-        /// This lists the archive's entries and their sizes.
         std::string contents;
         py::Value root;
     };
-    std::deque<Entry> entries;
+
+    std::mutex m_mutex;
+    std::deque<std::shared_ptr<const Entry>> m_entries;
+    /// More threads than cores wait for files. They would each parse the same pickle, and hold its tree.
+    std::counting_semaphore<> m_parsers{workerCount()};
 };
 
 bool startsTorchFile(std::string_view firstBytes);

@@ -169,19 +169,28 @@ std::vector<Entry> readDirectory(const ByteSource& archive) {
 std::vector<EntryStart> locate(const ByteSource& archive, std::span<const Entry> entries) {
     constexpr Index largestGap = 4 << 10;
     constexpr Index largestRead = 1 << 20;
-    std::vector<EntryStart> starts;
-    starts.reserve(entries.size());
-    while (starts.size() < entries.size()) {
-        const Index begin = entries[starts.size()].headerOffset;
-        Index end = headerEndOf(entries[starts.size()]);
-        std::size_t next = starts.size() + 1;
-        for (; next < entries.size() && end - begin < largestRead; ++next) {
+    constexpr std::size_t readsAtOnce = 512;
+    std::vector<ByteRange> reads;
+    // Each read covers the entries before this one.
+    std::vector<std::size_t> ends;
+    for (std::size_t next = 0; next < entries.size(); ends.push_back(next)) {
+        const Index begin = entries[next].headerOffset;
+        Index end = headerEndOf(entries[next]);
+        for (++next; next < entries.size() && end - begin < largestRead; ++next) {
             if (entries[next].headerOffset < begin || entries[next].headerOffset > end + largestGap)
                 break;
             end = std::max(end, headerEndOf(entries[next]));
         }
-        const std::string bytes = archive.readUpTo(begin, end - begin);
-        while (starts.size() < next) {
+        reads.push_back({begin, end - begin});
+    }
+    std::vector<EntryStart> starts;
+    starts.reserve(entries.size());
+    for (std::size_t read = 0; read < reads.size(); ++read) {
+        if (read % readsAtOnce == 0)
+            archive.willRead({reads.data() + read, reads.data() + std::min(read + readsAtOnce, reads.size())});
+        const Index begin = reads[read].offset;
+        const std::string bytes = archive.readUpTo(begin, reads[read].bytes);
+        while (starts.size() < ends[read]) {
             const Entry& entry = entries[starts.size()];
             const std::string_view header =
                 std::string_view(bytes).substr(entry.headerOffset - begin, headerEndOf(entry) - entry.headerOffset);

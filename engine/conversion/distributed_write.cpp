@@ -2,12 +2,10 @@
 
 #include "engine/containers/crc32.h"
 
-#include <set>
-
 namespace shardscope {
 namespace {
 
-/// A network file system corrupts a page that two machines write, and no page is larger than this.
+/// The work is measured in pages, and every store cuts files at multiples of them.
 constexpr Index pageBytes = 64 << 10;
 
 /// Even an empty file takes a page, which gives it an owner.
@@ -15,15 +13,26 @@ Index pagesOf(const File& file) {
     return std::max<Index>(1, ceilDiv(file.stamp.size, pageBytes));
 }
 
-Index pagesOf(const Plan& plan) {
-    Index pages = 0;
-    for (const File& file : plan.target().layout.files)
-        pages += pagesOf(file);
-    return pages;
-}
-
-Index firstPageOf(int index, int count, Index pages) {
-    return pages / count * index + std::min<Index>(index, pages % count);
+/// Returns the first page of each process, counted through all files, and then the number of pages.
+std::vector<Index> cutsOf(const Plan& plan, const SharedStore& store, int count) {
+    const std::vector<File>& files = plan.target().layout.files;
+    std::vector<Index> starts{0};
+    for (const File& file : files)
+        starts.push_back(starts.back() + pagesOf(file));
+    std::vector<Index> cuts;
+    for (int index = 0; index < count; ++index) {
+        const Index even = starts.back() / count * index + std::min<Index>(index, starts.back() % count);
+        const auto file = static_cast<std::size_t>(std::ranges::upper_bound(starts, even) - starts.begin() - 1);
+        if (file == files.size()) {
+            cuts.push_back(even);
+            continue;
+        }
+        const Index unitBytes = store.cutUnitOf(files[file].stamp.size, !plan.target().images[file].crcFields.empty());
+        const Index unit = std::max<Index>(1, ceilDiv(unitBytes, pageBytes));
+        cuts.push_back(std::min(starts[file] + (even - starts[file] + unit / 2) / unit * unit, starts[file + 1]));
+    }
+    cuts.push_back(starts.back());
+    return cuts;
 }
 
 } // namespace
@@ -45,10 +54,10 @@ std::uint32_t fingerprintOf(const Plan& plan) {
     return crc;
 }
 
-std::vector<FileSpan> spansOfRank(const Plan& plan, int index, int count) {
+std::vector<FileSpan> spansOfRank(const Plan& plan, const SharedStore& store, int index, int count) {
     const std::vector<File>& files = plan.target().layout.files;
-    const Index pages = pagesOf(plan);
-    const Range run{firstPageOf(index, count, pages), firstPageOf(index + 1, count, pages)};
+    const std::vector<Index> cuts = cutsOf(plan, store, count);
+    const Range run{cuts[index], cuts[index + 1]};
     std::vector<FileSpan> spans;
     Index start = 0;
     for (FileId file = 0; file < std::ssize(files); start += pagesOf(files[file++]))
@@ -57,18 +66,16 @@ std::vector<FileSpan> spansOfRank(const Plan& plan, int index, int count) {
     return spans;
 }
 
-void createSharedFiles(const Plan& plan, int count, const Location& output) {
-    const Index pages = pagesOf(plan);
-    std::set<Index> cuts;
-    for (int index = 1; index < count; ++index)
-        cuts.insert(firstPageOf(index, count, pages));
+std::vector<SharedFile> sharedFilesOf(const Plan& plan, const SharedStore& store, int count, const Location& output) {
+    const std::vector<Index> cuts = cutsOf(plan, store, count);
+    std::vector<SharedFile> files;
     Index start = 0;
     for (const File& file : plan.target().layout.files) {
-        const auto cut = cuts.upper_bound(start);
+        const Index nextCut = *std::ranges::upper_bound(cuts, start);
         start += pagesOf(file);
-        if (cut != cuts.end() && *cut < start)
-            output.store().create(locationIn(output, plan, file), file.stamp.size)->close(false);
+        files.push_back({locationIn(output, plan, file), file.stamp.size, nextCut < start});
     }
+    return files;
 }
 
 void joinResults(const Plan& plan, const std::vector<WriteResult>& results, const Location& output, bool sync,
@@ -88,13 +95,10 @@ void joinResults(const Plan& plan, const std::vector<WriteResult>& results, cons
     SourceFiles(plan.source()).checkUnchanged();
     audit.finish(plan.source(), task);
 
-    // A rank whose machine has its own folder of that name has written where nobody will look.
     const std::vector<File>& files = plan.target().layout.files;
-    for (const File& file : files)
-        if (const Location path = locationIn(output, plan, file); path.open()->stamp().size != file.stamp.size)
-            fail("{} does not have the {} bytes that its rank wrote", path.string(), file.stamp.size);
     for (const auto& [file, crcs] : crcsByFile) {
-        const std::unique_ptr<OutputStream> stream = output.store().reopen(locationIn(output, plan, files.at(file)));
+        const std::unique_ptr<OutputStream> stream =
+            output.store().reopen(locationIn(output, plan, files.at(file)), files[file].stamp.size);
         writeChecksums(plan, file, *stream, crcs);
         stream->close(sync);
     }

@@ -1,53 +1,49 @@
 #include "engine/conversion/execute.h"
 
 #include "engine/conversion/destination.h"
-#include "engine/support/text.h"
+#include "engine/formats/members.h"
 
 #include <numeric>
 
 namespace shardscope {
 namespace {
 
-/// A chunk that stays in the core's cache between its read and its write is faster than a larger one.
-constexpr Index largestChunk = 512 << 10;
-constexpr Index smallestChunk = 4 << 10;
-/// A worker holds its chunk, and the reader's buffers for conversion, strided reads and sums of replicas.
-constexpr Index chunksPerWorker = 8;
-
-struct Budget {
-    int workers;
-    Index chunkBytes;
-};
-
-Budget budgetOf(const WriteOptions& options) {
-    const Index memory = options.memory.value_or(Index{256} << 20);
-    if (memory < smallestChunk * chunksPerWorker)
-        refuse("the memory budget must be at least {}", formatBytes(smallestChunk * chunksPerWorker));
-    const Index chunk = std::min(largestChunk, memory / chunksPerWorker / smallestChunk * smallestChunk);
-    return {static_cast<int>(std::min<Index>(workerCount(), memory / (chunk * chunksPerWorker))), chunk};
-}
-
-/// Hands out chunks. Writes to one file wait for each other, so workers share a file only when none is left to start.
+/// Hands out chunks. Writes to one local file wait for each other, so workers share a file only when none is left to
+/// start. With a distant store they go through the files in order, which keeps few fetched blocks and parts in memory.
 class ChunkQueue {
 public:
     struct Work {
         FileSpan span;
+        /// This counts the chunks of the spans before it.
+        Index firstStep = 0;
         Index chunks = 0;
         std::atomic<Index> next = 0;
         std::mutex opening;
         std::optional<OutputWriter> writer;
     };
 
-    ChunkQueue(const std::vector<FileSpan>& spans, Index chunkBytes) : m_spans(spans), m_chunkBytes(chunkBytes) {}
+    ChunkQueue(const std::vector<FileSpan>& spans, Index chunkBytes, bool inOrder)
+        : m_spans(spans), m_inOrder(inOrder) {
+        for (const FileSpan& span : spans)
+            m_firstSteps.push_back(m_firstSteps.back() + OutputWriter::chunksOf(span, chunkBytes));
+    }
+
+    /// A step is a chunk's number among those of all spans.
+    Index steps() const { return m_firstSteps.back(); }
+    std::pair<const FileSpan&, Index> chunkAt(Index step) const {
+        const auto span = std::ranges::upper_bound(m_firstSteps, step) - m_firstSteps.begin() - 1;
+        return {m_spans[span], step - m_firstSteps[span]};
+    }
 
     /// Returns null when all chunks have been handed out.
     std::shared_ptr<Work> take() {
         const std::scoped_lock lock(m_mutex);
         std::erase_if(m_running, [](const auto& work) { return work->next >= work->chunks; });
-        if (m_started < m_spans.size()) {
+        if (m_started < m_spans.size() && (!m_inOrder || m_running.empty())) {
             auto work = m_running.emplace_back(std::make_shared<Work>());
+            work->firstStep = m_firstSteps[m_started];
             work->span = m_spans[m_started++];
-            work->chunks = OutputWriter::chunksOf(work->span, m_chunkBytes);
+            work->chunks = m_firstSteps[m_started] - work->firstStep;
             return work;
         }
         const auto longest =
@@ -57,7 +53,8 @@ public:
 
 private:
     const std::vector<FileSpan>& m_spans;
-    Index m_chunkBytes;
+    bool m_inOrder;
+    std::vector<Index> m_firstSteps{0};
     std::mutex m_mutex;
     std::size_t m_started = 0;
     std::vector<std::shared_ptr<Work>> m_running;
@@ -66,14 +63,23 @@ private:
 /// The result lacks its readings, which are in `audit`.
 WriteResult write(const Plan& plan, const std::vector<FileSpan>& spans, const Location& output, ChecksumAudit& audit,
                   const WriteOptions& options, Task& task) {
-    const Budget budget = budgetOf(options);
+    const Budget budget = budgetOf(plan, output, options);
     WriteResult result;
     for (const FileSpan& span : spans)
         result.bytes += span.bytes.size();
     task.begin("Writing", result.bytes);
 
     SourceFiles sources(plan.source(), &audit);
-    ChunkQueue queue(spans, budget.chunkBytes);
+    ChunkQueue queue(spans, budget.chunkBytes, isDistant(plan.source()) || output.isDistant());
+    std::vector<Fill> fillsAhead;
+    const auto rehearseStep = [&](Index step, Scout& scout) {
+        const auto [span, chunk] = queue.chunkAt(step);
+        if (chunk == 0)
+            fillsAhead = plan.fillsOf(span.file);
+        rehearse(plan.target().layout.files[span.file], fillsAhead,
+                 OutputWriter::bytesOfChunk(span, budget.chunkBytes, chunk), scout);
+    };
+    Prefetch prefetch(sources, queue.steps(), rehearseStep, budget.prefetchBytes);
     std::vector<std::shared_ptr<ChunkQueue::Work>> cut;
     std::mutex cutMutex;
     const auto open = [&](const std::shared_ptr<ChunkQueue::Work>& work) {
@@ -90,8 +96,10 @@ WriteResult write(const Plan& plan, const std::vector<FileSpan>& spans, const Lo
         for (auto work = queue.take(); work && !failed; work = queue.take()) {
             if (const std::scoped_lock lock(work->opening); !work->writer)
                 open(work);
-            for (Index chunk = work->next++; chunk < work->chunks && !failed; chunk = work->next++)
+            for (Index chunk = work->next++; chunk < work->chunks && !failed; chunk = work->next++) {
+                prefetch.reach(work->firstStep + chunk);
                 task.advance(work->writer->writeChunk(chunk, reader, buffer.data()));
+            }
         }
     };
     parallelFor(
@@ -99,9 +107,13 @@ WriteResult write(const Plan& plan, const std::vector<FileSpan>& spans, const Lo
         [&](Index, int) {
             try {
                 writeChunks();
+            } catch (const Error& error) {
+                // A change is the likelier cause of a short read, and the clearer message.
+                if (!failed.exchange(true) && error.kind() != Error::Kind::Cancelled)
+                    sources.checkUnchanged();
+                throw;
             } catch (...) {
                 failed = true;
-                sources.checkUnchanged(); // the likelier cause of a short read, and the clearer message
                 throw;
             }
         },
@@ -114,9 +126,9 @@ WriteResult write(const Plan& plan, const std::vector<FileSpan>& spans, const Lo
 
 } // namespace
 
-Index bufferBytes(const WriteOptions& options) {
-    const Budget budget = budgetOf(options);
-    return budget.workers * budget.chunkBytes * chunksPerWorker;
+OutputOptions outputOptionsOf(const Plan& plan, const Location& destination, const WriteOptions& options) {
+    return {[](std::string_view name) { return precedenceOf(name, false); },
+            budgetOf(plan, destination, options).uploadBytes};
 }
 
 Location locationIn(const Location& output, const Plan& plan, const File& file) {
@@ -152,7 +164,8 @@ void execute(const Plan& plan, const Location& destination, const WriteOptions& 
         refuse("{}. {}", obstacle.message, obstacle.advice);
     for (const Finding& obstacle : destinationObstacles(plan.source(), destination, plan.totalBytes(), options.force))
         refuse("{}. {}", obstacle.message, obstacle.advice);
-    const std::unique_ptr<Output> output = destination.store().beginOutput(destination);
+    const std::unique_ptr<Output> output =
+        destination.store().beginOutput(destination, outputOptionsOf(plan, destination, options));
     for (const Plan* each : plan.withOthers()) {
         std::vector<FileId> files(each->target().layout.files.size());
         std::iota(files.begin(), files.end(), 0);

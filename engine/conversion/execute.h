@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/conversion/budget.h"
 #include "engine/conversion/output_writer.h"
 #include "engine/layout/checksum_audit.h"
 #include "engine/messages/checkpoint.h"
@@ -7,12 +8,10 @@
 
 namespace shardscope {
 
-/// Returns the buffer memory that a plan will use under these options.
-Index bufferBytes(const WriteOptions& options);
-
 /// Writes beside `destination`, checks the source's CRCs and that it did not change, syncs, and renames last.
 void execute(const Plan& plan, const Location& destination, const WriteOptions& options, Task& task);
 
+OutputOptions outputOptionsOf(const Plan& plan, const Location& destination, const WriteOptions& options);
 void commit(Output& output, const Plan& plan, const WriteOptions& options);
 
 /// Writes some of the target's files and publishes nothing: for ranks that each write their own.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/conversion/plan.h"
-#include "engine/layout/tensor_reader.h"
+#include "engine/layout/prefetch.h"
 #include "engine/storage/store.h"
 
 #include <map>
@@ -26,6 +26,9 @@ struct PartialCrc {
 /// Fills in a file's CRC fields. `parts` cover its checksummed records, in file order.
 void writeChecksums(const Plan& plan, FileId file, OutputStream& stream, const std::vector<PartialCrc>& parts);
 
+/// Tells the scout what these bytes of a file are made from. `fills` are the file's.
+void rehearse(const File& file, const std::vector<Fill>& fills, Range bytes, Scout& scout);
+
 /// Writes a span as chunks, which any threads may take in any order.
 class OutputWriter {
 public:
@@ -33,6 +36,7 @@ public:
     OutputWriter(const Plan& plan, FileSpan span, const Location& path, Index chunkBytes, bool sync);
 
     static Index chunksOf(const FileSpan& span, Index chunkBytes);
+    static Range bytesOfChunk(const FileSpan& span, Index chunkBytes, Index chunk);
     /// Returns the bytes written. The last chunk to finish closes the file, and completes it if the span covers it.
     Index writeChunk(Index chunk, TensorReader& reader, std::byte* buffer);
     bool writesEntireFile() const { return m_span.bytes.size() == m_file.stamp.size; }
@@ -47,7 +51,10 @@ private:
     };
 
     void produce(const Segment& segment, Range wanted, TensorReader& reader, std::byte* out) const;
+    std::shared_ptr<const Input> inputOf(const Location& copied) const;
     void finishChunk(Index chunk, std::vector<PartialCrc> crcs);
+    /// Returns how much of the file must have been written before the field can be.
+    Index dueAt(const FileImage::CrcField& field) const;
 
     const Plan& m_plan;
     const FileSpan m_span;
@@ -59,8 +66,13 @@ private:
     std::vector<Segment> m_segments;
     /// These records need a CRC. They are in file order.
     std::vector<std::int32_t> m_checksummed;
+    /// A store that sends a part only once holds it back for these fields, so they are filled in as soon as possible.
+    /// The next one that is due comes last.
+    std::vector<FileImage::CrcField> m_openFields;
 
-    std::mutex m_mutex;
+    mutable std::mutex m_mutex;
+    mutable std::map<Location, std::shared_ptr<const Input>> m_copied;
+    std::vector<std::uint32_t> m_recordCrcs;
     /// The chunks before this one are written, and counted in m_crcs. Later ones wait in m_early.
     Index m_nextChunk = 0;
     std::vector<PartialCrc> m_crcs;

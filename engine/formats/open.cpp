@@ -43,6 +43,7 @@ void readHistory(LayoutBuilder& builder) try {
 }
 
 Layout read(const Located& located, const OpenOptions& options, Task& task) {
+    located.listing.folder.store().requireSource(located.listing.folder);
     LayoutBuilder builder(located.listing, options, task);
     builder.layout.format = located.format->name;
     builder.layout.findings = located.notes;
@@ -106,7 +107,7 @@ Layout openCheckpoint(const Location& path) {
 std::vector<fs::path> listCheckpoints(const fs::path& folder) {
     std::vector<fs::path> paths;
     for (const Location& checkpoint : checkpointsIn(folder))
-        paths.push_back(checkpoint.localPath());
+        paths.push_back(checkpoint.string());
     return paths;
 }
 

@@ -8,18 +8,30 @@
 namespace shardscope {
 namespace {
 
-/// Reads the ranges only so that the audit of `files` sees them.
-void readThrough(SourceFiles& files, FileId file, std::int32_t record, const std::vector<Range>& ranges, Task& task) {
-    constexpr Index step = 1 << 20;
-    std::vector<std::byte> buffer;
-    for (const Range range : ranges) {
-        for (Index at = range.begin; at < range.end; at += step) {
-            task.checkCancelled();
-            buffer.resize(std::min(step, range.end - at));
-            files.read(file, record, at, buffer);
-        }
+/// Collects ranges of records, to read them only so that an audit sees them.
+class Leftovers {
+public:
+    void add(FileId file, std::int32_t record, const std::vector<Range>& ranges) {
+        constexpr Index step = 1 << 20;
+        for (const Range range : ranges)
+            for (Index at = range.begin; at < range.end; at += step)
+                m_reads.emplace_back(file, record, intersect(range, {at, at + step}));
     }
-}
+
+    void read(const Layout& layout, ChecksumAudit& audit, Task& task) const {
+        SourceFiles files(layout, &audit);
+        const auto readOne = [&](Index item, int) {
+            task.checkCancelled();
+            const auto& [file, record, range] = m_reads[item];
+            std::vector<std::byte> buffer(range.size());
+            files.read(file, record, range.begin, buffer);
+        };
+        parallelFor(std::ssize(m_reads), readOne, isDistant(layout) ? distantRequests / 2 : workerCount());
+    }
+
+private:
+    std::vector<std::tuple<FileId, std::int32_t, Range>> m_reads;
+};
 
 } // namespace
 
@@ -69,7 +81,7 @@ void ChecksumAudit::note(FileId file, std::int32_t record, Index offset, std::sp
 }
 
 std::vector<ChecksumAudit::Reading> ChecksumAudit::readings(const Layout& layout, Task& task) {
-    SourceFiles files(layout, this);
+    Leftovers leftovers;
     std::vector<Reading> readings;
     for (const auto& [where, runs] : m_records) {
         const auto [file, record] = where;
@@ -77,10 +89,13 @@ std::vector<ChecksumAudit::Reading> ChecksumAudit::readings(const Layout& layout
         for (auto run = runs.begin(); run != runs.end(); run = runs.lower_bound(readings.back().end)) {
             const Index begin = run->first / m_cellBytes * m_cellBytes;
             const Index end = begin + std::min(m_cellBytes, bytes - begin);
-            readThrough(files, file, record, gapsIn(runs, {begin, end}), task);
-            readings.push_back({file, record, begin, end, runs.at(begin).crc});
+            leftovers.add(file, record, gapsIn(runs, {begin, end}));
+            readings.push_back({file, record, begin, end});
         }
     }
+    leftovers.read(layout, *this, task);
+    for (Reading& reading : readings)
+        reading.crc = m_records.at({reading.file, reading.record}).at(reading.begin).crc;
     return readings;
 }
 
@@ -91,11 +106,14 @@ void ChecksumAudit::adopt(const Reading& reading) {
 }
 
 void ChecksumAudit::finish(const Layout& layout, Task& task) {
-    SourceFiles files(layout, this);
+    Leftovers leftovers;
+    for (const auto& [where, runs] : m_records)
+        leftovers.add(where.first, where.second,
+                      gapsIn(runs, {0, layout.files[where.first].records[where.second].bytes}));
+    leftovers.read(layout, *this, task);
     for (const auto& [where, runs] : m_records) {
         const auto [file, record] = where;
         const Record& stored = layout.files[file].records[record];
-        readThrough(files, file, record, gapsIn(runs, {0, stored.bytes}), task);
         std::uint32_t crc = 0;
         for (const auto& [begin, run] : runs)
             crc = combineCrc32(crc, run.crc, run.end - begin);

@@ -28,6 +28,8 @@ public:
 
     /// Any thread may call this, in any order and with any overlap.
     void note(FileId file, std::int32_t record, Index offset, std::span<const std::byte> data);
+    /// Has finish() read and check a record that nobody else reads.
+    void include(FileId file, std::int32_t record) { m_records[{file, record}]; }
     /// Reads what is left of the cells that were touched, and gives them for another process's audit to adopt.
     std::vector<Reading> readings(const Layout& layout, Task& task);
     void adopt(const Reading& reading);

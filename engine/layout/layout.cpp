@@ -1,5 +1,7 @@
 #include "engine/layout/layout.h"
 
+#include "engine/support/task.h"
+
 namespace shardscope {
 
 const Content* Tensor::find(std::string_view role) const {
@@ -43,6 +45,16 @@ Location Layout::location() const {
 Index Layout::byteOffsetOf(const Address& address, DType dtype) const {
     const File& file = files[static_cast<std::size_t>(address.file)];
     return file.records[static_cast<std::size_t>(address.record)].offset + bytesOf(dtype, address.element);
+}
+
+bool isDistant(const Layout& layout) {
+    return std::ranges::any_of(layout.files, [](const File& file) { return file.location.isDistant(); });
+}
+
+void forEachFile(const Layout& layout, Index count, const std::function<void(Index)>& work) {
+    // A shared file system takes a millisecond to open a file.
+    constexpr int localThreads = 16;
+    parallelFor(count, [&](Index item, int) { work(item); }, isDistant(layout) ? distantRequests : localThreads);
 }
 
 } // namespace shardscope

@@ -267,4 +267,9 @@ struct Layout {
     Index byteOffsetOf(const Address& address, DType dtype) const;
 };
 
+/// Tells whether any of its files is in a distant store.
+bool isDistant(const Layout& layout);
+/// Works like parallelFor(), for work that mostly waits for the layout's files, and so has more threads than cores.
+void forEachFile(const Layout& layout, Index count, const std::function<void(Index item)>& work);
+
 } // namespace shardscope

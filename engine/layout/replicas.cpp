@@ -71,7 +71,7 @@ bool hasEqualReplicas(const Content& content) {
 
 std::optional<Finding> compareReplicas(const Layout& layout, const Tensor& tensor, const Content& content,
                                        TensorReader& reader, Task& task) {
-    constexpr Index step = 1 << 16;
+    const Index step = layout.folder.isDistant() ? 1 << 19 : 1 << 16;
     const Index count = elementsOf(tensor.shape);
     std::vector<std::byte> first(bytesOf(content.dtype, std::min(step, count)));
     std::vector<std::byte> other(first.size());
@@ -117,10 +117,13 @@ std::vector<Finding> compareReplicas(const Layout& layout,
     task.begin("Comparing replicas", total);
     SourceFiles files(layout);
     std::vector<std::optional<Finding>> results(contents.size());
-    parallelFor(std::ssize(contents), [&](Index i, int) {
-        TensorReader reader(files);
-        results[i] = compareReplicas(layout, *contents[i].first, *contents[i].second, reader, task);
-    });
+    parallelFor(
+        std::ssize(contents),
+        [&](Index i, int) {
+            TensorReader reader(files);
+            results[i] = compareReplicas(layout, *contents[i].first, *contents[i].second, reader, task);
+        },
+        isDistant(layout) ? distantRequests / 4 : workerCount());
     std::vector<Finding> findings;
     for (std::optional<Finding>& result : results)
         if (result)

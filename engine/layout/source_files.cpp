@@ -1,5 +1,6 @@
 #include "engine/layout/checksum_audit.h"
-#include "engine/layout/tensor_reader.h"
+#include "engine/layout/prefetch.h"
+#include "engine/storage/store.h"
 
 #include <sys/resource.h>
 
@@ -56,7 +57,14 @@ SourceFiles::SourceFiles(const Layout& layout, ChecksumAudit* audit)
     m_pool->handles.resize(layout.files.size());
 }
 
+SourceFiles::SourceFiles(const Layout& layout, std::function<void(FileId, Range)> onRead)
+    : m_layout(layout), m_onRead(std::move(onRead)) {}
+
 SourceFiles::~SourceFiles() = default;
+
+std::shared_ptr<const Input> SourceFiles::open(FileId file) {
+    return m_pool->open(file, m_layout.files[file]);
+}
 
 void SourceFiles::read(FileId id, std::int32_t recordId, Index offset, std::span<std::byte> into) {
     const File& file = m_layout.files[id];
@@ -66,18 +74,25 @@ void SourceFiles::read(FileId id, std::int32_t recordId, Index offset, std::span
     if (offset < 0 || offset + std::ssize(into) > record.bytes)
         fail("{}: bytes {} to {} lie outside a record of {} bytes", file.name, offset, offset + std::ssize(into),
              record.bytes);
-    m_pool->open(id, file)->read(record.offset + offset, into);
+    const Index begin = record.offset + offset;
+    if (m_onRead)
+        return m_onRead(id, {begin, begin + std::ssize(into)});
+    if (!m_prefetch || !m_prefetch->serve(id, begin, into))
+        open(id)->read(begin, into);
     if (m_audit && record.crc)
         m_audit->note(id, recordId, offset, into);
 }
 
 void SourceFiles::checkUnchanged() const {
-    for (const File& file : m_layout.files) {
+    for (const File& file : m_layout.files)
+        file.location.store().forget();
+    forEachFile(m_layout, std::ssize(m_layout.files), [this](Index id) {
+        const File& file = m_layout.files[id];
         if (file.status != FileStatus::Ok || file.location.empty())
-            continue;
+            return;
         requireThere(file);
         requireUnchanged(file, file.location.stamp());
-    }
+    });
 }
 
 } // namespace shardscope

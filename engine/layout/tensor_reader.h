@@ -7,12 +7,15 @@
 namespace shardscope {
 
 class ChecksumAudit;
+class Prefetch;
 
 /// Opens a layout's files on demand, and uses at most a quarter of the process's limit at once. Threads share one.
 class SourceFiles {
 public:
     /// With an audit, every read also counts towards its record's CRC.
     explicit SourceFiles(const Layout& layout, ChecksumAudit* audit = nullptr);
+    /// These files read nothing, and only tell `onRead` which bytes of a file they were asked for.
+    SourceFiles(const Layout& layout, std::function<void(FileId, Range)> onRead);
     ~SourceFiles();
 
     const Layout& layout() const { return m_layout; }
@@ -21,10 +24,15 @@ public:
     /// Throws, naming the file, if one has changed or vanished since the layout was read.
     void checkUnchanged() const;
 
+    std::shared_ptr<const Input> open(FileId file);
+    void serveFrom(const Prefetch* prefetch) { m_prefetch = prefetch; }
+
 private:
     struct Pool;
     const Layout& m_layout;
-    ChecksumAudit* m_audit;
+    ChecksumAudit* m_audit = nullptr;
+    const Prefetch* m_prefetch = nullptr;
+    std::function<void(FileId, Range)> m_onRead;
     std::unique_ptr<Pool> m_pool;
 };
 

@@ -30,7 +30,10 @@ struct RunSpec {
     std::optional<ScriptSpec> script;
     /// `sh` runs this command for each alert.
     std::string onAlert;
-    SHARDSCOPE_FIELDS(out, configs, text, set, folder, ranks, device, until, resume, hostfile, slurm, script, onAlert)
+    /// Each checkpoint is copied to this folder or s3:// URL. A run that goes on keeps the one that it had.
+    std::string copyTo;
+    SHARDSCOPE_FIELDS(out, configs, text, set, folder, ranks, device, until, resume, hostfile, slurm, script, onAlert,
+                      copyTo)
 };
 
 /// The bytes on the rank that holds most. The first four are as in a MemoryEvent.
@@ -135,6 +138,8 @@ struct RunStatus {
     std::optional<double> secondsPerStep;
     /// This is the newest checkpoint that the run saved.
     std::string checkpoint;
+    /// This is the newest one that has been copied to another place.
+    std::string copy;
     int attempt = 0;
     int ranks = 0;
     DeviceChoice device = DeviceChoice::Cpu;
@@ -152,7 +157,7 @@ struct RunStatus {
     /// The alerts are in the order of their steps.
     std::vector<Alert> alerts;
     SHARDSCOPE_FIELDS(path, state, activity, message, foreign, countsSamples, description, step, steps, loss, valLoss,
-                      bytesSent, secondsPerStep, checkpoint, attempt, ranks, device, slurmJob, rankStatus, script,
+                      bytesSent, secondsPerStep, checkpoint, copy, attempt, ranks, device, slurmJob, rankStatus, script,
                       watched, command, exitStatus, restarts, alerts)
 };
 

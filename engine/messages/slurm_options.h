@@ -13,7 +13,7 @@ struct SlurmOptions {
     /// The time is written as sbatch takes it: minutes, "4:00:00" or "2-12".
     std::string time;
     std::string account;
-    /// Each task has this many cores, or Slurm's default for 0.
+    /// Each task has this many cores, or for 0 four for each of its GPUs, and at least one.
     int cpus = 0;
     SHARDSCOPE_FIELDS(partition, nodes, gpus, time, account, cpus)
 };

@@ -28,7 +28,7 @@ ConversionReply describePlan(const Plan& plan, const Location& destination, cons
                           .format = target.layout.format,
                           .topology = target.layout.topology,
                           .diskBytes = plan.totalBytes(),
-                          .memoryBytes = bufferBytes(write),
+                          .memoryBytes = budgetOf(plan, destination, write).total,
                           .settings = target.settings,
                           .losses = target.dropped,
                           .warnings = target.warnings,
@@ -160,7 +160,7 @@ ConversionReply convert(const Conversion& conversion, Context& context) {
         if (!recipe.means.empty() && plan->source().edits && !compareReplicasOf(*plan, context.task).empty())
             refuse("--replicas mean cannot follow a tensor through these edits; write the mean first, and edit that");
         writer.alone() ? execute(*plan, destination, write, context.task)
-                       : writer.write(*plan, recipe, destination.localPath(), context.task);
+                       : writer.write(*plan, recipe, destination, context.task);
         reply.written = true;
     }
     reply.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();

@@ -3,7 +3,6 @@
 #include "engine/conversion/distributed_write.h"
 #include "engine/formats/registry.h"
 #include "engine/runs/launchers/slurm.h"
-#include "engine/storage/staging.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
 
@@ -24,29 +23,50 @@ struct WriteSpec {
     int ranks = 1;
     /// The launcher tells a process its rank in this environment variable.
     std::string rankVariable;
-    SHARDSCOPE_FIELDS(recipe, fingerprint, ranks, rankVariable)
+    /// With this, a rank joins the output.
+    Json ticket;
+    SHARDSCOPE_FIELDS(recipe, fingerprint, ranks, rankVariable, ticket)
 };
 
 /// A rank reports either its error, or a result for each model.
 struct Report {
     std::vector<WriteResult> receipt;
+    Json uploads;
     std::string error;
-    SHARDSCOPE_FIELDS(receipt, error)
+    SHARDSCOPE_FIELDS(receipt, uploads, error)
 };
 
-fs::path reportFile(const fs::path& folder, int rank) {
-    return folder / fmt::format("{}.report", rank);
+/// The processes talk through small files in the output's scratch folder.
+class Notes {
+public:
+    explicit Notes(Location folder) : m_folder(std::move(folder)), m_store(sharedStoreOf(m_folder)) {}
+
+    void post(const std::string& name, std::string_view text) const { m_store.post(m_folder / name, text); }
+    std::string collect(const std::string& name) const { return m_store.collect(m_folder / name); }
+    SharedStore& store() const { return m_store; }
+
+    /// Collects the note of one kind from every rank.
+    std::vector<std::string> collectAll(std::string (*nameOf)(int), int ranks) const {
+        std::vector<std::string> texts(ranks);
+        parallelFor(ranks, [&](Index rank, int) { texts[rank] = collect(nameOf(static_cast<int>(rank))); }, atOnce);
+        return texts;
+    }
+
+    static constexpr int atOnce = 16;
+
+private:
+    Location m_folder;
+    SharedStore& m_store;
+};
+
+constexpr const char* orderNote = "order.json";
+
+std::string reportNote(int rank) {
+    return fmt::format("{}.report", rank);
 }
 
-fs::path progressFile(const fs::path& folder, int rank) {
-    return folder / fmt::format("{}.progress", rank);
-}
-
-/// Writes in place and closes. NFS shows that at once to the next reader, and a new name only after a minute.
-void overwrite(const fs::path& path, std::string_view text) {
-    FileHandle file = FileHandle::openToWrite(path);
-    file.writeAt(0, text);
-    file.close();
+std::string progressNote(int rank) {
+    return fmt::format("{}.progress", rank);
 }
 
 std::string fingerprintOf(const Plan& plan, const CheckpointRef& source) {
@@ -63,39 +83,38 @@ PlanInputs pinned(PlanInputs recipe, const Layout& opened) {
     CheckpointRef& source = conversion.merge ? conversion.merge->source : conversion.reshape->source;
     // A model's folder has only one model, and more files than its location shows.
     const auto pin = [](std::string& path, const Layout& layout) {
-        path =
-            fs::absolute(formatNamed(layout.format).isConsolidated() ? fs::path(path) : layout.location().localPath());
+        path = absolutePath(formatNamed(layout.format).isConsolidated() ? path : layout.location().string());
     };
     pin(source.path, opened);
     for (EditInput& input : source.inputs)
         if (opened.edits && opened.edits->inputs.contains(input.name))
             pin(input.path, *opened.edits->inputs.at(input.name));
     for (std::string& folder : source.otherFolders)
-        folder = fs::absolute(folder);
+        folder = absolutePath(folder);
     for (Attachment* attachment : {&source.rules, &source.names})
         if (!attachment->file.empty())
-            attachment->file = fs::absolute(attachment->file);
+            attachment->file = absolutePath(attachment->file);
     for (std::string* path : {&source.model, &source.base, conversion.reshape ? &conversion.reshape->like : nullptr})
         if (path && !path->empty())
-            *path = fs::absolute(*path);
+            *path = absolutePath(*path);
     return recipe;
 }
 
 /// Returns nothing before any rank has begun.
-std::optional<Index> bytesWritten(const fs::path& folder, int ranks) {
+std::optional<Index> bytesWritten(const Notes& notes, int ranks) {
     std::optional<Index> total;
-    for (int rank = 0; rank < ranks; ++rank)
-        if (const std::optional<Index> bytes = parseIndex(readFile(progressFile(folder, rank))))
+    for (const std::string& text : notes.collectAll(progressNote, ranks))
+        if (const std::optional<Index> bytes = parseIndex(text))
             total = total.value_or(0) + *bytes;
     return total;
 }
 
-ExitStatus follow(ChildProcess& launcher, const fs::path& folder, int ranks, Index total, Task& task) {
+ExitStatus follow(ChildProcess& launcher, const Notes& notes, int ranks, Index total, Task& task) {
     std::optional<Index> shown;
     for (;;) {
         if (const std::optional<ExitStatus> status = launcher.waitFor(progressInterval))
             return *status;
-        if (const std::optional<Index> written = bytesWritten(folder, ranks)) {
+        if (const std::optional<Index> written = bytesWritten(notes, ranks)) {
             if (!shown)
                 task.begin("Writing", total);
             task.advance(*written - std::exchange(shown, written).value_or(0));
@@ -104,26 +123,20 @@ ExitStatus follow(ChildProcess& launcher, const fs::path& folder, int ranks, Ind
     }
 }
 
-/// The results are indexed by model and by rank.
-std::vector<std::vector<WriteResult>> collectResults(const fs::path& folder, int ranks, const ProcessOptions& launch,
-                                                     ExitStatus status) {
-    std::vector<std::vector<WriteResult>> results;
+std::vector<Report> collectReports(const Notes& notes, int ranks, const ProcessOptions& launch, ExitStatus status) {
+    std::vector<Report> reports;
     std::vector<std::string> silent;
-    for (int rank = 0; rank < ranks; ++rank) {
-        const fs::path path = reportFile(folder, rank);
+    for (const std::string& text : notes.collectAll(reportNote, ranks)) {
         // A rank that was killed has left nothing, or half a line.
-        const std::string text = readFile(path);
-        Report report = text.ends_with('\n') ? fromJson<Report>(parseJson(text, path.string())) : Report();
+        Report report = text.ends_with('\n') ? fromJson<Report>(parseJson(text, "a rank's report")) : Report();
         if (!report.error.empty())
             fail("{}. Nothing was published", report.error);
-        results.resize(std::max(results.size(), report.receipt.size()));
-        for (std::size_t model = 0; model < report.receipt.size(); ++model)
-            results[model].push_back(std::move(report.receipt[model]));
         if (report.receipt.empty())
-            silent.push_back(std::to_string(rank));
+            silent.push_back(std::to_string(reports.size()));
+        reports.push_back(std::move(report));
     }
     if (status.succeeded() && silent.empty())
-        return results;
+        return reports;
     constexpr std::size_t mostShown = 2000;
     const std::string output = readFile(launch.output);
     failWithList(
@@ -135,13 +148,13 @@ std::vector<std::vector<WriteResult>> collectResults(const fs::path& folder, int
         split(trimmed(output.substr(output.size() - std::min(output.size(), mostShown))), '\n'));
 }
 
-std::vector<WriteResult> writeSpansOfRank(const WriteSpec& spec, int rank, const fs::path& folder) {
+Report writeSpansOfRank(const WriteSpec& spec, int rank, const Notes& notes) {
     std::chrono::steady_clock::time_point reported;
     Index finished = 0;
     Task task([&](const Progress& progress) {
         const auto now = std::chrono::steady_clock::now();
         if (progress.done == progress.total || now - reported >= progressInterval) {
-            overwrite(progressFile(folder, rank), fmt::format("{:018}", finished + progress.done));
+            notes.post(progressNote(rank), fmt::format("{:018}", finished + progress.done));
             reported = now;
         }
     });
@@ -153,12 +166,15 @@ std::vector<WriteResult> writeSpansOfRank(const WriteSpec& spec, int rank, const
     if (fingerprintOf(*plan, spec.recipe.conversion.source()) != spec.fingerprint)
         fail("the source, its rules or the program are not what they were when the conversion was planned");
     const WriteOptions write = spec.recipe.conversion.write();
+    const auto share =
+        notes.store().joinOutput(spec.ticket, outputOptionsOf(*plan, spec.recipe.conversion.destination(), write));
     std::vector<WriteResult> results;
     for (const Plan* each : plan->withOthers()) {
-        results.push_back(writeSpans(*each, spansOfRank(*each, rank, spec.ranks), folder / "output", write, task));
+        results.push_back(
+            writeSpans(*each, spansOfRank(*each, notes.store(), rank, spec.ranks), share->location(), write, task));
         finished += results.back().bytes;
     }
-    return results;
+    return {std::move(results), share->receipt()};
 }
 
 } // namespace
@@ -178,39 +194,43 @@ DistributedWriter::DistributedWriter(const WriteOptions& write) : m_options(writ
                hostName());
 }
 
-ProcessOptions DistributedWriter::launchIn(const fs::path& folder) const {
+ProcessOptions DistributedWriter::launchIn(const Location& notes, const fs::path& folder) const {
     ProcessOptions launch{.arguments = m_srun, .ownSession = true};
     if (m_srun.empty()) {
         launch = mpirunFor({m_ranks, m_hosts, folder, silentHostSeconds});
         // More hosts bring more bandwidth; more ranks on one do not.
         launch.arguments.insert(launch.arguments.end(), {"--map-by", "node"});
     }
-    launch.arguments.insert(launch.arguments.end(), {executablePath(), "write-rank", folder});
+    launch.arguments.insert(launch.arguments.end(), {executablePath(), "write-rank", notes.string()});
     launch.output = folder / "launcher.log";
     return launch;
 }
 
-void DistributedWriter::write(const Plan& plan, const PlanInputs& recipe, const fs::path& destination,
+void DistributedWriter::write(const Plan& plan, const PlanInputs& recipe, const Location& destination,
                               Task& task) const {
-    Staging staging(destination);
-    const fs::path folder = staging.scratch();
-    fs::create_directories(folder);
-    overwrite(folder / "order.json",
-              toText(toJson(WriteSpec{pinned(recipe, plan.source()), fingerprintOf(plan, recipe.conversion.source()),
-                                      m_ranks, m_srun.empty() ? "OMPI_COMM_WORLD_RANK" : "SLURM_PROCID"})));
-    for (int rank = 0; rank < m_ranks; ++rank)
-        for (const fs::path& path : {reportFile(folder, rank), progressFile(folder, rank)})
-            overwrite(path, {});
+    SharedStore& store = sharedStoreOf(destination);
+    const auto output = store.beginSharedOutput(destination, outputOptionsOf(plan, destination, m_options));
     const std::vector<const Plan*> plans = plan.withOthers();
+    std::vector<SharedFile> files;
     for (const Plan* each : plans)
-        createSharedFiles(*each, m_ranks, folder / "output");
+        std::ranges::move(sharedFilesOf(*each, store, m_ranks, output->location()), std::back_inserter(files));
+    const WriteSpec spec{pinned(recipe, plan.source()), fingerprintOf(plan, recipe.conversion.source()), m_ranks,
+                         m_srun.empty() ? "OMPI_COMM_WORLD_RANK" : "SLURM_PROCID", output->share(files)};
+    const Notes notes(output->scratch());
+    notes.post(orderNote, toText(toJson(spec)));
+    const auto prepare = [&](Index rank, int) {
+        for (const auto nameOf : {reportNote, progressNote})
+            notes.post(nameOf(static_cast<int>(rank)), {});
+    };
+    parallelFor(m_ranks, prepare, Notes::atOnce);
 
     task.begin("Waiting for " + counted(m_ranks, "rank"));
-    const ProcessOptions launch = launchIn(folder);
+    const TemporaryFolder launcherFiles;
+    const ProcessOptions launch = launchIn(output->scratch(), launcherFiles.path());
     ChildProcess launcher(launch);
     ExitStatus status;
     try {
-        status = follow(launcher, folder, m_ranks, plan.totalBytes(), task);
+        status = follow(launcher, notes, m_ranks, plan.totalBytes(), task);
     } catch (...) {
         // Unlike a kill, this lets it end its ranks and leave Slurm's queue.
         launcher.signal(SIGTERM);
@@ -218,25 +238,36 @@ void DistributedWriter::write(const Plan& plan, const PlanInputs& recipe, const 
         throw;
     }
     task.checkCancelled();
-    const std::vector<std::vector<WriteResult>> results = collectResults(folder, m_ranks, launch, status);
-    for (std::size_t model = 0; model < plans.size(); ++model)
-        joinResults(*plans[model], results.at(model), folder / "output", m_options.sync, task);
-    fs::rename(folder / "output", staging.output());
-    commit(staging, plan, m_options);
+    std::vector<Report> reports = collectReports(notes, m_ranks, launch, status);
+    std::vector<Json> receipts;
+    for (Report& report : reports)
+        receipts.push_back(std::move(report.uploads));
+    output->adopt(receipts);
+    for (std::size_t model = 0; model < plans.size(); ++model) {
+        std::vector<WriteResult> results;
+        for (Report& report : reports)
+            results.push_back(std::move(report.receipt.at(model)));
+        joinResults(*plans[model], results, output->location(), m_options.sync, task);
+    }
+    commit(*output, plan, m_options);
 }
 
-void writeAsRank(const fs::path& folder) {
-    const fs::path path = folder / "order.json";
-    if (!fs::exists(path))
+void writeAsRank(const Location& folder) {
+    const Notes notes(folder);
+    std::string order;
+    try {
+        order = notes.collect(orderNote);
+    } catch (const Error&) {
         refuse("{} cannot see {}", hostName(), folder.string());
-    const auto spec = fromJson<WriteSpec>(readJson(path));
+    }
+    const auto spec = fromJson<WriteSpec>(parseJson(order, orderNote));
     const Index given = parseIndex(environmentValue(spec.rankVariable.c_str())).value_or(spec.ranks);
     if (given >= spec.ranks)
         refuse("{} names none of the {}", spec.rankVariable, counted(spec.ranks, "rank"));
     const auto rank = static_cast<int>(given);
-    const auto send = [&](const Report& report) { overwrite(reportFile(folder, rank), toText(toJson(report)) + '\n'); };
+    const auto send = [&](const Report& report) { notes.post(reportNote(rank), toText(toJson(report)) + '\n'); };
     try {
-        send({writeSpansOfRank(spec, rank, folder)});
+        send(writeSpansOfRank(spec, rank, notes));
     } catch (const std::exception& error) {
         send({.error = fmt::format("rank {} on {}: {}", rank, hostName(), error.what())});
         throw;

@@ -31,10 +31,10 @@ public:
     /// A process that writes alone needs only execute().
     bool alone() const { return m_ranks == 1 && m_hosts.empty() && m_srun.empty(); }
     /// Writes the same bytes as execute().
-    void write(const Plan& plan, const PlanInputs& recipe, const fs::path& destination, Task& task) const;
+    void write(const Plan& plan, const PlanInputs& recipe, const Location& destination, Task& task) const;
 
 private:
-    ProcessOptions launchIn(const fs::path& folder) const;
+    ProcessOptions launchIn(const Location& notes, const fs::path& folder) const;
 
     int m_ranks = 1;
     std::vector<HostSlots> m_hosts;
@@ -43,6 +43,6 @@ private:
 };
 
 /// Carries out `shardscope write-rank FOLDER`.
-void writeAsRank(const fs::path& folder);
+void writeAsRank(const Location& folder);
 
 } // namespace shardscope

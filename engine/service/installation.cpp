@@ -1,6 +1,7 @@
 #include "engine/service/installation.h"
 
 #include "engine/formats/registry.h"
+#include "engine/storage/s3/object_store.h"
 #include "engine/support/portable_copy.h"
 #include "engine/support/process.h"
 #include "engine/support/text.h"
@@ -38,6 +39,7 @@ std::string describeInstallation() {
     return join({fmt::format("shardscope {}", programVersion()),
                  fmt::format("program: {}{}", executablePath().string(), runsFromPortableCopy() ? " (portable)" : ""),
                  "reads: " + describeFormats(false), "writes: " + describeFormats(true),
+                 "object stores: " + s3::loadModule().value_or("s3://"),
                  "CPU kernels: " + kernels::describeInstructionSets(),
                  "window: " + (window ? window->string() : "not installed (package shardscope-gui)"),
                  join(describeTraining(), "\n")},

@@ -1,10 +1,11 @@
 #include "engine/storage/staging.h"
-#include "engine/storage/store.h"
 #include "engine/support/text.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include <re2/re2.h>
 
 #include <algorithm>
 #include <array>
@@ -92,7 +93,25 @@ std::optional<Finding> lackOfSpace(const fs::path& path, Index bytes) {
                                           existing.string(), formatBytes(static_cast<Index>(space.available)))};
 }
 
-class LocalStore : public Store {
+class LocalShare : public OutputShare {
+public:
+    explicit LocalShare(const Json& ticket) : m_output(ticket.string()) {}
+
+    Location location() const override { return m_output; }
+    Json receipt() override { return {}; }
+
+private:
+    Location m_output;
+};
+
+/// Otherwise an output would go into a local folder named "gs:".
+void refuseOtherUrl(const Location& location) {
+    if (RE2::PartialMatch(location.key(), R"(^[A-Za-z][A-Za-z0-9+]*://)"))
+        refuse("{} is neither a path nor an s3:// URL. For another store that speaks S3, set AWS_ENDPOINT_URL",
+               location.key());
+}
+
+class LocalStore : public SharedStore {
 public:
     std::string prefix() const override { return {}; }
 
@@ -119,6 +138,7 @@ public:
     std::unique_ptr<Input> open(const Location& file) const override { return std::make_unique<LocalInput>(file); }
 
     void requireSource(const Location& location) const override {
+        refuseOtherUrl(location);
         if (std::error_code error; !fs::exists(location.key(), error))
             refuse("cannot open {}: {}", location.key(), error ? error.message() : "no such file or folder");
         if (Staging::contains(location.key()))
@@ -126,6 +146,7 @@ public:
     }
 
     Location resolve(const Location& location) const override {
+        refuseOtherUrl(location);
         fs::path path = fs::absolute(location.key());
         if (!path.has_filename())
             path = path.parent_path();
@@ -149,8 +170,27 @@ public:
         return obstacles;
     }
 
-    std::unique_ptr<Output> beginOutput(const Location& destination) override {
+    std::unique_ptr<SharedOutput> beginSharedOutput(const Location& destination, const OutputOptions&) override {
         return std::make_unique<Staging>(destination.key());
+    }
+
+    std::unique_ptr<OutputShare> joinOutput(const Json& ticket, const OutputOptions&) override {
+        return std::make_unique<LocalShare>(ticket);
+    }
+
+    /// A network file system corrupts a page that two machines write, and no page is larger than this.
+    Index cutUnitOf(Index, bool) const override { return 64 << 10; }
+
+    /// Writes in place and closes. NFS shows that at once to the next reader, and a new name only after a minute.
+    void post(const Location& note, std::string_view text) override {
+        FileHandle file = FileHandle::openToWrite(note.key());
+        file.writeAt(0, text);
+        file.close();
+    }
+
+    std::string collect(const Location& note) const override {
+        const FileHandle file = openWhenVisible(note.key());
+        return file.readAt(0, file.stamp().size);
     }
 
     std::unique_ptr<OutputStream> create(const Location& file, Index size) override {
@@ -161,7 +201,9 @@ public:
         return stream;
     }
 
-    std::unique_ptr<OutputStream> reopen(const Location& file) override {
+    std::unique_ptr<OutputStream> reopen(const Location& file, Index size) override {
+        if (openWhenVisible(file.key()).stamp().size != size)
+            fail("{} was not prepared with {} bytes", file.key(), size);
         return std::make_unique<LocalStream>(file.key());
     }
 };

@@ -3,6 +3,18 @@
 
 namespace shardscope {
 
+Location::Location(std::string path) : m_key(std::move(path)) {
+    if (!isObjectUrl(m_key))
+        return;
+    m_store = objectStore();
+    m_key.erase(0, objectScheme.size());
+    m_key.erase(m_key.find_last_not_of('/') + 1);
+}
+
+bool Location::isDistant() const {
+    return store().isDistant();
+}
+
 Store& Location::store() const {
     return m_store ? *m_store : localStore();
 }
@@ -78,12 +90,6 @@ std::string Input::readString(Index offset, Index bytes) const {
     std::string data(static_cast<std::size_t>(bytes), '\0');
     read(offset, std::as_writable_bytes(std::span(data)));
     return data;
-}
-
-Finding existingDestination(const Location& destination) {
-    return {.code = "destination_exists",
-            .message = fmt::format("{} exists", destination.string()),
-            .advice = "Choose another destination, or give --force to replace the checkpoint there."};
 }
 
 } // namespace shardscope

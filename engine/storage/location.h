@@ -26,16 +26,18 @@ struct FolderEntry {
 class Location {
 public:
     Location() = default;
-    /// These name a local file or folder.
+    /// These take a local path, or a URL such as s3://bucket/prefix.
     template <std::convertible_to<fs::path> Path>
-    Location(const Path& path) : m_key(fs::path(path).native()) {}
-    Location(std::string path) : m_key(std::move(path)) {}
+    Location(const Path& path) : Location(std::string(fs::path(path).native())) {}
+    Location(std::string path);
     Location(std::shared_ptr<Store> store, std::string key) : m_store(std::move(store)), m_key(std::move(key)) {}
 
     Store& store() const;
     const std::string& key() const { return m_key; }
     /// This is how messages and replies show it.
     std::string string() const;
+    /// Each request to a distant store takes long, so many should be under way at once.
+    bool isDistant() const;
     /// Refuses a location that is not on a file system, for work that other programs do on it.
     fs::path localPath() const;
 
@@ -73,6 +75,13 @@ private:
     std::string m_key;
 };
 
+struct ByteRange {
+    Index offset = 0;
+    Index bytes = 0;
+
+    Index end() const { return offset + bytes; }
+};
+
 /// One version of a file, open to read. Threads can share it.
 class Input {
 public:
@@ -84,6 +93,8 @@ public:
     /// Fills all of `into`, or throws.
     virtual void read(Index offset, std::span<std::byte> into) const = 0;
     std::string readString(Index offset, Index bytes) const;
+    /// Hints at small reads to come, in ascending order, which a distant store fetches together.
+    virtual void willRead(std::span<const ByteRange>) const {}
 
 private:
     Location m_location;

@@ -144,17 +144,17 @@ std::vector<Finding> MemoryStore::obstaclesAt(const Location& destination, Index
     return !replace && destination.exists() ? std::vector{existingDestination(destination)} : std::vector<Finding>();
 }
 
-std::unique_ptr<Output> MemoryStore::beginOutput(const Location& destination) {
+std::unique_ptr<Output> MemoryStore::beginOutput(const Location& destination, const OutputOptions&) {
     return std::make_unique<Draft>(*this, destination);
 }
 
 std::unique_ptr<OutputStream> MemoryStore::create(const Location& file, Index size) {
     const auto bytes = std::make_shared<std::vector<std::byte>>(size);
     put(file.key(), {*bytes, bytes});
-    return reopen(file);
+    return reopen(file, size);
 }
 
-std::unique_ptr<OutputStream> MemoryStore::reopen(const Location& file) {
+std::unique_ptr<OutputStream> MemoryStore::reopen(const Location& file, Index) {
     return std::make_unique<Writer>(file, objectAt(file));
 }
 

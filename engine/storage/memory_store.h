@@ -22,9 +22,9 @@ public:
     std::unique_ptr<Input> open(const Location& file) const override;
     void requireSource(const Location& location) const override;
     std::vector<Finding> obstaclesAt(const Location& destination, Index bytes, bool replace) const override;
-    std::unique_ptr<Output> beginOutput(const Location& destination) override;
+    std::unique_ptr<Output> beginOutput(const Location& destination, const OutputOptions& options) override;
     std::unique_ptr<OutputStream> create(const Location& file, Index size) override;
-    std::unique_ptr<OutputStream> reopen(const Location& file) override;
+    std::unique_ptr<OutputStream> reopen(const Location& file, Index size) override;
 
 private:
     struct Object {

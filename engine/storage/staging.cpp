@@ -6,13 +6,11 @@
 
 #include "engine/storage/staging.h"
 
-#include "engine/support/process.h"
+#include "engine/storage/writer_name.h"
 #include "engine/support/text.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
-
-#include <random>
 
 namespace shardscope {
 namespace {
@@ -27,19 +25,6 @@ constexpr auto heartbeatInterval = 10s;
 constexpr auto writerPatience = 10min;
 constexpr auto turnPatience = 1min;
 
-/// The random part tells apart containers that share a host name and number their processes alike.
-std::string newWriterName() {
-    const ProcessId process = currentProcess();
-    return fmt::format("{}+{}+{}+{:08x}", process.host, process.pid, process.started, std::random_device()());
-}
-
-Liveness livenessOfWriter(const fs::path& folder) {
-    const std::vector<std::string> parts = split(folder.filename().string(), '+');
-    if (parts.size() != 4)
-        return Liveness::Unknown;
-    return livenessOf({parts[0], static_cast<int>(parseIndex(parts[1]).value_or(0)), parseIndex(parts[2]).value_or(0)});
-}
-
 /// No time is given, so that the file server's clock counts and not this host's.
 void touch(const fs::path& file) {
     ::utimensat(AT_FDCWD, file.c_str(), nullptr, 0);
@@ -48,7 +33,7 @@ void touch(const fs::path& file) {
 /// `heartbeat` belongs to `folder`'s writer, and `own` is our folder.
 bool isAbandoned(const fs::path& folder, const fs::path& heartbeat, const fs::path& own,
                  std::chrono::minutes patience) {
-    if (const Liveness liveness = livenessOfWriter(folder); liveness != Liveness::Unknown)
+    if (const Liveness liveness = livenessOfWriter(folder.filename()); liveness != Liveness::Unknown)
         return liveness == Liveness::Gone;
     std::error_code error;
     auto last = fs::last_write_time(heartbeat, error);
@@ -68,7 +53,7 @@ Staging::Staging(const fs::path& destination)
     : m_destination(Location(destination).resolved().key()), m_own(folderOf(m_destination) / newWriterName()),
       m_turn(m_own.parent_path() / turnName / m_own.filename()) {
     for (const fs::path& writer : entriesOf(m_own.parent_path()))
-        if (livenessOfWriter(writer) == Liveness::Alive)
+        if (livenessOfWriter(writer.filename()) == Liveness::Alive)
             refuse("another process is writing {}", m_destination.string());
     std::error_code error;
     // A writer that ends just now removes the shared folder.
@@ -108,6 +93,21 @@ void Staging::commit(const ReplacementRule& replace, bool sync) {
         refuse("{} appeared while the output was being written", m_destination.string());
     replaceWithOutput(m_turn, m_destination, replace, sync);
     endTurn();
+}
+
+Json Staging::share(const std::vector<SharedFile>& files) {
+    fs::create_directories(scratch().localPath());
+    for (const SharedFile& file : m_shared = files)
+        if (file.isCut)
+            localStore().create(file.location, file.size)->close(false);
+    return output().string();
+}
+
+void Staging::adopt(const std::vector<Json>&) {
+    // A rank whose machine has its own folder of that name has written where nobody will look.
+    for (const SharedFile& file : m_shared)
+        if (openWhenVisible(file.location.localPath()).stamp().size != file.size)
+            fail("{} does not have the {} bytes that its rank wrote", file.location.string(), file.size);
 }
 
 void Staging::removeAbandoned() const {

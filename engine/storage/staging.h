@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/storage/store.h"
+#include "engine/storage/shared_store.h"
 
 #include <thread>
 
@@ -8,7 +8,7 @@ namespace shardscope {
 
 /// A hidden folder beside a destination, where the output is built so that a half-written one never looks whole.
 /// Each writer has its own, and they take turns to publish by renaming, so no lock has to hold across machines.
-class Staging : public Output {
+class Staging : public SharedOutput {
 public:
     /// Clears up after writers that were killed.
     explicit Staging(const fs::path& destination);
@@ -19,10 +19,12 @@ public:
 
     /// The writer creates this file or folder, which does not exist yet.
     fs::path output() const { return m_own / "output"; }
-    /// The writer's other files go here. It does not exist yet either, and is never published.
-    fs::path scratch() const { return m_own / "scratch"; }
     Location location() const override { return output(); }
     void commit(const ReplacementRule& replace, bool sync) override;
+
+    Location scratch() const override { return m_own / "scratch"; }
+    Json share(const std::vector<SharedFile>& files) override;
+    void adopt(const std::vector<Json>& receipts) override;
 
     /// Returns the folder that holds the folders of all who write to a resolved destination.
     static fs::path folderOf(const fs::path& destination);
@@ -40,6 +42,7 @@ private:
     fs::path m_own;
     /// This writer's output lies here during its turn to publish.
     fs::path m_turn;
+    std::vector<SharedFile> m_shared;
     /// Shows writers on other hosts that this one is alive.
     std::jthread m_heartbeat;
 };

@@ -14,6 +14,8 @@ class OutputStream {
 public:
     virtual ~OutputStream() = default;
     virtual void write(Index offset, std::span<const std::byte> data) = 0;
+    /// Says, before anything is written, that these bytes will be written a second time.
+    virtual void expectRewrite(Index /*offset*/, Index /*bytes*/) {}
     /// Hints that these bytes are final, so that they can start on their way to the disk.
     virtual void startFlush(Index /*offset*/, Index /*bytes*/) {}
     virtual void close(bool sync) = 0;
@@ -46,31 +48,42 @@ public:
     virtual void commit(const ReplacementRule& replace, bool sync) = 0;
 };
 
+struct OutputOptions {
+    /// A store that cannot rename lets the files of a higher precedence appear later, and go earlier.
+    std::function<int(std::string_view name)> precedenceOf;
+    /// This bounds the bytes that are on their way to a distant store.
+    Index memory = 64 << 20;
+};
+
+/// A store overrides what it can do, and the rest refuses.
 class Store {
 public:
     virtual ~Store() = default;
 
     /// It stands before a key in messages, as in "memory://".
     virtual std::string prefix() const = 0;
+    virtual bool isDistant() const { return false; }
+    /// A distant store remembers what it has listed, until this is called.
+    virtual void forget() const {}
 
-    virtual EntryKind kindOf(const Location& location) const = 0;
-    virtual std::vector<FolderEntry> list(const Location& folder) const = 0;
-    virtual FileStamp stampOf(const Location& location) const = 0;
-    virtual std::unique_ptr<Input> open(const Location& file) const = 0;
+    virtual EntryKind kindOf(const Location& location) const;
+    virtual std::vector<FolderEntry> list(const Location& folder) const;
+    virtual FileStamp stampOf(const Location& location) const;
+    virtual std::unique_ptr<Input> open(const Location& file) const;
     /// Refuses a location that is missing, or that lies in an unfinished output.
-    virtual void requireSource(const Location& location) const = 0;
+    virtual void requireSource(const Location& location) const;
 
     // A store without links has one spelling for each place.
     virtual Location resolve(const Location& location) const { return location; }
     virtual Location followLink(const Location& resolved) const { return resolved; }
 
     /// Lists what stands in the way of writing so many bytes to a resolved destination.
-    virtual std::vector<Finding> obstaclesAt(const Location& destination, Index bytes, bool replace) const = 0;
-    virtual std::unique_ptr<Output> beginOutput(const Location& destination) = 0;
-    /// Replaces the file by one of its final size.
-    virtual std::unique_ptr<OutputStream> create(const Location& file, Index size) = 0;
-    /// Opens a file from create() again, for one of several processes that write it.
-    virtual std::unique_ptr<OutputStream> reopen(const Location& file) = 0;
+    virtual std::vector<Finding> obstaclesAt(const Location& destination, Index bytes, bool replace) const;
+    virtual std::unique_ptr<Output> beginOutput(const Location& destination, const OutputOptions& options);
+    /// Replaces a file of an output by one of its final size.
+    virtual std::unique_ptr<OutputStream> create(const Location& file, Index size);
+    /// Opens a file of this size for one of several processes that write it.
+    virtual std::unique_ptr<OutputStream> reopen(const Location& file, Index size) { return create(file, size); }
 };
 
 /// Every store names an occupied destination with this finding.
@@ -78,5 +91,7 @@ Finding existingDestination(const Location& destination);
 
 /// Its keys are the paths of this machine's file systems.
 Store& localStore();
+/// Its keys are a bucket, a slash and an object's key. It connects at its first request.
+const std::shared_ptr<Store>& objectStore();
 
 } // namespace shardscope

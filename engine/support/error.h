@@ -24,6 +24,13 @@ private:
     Kind m_kind;
 };
 
+/// A store did not answer, or would not let us in. That says nothing about a checkpoint, so it is no Error, which a
+/// reader would report as damage. It gives exit status 2.
+class StorageFailure : public std::runtime_error {
+public:
+    using std::runtime_error::runtime_error;
+};
+
 /// Throws Error::Kind::Input.
 template <class... Args>
 [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {

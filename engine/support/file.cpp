@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <thread>
 #include <utility>
 
 namespace shardscope {
@@ -106,6 +107,36 @@ void FileHandle::writeAt(Index offset, std::span<const std::byte> data) const {
 void FileHandle::sync() const {
     if (::fsync(m_descriptor) != 0)
         fail("cannot write {}: {}", m_path.string(), std::strerror(errno));
+}
+
+TemporaryFolder::TemporaryFolder() {
+    std::string pattern = fs::temp_directory_path() / "shardscope-XXXXXX";
+    if (::mkdtemp(pattern.data()) == nullptr)
+        fail("cannot make {}: {}", pattern, std::strerror(errno));
+    m_path = pattern;
+}
+
+TemporaryFolder::~TemporaryFolder() {
+    std::error_code ignored;
+    fs::remove_all(m_path, ignored);
+}
+
+FileHandle openWhenVisible(const fs::path& path) {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(65);
+    std::error_code error;
+    // Opening its folder makes NFS ask the server again. A host that lacks even that is not waited for.
+    while (!fs::exists(path, error) && (fs::directory_iterator(path.parent_path(), error), !error) &&
+           std::chrono::steady_clock::now() < deadline)
+        std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    return FileHandle::openToRead(path);
+}
+
+bool isObjectUrl(std::string_view path) {
+    return lowerCase(path.substr(0, objectScheme.size())) == objectScheme;
+}
+
+std::string absolutePath(const std::string& path) {
+    return isObjectUrl(path) ? path : fs::absolute(path).string();
 }
 
 FileStamp stampOf(const fs::path& path) {

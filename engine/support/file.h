@@ -52,6 +52,28 @@ private:
     int m_descriptor;
 };
 
+/// A new folder that only this user can enter. It goes with its content when this is destroyed.
+class TemporaryFolder {
+public:
+    TemporaryFolder();
+    ~TemporaryFolder();
+    TemporaryFolder(const TemporaryFolder&) = delete;
+    TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+
+    const fs::path& path() const { return m_path; }
+
+private:
+    fs::path m_path;
+};
+
+/// Opens a file that another machine has made. NFS may deny for a minute that it exists, so this waits that long.
+FileHandle openWhenVisible(const fs::path& path);
+
+inline constexpr std::string_view objectScheme = "s3://";
+bool isObjectUrl(std::string_view path);
+/// Makes a user's path mean the same in any working folder. An object's URL already does.
+std::string absolutePath(const std::string& path);
+
 /// Throws if the file is gone.
 FileStamp stampOf(const fs::path& path);
 inline constexpr Index defaultFileLimit = Index{256} << 20;

@@ -45,6 +45,9 @@ private:
 /// Counts the cores that this process may use, up to 16. Beyond that, storage is the limit.
 int workerCount();
 
+/// This many requests to a distant store are under way at once.
+inline constexpr int distantRequests = 64;
+
 /// Calls `work(item, worker)` for items 0 to count - 1, handed out in order to `workers` threads. The first exception
 /// stops the rest and is rethrown.
 void parallelFor(Index count, const std::function<void(Index item, int worker)>& work, int workers = workerCount());

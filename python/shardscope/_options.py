@@ -86,7 +86,7 @@ def absolute(path: Path) -> str:
     """`serve` outlives a change of the working folder. Links and `..` are left to it."""
     if not os.fspath(path):
         raise InputError("a path is empty")
-    return os.path.join(os.getcwd(), path)
+    return os.fspath(path) if "://" in os.fspath(path) else os.path.join(os.getcwd(), path)
 
 
 def as_list(patterns: Patterns) -> list[str]:

@@ -390,6 +390,7 @@ class RunStatus:
     val_loss: float | None
     seconds_per_step: float | None
     checkpoint: str
+    copy: str
     attempt: int
     restarts: int
     ranks: int

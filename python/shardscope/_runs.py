@@ -70,8 +70,7 @@ def watch(model: Any, optimizer: Any = None, **options: Unpack[WatchOptions]) ->
 
 def run(command: Sequence[Path] = (), *, out: Path, checkpoints: Path | None = None, restarts: int | None = None,
         resume: Path | None = None, ranks: int | None = None, chdir: Path | None = None, on_alert: str = "",
-        slurm: SlurmOptions | None = None,
-        detach: bool = False) -> RunStatus:
+        slurm: SlurmOptions | None = None, copy_to: Path | None = None, detach: bool = False) -> RunStatus:
     """Starts a command as a run, and returns its status when it has ended. Ctrl-C leaves it running."""
     if isinstance(command, str):
         raise TypeError('the command is a list of words, such as ["torchrun", "train.py"]')
@@ -79,7 +78,7 @@ def run(command: Sequence[Path] = (), *, out: Path, checkpoints: Path | None = N
     script = {"command": [os.fspath(word) for word in command], "folder": folder, "restarts": restarts,
               "checkpoints": os.fspath(checkpoints or "")}
     spec = {"out": absolute(out), "ranks": ranks, "slurm": slurm, "on_alert": on_alert, "script": script,
-            "resume": absolute(resume) if resume else None}
+            "resume": absolute(resume) if resume else None, "copy_to": absolute(copy_to) if copy_to else ""}
     result = parsed(RunStatus, call_once("start_run", {"spec": spec}))
     while not detach and result.state == "running":
         time.sleep(0.5)

@@ -82,9 +82,9 @@ private slots:
 
     void anOutputAppearsOnlyWhenItIsCommitted() {
         const Location destination = m_root / "out";
-        put(m_root.store().beginOutput(destination)->location() / "file", "dropped");
+        put(m_root.store().beginOutput(destination, {})->location() / "file", "dropped");
         QCOMPARE(namesIn(m_root), "");
-        const std::unique_ptr<Output> output = m_root.store().beginOutput(destination);
+        const std::unique_ptr<Output> output = m_root.store().beginOutput(destination, {});
         put(output->location() / "file", "kept");
         QVERIFY(!destination.exists());
         output->commit(nullptr, false);
@@ -98,7 +98,7 @@ private slots:
         for (const char* name : {"__0_0.distcp", "__1_0.distcp", ".metadata", "notes.txt"})
             put(destination / name, "old");
         const auto write = [&](const ReplacementRule& rule) {
-            const std::unique_ptr<Output> output = m_root.store().beginOutput(destination);
+            const std::unique_ptr<Output> output = m_root.store().beginOutput(destination, {});
             for (const char* name : {"__0_0.distcp", ".metadata"})
                 put(output->location() / name, "new");
             output->commit(rule, false);

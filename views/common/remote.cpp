@@ -37,7 +37,7 @@ RemoteAddress RemoteAddress::parse(const QString& text) {
     static const QRegularExpression remote(R"(\A([^/:\[]*@)?(?:\[([^/\]]+)\]|([^/:]+)):(.*)\z)",
                                            QRegularExpression::DotMatchesEverythingOption);
     const QRegularExpressionMatch parts = remote.match(text);
-    if (!parts.hasMatch() || QFileInfo::exists(text))
+    if (!parts.hasMatch() || isObjectUrl(text.toStdString()) || QFileInfo::exists(text))
         return {{}, text};
     return {parts.captured(1) + parts.captured(2) + parts.captured(3), parts.captured(4)};
 }

@@ -25,6 +25,7 @@ public:
     LaunchForm(Workspace& workspace, const std::function<void()>& onChange)
         : m_out(new PathField(workspace, "out", tr("Run Folder"), PathChoice::NewName)),
           m_resume(new PathField(workspace, "resume_from", tr("Checkpoint to Start From"), PathChoice::Folder)),
+          m_copyTo(new PathField(workspace, "copy_to", tr("Place for Copies"), PathChoice::Folder)),
           m_device(makeChoice("device", {tr("GPUs if there are any"), tr("CPUs"), tr("GPUs (CUDA)")},
                               [onChange](int) { onChange(); })),
           m_place(workspace,
@@ -38,18 +39,20 @@ public:
         m_gpus->setRange(0, 64);
         m_gpus->setPrefix(tr("GPUs on each: "));
         m_resume->edit()->setPlaceholderText(tr("step 0, or a checkpoint"));
+        m_copyTo->edit()->setPlaceholderText(tr("nowhere, or s3://bucket/prefix"));
         m_place.labelInside();
         m_layout->setContentsMargins({});
         m_layout->setHorizontalSpacing(14);
         m_layout->setVerticalSpacing(5);
         m_layout->addRow(tr("Run folder"), m_out);
         m_layout->addRow(tr("Start from"), m_resume);
+        m_layout->addRow(tr("Copy saves to"), m_copyTo);
         m_layout->addRow(tr("Ranks"), row({{m_ranks, 2}, {m_device, 4}, {m_place.choice, 3}}, 6));
         m_layout->addRow(tr("Host file"), m_place.hostfile);
         m_layout->addRow(tr("Size"), m_slurmSize);
         m_layout->addRow(tr("Queue"), m_slurmQueue);
         showPlace();
-        for (const QLineEdit* edit : {m_out->edit(), m_resume->edit()})
+        for (const QLineEdit* edit : {m_out->edit(), m_resume->edit(), m_copyTo->edit()})
             connect(edit, &QLineEdit::textChanged, this, onChange);
         for (const QSpinBox* box : {m_ranks, m_gpus})
             connect(box, &QSpinBox::valueChanged, this, onChange);
@@ -61,6 +64,7 @@ public:
                      .device = static_cast<DeviceChoice>(m_device->currentIndex())};
         if (!m_resume->path().empty())
             spec.resume = m_resume->path();
+        spec.copyTo = m_copyTo->path();
         spec.hostfile = m_place.chosenHostfile();
         spec.slurm = m_place.chosenSlurm(m_gpus->value());
         return spec;
@@ -84,6 +88,7 @@ private:
 
     PathField* m_out;
     PathField* m_resume;
+    PathField* m_copyTo;
     QComboBox* m_device;
     PlaceFields m_place;
     QFormLayout* m_layout;

@@ -55,7 +55,8 @@ public:
 
         const auto changed = [this] { checkSoon(); };
         connect(m_command, &QPlainTextEdit::textChanged, this, changed);
-        for (const QLineEdit* edit : {m_folder->edit(), m_out->edit(), m_checkpoints->edit(), m_onAlert})
+        for (const QLineEdit* edit :
+             {m_folder->edit(), m_out->edit(), m_checkpoints->edit(), m_copyTo->edit(), m_onAlert})
             connect(edit, &QLineEdit::textChanged, this, changed);
         for (const QSpinBox* box : {m_restarts, m_ranks, m_gpus, m_cpus})
             connect(box, &QSpinBox::valueChanged, this, changed);
@@ -87,6 +88,7 @@ private:
     QFormLayout* makeForm() {
         m_folder->edit()->setPlaceholderText(tr("where Shardscope was started"));
         m_checkpoints->edit()->setPlaceholderText(tr("what the script tells, or checkpoints in the run's folder"));
+        m_copyTo->edit()->setPlaceholderText(tr("nowhere, or s3://bucket/prefix"));
         m_onAlert->setPlaceholderText(tr("a shell command; $SHARDSCOPE_ALERT has the message"));
         m_restarts->setToolTip(tr("A failed or preempted command starts again from its newest good checkpoint"));
         m_ranks->setToolTip(tr("A checkpoint of another number of ranks is reshaped before it is resumed"));
@@ -104,6 +106,7 @@ private:
         m_form->addRow(tr("Start in"), m_folder);
         m_form->addRow(tr("Run folder"), m_out);
         m_form->addRow(tr("Checkpoints"), m_checkpoints);
+        m_form->addRow(tr("Copy them to"), m_copyTo);
         m_form->addRow(tr("Restarts"), m_restarts);
         m_form->addRow(tr("Ranks"), m_ranks);
         m_form->addRow(tr("On an alert"), m_onAlert);
@@ -120,7 +123,8 @@ private:
                                           m_folder->path(),
                                           m_checkpoints->path(),
                                           m_restarts->value()},
-                     .onAlert = m_onAlert->text().toStdString()};
+                     .onAlert = m_onAlert->text().toStdString(),
+                     .copyTo = m_copyTo->path()};
         if (m_ranks->value() > 0)
             spec.ranks = m_ranks->value();
         if (spec.slurm)
@@ -187,6 +191,7 @@ private:
     PathField* m_out = new PathField(workspace(), "out", tr("Run Folder"), PathChoice::NewName);
     PathField* m_checkpoints =
         new PathField(workspace(), "checkpoints", tr("Folder of Checkpoints"), PathChoice::Folder);
+    PathField* m_copyTo = new PathField(workspace(), "copy_to", tr("Place for Copies"), PathChoice::Folder);
     QSpinBox* m_restarts = makeCount("restarts", 1000, tr("none"));
     QSpinBox* m_ranks = makeCount("ranks", maxRanks, tr("as the command shows"));
     QSpinBox* m_gpus = makeCount("slurm_gpus", 64, tr("no GPUs"));

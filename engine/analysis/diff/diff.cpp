@@ -218,12 +218,19 @@ void compareValues(const Layout& a, const Layout& b, std::vector<Comparison>& pa
     SourceFiles filesOfA(a);
     SourceFiles filesOfB(b);
     auto comparers = perWorker<Comparer>(filesOfA, filesOfB, request);
-    sweep(stretches, [&](const SweepRange& chunk, int worker) -> Fold {
-        Comparison& pair = pairs[chunk.item];
-        const Distance distance = comparers[worker].compare(pair, chunk.range);
-        task.advance(bytesIn(pair, chunk.range.size()));
-        return [&pair, distance, offset = chunk.range.begin] { pair.distance.append(distance, offset); };
-    });
+    const auto sourceOf = [&](SourceFiles& files, const Entry* Comparison::* side) {
+        return SweepSource{files, [&pairs, side](const SweepRange& chunk, Scout& scout) {
+                               const Entry& entry = *(pairs[chunk.item].*side);
+                               scout.read({*entry.source.first, *entry.source.second, entry.replica}, chunk.range);
+                           }};
+    };
+    sweep(stretches, {sourceOf(filesOfA, &Comparison::a), sourceOf(filesOfB, &Comparison::b)},
+          [&](const SweepRange& chunk, int worker) -> Fold {
+              Comparison& pair = pairs[chunk.item];
+              const Distance distance = comparers[worker].compare(pair, chunk.range);
+              task.advance(bytesIn(pair, chunk.range.size()));
+              return [&pair, distance, offset = chunk.range.begin] { pair.distance.append(distance, offset); };
+          });
     filesOfA.checkUnchanged();
     filesOfB.checkUnchanged();
 }

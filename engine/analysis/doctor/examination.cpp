@@ -307,7 +307,20 @@ Examination examine(const Layout& layout, const Layout* earlier, Task& task) {
                 trainedRanks[rank] |= trained;
         };
     };
-    sweep(stretches, examineChunk, chunkElements / 2);
+    const auto rehearse = [&](const SweepRange& chunk, Scout& scout) {
+        const Subject& subject = subjects[chunk.item];
+        for (const Content& content : subject.evidence.tensor->contents)
+            if (subject.reads(&content))
+                scout.read({*subject.evidence.tensor, content, subject.evidence.replica}, chunk.range);
+    };
+    const auto rehearseEarlier = [&](const SweepRange& chunk, Scout& scout) {
+        if (const Tensor* before = subjects[chunk.item].earlier)
+            for (const Content* content :
+                 {before->bestWeights(), before->find(role::expAvg), before->find(role::expAvgSq)})
+                if (content)
+                    scout.read({*before, *content}, chunk.range);
+    };
+    sweep(stretches, {{files, rehearse}, {earlierFiles, rehearseEarlier}}, examineChunk, chunkElements / 2);
     files.checkUnchanged();
 
     Examination examination;

@@ -37,7 +37,7 @@ ReplicaReport checkReplicas(const Layout& layout, std::vector<TensorContent> con
     auto readers = perWorker<TensorReader>(files);
     const bool whole = layout.whole();
     ReplicaReport report;
-    sweep(stretches, [&](const SweepRange& chunk, int worker) -> Fold {
+    sweep(stretches, {}, [&](const SweepRange& chunk, int worker) -> Fold {
         const TensorContent& entry = contents[chunk.item];
         std::optional<Finding> finding;
         const std::string readError = damageIn(

@@ -46,6 +46,12 @@ struct Subject {
     std::vector<Figures> figures;
 };
 
+void rehearse(const Quantity& quantity, Range range, Scout& scout) {
+    for (const Content* content : {quantity.content, quantity.second})
+        if (content)
+            scout.read({*quantity.tensor, *content, quantity.replica}, range);
+}
+
 /// One thread's readers.
 struct Worker {
     Worker(SourceFiles& files, SourceFiles& baselineFiles) : reader(files), baselineReader(baselineFiles) {}
@@ -214,26 +220,36 @@ StatisticsReply computeStatistics(const Layout& layout, const Layout* baseline, 
     const bool whole = layout.whole() && baselineFiles.layout().whole();
     auto workers = perWorker<Worker>(files, baselineFiles);
     task.begin("Measuring", bytes);
-    sweep(stretches, [&](const SweepRange& chunk, int index) -> Fold {
-        Subject& subject = subjects[chunk.item];
-        Worker& worker = workers[index];
-        worker.reader.moveTo(chunk.range);
-        worker.baselineReader.moveTo(chunk.range);
-        std::vector<Figures> figures(subject.quantities.size(), Figures(request.bins));
-        for (std::size_t i = 0; i < figures.size(); ++i) {
-            const Quantity& quantity = subject.quantities[i];
-            figures[i].error = damageIn(whole, [&] {
-                if (!baseline || subject.baselines[i])
-                    figures[i] =
-                        measure(layout, request, quantity, chunk.range, worker.read(quantity, subject.baselines[i]));
-            });
-            task.advance(bytesOf(quantity.content->dtype, chunk.range.size()));
-        }
-        return [&subject, figures = std::move(figures), offset = chunk.range.begin] {
-            for (std::size_t i = 0; i < figures.size(); ++i)
-                subject.figures[i].append(figures[i], offset);
-        };
-    });
+    const auto rehearseOwn = [&](const SweepRange& chunk, Scout& scout) {
+        for (const Quantity& quantity : subjects[chunk.item].quantities)
+            rehearse(quantity, chunk.range, scout);
+    };
+    const auto rehearseBaseline = [&](const SweepRange& chunk, Scout& scout) {
+        for (const std::optional<Quantity>& quantity : subjects[chunk.item].baselines)
+            if (quantity)
+                rehearse(*quantity, chunk.range, scout);
+    };
+    sweep(stretches, {{files, rehearseOwn}, {baselineFiles, rehearseBaseline}},
+          [&](const SweepRange& chunk, int index) -> Fold {
+              Subject& subject = subjects[chunk.item];
+              Worker& worker = workers[index];
+              worker.reader.moveTo(chunk.range);
+              worker.baselineReader.moveTo(chunk.range);
+              std::vector<Figures> figures(subject.quantities.size(), Figures(request.bins));
+              for (std::size_t i = 0; i < figures.size(); ++i) {
+                  const Quantity& quantity = subject.quantities[i];
+                  figures[i].error = damageIn(whole, [&] {
+                      if (!baseline || subject.baselines[i])
+                          figures[i] = measure(layout, request, quantity, chunk.range,
+                                               worker.read(quantity, subject.baselines[i]));
+                  });
+                  task.advance(bytesOf(quantity.content->dtype, chunk.range.size()));
+              }
+              return [&subject, figures = std::move(figures), offset = chunk.range.begin] {
+                  for (std::size_t i = 0; i < figures.size(); ++i)
+                      subject.figures[i].append(figures[i], offset);
+              };
+          });
     files.checkUnchanged();
     if (baseline)
         baselineFiles.checkUnchanged();

@@ -2,8 +2,7 @@
 
 // A sweep passes over many tensors on all cores. Its result does not depend on how threads were scheduled.
 
-#include "engine/shapes/region.h"
-#include "engine/support/task.h"
+#include "engine/layout/prefetch.h"
 
 #include <deque>
 #include <functional>
@@ -22,8 +21,14 @@ struct SweepRange {
 /// Adds one chunk's result to the total. These run one at a time, in the order of the chunks.
 using Fold = std::function<void()>;
 
+/// Says what the work on a chunk reads from these files, so that a distant store can send it ahead.
+struct SweepSource {
+    SourceFiles& files;
+    std::function<void(const SweepRange& chunk, Scout& scout)> rehearse;
+};
+
 /// Cuts each stretch into chunks and calls `work(chunk, worker)` for each, with `worker` below workerCount().
-void sweep(const std::vector<SweepRange>& stretches,
+void sweep(const std::vector<SweepRange>& stretches, const std::vector<SweepSource>& sources,
            const std::function<Fold(const SweepRange& chunk, int worker)>& work, Index chunkSize = chunkElements);
 
 /// Makes one `T(arguments...)` for each worker.

@@ -83,7 +83,7 @@ Extremes findExtremes(TensorExplorer& explorer, Range range, bool untilNonFinite
     Extremes total;
     for (Index at = range.begin; at < range.end && !(untilNonFinite && total.nonFinite != Extremes::none);
          at += batchElements) {
-        sweep({{0, intersect(range, {at, at + batchElements})}}, [&](const SweepRange& chunk, int worker) -> Fold {
+        sweep({{0, intersect(range, {at, at + batchElements})}}, {}, [&](const SweepRange& chunk, int worker) -> Fold {
             Extremes found;
             for (const Box& box : boxesOf(chunk.range, explorer.shape())) {
                 explorer.splitByDamage(box, [&](const Box& part, bool unreadable) {

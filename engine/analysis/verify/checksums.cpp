@@ -163,7 +163,10 @@ ChecksumReport checkChecksums(const Layout& layout, NonFiniteScreen& screen, Tas
             check.crc = range.begin == 0 ? crc : combineCrc32(check.crc, crc, range.size());
         };
     };
-    sweep(stretches, checkChunk, chunkBytes);
+    const auto rehearse = [&](const SweepRange& chunk, Scout& scout) {
+        scout.read(checks[chunk.item].file, checks[chunk.item].record, chunk.range);
+    };
+    sweep(stretches, {{files, rehearse}}, checkChunk, chunkBytes);
     files.checkUnchanged();
     std::erase_if(checks, [&](const RecordCheck& check) {
         return check.error.empty() &&

@@ -41,7 +41,7 @@ CheckpointVerdict judge(const Candidate& candidate, bool deep, Task& task) {
     try {
         OpenOptions options;
         for (const Location& other : std::span(candidate.places).subspan(1))
-            options.otherFolders.push_back(other.localPath());
+            options.otherFolders.push_back(other.string());
         const Layout layout = openCheckpoint(candidate.places.front(), options, task);
         verdict.format = layout.format;
         verdict.step = layout.state.step;

@@ -196,7 +196,10 @@ std::vector<Finding> NonFiniteScreen::findings(Task& task) const {
     SourceFiles files(m_layout);
     auto readers = perWorker<TallyReader>(files);
     const bool whole = m_layout.whole();
-    sweep(stretches, [&](const SweepRange& chunk, int worker) -> Fold {
+    const auto rehearse = [&](const SweepRange& chunk, Scout& scout) {
+        scout.read(subjects[chunk.item].values, chunk.range);
+    };
+    sweep(stretches, {{files, rehearse}}, [&](const SweepRange& chunk, int worker) -> Fold {
         Subject& subject = subjects[chunk.item];
         kernels::Tally tally;
         damageIn(whole, [&] { tally = readers[worker].read(subject.values, chunk.range); });

@@ -1,5 +1,7 @@
 #include "engine/formats/common/layout_builder.h"
 
+#include "engine/containers/safetensors_file.h"
+#include "engine/containers/zip.h"
 #include "engine/formats/common/stored_tensors.h"
 #include "engine/layout/coverage.h"
 #include "engine/layout/tensor_reader.h"
@@ -93,6 +95,26 @@ void LayoutBuilder::reject(FileId id, FileStatus status, std::string_view code, 
     report({.code = std::string(code), .message = file.name + " " + reason, .advice = advice, .file = file.name});
 }
 
+void LayoutBuilder::willParse(const std::vector<std::string>& names) {
+    std::vector<const Input*> inputs;
+    for (const std::string& name : names)
+        if (const auto file = listing.files.find(name); file != listing.files.end() && file->second.isDistant())
+            inputs.push_back((m_openedEarly[name] = file->second.open()).get());
+    const auto fetchHeaders = [&](Index at, int) {
+        task.checkCancelled();
+        try {
+            const ByteSource source(*inputs[at]);
+            if (const std::string start = source.readUpTo(0, 32); startsSafetensors(start))
+                source.willRead({{8, loadLittle<Index>(start, 0)}});
+            else if (zip::startsArchive(start))
+                zip::locate(source, zip::readDirectory(source));
+        } catch (const Error&) {
+            return; // The damage is reported when the file is parsed.
+        }
+    };
+    parallelFor(std::ssize(inputs), fetchHeaders, distantRequests);
+}
+
 void LayoutBuilder::parse(FileId id, const std::function<void(const ByteSource&)>& parse) {
     task.checkCancelled();
     if (!isIntact(id))
@@ -100,7 +122,8 @@ void LayoutBuilder::parse(FileId id, const std::function<void(const ByteSource&)
     File& file = layout.files[id];
     std::unique_ptr<Input> handle;
     try {
-        handle = file.location.open();
+        const auto early = m_openedEarly.find(file.name);
+        handle = early != m_openedEarly.end() && early->second ? std::move(early->second) : file.location.open();
         file.stamp = handle->stamp();
         parse(ByteSource(*handle, 0, file.stamp.size));
     } catch (const Error& error) {
@@ -129,10 +152,10 @@ py::Value LayoutBuilder::loadTorch(FileId file, PickleCache* cache) {
 void LayoutBuilder::loadTorch(const std::vector<FileId>& files,
                               const std::function<void(std::size_t, const py::Value&)>& use) {
     task.begin("Reading headers", std::ssize(files));
-    std::vector<PickleCache> caches(workerCount());
-    parallelFor(std::ssize(files), [&](Index index, int worker) {
+    PickleCache cache;
+    forEachFile(layout, std::ssize(files), [&](Index index) {
         parse(files[index], [&](const ByteSource& source) {
-            TorchFile read = readTorchFile(source, &caches[worker]);
+            TorchFile read = readTorchFile(source, &cache);
             layout.files[files[index]].records = std::move(read.records);
             use(index, read.root);
         });

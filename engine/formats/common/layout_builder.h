@@ -46,12 +46,15 @@ public:
     /// Refuses a number of files that the folder is nowhere near, before anything is allocated for them.
     void checkPlausible(Index expectedFiles) const;
 
+    /// Fetches the headers of these files together, if they are distant, for a reader that parses them one by one.
+    void willParse(const std::vector<std::string>& names);
+
     // Different files may be handled by different threads, between calls of expect().
     /// Opens the file for `parse`. An Error from there marks it as damaged.
     void parse(FileId file, const std::function<void(const ByteSource&)>& parse);
     /// Returns None if the file is missing or damaged.
     py::Value loadTorch(FileId file, PickleCache* cache = nullptr);
-    /// Loads the files on all cores. An Error from `use` marks that file as damaged.
+    /// Loads the files, many at once. An Error from `use` marks that file as damaged.
     void loadTorch(const std::vector<FileId>& files,
                    const std::function<void(std::size_t index, const py::Value& root)>& use);
     /// The file no longer counts as holding anything.
@@ -73,6 +76,7 @@ public:
 
 private:
     std::unordered_map<std::string, FileId> m_ids;
+    std::map<std::string, std::unique_ptr<Input>> m_openedEarly;
     std::mutex m_reporting;
 };
 

@@ -107,6 +107,10 @@ private:
                 promised[file.string()].push_back(name);
             }
         });
+        std::vector<std::string> shards;
+        for (const auto& [fileName, names] : promised)
+            shards.push_back(fileName);
+        m_builder.willParse(shards);
         for (const auto& [fileName, names] : promised) {
             const FileId file = m_builder.expect(fileName);
             readOne(file);

@@ -164,10 +164,25 @@ private:
 
 using ChunksOfFile = std::vector<std::pair<const Entry*, Chunk*>>;
 
+constexpr std::size_t chunksAtOnce = 256;
+
+/// Each chunk is an archive of its own, with its pickle at the start and its directory at the end.
+std::vector<ByteRange> headersOf(std::span<const ChunksOfFile::value_type> chunks) {
+    constexpr Index usualBytes = 1280;
+    std::vector<ByteRange> ranges;
+    for (const auto& [entry, chunk] : chunks.first(std::min(chunks.size(), chunksAtOnce))) {
+        const Index bytes = std::min(usualBytes, chunk->bytes.size());
+        ranges.insert(ranges.end(), {{chunk->bytes.begin, bytes}, {chunk->bytes.end - bytes, bytes}});
+    }
+    return ranges;
+}
+
 void readChunks(File& file, const ByteSource& source, ChunksOfFile& chunks, PickleCache& cache) {
     std::ranges::stable_sort(chunks, {}, [](const auto& each) { return each.second->bytes.begin; });
     const Chunk* previous = nullptr;
-    for (const auto& [entry, chunk] : chunks) {
+    for (std::size_t number = 0; const auto& [entry, chunk] : chunks) {
+        if (number++ % chunksAtOnce == 0)
+            source.willRead(headersOf(std::span(chunks).subspan(number - 1)));
         if (previous && previous->bytes == chunk->bytes) { // tied tensors share their archive
             chunk->root = previous->root;
             chunk->firstRecord = previous->firstRecord;
@@ -241,12 +256,12 @@ std::vector<Entry> readEntries(LayoutBuilder& builder, const std::string& folder
             for (Chunk& chunk : *chunks)
                 byFile[chunk.file].emplace_back(&entry, &chunk);
     builder.task.begin("Reading headers", std::ssize(byFile));
-    std::vector<PickleCache> caches(workerCount());
-    parallelFor(std::ssize(byFile), [&](Index index, int worker) {
+    PickleCache cache;
+    forEachFile(builder.layout, std::ssize(byFile), [&](Index index) {
         const auto file = static_cast<FileId>(index);
         if (!byFile[file].empty())
             builder.parse(file, [&](const ByteSource& source) {
-                readChunks(builder.layout.files[file], source, byFile[file], caches[worker]);
+                readChunks(builder.layout.files[file], source, byFile[file], cache);
             });
         for (const auto& [entry, chunk] : byFile[file])
             chunk->root = builder.isIntact(file) ? chunk->root : py::Value();

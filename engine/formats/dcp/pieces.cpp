@@ -45,7 +45,7 @@ public:
         listFiles();
         std::vector<std::vector<StoredPiece>> byFile(m_builder.layout.files.size());
         m_builder.task.begin("Reading headers", std::ssize(byFile));
-        parallelFor(std::ssize(byFile), [&](Index index, int) {
+        forEachFile(m_builder.layout, std::ssize(byFile), [&](Index index) {
             const auto file = static_cast<FileId>(index);
             m_builder.parse(file, [&](const ByteSource& source) { byFile[file] = piecesIn(file, source); });
             m_builder.task.advance(1);

@@ -39,7 +39,7 @@ std::vector<Finding> filesOfOtherRanks(const Layout& layout) {
     if (std::ranges::count(layout.tensors, TensorKind::Frozen, &Tensor::kind) > 0)
         patterns.emplace_back("zero_pp_rank_{}_mp_rank_{}_model_states.pt");
     std::vector<std::optional<Finding>> results(layout.files.size());
-    parallelFor(std::ssize(layout.files), [&](Index index, int) {
+    forEachFile(layout, std::ssize(layout.files), [&](Index index) {
         const File& file = layout.files[index];
         for (const std::string_view pattern : patterns) {
             const auto ranks = file.status == FileStatus::Ok ? ranksIn(file.name, pattern) : std::nullopt;

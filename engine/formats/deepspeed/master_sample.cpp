@@ -210,7 +210,7 @@ std::vector<Agreement> sampleMasters(const Layout& checkpoint, const Layout& mod
 
     SourceFiles ownFiles(checkpoint);
     SourceFiles modelFiles(model);
-    parallelFor(std::ssize(agreements), [&](Index index, int) {
+    forEachFile(checkpoint, std::ssize(agreements), [&](Index index) {
         task.checkCancelled();
         Agreement& agreement = agreements[index];
         TensorReader masterReader(ownFiles);

@@ -209,9 +209,11 @@ void forEachRank(LayoutBuilder& builder, const std::vector<FileId>& files,
                  const std::function<void(int rank, const py::Value& root)>& use) {
     builder.task.begin("Reading headers", std::ssize(files));
     // Only a few pickles are in memory at a time.
-    for (int first = 0; first < std::ssize(files); first += workerCount()) {
-        py::List roots(std::min<std::size_t>(workerCount(), files.size() - first));
-        parallelFor(std::ssize(roots), [&](Index at, int) { roots[at] = builder.loadTorch(files[first + at]); });
+    const int atOnce = isDistant(builder.layout) ? distantRequests / 4 : workerCount();
+    for (int first = 0; first < std::ssize(files); first += atOnce) {
+        py::List roots(std::min<std::size_t>(atOnce, files.size() - first));
+        forEachFile(builder.layout, std::ssize(roots),
+                    [&](Index at) { roots[at] = builder.loadTorch(files[first + at]); });
         for (int rank = first; rank < first + std::ssize(roots); ++rank) {
             try {
                 if (builder.isIntact(files[rank]))

@@ -1,5 +1,6 @@
 #include "engine/models/family.h"
 #include "engine/runs/config/config_document.h"
+#include "engine/storage/location.h"
 
 #include <re2/re2.h>
 
@@ -56,14 +57,14 @@ bool isHubName(const std::string& text) {
 
 bool hasTokenizer(const fs::path& folder) {
     return std::ranges::any_of(std::array{"tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt"},
-                               [&](const char* name) { return fs::is_regular_file(folder / name); });
+                               [&](const char* name) { return Location(folder / name).isFile(); });
 }
 
 bool hasOwnTokens(const fs::path& folder) {
     for (const char* name : {"tokenizer.json", "vocab.json"}) {
-        if (!fs::is_regular_file(folder / name))
+        if (!Location(folder / name).isFile())
             continue;
-        const Json document = readJson(folder / name);
+        const Json document = Location(folder / name).readJson();
         const Json& vocabulary = document["model"].isObject() ? document["model"]["vocab"] : document;
         for (char letter = 'a'; letter <= 'z'; ++letter)
             if (!(vocabulary[std::string(1, letter)] == Json(int{letter})))
@@ -75,9 +76,9 @@ bool hasOwnTokens(const fs::path& folder) {
 
 Json readModelDocument(const fs::path& folder, const Json& overrides) {
     const fs::path file = folder / "config.json";
-    if (!fs::is_regular_file(file))
+    if (!Location(file).isFile())
         refuse("{} is no folder with a config.json", folder.string());
-    Json document = readJson(file, 16 << 20);
+    Json document = Location(file).readJson(16 << 20);
     if (!document.isObject())
         refuse("{} must hold one JSON object", file.string());
     if (document["model_type"] == Json("gpt2"))

@@ -65,6 +65,15 @@ fs::path RunFolder::checkpointsOf(const Attempt& attempt) const {
     return checkpoints();
 }
 
+fs::path RunFolder::checkpointToLoad(const Attempt& attempt) const {
+    const fs::path resume = attempt.resume;
+    return isObjectUrl(attempt.resume) ? fetchedFolder(attempt.number) / resume.filename() : resume;
+}
+
+CopyStatus RunFolder::copyStatus() const {
+    return fs::exists(copyStatusFile()) ? fromJson<CopyStatus>(readJson(copyStatusFile())) : CopyStatus();
+}
+
 fs::path RunFolder::requestFile(int attempt, RunRequest request) const {
     return attemptFolder(attempt) / (nameOf(request) + ".request");
 }

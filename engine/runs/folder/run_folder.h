@@ -3,6 +3,7 @@
 // A run is a folder:
 //   config.json                      the merged config of the newest attempt, with absolute paths
 //   checkpoints/                     a DeepSpeed save folder
+//   copies.json                      how copying the checkpoints to another place stands
 //   model-STEP/                      the merged model, once a run that fine-tunes has finished
 //   attempts/*-tokens.bin            a text, as the last attempt's tokenizer read it
 //   attempts/N/attempt.json          what was launched; each resume is a new attempt
@@ -13,6 +14,7 @@
 //   attempts/N/supervisor.json       who watches the ranks
 //   attempts/N/outcome.json          how it ended
 //   attempts/N/superseded/           checkpoints of later steps than the one that this attempt resumed
+//   attempts/N/fetched/              the checkpoint to resume, if that is in an object store
 //   attempts/N/diverged/             its last checkpoint, if that gave no finite loss
 // A run of the user's script has no config.json, and these besides:
 //   attempts/N/commands              what is executed, which only its owner can read
@@ -64,7 +66,7 @@ struct Attempt {
     DeviceChoice device = DeviceChoice::Cpu;
     /// The run saves and stops after this step, which is below the config's `steps`.
     std::optional<Index> until;
-    /// This is the absolute path of the checkpoint to load. Without one, the run starts at step 0.
+    /// This is the absolute path, or the URL, of the checkpoint to load. Without one, the run starts at step 0.
     std::string resume;
     Index resumeStep = 0;
     /// The time counts seconds since 1970.
@@ -77,11 +79,23 @@ struct Attempt {
     std::string hostfile;
     std::optional<SlurmOptions> slurm;
     std::optional<ScriptAttempt> script;
+    /// Each checkpoint is copied to this absolute path or URL, if it is given.
+    std::string copyTo;
     SHARDSCOPE_FIELDS(version, number, ranks, device, until, resume, resumeStep, started, config, findings, hostfile,
-                      slurm, script)
+                      slurm, script, copyTo)
 
     /// This comes from watched.json, and has already replaced `ranks`, `device` and `config`.
     std::optional<WatchedScript> watched;
+};
+
+struct CopyStatus {
+    int version = runFolderVersion;
+    /// This is the path or URL of the newest copy.
+    std::string newest;
+    /// It is empty unless the last try failed.
+    std::string problem;
+    SHARDSCOPE_FIELDS(version, newest, problem)
+    bool operator==(const CopyStatus&) const = default;
 };
 
 RunConfig configOf(const Attempt& attempt);
@@ -109,6 +123,11 @@ public:
     fs::path outputFile(int attempt) const { return attemptFolder(attempt) / "output.log"; }
     fs::path supervisorFile(int attempt) const { return attemptFolder(attempt) / "supervisor.json"; }
     fs::path outcomeFile(int attempt) const { return attemptFolder(attempt) / "outcome.json"; }
+    fs::path fetchedFolder(int attempt) const { return attemptFolder(attempt) / "fetched"; }
+    /// Returns where the checkpoint that the attempt resumes lies on a file system, or nothing.
+    fs::path checkpointToLoad(const Attempt& attempt) const;
+    fs::path copyStatusFile() const { return m_path / "copies.json"; }
+    CopyStatus copyStatus() const;
     fs::path requestFile(int attempt, RunRequest request) const;
 
     /// Returns 0 if the folder is no run.

@@ -111,11 +111,9 @@ private:
 
 /// Our checkpoints have it among their files, and the Trainer's beside their tag folder.
 std::optional<fs::path> folderWithModelConfig(const Layout& layout) {
-    const fs::path folder = fs::weakly_canonical(layout.folder.localPath());
-    for (const fs::path& place : {folder, folder.parent_path()})
-        if (const fs::path file = place / "config.json";
-            fs::is_regular_file(file) && readJson(file)["model_type"].isString())
-            return place;
+    for (const Location& place : {layout.folder, layout.folder.parent()})
+        if (const Location file = place / "config.json"; file.isFile() && file.readJson()["model_type"].isString())
+            return place.string();
     return std::nullopt;
 }
 

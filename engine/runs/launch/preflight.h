@@ -43,6 +43,10 @@ void checkPretrainedWeights(const RunConfig& config, std::vector<Finding>& findi
 
 /// Opens a checkpoint to resume. Fails unless it is whole and of one save, and a large sample of it is finite.
 Layout openSound(const fs::path& path);
+/// Opens the newest checkpoint of a folder that openSound() takes, and warns of those that it passes over.
+Layout newestSoundIn(const fs::path& folder, std::vector<Finding>& findings);
+/// Gives the absolute path without links, or the URL.
+std::string canonicalOf(const Location& checkpoint);
 
 struct ResumePoint {
     /// The path is empty if the run has saved nothing, and starts again.

@@ -69,7 +69,7 @@ std::optional<Layout> chooseCheckpoint(const RunFolder& run, const fs::path& ask
         return newestSound(candidatesOf(other), other.checkpoints(), findings);
     const std::vector<fs::path> listed = listCheckpoints(asked);
     if (listed.size() > 1)
-        return newestSound(candidatesIn(asked), asked, findings);
+        return newestSoundIn(asked, findings);
     return openSound(listed.empty() ? asked : listed.front());
 }
 
@@ -82,6 +82,14 @@ Layout openSound(const fs::path& path) {
     if (const std::optional<Finding> diverged = sampleForNonFinite(layout, SampleSize::Large))
         fail("{} has diverged: {}. {}", path.string(), diverged->message, diverged->advice);
     return layout;
+}
+
+Layout newestSoundIn(const fs::path& folder, std::vector<Finding>& findings) {
+    return newestSound(candidatesIn(folder), folder, findings);
+}
+
+std::string canonicalOf(const Location& checkpoint) {
+    return checkpoint.isDistant() ? checkpoint.string() : fs::weakly_canonical(fs::absolute(checkpoint.key())).string();
 }
 
 ResumePoint findResumePoint(const RunFolder& run, const fs::path& asked, const RunConfig& config,
@@ -97,9 +105,8 @@ ResumePoint findResumePoint(const RunFolder& run, const fs::path& asked, const R
                "config's model",
                layout->folder.string());
     requireSameModel(*layout, config, findings);
-    const bool isFile = fs::is_regular_file(asked) && layout->tag.empty();
-    ResumePoint point{fs::weakly_canonical(fs::absolute(isFile ? asked : layout->folder.localPath())),
-                      *layout->state.step};
+    const bool isFile = Location(asked).isFile() && layout->tag.empty();
+    ResumePoint point{canonicalOf(isFile ? Location(asked) : layout->folder), *layout->state.step};
     if (const int saved = layout->topology.dp; saved != config.ranks && layout->topology.zeroStage)
         findings.push_back({Severity::Note, "resharding",
                             fmt::format("resume: saved by {}, and resharded for {} as it loads", counted(saved, "rank"),

@@ -4,6 +4,7 @@
 #include "engine/runs/config/config_document.h"
 #include "engine/runs/config/config_reader.h"
 #include "engine/runs/config/prediction.h"
+#include "engine/runs/launch/checkpoint_copies.h"
 #include "engine/runs/launch/preflight.h"
 #include "engine/runs/launch/script_run.h"
 #include "engine/runs/launchers/mpirun.h"
@@ -134,6 +135,8 @@ private:
             predictStages(config);
         if (m_spec.resume)
             guard("bad_resume", [&] { planResume(config); });
+        if (!m_spec.copyTo.empty())
+            guard("bad_copy_to", [&] { checkPlaceForCopies(m_spec.copyTo, m_plan.firstStep); });
         if (isBuiltIn && m_plan.resume.empty() && !config.model.pretrained.empty())
             checkPretrained(config);
         m_plan.lastStep = std::min(config.steps, m_spec.until.value_or(config.steps));
@@ -231,7 +234,8 @@ Attempt addAttempt(const RunSpec& spec, const RunPlan& plan) {
                     .config = plan.config,
                     .findings = plan.findings,
                     .hostfile = spec.hostfile.empty() ? "" : fs::absolute(spec.hostfile).string(),
-                    .slurm = spec.slurm};
+                    .slurm = spec.slurm,
+                    .copyTo = placeForCopies(spec)};
     // The hosts are asked only now, because the window plans a run at every keystroke.
     if (spec.device == DeviceChoice::Auto && !spec.slurm && !runsLocally(spec.hostfile, false)) {
         fs::create_directories(run.attemptFolder(count + 1).parent_path());

@@ -1,6 +1,7 @@
 #include "engine/analysis/values/damage.h"
 #include "engine/analysis/verify/verify.h"
 #include "engine/formats/open.h"
+#include "engine/runs/launch/checkpoint_copies.h"
 #include "engine/runs/launch/preflight.h"
 #include "engine/runs/launch/script_run.h"
 #include "engine/runs/launchers/command.h"
@@ -65,6 +66,7 @@ ScriptLaunch launchOf(const RunSpec& spec) {
         commands.onAlert = spec.onAlert;
     if (own.restarts = script.restarts.value_or(own.restarts); own.restarts < 0)
         refuse("restarts: the number cannot be negative");
+    launch.attempt.copyTo = placeForCopies(spec);
     own.wentBack = !spec.resume.value_or("").empty();
     if (spec.ranks)
         own.givenRanks = spec.ranks;
@@ -91,9 +93,13 @@ void dropAbandoned(const RunFolder& run, Attempt& attempt, std::vector<Checkpoin
 
 void resumeChosen(const fs::path& chosen, Attempt& attempt) {
     const std::vector<fs::path> listed = listCheckpoints(chosen);
-    if (listed.size() != 1)
+    // A run's copies are resumed as its own checkpoints would be.
+    if (listed.size() > 1 && isObjectUrl(chosen.native()))
+        attempt.resume = newestSoundIn(chosen, attempt.findings).location().string();
+    else if (listed.size() != 1)
         refuse("resume: {} holds {}; name one", chosen.string(), counted(std::ssize(listed), "checkpoint"));
-    attempt.resume = fs::weakly_canonical(fs::absolute(listed.front()));
+    else
+        attempt.resume = canonicalOf(listed.front());
     attempt.resumeStep = openSound(attempt.resume).state.step.value_or(0);
 }
 
@@ -108,8 +114,8 @@ void chooseResume(const RunFolder& run, ScriptLaunch& launch) {
     dropAbandoned(run, attempt, verdicts);
     // The last attempt may have resumed from elsewhere, such as a repaired copy, and failed before it saved anything.
     if (const std::optional<Attempt>& last = launch.last;
-        last && last->script->checkpoints == attempt.script->checkpoints && fs::exists(last->resume) &&
-        std::ranges::count(verdicts, last->resume, &CheckpointVerdict::path) == 0)
+        last && last->script->checkpoints == attempt.script->checkpoints && !last->resume.empty() &&
+        Location(last->resume).exists() && std::ranges::count(verdicts, last->resume, &CheckpointVerdict::path) == 0)
         verdicts.insert(
             std::ranges::find_if(
                 verdicts, [&](const CheckpointVerdict& each) { return each.step && each.step < last->resumeStep; }),
@@ -209,6 +215,8 @@ RunPlan planScript(const RunSpec& spec) {
                 {Severity::Note, "snapshots",
                  fmt::format("resume: what is in {} is not handed to the script", snapshots.string()),
                  "Load it yourself, and give `watch` a function that saves all your state."});
+        if (!spec.copyTo.empty())
+            checkPlaceForCopies(spec.copyTo, attempt.resumeStep);
         plan.resume = attempt.resume;
         plan.firstStep = attempt.resumeStep;
     } catch (const std::runtime_error& error) {
@@ -243,8 +251,8 @@ Attempt addRestart(const RunFolder& run, const Attempt& last) {
     noteReshaping(launch);
     attempt.started = secondsSinceEpoch();
     run.addAttempt(attempt, launch.commands);
-    if (const std::string job = slurmJobOf(run, last.number); !job.empty())
-        replaceFile(slurmJobFile(run, attempt.number), job + '\n');
+    if (const SlurmJob job = slurmJobOf(run, last.number); !job.id.empty())
+        recordSlurmJob(run, attempt.number, job);
     return attempt;
 }
 

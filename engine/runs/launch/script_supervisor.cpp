@@ -1,5 +1,6 @@
 #include "engine/formats/open.h"
 #include "engine/runs/folder/event_file.h"
+#include "engine/runs/launch/checkpoint_copies.h"
 #include "engine/runs/launch/script_run.h"
 #include "engine/runs/launch/supervision.h"
 #include "engine/runs/launchers/command_process.h"
@@ -69,20 +70,22 @@ private:
         for (int earlier = 1; earlier < m_attempt.number && !m_attempt.resume.empty(); ++earlier)
             if (!m_attempt.resume.starts_with(copyOf(earlier).string()))
                 tryToWrite([&] { fs::remove_all(copyOf(earlier)); });
+        if (!fetchResumed(m_run, m_attempt))
+            return std::nullopt;
+        const fs::path saved = m_run.checkpointToLoad(m_attempt);
         const std::optional<int> dp = degreeToReshapeTo(
             m_attempt, m_attempt.number > 1 ? std::optional(m_run.attempt(m_attempt.number - 1)) : std::nullopt);
         if (!dp)
-            return m_attempt.resume;
+            return saved;
         // A script may read the step from the folder's name.
         const fs::path folder = copyOf(m_attempt.number);
         const std::string name = fs::path(m_attempt.resume).filename();
         const fs::path copy = name.starts_with("checkpoint") || name.ends_with(".ckpt") ? folder / name : folder;
         fs::create_directories(copy.parent_path());
         const fs::path output = m_run.outputFile(m_attempt.number);
-        ChildProcess reshape(
-            {.arguments = {executablePath(), "reshape", m_attempt.resume, copy, "--dp", std::to_string(*dp)},
-             .output = output,
-             .ownSession = true});
+        ChildProcess reshape({.arguments = {executablePath(), "reshape", saved, copy, "--dp", std::to_string(*dp)},
+                              .output = output,
+                              .ownSession = true});
         std::optional<ExitStatus> exit;
         while (!(exit = reshape.waitFor(100ms)))
             if (wish() != Wish::None)
@@ -119,7 +122,7 @@ private:
         const bool rankFailed = reported && reported->state == RunState::Failed;
         RunOutcome outcome{.state = RunState::Stopped, .ranks = rankStatusOf(heartbeats)};
         if (wish() == Wish::Kill) {
-            outcome.message = "killed on request, without saving";
+            outcome.message = killedMessage;
         } else if (m_terminated || (wish() == Wish::Stop && SignalCatcher::lastSignal() == SIGTERM && !rankFailed &&
                                     !exit.succeeded())) {
             outcome.message = "stopped with SIGTERM, which saves only if the script sees to that";
@@ -164,6 +167,7 @@ RunOutcome superviseScript(const RunFolder& run, Attempt attempt) {
             return; // Whoever opens the run is told of the fault.
         }
     });
+    CheckpointCopier copier(run, attempt);
     for (;;) {
         RunOutcome outcome;
         const auto record = [&] { tryToWrite([&] { writeOutcome(run, attempt.number, outcome); }); };
@@ -198,6 +202,7 @@ RunOutcome superviseScript(const RunFolder& run, Attempt attempt) {
                 printable(error.what(), true) + (outcome.message.empty() ? "" : "\nBefore that, " + outcome.message);
             outcome.restarts = false;
         }
+        copier.finish(outcome);
         record();
         return outcome;
     }

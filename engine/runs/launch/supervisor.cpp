@@ -1,4 +1,5 @@
 #include "engine/runs/folder/event_file.h"
+#include "engine/runs/launch/checkpoint_copies.h"
 #include "engine/runs/launch/run_plan.h"
 #include "engine/runs/launch/script_run.h"
 #include "engine/runs/launch/supervision.h"
@@ -51,9 +52,8 @@ public:
 private:
     std::optional<RunOutcome> look(double seconds) {
         if (SignalCatcher::interrupts() > 1 || m_run.takeRequest(m_attempt.number, RunRequest::Kill))
-            return RunOutcome{.state = RunState::Stopped,
-                              .message = "killed on request, without saving",
-                              .ranks = rankStatusOf(m_heartbeats)};
+            return RunOutcome{
+                .state = RunState::Stopped, .message = std::string(killedMessage), .ranks = rankStatusOf(m_heartbeats)};
         if (SignalCatcher::lastSignal() != 0 && !std::exchange(m_askedToStop, true))
             requestStop(m_run, m_attempt.number);
         if (m_firstDead.empty())
@@ -145,7 +145,7 @@ Attempt addRequeuedAttempt(const RunFolder& run, const Attempt& last) {
     RunSpec spec = specToResume(run.path(), last);
     spec.until = last.until;
     const Attempt attempt = addAttempt(spec, planRun(spec));
-    replaceFile(slurmJobFile(run, attempt.number), slurmJobOf(run, last.number) + '\n');
+    recordSlurmJob(run, attempt.number, slurmJobOf(run, last.number));
     return attempt;
 }
 
@@ -158,11 +158,15 @@ RunOutcome supervise(const RunFolder& run, const Attempt& attempt, const std::fu
     const std::jthread presence = announceSupervisor(run, attempt.number);
     const AlertCommand alertCommand(run, attempt.number, run.commandsOf(attempt.number));
     RunOutcome outcome;
+    CheckpointCopier copier(run, attempt);
     try {
-        outcome = Supervisor(run, attempt).watch(onTick);
+        outcome = fetchResumed(run, attempt) ? Supervisor(run, attempt).watch(onTick)
+                                             : RunOutcome{.state = RunState::Stopped,
+                                                          .message = "stopped on request, before the ranks started"};
     } catch (const std::exception& error) {
         outcome = {.state = RunState::Failed, .message = printable(error.what())};
     }
+    copier.finish(outcome);
     // Slurm signals a Slurm job before it requeues it, at the time limit or to make room for another.
     outcome.mayReturn = attempt.slurm && SignalCatcher::lastSignal() != 0 && outcome.state != RunState::Finished;
     writeOutcome(run, attempt.number, outcome);
@@ -173,7 +177,7 @@ RunOutcome superviseDetached(const RunFolder& run) {
     Attempt attempt = run.lastAttempt();
     if (run.supervisor(attempt.number) || fs::exists(run.outcomeFile(attempt.number))) {
         const char* job = std::getenv("SLURM_JOB_ID");
-        if (job == nullptr || slurmJobOf(run, attempt.number) != job)
+        if (job == nullptr || slurmJobOf(run, attempt.number).id != job)
             refuse("attempt {} of {} has been started before", attempt.number, run.path().string());
         if (!fs::exists(run.outcomeFile(attempt.number)))
             writeOutcome(

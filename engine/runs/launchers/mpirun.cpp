@@ -17,7 +17,7 @@ namespace {
 /// mpirun passes its environment only to the ranks on its own host.
 std::vector<std::string> forwardedVariables() {
     std::vector<std::string> prefixes{"NCCL_", "OMP_", "SHARDSCOPE_", "LD_LIBRARY_PATH=", "PYTORCH_",
-                                      "FI_",   "UCX_", "HF_",         "CUDA_DEVICE_"};
+                                      "FI_",   "UCX_", "HF_",         "CUDA_DEVICE_",     "AWS_"};
     // Slurm gives each node its own list of GPUs, which this node's must not replace.
     if (environmentValue("SLURM_JOB_ID").empty())
         prefixes.emplace_back("CUDA_VISIBLE_DEVICES=");

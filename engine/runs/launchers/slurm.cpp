@@ -37,8 +37,10 @@ std::vector<std::string> allocationFlags(const SlurmOptions& options, int ranks)
                                    fmt::format("--ntasks-per-node={}", ranks / options.nodes)};
     if (options.gpus > 0)
         flags.push_back(fmt::format("--gres=gpu:{}", options.gpus));
-    if (options.cpus > 0)
-        flags.push_back(fmt::format("--cpus-per-task={}", options.cpus));
+    // Slurm gives a task one core, which cannot feed a GPU while it also saves and communicates.
+    constexpr int coresPerGpu = 4;
+    const int usual = std::max(1, coresPerGpu * options.gpus / std::max(1, ranks / options.nodes));
+    flags.push_back(fmt::format("--cpus-per-task={}", options.cpus > 0 ? options.cpus : usual));
     for (const auto& [flag, value] : {std::pair{"partition", options.partition}, {"account", options.account}}) {
         if (!RE2::FullMatch(value, R"([\w.,@:+-]*)"))
             refuse("'{}' is no name of a Slurm {}", value, flag);
@@ -60,12 +62,25 @@ std::string runSlurmCommand(const std::vector<std::string>& words) {
     return output.text;
 }
 
-std::optional<QueueEntry> runSqueue(const std::string& job) {
+/// Without this flag, a command would act on the job of that number on the cluster that it runs on.
+std::vector<std::string> onClusterOf(const SlurmJob& job, std::vector<std::string> words) {
+    if (!job.cluster.empty())
+        words.insert(words.begin() + 1, "--clusters=" + job.cluster);
+    return words;
+}
+
+SlurmJob jobIn(const std::string& answer) {
+    SlurmJob job;
+    RE2::PartialMatch(answer, R"((?m)^(\d+)(?:;([\w.-]+))?\s*$)", &job.id, &job.cluster);
+    return job;
+}
+
+std::optional<QueueEntry> runSqueue(const SlurmJob& job) {
     static const RE2 pattern(R"((?m)^([A-Z_]+)\|(.*)$)");
     if (!findProgram("squeue"))
         return std::nullopt;
-    const CapturedOutput output =
-        runAndCapture({.arguments = {"squeue", "--noheader", "--format=%T|%r", "--jobs=" + job}}, 30s);
+    const CapturedOutput output = runAndCapture(
+        {.arguments = onClusterOf(job, {"squeue", "--noheader", "--format=%T|%r", "--jobs=" + job.id})}, 30s);
     QueueEntry entry;
     if (output.succeeded())
         RE2::PartialMatch(output.text, pattern, &entry.state, &entry.reason);
@@ -136,28 +151,28 @@ void submitToSlurm(const RunFolder& run, const Attempt& attempt) {
             words.push_back(line.substr(directive.size()));
     words.push_back(script);
     const std::string answer = runSlurmCommand(words);
-    std::string job;
-    if (!RE2::PartialMatch(answer, R"((?m)^(\d+)(?:;.*)?$)", &job))
+    const SlurmJob job = jobIn(answer);
+    if (job.id.empty())
         fail("sbatch named no Slurm job: {}", trimmed(answer));
-    replaceFile(slurmJobFile(run, attempt.number), job + '\n');
+    recordSlurmJob(run, attempt.number, job);
 }
 
-fs::path slurmJobFile(const RunFolder& run, int attempt) {
-    return run.attemptFolder(attempt) / "slurm-job";
+void recordSlurmJob(const RunFolder& run, int attempt, const SlurmJob& job) {
+    replaceFile(run.attemptFolder(attempt) / "slurm-job",
+                job.id + (job.cluster.empty() ? "" : ";") + job.cluster + '\n');
 }
 
-std::string slurmJobOf(const RunFolder& run, int attempt) {
-    const fs::path file = slurmJobFile(run, attempt);
-    const std::optional<Index> job = fs::exists(file) ? parseIndex(trimmed(readFile(file, 64))) : std::nullopt;
-    return job ? std::to_string(*job) : "";
+SlurmJob slurmJobOf(const RunFolder& run, int attempt) {
+    const fs::path file = run.attemptFolder(attempt) / "slurm-job";
+    return fs::exists(file) ? jobIn(readFile(file, 1024)) : SlurmJob();
 }
 
-std::optional<QueueEntry> askQueue(const std::string& job) {
+std::optional<QueueEntry> askQueue(const SlurmJob& job) {
     using Clock = std::chrono::steady_clock;
     static std::mutex mutex;
     static std::map<std::string, std::pair<Clock::time_point, std::optional<QueueEntry>>> answers;
     const std::scoped_lock lock(mutex);
-    auto& [expiry, answer] = answers[job];
+    auto& [expiry, answer] = answers[job.id + ';' + job.cluster];
     if (Clock::now() >= expiry) {
         answer = runSqueue(job);
         expiry = Clock::now() + (answer && answer->state.empty() ? 300s : 5s);
@@ -165,12 +180,13 @@ std::optional<QueueEntry> askQueue(const std::string& job) {
     return answer;
 }
 
-void cancelSlurmJob(const std::string& job) {
-    runSlurmCommand({"scancel", job});
+void cancelSlurmJob(const SlurmJob& job) {
+    runSlurmCommand(onClusterOf(job, {"scancel", job.id}));
 }
 
-void requeueSlurmJob(const std::string& job) {
-    runSlurmCommand({"scontrol", "requeue", job});
+void requeueSlurmJob(const SlurmJob& job) {
+    // The job itself does this, on its own cluster.
+    runSlurmCommand({"scontrol", "requeue", job.id});
 }
 
 } // namespace shardscope

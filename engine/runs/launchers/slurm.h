@@ -17,9 +17,15 @@ std::vector<std::string> srunFor(const SlurmOptions& options, int ranks);
 /// Keeps the script and the Slurm job's number in the attempt's folder.
 void submitToSlurm(const RunFolder& run, const Attempt& attempt);
 
-fs::path slurmJobFile(const RunFolder& run, int attempt);
-/// Returns nothing if the attempt is no Slurm job of ours.
-std::string slurmJobOf(const RunFolder& run, int attempt);
+struct SlurmJob {
+    std::string id;
+    /// sbatch names the cluster only where it was told to choose one, as by SLURM_CLUSTERS.
+    std::string cluster;
+};
+
+void recordSlurmJob(const RunFolder& run, int attempt, const SlurmJob& job);
+/// The id is empty if the attempt is no Slurm job of ours.
+SlurmJob slurmJobOf(const RunFolder& run, int attempt);
 
 struct QueueEntry {
     /// The state is "PENDING", "RUNNING" and so on, or empty once the Slurm job has left the queue.
@@ -27,9 +33,9 @@ struct QueueEntry {
     std::string reason;
 };
 /// Returns nothing if Slurm cannot be asked. An answer is kept for a few seconds, to spare the controller.
-std::optional<QueueEntry> askQueue(const std::string& job);
+std::optional<QueueEntry> askQueue(const SlurmJob& job);
 
-void cancelSlurmJob(const std::string& job);
-void requeueSlurmJob(const std::string& job);
+void cancelSlurmJob(const SlurmJob& job);
+void requeueSlurmJob(const SlurmJob& job);
 
 } // namespace shardscope

@@ -64,7 +64,7 @@ void readProgress(const RunFolder& run, const Attempt& attempt, RunStatus& statu
 }
 
 std::optional<QueueEntry> queueEntryOf(const RunStatus& status) {
-    return status.slurmJob.empty() ? std::nullopt : askQueue(status.slurmJob);
+    return status.slurmJob.empty() ? std::nullopt : askQueue(slurmJobOf(RunFolder(status.path), status.attempt));
 }
 
 void markQueued(RunStatus& status, const std::optional<QueueEntry>& entry) {
@@ -154,10 +154,9 @@ void killDirectly(const RunFolder& run, const Attempt& attempt) {
         refuse("nothing supervises the run, so it can only be killed on its host {}", processes.front().host);
     for (const ProcessId& process : processes)
         signalProcess(process, SIGKILL);
-    writeOutcome(run, attempt.number,
-                 {.state = RunState::Stopped,
-                  .message = "killed on request, without saving",
-                  .ranks = rankStatusOf(heartbeats)});
+    writeOutcome(
+        run, attempt.number,
+        {.state = RunState::Stopped, .message = std::string(killedMessage), .ranks = rankStatusOf(heartbeats)});
 }
 
 void ask(const RunFolder& run, const RunStatus& status, RunRequest action) {
@@ -168,7 +167,7 @@ void ask(const RunFolder& run, const RunStatus& status, RunRequest action) {
     if (status.activity == "queued") {
         if (action == RunRequest::Save)
             refuse("the run is still in Slurm's queue, and has nothing new to save");
-        cancelSlurmJob(status.slurmJob);
+        cancelSlurmJob(slurmJobOf(run, status.attempt));
         writeOutcome(run, status.attempt, {.state = RunState::Stopped, .message = "cancelled in Slurm's queue"});
     } else if (action == RunRequest::Save && status.script && (!status.watched || status.activity == "restarting")) {
         refuse("only a script that has called shardscope.watch can be asked to save");
@@ -262,7 +261,7 @@ RunStatus briefStatusOf(const RunFolder& run) {
                      .attempt = attempt.number,
                      .ranks = attempt.ranks,
                      .device = attempt.device,
-                     .slurmJob = slurmJobOf(run, attempt.number)};
+                     .slurmJob = slurmJobOf(run, attempt.number).id};
     if (attempt.script) {
         status.script = true;
         status.watched = attempt.watched.has_value();
@@ -306,6 +305,10 @@ RunStatus statusOf(const RunFolder& run) {
     if (const auto saved = newest<CheckpointEvent>(run, attempt);
         saved && !saved->tag.empty() && fs::exists(run.checkpoints() / saved->tag))
         status.checkpoint = (run.checkpoints() / saved->tag).string();
+    const CopyStatus copies = run.copyStatus();
+    status.copy = copies.newest;
+    if (!copies.problem.empty() && status.state == RunState::Running)
+        status.alerts.push_back({{.code = "copy_failed", .message = copies.problem}, status.step, {}, status.attempt});
     return status;
 }
 

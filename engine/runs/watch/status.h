@@ -6,6 +6,8 @@
 
 namespace shardscope {
 
+inline constexpr std::string_view killedMessage = "killed on request, without saving";
+
 /// How an attempt ended, as its supervisor saw it.
 struct RunOutcome {
     int version = runFolderVersion;

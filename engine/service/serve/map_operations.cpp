@@ -1,6 +1,7 @@
 #include "engine/analysis/doctor/layers.h"
 #include "engine/analysis/values/quantity.h"
 #include "engine/conversion/planning.h"
+#include "engine/formats/locate.h"
 #include "engine/formats/open.h"
 #include "engine/formats/series.h"
 #include "engine/layout/expression.h"
@@ -29,6 +30,8 @@ constexpr Index maxRectangleNumbers = 1'000'000;
 constexpr std::size_t maxNonFinitePieces = 10'000;
 
 fs::path absolutePathOf(std::string path) {
+    if (isObjectUrl(path))
+        return resolvedSource(path).string();
     if (const char* home = std::getenv("HOME"); home && (path.empty() || path == "~" || path.starts_with("~/")))
         path.replace(0, 1, home);
     while (path.size() > 1 && path.ends_with('/'))
@@ -160,14 +163,15 @@ IdentifyReply handle(const IdentifyRequest& request, Context&) {
                 fs::is_directory(saves) && !listCheckpoints(saves).empty() ? saves.string() : std::string()};
     }
     const std::string name = lowerCase(path.filename().string());
-    if (!fs::is_directory(path))
+    if (!Location(path).isFolder())
         return {path,
                 name.ends_with(".json") && !name.ends_with(".index.json") ? PathKind::Config : PathKind::Checkpoint};
-    if (!runsIn(path).empty())
+    const bool mayHoldRuns = !isObjectUrl(path.native());
+    if (mayHoldRuns && !runsIn(path).empty())
         return {path, PathKind::Runs};
     const std::size_t checkpoints = listCheckpoints(path).size();
     // One model with its training logs beside it is a checkpoint first.
-    if (checkpoints != 1 && ForeignRun::hasScalars(path))
+    if (mayHoldRuns && checkpoints != 1 && ForeignRun::hasScalars(path))
         return {path, PathKind::Run, checkpoints > 1 ? path.string() : std::string()};
     if (checkpoints > 1)
         return {path, PathKind::Series, path};
@@ -176,17 +180,13 @@ IdentifyReply handle(const IdentifyRequest& request, Context&) {
 
 ListFolderReply handle(const ListFolderRequest& request, Context& context) {
     ListFolderReply reply{.path = absolutePathOf(request.path)};
-    std::error_code error;
-    const fs::directory_iterator entries(reply.path, error);
-    if (error)
-        refuse("{}: {}", reply.path, error.message());
-    for (const fs::directory_entry& entry : entries) {
+    for (FolderEntry& entry : Location(reply.path).list()) {
         context.task.checkCancelled();
         reply.complete = reply.folders.size() + reply.files.size() < maxFolderEntries;
         if (!reply.complete)
             break;
-        if (std::string name = entry.path().filename(); !name.starts_with('.'))
-            (entry.is_directory(error) ? reply.folders : reply.files).push_back(std::move(name));
+        if (!entry.name.starts_with('.'))
+            (entry.isFolder ? reply.folders : reply.files).push_back(std::move(entry.name));
     }
     std::ranges::sort(reply.folders, naturalLess);
     std::ranges::sort(reply.files, naturalLess);

@@ -4,6 +4,7 @@
 #include "engine/edits/cast.h"
 #include "engine/formats/deepspeed/foreign_files.h"
 #include "engine/layout/checksum_audit.h"
+#include "engine/layout/prefetch.h"
 #include "engine/layout/replicas.h"
 #include "engine/models/split_rules.h"
 #include "engine/service/serve/server.h"
@@ -52,17 +53,12 @@ void checkRecordsOf(const Plan& plan, Task& task) {
             for (const Part& part : replica)
                 part.placement.forEachPiece(
                     [&](const Piece& piece) { unique.emplace(piece.address.file, piece.address.record); });
-    const std::vector records(unique.begin(), unique.end());
-    task.begin("Checking CRCs", std::ssize(records));
-    parallelFor(std::ssize(records), [&](Index index, int) {
-        const auto [file, record] = records[index];
-        // An audit reads the rest of any record of which it has seen a byte.
-        ChecksumAudit audit;
-        std::byte first{};
-        SourceFiles(layout, &audit).read(file, record, 0, {&first, 1});
-        audit.finish(layout, task);
-        task.advance(1);
-    });
+    task.begin("Checking CRCs");
+    ChecksumAudit audit;
+    for (const auto& [file, record] : unique)
+        if (layout.files[file].records.at(record).crc)
+            audit.include(file, record);
+    audit.finish(layout, task);
 }
 
 } // namespace
@@ -98,13 +94,20 @@ ReadReply handle(const ReadRequest& request, Context& context) {
     const SlicePtr slice = box == fullBox(tensor.shape) ? fullSlice(tensor.shape) : boxSlice(box);
     const Index step = (Index{512} << 10) / bytesOf(*dtype, 1);
     std::vector<std::byte> buffer(bytesOf(*dtype, std::min(step, range.size())));
-    for (Index at = range.begin; at < range.end; at += step) {
-        const Range part = intersect(range, {at, at + step});
+    const auto partOf = [&](Index number) {
+        return intersect(range, {range.begin + number * step, range.begin + (number + 1) * step});
+    };
+    Prefetch prefetch(files, ceilDiv(range.size(), step), [&](Index number, Scout& scout) {
+        scout.read({tensor, *quantity.content}, *slice, partOf(number));
+    });
+    for (Index number = 0; number < ceilDiv(range.size(), step); ++number) {
+        prefetch.reach(number);
+        const Range part = partOf(number);
         quantity.second ? readDerived(files, quantity, box, part, buffer.data())
                         : reader.read({tensor, cast}, *slice, part, *dtype, buffer.data());
         const Index bytes = bytesOf(*dtype, part.size());
         if (::pwrite(request.descriptor, buffer.data(), bytes,
-                     checkedAdd(request.position, bytesOf(*dtype, at - range.begin))) != bytes)
+                     checkedAdd(request.position, bytesOf(*dtype, part.begin - range.begin))) != bytes)
             fail("cannot hand over the values: {}", std::strerror(errno));
     }
     return {stampOfFiles(*layout)};

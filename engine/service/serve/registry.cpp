@@ -3,6 +3,7 @@
 #include "engine/service/edit_operations.h"
 #include "engine/service/run_operations.h"
 #include "engine/service/serve/server.h"
+#include "engine/storage/store.h"
 
 namespace shardscope {
 namespace {
@@ -10,8 +11,10 @@ namespace {
 /// Serves each request under its `operation`, through its `handle` function.
 template <class... Requests>
 Operations operationsOf() {
-    return {{std::string(Requests::operation),
-             [](const Json& body, Context& context) { return toJson(handle(fromJson<Requests>(body), context)); }}...};
+    return {{std::string(Requests::operation), [](const Json& body, Context& context) {
+                 objectStore()->forget();
+                 return toJson(handle(fromJson<Requests>(body), context));
+             }}...};
 }
 
 } // namespace

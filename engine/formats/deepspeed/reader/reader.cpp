@@ -359,6 +359,9 @@ void run(Reading reading) {
     else if (!reading.universal && !isWrapped && (reading.head["param_shapes"].truth() || lacksShapes))
         reportAbsentShards(reading);
 
+    std::vector<std::string> layerFiles = inventory.names;
+    std::erase_if(layerFiles, [](const std::string& name) { return !name.starts_with("layer_"); });
+    reading.builder.willParse(layerFiles);
     for (ModelRank& rank : reading.ranks)
         reading.blaming(rank.file, [&] { readModule(reading, rank); }, true);
     reading.details->autoEp ? readAutoEpExperts(reading) : readExperts(reading);

@@ -1,0 +1,33 @@
+#include "engine/conversion/copy.h"
+
+#include "engine/conversion/execute.h"
+
+namespace shardscope {
+namespace {
+
+/// Each file becomes one tensor of bytes, so that the executor does the work.
+void addBytesOf(const Location& path, const std::string& name, Layout& layout) {
+    if (path.isFolder()) {
+        for (const FolderEntry& entry : path.list())
+            if (!(entry.isFolder && entry.isLink) && !entry.name.starts_with(".nfs"))
+                addBytesOf(path / entry.name, name.empty() ? entry.name : name + '/' + entry.name, layout);
+        return;
+    }
+    const FileStamp stamp = path.stamp();
+    const Address start{static_cast<FileId>(layout.files.size()), 0};
+    layout.files.push_back({.name = name, .location = path, .stamp = stamp, .records = {{0, stamp.size}}});
+    Tensor& tensor = layout.tensors.emplace_back(Tensor{.name = name, .shape = {stamp.size}});
+    tensor.content(role::weight, DType::U8).replicas = {
+        {{fullSlice(tensor.shape), Placement::single(stamp.size, start)}}};
+}
+
+} // namespace
+
+void copyCheckpoint(const Location& source, const Location& destination, Task& task) {
+    const auto layout = std::make_shared<Layout>(Layout{.folder = source});
+    addBytesOf(source, {}, *layout);
+    const Plan plan(layout, {*layout, std::vector<FileImage>(layout->files.size()), !source.isFolder()});
+    execute(plan, destination.resolved(), {.force = true}, task);
+}
+
+} // namespace shardscope
