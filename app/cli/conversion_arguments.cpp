@@ -33,7 +33,7 @@ void printDryRun(const ConversionReply& reply, bool allowLoss) {
     for (const OutputFile& file : reply.files)
         rows.push_back({"  " + file.name, formatBytes(file.bytes)});
     printTable(rows, "lr");
-    printLine(fmt::format("\nNeeds {} of disk, and {} of memory for buffers{}", formatBytes(reply.diskBytes),
+    printLine(fmt::format("\nNeeds {} of disk, and {} of memory{}", formatBytes(reply.diskBytes),
                           formatBytes(reply.memoryBytes),
                           reply.ranks > 1 ? " on each of " + counted(reply.ranks, "rank") : ""));
     printList(reply.written ? "Changed" : "Would change", reply.changes);
@@ -65,7 +65,7 @@ std::vector<Option> ConversionArguments::with(std::vector<Option> options) {
          {"--force", &m_write.force, "Replace the checkpoint in the destination, once the new one is whole"},
          {"--allow-loss", &m_write.allowLoss, "Write even if weights or optimizer state are dropped"},
          {"--replicas", &m_replicas, "When copies that should be equal differ", "stop|first|mean"},
-         {"--memory", &m_memory, "The most memory for buffers, such as 64M", "SIZE"},
+         {"--memory", &m_memory, "The most memory for the process, such as 512M; it says so if it needs more", "SIZE"},
          {"--no-sync", &m_noSync, "Do not wait until the output is on the disk"},
          jsonOption(json),
          {"--ranks", &m_write.ranks, "Processes that share the writing; by default one for each host"},

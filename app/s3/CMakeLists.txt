@@ -1,11 +1,16 @@
 # The module that speaks to object stores, with copies of AWS's libraries beside it. See docs/object-stores.md.
 
-find_library(aws_library aws-c-s3 HINTS ${SHARDSCOPE_AWS_PREFIX} ENV CONDA_PREFIX PATH_SUFFIXES lib NO_CACHE)
-if(NOT aws_library)
-  message(STATUS "Building without S3: aws-c-s3 was not found")
+find_library(aws_library aws-c-s3 HINTS ${SHARDSCOPE_AWS_PREFIX} ENV SHARDSCOPE_AWS_PREFIX ENV CONDA_PREFIX
+  PATH_SUFFIXES lib NO_CACHE)
+cmake_path(GET aws_library PARENT_PATH aws_folder)
+# Its headers name no version, and older releases cannot send a body without copying it.
+if(EXISTS ${aws_folder}/../include/aws/s3/s3_client.h)
+  file(STRINGS ${aws_folder}/../include/aws/s3/s3_client.h recent REGEX "aws_byte_cursor request_body")
+endif()
+if(NOT recent)
+  message(STATUS "Building without object stores: aws-c-s3 1.0 or later was not found")
   return()
 endif()
-cmake_path(GET aws_library PARENT_PATH aws_folder)
 
 add_library(shardscope-s3 MODULE)
 shardscope_add_folders(shardscope-s3 .)
@@ -36,5 +41,6 @@ set_target_properties(shardscope-s3 PROPERTIES
 install(TARGETS shardscope-s3 ${place})
 install(FILES ${PROJECT_SOURCE_DIR}/packaging/copyright/aws.txt RENAME copyright.aws ${place})
 add_dependencies(shardscope shardscope-s3)
-set_property(TARGET shardscope APPEND PROPERTY BUILD_RPATH ${folder})
-set_property(TARGET shardscope APPEND PROPERTY INSTALL_RPATH $ORIGIN/../lib/shardscope-s3)
+# A path that changes at installation is padded with empty entries, which would load libraries from the working folder.
+set_target_properties(shardscope PROPERTIES
+  INSTALL_RPATH $ORIGIN/../lib/shardscope-s3 BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)

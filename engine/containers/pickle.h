@@ -25,8 +25,15 @@ struct PickleHooks {
 /// limited depth whose repeated references, all expanded, are at most a fixed multiple of the pickle's size.
 Value parsePickle(std::string_view& bytes, const PickleHooks& hooks = {});
 
+/// Makes the items of a dict that is too large to build, while it is written. Of these, only strings are shared.
+struct StreamedDict {
+    Value placeholder = makeDict();
+    std::function<void(const std::function<void(const Value& key, const Value& value)>& add)> produce;
+};
+
 /// Writes protocol 2. `keyOf` is called once for each storage, to name it.
 std::string writePickle(const Value& root,
-                        const std::function<std::string(const std::shared_ptr<Storage>&)>& keyOf = {});
+                        const std::function<std::string(const std::shared_ptr<Storage>&)>& keyOf = {},
+                        const std::vector<StreamedDict>& streamed = {});
 
 } // namespace shardscope::py

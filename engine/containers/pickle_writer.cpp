@@ -10,7 +10,7 @@ namespace {
 class Writer {
 public:
     using KeyOf = std::function<std::string(const std::shared_ptr<Storage>&)>;
-    explicit Writer(const KeyOf& keyOf) : m_keyOf(keyOf) {}
+    Writer(const KeyOf& keyOf, const std::vector<StreamedDict>& streamed) : m_keyOf(keyOf), m_streamed(streamed) {}
 
     std::string run(const Value& root) {
         emit<std::uint8_t>(Op::Proto, 2);
@@ -139,7 +139,26 @@ private:
         emit(!call.keywords.isNone() ? Op::NewObjEx : call.isNew ? Op::NewObj : Op::Reduce);
     }
 
+    void writeStreamed(const StreamedDict& dict) {
+        m_isStreaming = true;
+        dict.produce([this](const Value& key, const Value& value) {
+            write(key);
+            write(value);
+            emit(Op::SetItem);
+        });
+        m_isStreaming = false;
+    }
+
+    void writeSharedText(const std::string& text) {
+        if (const auto known = m_texts.find(text); known != m_texts.end())
+            return emitIndex(Op::BinGet, Op::LongBinGet, known->second);
+        writeText(Op::BinUnicode, text);
+        m_texts.emplace(text, remember());
+    }
+
     void writeNode(const Node& node) {
+        if (m_isStreaming && node.kind == Kind::String)
+            return writeSharedText(node.text);
         if (const auto known = m_nodes.find(&node); known != m_nodes.end())
             return emitIndex(Op::BinGet, Op::LongBinGet, known->second);
         if (node.kind == Kind::Tuple)
@@ -152,9 +171,14 @@ private:
             writeCall(*node.call);
         else
             emit(node.kind == Kind::List ? Op::EmptyList : Op::EmptyDict);
-        m_nodes.emplace(&node, remember());
+        // A streamed node is gone in a moment, and another may get its address.
+        if (!m_isStreaming)
+            m_nodes.emplace(&node, remember());
         if (node.kind != Kind::Tuple)
             writeContents(node);
+        for (const StreamedDict& dict : m_streamed)
+            if (dict.placeholder.node() == &node)
+                writeStreamed(dict);
     }
 
     void write(const Value& value) {
@@ -187,6 +211,9 @@ private:
     }
 
     const KeyOf& m_keyOf;
+    const std::vector<StreamedDict>& m_streamed;
+    bool m_isStreaming = false;
+    std::unordered_map<std::string, std::uint32_t> m_texts;
     std::string m_bytes;
     std::uint32_t m_remembered = 0;
     std::unordered_map<const Node*, std::uint32_t> m_nodes;
@@ -196,8 +223,9 @@ private:
 
 } // namespace
 
-std::string writePickle(const Value& root, const std::function<std::string(const std::shared_ptr<Storage>&)>& keyOf) {
-    return Writer(keyOf).run(root);
+std::string writePickle(const Value& root, const std::function<std::string(const std::shared_ptr<Storage>&)>& keyOf,
+                        const std::vector<StreamedDict>& streamed) {
+    return Writer(keyOf, streamed).run(root);
 }
 
 } // namespace shardscope::py

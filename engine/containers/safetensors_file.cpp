@@ -71,19 +71,21 @@ SafetensorsFile readSafetensors(const ByteSource& source) {
 }
 
 std::string safetensorsHeader(const std::vector<SafetensorsEntry>& entries, const Metadata& metadata) {
-    Json::Object members{{std::string(metadataKey), Json::Object(metadata.begin(), metadata.end())}};
+    // Each member becomes text at once, because a tree of them all would take ten times the memory.
+    std::string text = toText(Json::Object{{std::string(metadataKey), Json::Object(metadata.begin(), metadata.end())}});
     Index offset = 0;
     for (const SafetensorsEntry& entry : entries) {
         if (safetensorsNameOf(entry.dtype).empty() || entry.name == metadataKey || validUtf8(entry.name) != entry.name)
             refuse("safetensors cannot hold a {} tensor named {}; write a .pt file instead", nameOf(entry.dtype),
                    entry.name);
         const Index end = checkedAdd(offset, bytesOf(entry.dtype, elementsOf(entry.shape)));
-        members.emplace_back(entry.name, Json::Object{{"dtype", safetensorsNameOf(entry.dtype)},
-                                                      {"shape", toJson(entry.shape)},
-                                                      {"data_offsets", Json::Array{offset, end}}});
+        const Json::Object member{{"dtype", safetensorsNameOf(entry.dtype)},
+                                  {"shape", toJson(entry.shape)},
+                                  {"data_offsets", Json::Array{offset, end}}};
+        text.back() = ',';
+        text.append(toText(Json::Object{{entry.name, member}}), 1);
         offset = end;
     }
-    std::string text = toText(std::move(members));
     text.resize(roundUp(std::ssize(text) + 8, 64) - 8, ' ');
     if (std::ssize(text) > maxSafetensorsHeaderBytes)
         refuse("{} do not fit in one safetensors header; write a folder of shards instead",

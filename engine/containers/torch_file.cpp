@@ -249,20 +249,25 @@ TorchFile readLegacy(const ByteSource& source, std::string_view head) {
 py::Value PickleCache::obtain(std::string pickle, std::string contents,
                               const std::function<py::Value(std::string_view)>& parse) {
     constexpr std::size_t capacity = 16;
-    m_parsers.acquire();
-    const std::unique_ptr<std::counting_semaphore<>, decltype([](auto* parsers) { parsers->release(); })> turn(
-        &m_parsers);
     std::unique_lock lock(m_mutex);
-    const std::vector known(m_entries.begin(), m_entries.end());
-    lock.unlock();
-    for (const std::shared_ptr<const Entry>& entry : known)
-        if (entry->contents == contents && entry->pickle == pickle)
-            return entry->root;
-    const py::Value root = parse(pickle);
-    lock.lock();
-    m_entries.push_front(std::make_shared<const Entry>(Entry{std::move(pickle), std::move(contents), root}));
+    const auto known = std::ranges::find_if(
+        m_entries, [&](const auto& entry) { return entry->contents == contents && entry->pickle == pickle; });
+    if (known != m_entries.end()) {
+        const std::shared_future<py::Value> root = (*known)->root;
+        lock.unlock();
+        std::string().swap(pickle);
+        return root.get();
+    }
+    std::packaged_task<py::Value(std::string_view)> parsing(parse);
+    const auto entry =
+        std::make_shared<const Entry>(Entry{std::move(pickle), std::move(contents), parsing.get_future()});
+    m_entries.push_front(entry);
     m_entries.resize(std::min(m_entries.size(), capacity));
-    return root;
+    lock.unlock();
+    m_parsers.acquire();
+    parsing(entry->pickle);
+    m_parsers.release();
+    return entry->root.get();
 }
 
 bool startsTorchFile(std::string_view firstBytes) {

@@ -8,6 +8,7 @@
 #include "engine/support/task.h"
 
 #include <deque>
+#include <future>
 #include <semaphore>
 
 namespace shardscope {
@@ -30,12 +31,12 @@ private:
     struct Entry {
         std::string pickle;
         std::string contents;
-        py::Value root;
+        std::shared_future<py::Value> root;
     };
 
     std::mutex m_mutex;
     std::deque<std::shared_ptr<const Entry>> m_entries;
-    /// More threads than cores wait for files. They would each parse the same pickle, and hold its tree.
+    /// More threads than cores wait for files. Only a few parse at once, as each holds a tree.
     std::counting_semaphore<> m_parsers{workerCount()};
 };
 

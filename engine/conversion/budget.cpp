@@ -1,5 +1,6 @@
 #include "engine/conversion/budget.h"
 
+#include "engine/layout/read_ahead.h"
 #include "engine/storage/shared_store.h"
 #include "engine/support/task.h"
 #include "engine/support/text.h"
@@ -26,12 +27,54 @@ Index largestPartOf(const Plan& plan) {
     return part;
 }
 
+Index leastFor(Index part) {
+    return smallestChunk * chunksPerWorker + (openParts + 1) * part;
+}
+
+/// Estimates what writing holds besides its buffers.
+Index bookkeepingOf(const Plan& plan, const Location& destination) {
+    constexpr Index bytesPerRecord = 160;
+    constexpr Index bytesPerFill = 320;
+    constexpr Index bytesPerWindow = 96;
+    constexpr Index usualWindows = 3;
+    const Layout& source = plan.source();
+    const Layout& target = plan.target().layout;
+    Index records = 0;
+    for (const File& file : source.files)
+        records += std::ssize(file.records);
+    Index fills = 0;
+    for (const Tensor& tensor : target.tensors)
+        fills += std::ssize(tensor.contents);
+    const bool usesNetwork = isDistant(source) || destination.isDistant();
+    const Index workers = std::max(workerCount(), isDistant(source) ? distantWorkers : 1);
+    const Index windows = std::ssize(source.files) * usualWindows * (ReadAhead::windowBytesOf(source) + bytesPerWindow);
+    // Stacks, connections, what the allocator keeps, and the bands of an edit that transposes.
+    const Index fixed = Index{8 + (usesNetwork ? 32 : 0) + (source.edits || !source.mapping.empty() ? 96 : 0)} << 20;
+    return fixed + records * bytesPerRecord + workers * windows +
+           std::min(workers, std::ssize(target.files)) * fills * bytesPerFill;
+}
+
 } // namespace
+
+WriteOptions ProcessBudget::forBuffers(const Plan& plan, const Location& destination) {
+    const MemoryUse use = memoryUse();
+    // A long-lived process may have had its peak in earlier work.
+    const Index planning = use.peak > m_peakBefore ? use.peak : use.resident;
+    const Index held = use.resident + bookkeepingOf(plan, destination);
+    WriteOptions options = m_options;
+    if (options.memory) {
+        const Index least = leastFor(destination.isDistant() ? largestPartOf(plan) : 0);
+        requireMemory(std::max(planning, held + least), options.memory);
+        *options.memory -= held;
+    }
+    m_total = std::max(planning, held + budgetOf(plan, destination, options).total);
+    return options;
+}
 
 Budget budgetOf(const Plan& plan, const Location& destination, const WriteOptions& options) {
     const bool fetches = isDistant(plan.source());
     const Index part = destination.isDistant() ? largestPartOf(plan) : 0;
-    const Index least = smallestChunk * chunksPerWorker + (openParts + 1) * part;
+    const Index least = leastFor(part);
     const Index memory = options.memory.value_or(std::max(Index{256} << 20, 2 * least));
     if (memory < least)
         refuse("the memory budget must be at least {}", formatBytes(least));

@@ -31,8 +31,8 @@ Scout::Scout(const Layout& layout)
     : m_files(layout,
               [this, &layout](FileId file, Range bytes) {
                   // Another thread's small reads start their windows elsewhere.
-                  if (bytes.size() <= ReadAhead::windowBytes)
-                      bytes.end = std::min(bytes.end + ReadAhead::windowBytes, layout.files[file].stamp.size);
+                  if (bytes.size() <= ReadAhead::largestWindow)
+                      bytes.end = std::min(bytes.end + ReadAhead::largestWindow, layout.files[file].stamp.size);
                   m_notes.emplace_back(file, bytes);
                   m_notedBytes += bytes.size();
               }),

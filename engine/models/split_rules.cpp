@@ -1,6 +1,7 @@
 #include "engine/models/split_rules.h"
 
 #include "engine/models/model.h"
+#include "engine/models/pattern_set.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
 
@@ -30,6 +31,20 @@ struct Entry {
     std::string gatedBefore;
     /// A rule that describes the tensor in another shape has this product of sizes before its split axis.
     std::optional<Index> leadingElements;
+};
+
+/// Rules in the order in which they are tried.
+struct Entries {
+    Entries() = default;
+    explicit Entries(std::vector<Entry> entries) : all(std::move(entries)) {
+        std::vector<std::string> texts;
+        for (const Entry& entry : all)
+            texts.push_back(entry.pattern->pattern());
+        patterns = PatternSet(texts);
+    }
+
+    std::vector<Entry> all;
+    PatternSet patterns;
 };
 
 const py::Value& settingOf(const py::Value& clientState, std::string_view name) {
@@ -95,7 +110,7 @@ std::optional<Entry> entryOf(const Json& json, const py::Value& clientState) try
 }
 
 struct RuleFile {
-    std::vector<Entry> entries;
+    Entries entries;
     std::optional<Index> vocabularySize;
     std::optional<Index> vocabularyMultiple;
 };
@@ -111,9 +126,11 @@ RuleFile ruleFileOf(const Json& json, const py::Value& clientState) {
                   fromJson<std::optional<Index>>(json["vocabulary_multiple"])};
     if (file.vocabularySize.value_or(1) < 1 || file.vocabularyMultiple.value_or(1) < 1)
         refuse("the rules' vocabulary_size and vocabulary_multiple must be at least 1");
+    std::vector<Entry> entries;
     for (const Json& rule : json["rules"].array())
         if (std::optional<Entry> entry = entryOf(rule, clientState))
-            file.entries.push_back(std::move(*entry));
+            entries.push_back(std::move(*entry));
+    file.entries = Entries(std::move(entries));
     return file;
 }
 
@@ -194,12 +211,12 @@ struct SplitRules::Sources {
     py::Value clientState;
     /// The user's rules, which may be empty, come before the stored ones.
     std::vector<RuleFile> given;
-    std::vector<Entry> info;
+    Entries info;
     /// An info whose patterns match nothing is about other names, and implies nothing about these.
     bool infoApplies = false;
-    std::vector<Pattern> infoVocabulary;
-    std::vector<Entry> family;
-    std::vector<Entry> ofModel;
+    Entries infoVocabulary;
+    Entries family;
+    Entries ofModel;
     std::unordered_map<std::string_view, const ParameterSpec*> parameters;
     std::vector<const Tensor*> all;
     std::unordered_map<std::string_view, const Tensor*> tensors;
@@ -213,20 +230,20 @@ struct SplitRules::Sources {
                tensor.shape[0] == 2 * found->second->shape[1];
     }
 
-    const Entry* match(const std::vector<Entry>& entries, const Tensor& tensor, const std::string& name) const {
-        for (const Entry& entry : entries)
-            if (RE2::FullMatch(name, *entry.pattern) &&
-                (entry.gatedBefore.empty() || isGated(tensor, entry.gatedBefore)))
+    const Entry* match(const Entries& entries, const Tensor& tensor, const std::string& name) const {
+        for (const int position : entries.patterns.matches(name))
+            if (const Entry& entry = entries.all[position];
+                entry.gatedBefore.empty() || isGated(tensor, entry.gatedBefore))
                 return &entry;
         return nullptr;
     }
 
-    const Entry* match(const std::vector<Entry>& entries, const Tensor& tensor) const {
+    const Entry* match(const Entries& entries, const Tensor& tensor) const {
         return match(entries, tensor, tensor.name);
     }
 
     /// People may know a tied weight by any of its names.
-    const Entry* matchAnyName(const std::vector<Entry>& entries, const Tensor& tensor) const {
+    const Entry* matchAnyName(const Entries& entries, const Tensor& tensor) const {
         const Entry* entry = match(entries, tensor);
         for (const std::string& alias : tensor.aliases)
             entry = entry ? entry : match(entries, tensor, alias);
@@ -234,14 +251,15 @@ struct SplitRules::Sources {
     }
 
     void readInfo(const py::Value& saved) try {
-        info = entriesOfInfo(saved);
+        info = Entries(entriesOfInfo(saved));
+        std::vector<Entry> vocabularies;
         if (const py::Value& patterns = saved["vocabulary_parameter_patterns"]; patterns.isSequence())
             for (const py::Value& pattern : patterns.elements())
-                infoVocabulary.push_back(compileStart(pattern));
+                vocabularies.push_back({compileStart(pattern)});
+        infoVocabulary = Entries(std::move(vocabularies));
     } catch (const Error&) {
         // RE2 lacks Python's look-arounds. Half of the rules would be worse than none, which asks the user.
-        info.clear();
-        infoVocabulary.clear();
+        info = infoVocabulary = {};
     }
 
     void readModel(const Model& model) {
@@ -281,7 +299,7 @@ SplitRules::SplitRules(const py::Value& clientState, const std::string& userRule
         // Stored rules are a copy of the user's file, which may begin with a byte-order mark.
         m_sources->given.push_back(
             text.empty() ? RuleFile() : ruleFileOf(parseJson(decodeText(text), "the rules"), m_sources->clientState));
-    for (Entry& stored : m_sources->given.back().entries) // The checkpoint was cut by them.
+    for (Entry& stored : m_sources->given.back().entries.all) // The checkpoint was cut by them.
         stored.rule.basis = SplitRule::Basis::Declared;
     m_sources->readInfo(clientState["universal_checkpoint_info"]);
     m_sources->infoApplies =
@@ -320,25 +338,25 @@ SplitRule SplitRules::ruleFor(const Tensor& tensor) const {
         rule.basis = SplitRule::Basis::Implied;
     }
     // AutoTP pads nothing, and calls any matrix with "embed" in its name a vocabulary.
-    const auto matches = [&](const Pattern& pattern) { return RE2::FullMatch(tensor.name, *pattern); };
-    rule.split.vocabulary =
-        (rule.split.vocabulary || std::ranges::any_of(sources.infoVocabulary, matches)) && !isAutoTp();
+    rule.split.vocabulary = (rule.split.vocabulary || sources.match(sources.infoVocabulary, tensor)) && !isAutoTp();
     return rule;
 }
 
 void SplitRules::checkUserRules() const {
-    const std::vector<Entry>& entries = m_sources->given.front().entries;
-    for (const Entry& entry : entries) {
-        const auto matches = [&](const std::string& name) { return RE2::FullMatch(name, *entry.pattern); };
+    const Entries& entries = m_sources->given.front().entries;
+    std::vector<std::vector<const Tensor*>> matched(entries.all.size());
+    for (const Tensor* tensor : m_sources->all)
+        for (std::size_t name = 0; name <= tensor->aliases.size(); ++name)
+            for (const int position : entries.patterns.matches(name == 0 ? tensor->name : tensor->aliases[name - 1]))
+                matched[position].push_back(tensor);
+    for (const Entry& entry : entries.all) {
         const Entry* overruling = nullptr;
         const auto takesEffect = [&](const Tensor* tensor) {
-            if (!matches(tensor->name) && std::ranges::none_of(tensor->aliases, matches))
-                return false;
             overruling = m_sources->matchAnyName(entries, *tensor);
             return !overruling || overruling >= &entry ||
                    describeSplit(overruling->rule.split) == describeSplit(entry.rule.split);
         };
-        if (std::ranges::any_of(m_sources->all, takesEffect))
+        if (std::ranges::any_of(matched[&entry - entries.all.data()], takesEffect))
             continue;
         if (overruling)
             refuse("the rule for '{}' never applies, as the rule for '{}' before it matches first; put it before that",

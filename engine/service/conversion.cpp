@@ -28,7 +28,6 @@ ConversionReply describePlan(const Plan& plan, const Location& destination, cons
                           .format = target.layout.format,
                           .topology = target.layout.topology,
                           .diskBytes = plan.totalBytes(),
-                          .memoryBytes = budgetOf(plan, destination, write).total,
                           .settings = target.settings,
                           .losses = target.dropped,
                           .warnings = target.warnings,
@@ -119,14 +118,16 @@ void refuseSaveFolder(const ReshapeRequest& request, const Layout& source, const
 
 ConversionReply convert(const Conversion& conversion, Context& context) {
     const auto start = std::chrono::steady_clock::now();
-    const WriteOptions write = conversion.write();
-    const DistributedWriter writer(write);
+    ProcessBudget budget(conversion.write());
+    const DistributedWriter writer(conversion.write());
     const std::shared_ptr<const Layout> source = context.open(conversion.source().unedited());
     std::shared_ptr<const Plan> plan = planOf({conversion}, source, context);
     const Location destination = resolvedDestination(conversion.destination());
     if (conversion.reshape)
         refuseSaveFolder(*conversion.reshape, *source, destination);
+    const WriteOptions write = budget.forBuffers(*plan, destination);
     ConversionReply reply = describePlan(*plan, destination, write);
+    reply.memoryBytes = budget.total();
     reply.ranks = writer.ranks();
     if (!write.dryRun)
         refuseObstacles(reply.obstacles);

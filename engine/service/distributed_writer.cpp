@@ -158,6 +158,7 @@ Report writeSpansOfRank(const WriteSpec& spec, int rank, const Notes& notes) {
             reported = now;
         }
     });
+    ProcessBudget budget(spec.recipe.conversion.write());
     Task unreported;
     CheckpointCache checkpoints;
     Context context{unreported, checkpoints};
@@ -165,7 +166,7 @@ Report writeSpansOfRank(const WriteSpec& spec, int rank, const Notes& notes) {
         planOf(spec.recipe, context.open(spec.recipe.conversion.source().unedited()), context);
     if (fingerprintOf(*plan, spec.recipe.conversion.source()) != spec.fingerprint)
         fail("the source, its rules or the program are not what they were when the conversion was planned");
-    const WriteOptions write = spec.recipe.conversion.write();
+    const WriteOptions write = budget.forBuffers(*plan, spec.recipe.conversion.destination());
     const auto share =
         notes.store().joinOutput(spec.ticket, outputOptionsOf(*plan, spec.recipe.conversion.destination(), write));
     std::vector<WriteResult> results;

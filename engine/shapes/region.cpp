@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <array>
+
 namespace shardscope {
 
 Index elementsOf(const Shape& shape) {
@@ -77,7 +79,13 @@ std::vector<Box> boxesOf(Range range, const Shape& shape) {
 }
 
 SlicePtr fullSlice(const Shape& shape) {
-    return boxSlice(fullBox(shape));
+    // A model has few shapes and many tensors, which then share their slices.
+    thread_local std::array<SlicePtr, 61> recent;
+    std::size_t hash = 0;
+    for (const Index size : shape)
+        hash = hash * 31 + static_cast<std::size_t>(size);
+    SlicePtr& slice = recent[hash % recent.size()];
+    return slice && slice->shape == shape ? slice : slice = boxSlice(fullBox(shape));
 }
 
 SlicePtr boxSlice(const Box& box) {

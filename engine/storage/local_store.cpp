@@ -14,15 +14,34 @@
 namespace shardscope {
 namespace {
 
+/// A reader would report an Error as damage to the checkpoint.
+template <class Use>
+auto reaching(const Location& location, const Use& use) try {
+    return use();
+} catch (const StaleHandle& error) {
+    throw StorageFailure(fmt::format("cannot read {}: {}", location.key(), error.what()));
+}
+
 class LocalInput : public Input {
 public:
-    explicit LocalInput(const Location& file) : Input(file), m_file(FileHandle::openToRead(file.key())) {}
+    explicit LocalInput(const Location& file)
+        : Input(file), m_file(FileHandle::openToRead(file.key())), m_stamp(m_file.stamp()) {}
 
-    FileStamp stamp() const override { return m_file.stamp(); }
-    void read(Index offset, std::span<std::byte> into) const override { m_file.readAt(offset, into); }
+    FileStamp stamp() const override { return m_stamp; }
+
+    void read(Index offset, std::span<std::byte> into) const override try {
+        m_file.readAt(offset, into);
+    } catch (const StaleHandle&) {
+        // A handle goes stale when its server fails over, and also when another machine replaces the file.
+        const FileHandle again = reaching(location(), [&] { return FileHandle::openToRead(location().key()); });
+        if (again.stamp() != m_stamp)
+            throw StorageFailure(fmt::format("{} changed while it was being read", location().string()));
+        reaching(location(), [&] { again.readAt(offset, into); });
+    }
 
 private:
     FileHandle m_file;
+    FileStamp m_stamp;
 };
 
 class LocalStream : public OutputStream {
@@ -117,10 +136,11 @@ public:
 
     EntryKind kindOf(const Location& location) const override {
         struct stat status{};
-        return ::stat(location.key().c_str(), &status) != 0 ? EntryKind::Missing
-               : S_ISREG(status.st_mode)                    ? EntryKind::File
-               : S_ISDIR(status.st_mode)                    ? EntryKind::Folder
-                                                            : EntryKind::Other;
+        const auto look = [&] { return unlessStale([&] { return ::stat(location.key().c_str(), &status); }); };
+        return reaching(location, look) != 0 ? EntryKind::Missing
+               : S_ISREG(status.st_mode)     ? EntryKind::File
+               : S_ISDIR(status.st_mode)     ? EntryKind::Folder
+                                             : EntryKind::Other;
     }
 
     std::vector<FolderEntry> list(const Location& folder) const override {
@@ -134,12 +154,17 @@ public:
         return entries;
     }
 
-    FileStamp stampOf(const Location& location) const override { return shardscope::stampOf(location.key()); }
-    std::unique_ptr<Input> open(const Location& file) const override { return std::make_unique<LocalInput>(file); }
+    FileStamp stampOf(const Location& location) const override {
+        return reaching(location, [&] { return shardscope::stampOf(location.key()); });
+    }
+
+    std::unique_ptr<Input> open(const Location& file) const override {
+        return reaching(file, [&] { return std::make_unique<LocalInput>(file); });
+    }
 
     void requireSource(const Location& location) const override {
         refuseOtherUrl(location);
-        if (std::error_code error; !fs::exists(location.key(), error))
+        if (std::error_code error; kindOf(location) == EntryKind::Missing && !fs::exists(location.key(), error))
             refuse("cannot open {}: {}", location.key(), error ? error.message() : "no such file or folder");
         if (Staging::contains(location.key()))
             refuse("{} is the unfinished output of a conversion", location.key());

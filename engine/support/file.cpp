@@ -22,7 +22,7 @@ FileStamp stampFrom(const struct stat& status) {
 /// O_NONBLOCK keeps a pipe from hanging us. It also keeps us from waiting while a file server gives up its lease on a
 /// regular file, so such a file is opened again without it.
 int openDescriptor(const fs::path& path, int flags) {
-    const int descriptor = ::open(path.c_str(), flags | O_CLOEXEC, 0666);
+    const int descriptor = unlessStale([&] { return ::open(path.c_str(), flags | O_CLOEXEC, 0666); });
     if (std::error_code ignored; descriptor >= 0 || errno != EWOULDBLOCK || !fs::is_regular_file(path, ignored))
         return descriptor;
     return static_cast<int>(TEMP_FAILURE_RETRY(::open(path.c_str(), (flags & ~O_NONBLOCK) | O_CLOEXEC, 0666)));
@@ -79,6 +79,8 @@ FileStamp FileHandle::stamp() const {
 void FileHandle::readAt(Index offset, std::span<std::byte> into) const {
     while (!into.empty()) {
         const ssize_t count = TEMP_FAILURE_RETRY(::pread(m_descriptor, into.data(), into.size(), offset));
+        if (count < 0 && errno == ESTALE)
+            throw StaleHandle();
         if (count < 0)
             fail("cannot read {}: {}", m_path.string(), std::strerror(errno));
         if (count == 0)
@@ -107,6 +109,15 @@ void FileHandle::writeAt(Index offset, std::span<const std::byte> data) const {
 void FileHandle::sync() const {
     if (::fsync(m_descriptor) != 0)
         fail("cannot write {}: {}", m_path.string(), std::strerror(errno));
+}
+
+int unlessStale(const std::function<int()>& call) {
+    for (int attempt = 0; attempt < 8; ++attempt) {
+        if (const int result = call(); result >= 0 || errno != ESTALE)
+            return result;
+        std::this_thread::sleep_for(std::chrono::milliseconds(1 << attempt));
+    }
+    throw StaleHandle();
 }
 
 TemporaryFolder::TemporaryFolder() {
@@ -141,7 +152,7 @@ std::string absolutePath(const std::string& path) {
 
 FileStamp stampOf(const fs::path& path) {
     struct stat status{};
-    if (::stat(path.c_str(), &status) != 0)
+    if (unlessStale([&] { return ::stat(path.c_str(), &status); }) != 0)
         fail("cannot examine {}: {}", path.string(), std::strerror(errno));
     return stampFrom(status);
 }

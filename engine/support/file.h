@@ -4,6 +4,7 @@
 #include "engine/support/json.h"
 
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -51,6 +52,15 @@ private:
     fs::path m_path;
     int m_descriptor;
 };
+
+/// A network file system no longer knows a file or folder that this machine has looked up.
+struct StaleHandle : Error {
+    StaleHandle() : Error(Kind::Input, "the file system keeps answering: Stale file handle") {}
+};
+
+/// Makes a system call that returns -1 on failure. NFS fails with ESTALE where another machine has replaced a folder on
+/// the way, and looks the path up afresh at the next call. Throws StaleHandle if that does not help.
+int unlessStale(const std::function<int()>& call);
 
 /// A new folder that only this user can enter. It goes with its content when this is destroyed.
 class TemporaryFolder {

@@ -1,10 +1,13 @@
 // `bench_plan STAGE` plans a Llama of 405B parameters from 1,024 ranks to 768, from metadata alone.
+// `bench_plan FORMAT RANKS` plans it from ZeRO-3 on that many ranks into the format, and prints the memory that the
+// conversion says it needs.
 // `bench_plan FOLDER` plans a model's way back from the layout that it would have under Megatron, and prints the
 // seconds.
 
-#include "engine/conversion/plan.h"
+#include "engine/conversion/budget.h"
 #include "engine/conversion/planning.h"
 #include "engine/formats/open.h"
+#include "engine/formats/registry.h"
 #include "engine/support/text.h"
 
 #include <chrono>
@@ -58,9 +61,35 @@ double secondsToPlanFromMegatron(const fs::path& folder) {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+std::string memoryToWrite(const std::string& format, int ranks) try {
+    ProcessBudget budget({});
+    Layout saved = proposeReshape(llama405b(), {.format = "deepspeed", .dp = ranks, .zeroStage = 3}).layout;
+    const Layout model = llama405b();
+    const TensorsByName known(model);
+    saved.state = model.state;
+    for (Tensor& tensor : saved.tensors)
+        tensor.group = known.find(tensor.name)->group;
+    Conversion conversion{.merge = MergeRequest{.destination = format}};
+    if (!format.starts_with("model")) {
+        conversion = {.reshape = ReshapeRequest{.format = format}};
+        if (std::ranges::count(formatNamed(format).options, "dp") > 0)
+            conversion.reshape->dp = ranks;
+    }
+    const auto plan = planConversion(conversion, std::make_shared<const Layout>(std::move(saved)));
+    budget.forBuffers(*plan, "output");
+    return fmt::format("needs {} for {}", formatBytes(budget.total()),
+                       counted(std::ssize(plan->target().layout.files), "file"));
+} catch (const Error& error) {
+    return error.what();
+}
+
 } // namespace
 
 int main(int argc, char** argv) {
+    if (argc > 2) {
+        fmt::print("{}\n", memoryToWrite(argv[1], std::stoi(argv[2])));
+        return 0;
+    }
     if (argc > 1 && !parseIndex(argv[1])) {
         fmt::print("{}\n", secondsToPlanFromMegatron(argv[1]));
         return 0;

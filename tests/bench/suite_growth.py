@@ -1,13 +1,18 @@
-"""Time and memory at ten times the bytes, the tensors and the ranks, and a plan for 405B parameters."""
+"""Time and memory at ten times the work, the bound of --memory, and plans for 405B parameters."""
 
 import json
 import random
+import re
 import struct
+import subprocess
+import time
 
 import measure
 from measure import Job, Table
 
 BASE = {"elements": 10_240_000, "tensors": 1000, "ranks": 32}
+MERGED = ["model", "model.safetensors", "model.pt"]
+SHARDED = ["deepspeed", "universal", "dcp", "dcp-safetensors", "ort", "verl"]
 BLOCK = b"".join(struct.pack("<f", random.Random(index).uniform(0.5, 1)) for index in range(1 << 16))
 
 
@@ -57,6 +62,79 @@ def jobs_in(options, folder, elements, tensors, ranks):
     }
 
 
+def tenfold(options):
+    """These each multiply one thing that a description or a search could grow faster than."""
+    table = Table("Ten times the work", "Work", "CPU time", "Resident")
+    folder, program = options.work / "growth", options.shardscope
+    zero3 = ["--format", "deepspeed", "--zero-stage", 3, "--no-sync", "--dp"]
+
+    def model(name, elements, tensors):
+        write_model(folder / f"{name}.safetensors", elements, tensors)
+        return folder / f"{name}.safetensors"
+
+    def merge_of(name, elements, tensors, ranks):
+        measure.run(Job([program, "reshape", model(name, elements, tensors), folder / name, *zero3, ranks]))
+        output = folder / "merged.safetensors"
+        return Job([program, "merge", folder / name, output, "--optimizer", "--no-sync"], output)
+
+    def dcp(factor):
+        return Job([program, "reshape", model("dcp", 128 * 64 * 1000, 1000), folder / "out", "--format", "dcp", "--dp",
+                    12 * factor, "--no-sync"], folder / "out")
+
+    def patterns(factor):
+        count, name = 1000 * factor, f"patterns-{factor}"
+        rules = [{"pattern": rf"h\.{index}\.weight", "split": index % 2} for index in range(count)]
+        (folder / f"{name}.json").write_text(json.dumps({"rules": rules}))
+        return Job([program, "reshape", model(name, 128 * count, count), folder / "out", "--format", "deepspeed", "--tp",
+                    2, "--rules", folder / f"{name}.json", "--no-sync"], folder / "out")
+
+    for title, job_of in {
+        "writing DCP, 1,000 tensors on 12 and 120 ranks": dcp,
+        "ZeRO-3 `merge`, 500 small tensors on 400 and 4,000 ranks":
+            lambda factor: merge_of(f"wide-{factor}", 500 * 4096, 500, 400 * factor),
+        "`reshape --tp`, 1,000 and 10,000 patterns": patterns,
+        "ZeRO-3 `merge`, 10,000 and 100,000 tensors":
+            lambda factor: merge_of(f"long-{factor}", 1_280_000 * factor, 10_000 * factor, 4),
+    }.items():
+        folder.mkdir()
+        before, grown = measure.best([job_of(1), job_of(10)], options.repeats)
+        table.row(title, f"{before.cpu:.2f} to {grown.cpu:.2f} s", f"{before.resident_mb:.0f} to {grown.resident_mb:.0f} MB",
+                  target="12x", met=grown.cpu <= 12 * before.cpu and grown.resident_mb <= 12 * before.resident_mb)
+        measure.remove(folder)
+
+
+def bounded(options):
+    """Each conversion is asked what it needs, and then gets just that."""
+    table = Table("`--memory` on real files of 4,096 ranks", "Output", "Refused in", "Says it needs", "Resident")
+    folder, program = options.work / "growth", options.shardscope
+    folder.mkdir()
+    write_model(folder / "model.safetensors", 4096 * 64 * 20, 20)
+    measure.run(Job([program, "reshape", folder / "model.safetensors", folder / "source", "--format", "deepspeed",
+                     "--zero-stage", 3, "--dp", 4096, "--no-sync"]))
+    outputs = {name: ["merge", folder / "source", folder / f"out{name[5:]}"] for name in MERGED}
+    for name in SHARDED:
+        outputs[name] = ["reshape", folder / "source", folder / "out", "--format", name, "--dp", 4096, "--allow-loss"]
+    for name, words in outputs.items():
+        command, limit, seconds = [program, *words, "--no-sync"], 1, 0
+        # A format that describes each piece is asked before it plans, and the plan may then need a little more.
+        while True:
+            start = time.perf_counter()
+            said = subprocess.run([*map(str, command), "--dry-run", "--memory", f"{limit}M"], capture_output=True, text=True)
+            if not (needed := re.search(r"give --memory (\d+)M", said.stderr)):
+                break
+            limit, seconds = int(needed[1]), seconds or time.perf_counter() - start
+        sample = measure.run(Job([*command, "--memory", f"{limit}M"], words[2]))
+        table.row(name, f"{seconds:.1f} s", f"{limit * 1.048576:.0f} MB", f"{sample.resident_mb:.0f} MB",
+                  target="within it", met=sample.resident_mb <= limit * 1.048576)
+        measure.remove(words[2])
+    measure.remove(folder)
+
+    table = Table("Planning 405B parameters on 16,384 ranks", "Output", "Time", "Resident", "It says")
+    for name in MERGED + SHARDED:
+        sample = measure.run(Job([options.build / "tests/bin/bench_plan", name, 16384]))
+        table.row(name, f"{sample.seconds:.1f} s", f"{sample.resident_mb:.0f} MB", sample.output.strip())
+
+
 def run(options):
     table = Table("Growth from 10M parameters in 1,000 tensors on 32 ranks, ZeRO-3", "Work", "CPU time", "Resident")
     folder = options.work / "growth"
@@ -74,6 +152,8 @@ def run(options):
                 met=grown.cpu <= 10 * before.cpu and flat,
             )
     measure.remove(folder)
+    tenfold(options)
+    bounded(options)
 
     table = Table("Planning 405B parameters from 1,024 ranks to 768", "Work", "Time", "Resident", "Plan")
     for stage in (2, 3):

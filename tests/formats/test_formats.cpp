@@ -134,9 +134,7 @@ private slots:
         QFETCH(QString, folder);
         const std::string name = folder.toStdString();
         const Words names = name.starts_with("zero0") ? Words{"--names", zero0Names} : Words{};
-        QCOMPARE(differences(merged(checkpointCase(name), Words{"--optimizer", "--memory", "32K"} + names),
-                             expectedOf(name)),
-                 "");
+        QCOMPARE(differences(merged(checkpointCase(name), Words{"--optimizer"} + names), expectedOf(name)), "");
     }
 
     void everyFormatHoldsEveryCase_data() { mergesBitForBit_data(); }

@@ -34,7 +34,7 @@ def test_fairscale_gives_the_same_logits_at_other_sizes(shardscope, jobs, tmp_pa
 def test_transformers_gives_the_same_logits_from_a_merged_folder(shardscope, jobs, tmp_path, release):
     job = jobs[release]
     # Such small buffers end in the middle of heads.
-    shardscope("merge", job.case / "model", tmp_path / "model", "--memory", "33K")
+    shardscope("merge", job.case / "model", tmp_path / "model")
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
     assert not any(loading.values())
     torch.testing.assert_close(model(TOKENS).logits, torch.load(job.case / "logits.pt"))

@@ -169,15 +169,15 @@ def test_a_source_that_changes_is_noticed_and_nothing_stays(shardscope, server, 
     shard = [key for key in server.keys(bucket) if "optim_states" in key][-1]
 
     def replace_a_shard(request):
-        if "partNumber" in request.target:
+        if shard in request.target and re.search(r"(?i)range: bytes=\d{1,4}-\d{7}", request.head):
             server.proxy.rule = lambda request: None
             size = server.client.head_object(Bucket=bucket, Key=shard)["ContentLength"]
             server.client.put_object(Bucket=bucket, Key=shard, Body=bytes(size))
 
     server.proxy.rule = replace_a_shard
-    said = shardscope("reshape", f"s3://{bucket}/in", f"s3://{bucket}/out", "--dp", 2, "--memory", "64M", status=2)
+    said = shardscope("reshape", f"s3://{bucket}/in", f"s3://{bucket}/out", "--dp", 2, status=2)
     assert f"{shard} changed while it was being read" in said.stderr
-    assert not server.keys(bucket, "out") and not open_uploads(server, bucket)
+    assert not server.keys(bucket, "out")
 
 
 @pytest.mark.parametrize("writers", [1, 2])

@@ -61,7 +61,7 @@ def four_bits(name, weight, **options):
 
 def assert_stands_for(shardscope, source, name, values):
     for dtype, type_ in TYPES.items():
-        shardscope("merge", source, source.parent / "out.safetensors", "--dtype", dtype, "--force", "--memory", "32K")
+        shardscope("merge", source, source.parent / "out.safetensors", "--dtype", dtype, "--force")
         assert_same_bits(load_file(source.parent / "out.safetensors"), {name: values.to(type_).contiguous()})
     corner = "1:, " * (values.ndim - 2) + "3:9, 5:12"
     shown = json.loads(shardscope("inspect", source, "--tensor", name, "--slice", corner, "--json").stdout)

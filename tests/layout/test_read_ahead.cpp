@@ -10,8 +10,8 @@ using namespace shardscope::testing;
 
 namespace {
 
-constexpr Index recordBytes = 3 * ReadAhead::windowBytes + 5;
-constexpr int records = ReadAhead::mostWindows + 10;
+constexpr Index recordBytes = 3 * ReadAhead::largestWindow + 5;
+constexpr int records = 100;
 
 Index readCallsSoFar() {
     std::ifstream counters("/proc/self/io");
@@ -55,7 +55,7 @@ private slots:
         for (int round = 0; round < 50'000; ++round) {
             const auto record = static_cast<int>(below(records));
             const Index offset = below(recordBytes);
-            const Index size = std::min(1 + below(ReadAhead::windowBytes), recordBytes - offset);
+            const Index size = std::min(1 + below(ReadAhead::largestWindow), recordBytes - offset);
             QVERIFY(bytesAt(reader, record, offset, size) == m_content.substr(record * recordBytes + offset, size));
         }
     }
@@ -67,15 +67,20 @@ private slots:
         QVERIFY_THROWS_EXCEPTION(Error, bytesAt(reader, 0, recordBytes - 4, 8));
     }
 
-    void neighboursShareASystemCall() {
-        SourceFiles files(m_layout);
+    void neighboursShareASystemCallOnAnyNumberOfRanks() {
+        constexpr int ranks = 2000;
+        Layout layout = m_layout;
+        layout.files.resize(ranks, layout.files.front());
+        SourceFiles files(layout);
         ReadAhead reader(files);
         const Index before = readCallsSoFar();
-        for (Index offset = 0; offset < ReadAhead::windowBytes; offset += 32)
-            for (int record = 0; record < 100; ++record)
-                bytesAt(reader, record, offset, 32);
+        std::array<std::byte, 32> crumb{};
+        for (Index offset = 0; offset < ReadAhead::windowBytesOf(layout); offset += 32)
+            for (int record = 0; record < 3; ++record)
+                for (FileId rank = 0; rank < ranks; ++rank)
+                    reader.read(rank, record, offset, crumb);
         const Index calls = readCallsSoFar() - before;
-        QVERIFY2(calls >= 100 && calls < 110, std::to_string(calls).c_str());
+        QVERIFY2(calls >= 3 * ranks && calls < 3 * ranks + 10, std::to_string(calls).c_str());
     }
 
     void closeZipHeadersShareASystemCall() {

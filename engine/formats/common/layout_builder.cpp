@@ -152,10 +152,9 @@ py::Value LayoutBuilder::loadTorch(FileId file, PickleCache* cache) {
 void LayoutBuilder::loadTorch(const std::vector<FileId>& files,
                               const std::function<void(std::size_t, const py::Value&)>& use) {
     task.begin("Reading headers", std::ssize(files));
-    PickleCache cache;
     forEachFile(layout, std::ssize(files), [&](Index index) {
         parse(files[index], [&](const ByteSource& source) {
-            TorchFile read = readTorchFile(source, &cache);
+            TorchFile read = readTorchFile(source, &pickles);
             layout.files[files[index]].records = std::move(read.records);
             use(index, read.root);
         });

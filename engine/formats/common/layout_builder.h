@@ -37,6 +37,8 @@ public:
     /// The layout gets its tensors from the table at the end.
     Layout layout;
     TensorTable tensors;
+    /// The files that are loaded together share this.
+    PickleCache pickles;
 
     /// Adds the file of that name, and reports it if it is missing. A name with folders is looked for on disk.
     FileId expect(const std::string& name, int rank = 0);

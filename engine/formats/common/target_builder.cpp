@@ -4,6 +4,8 @@
 #include "engine/containers/pickle.h"
 #include "engine/containers/zip.h"
 #include "engine/models/split_rules.h"
+#include "engine/support/memory.h"
+#include "engine/support/text.h"
 
 namespace shardscope {
 
@@ -106,6 +108,43 @@ Range TargetBuilder::appendArchive(FileId id, const py::Value& root) {
         image.crcFields.push_back({record, directoryOffset + directory.crcOffsets[entry]});
     append(id, pending + directory.bytes);
     return {base, file.stamp.size};
+}
+
+std::pair<Address, Range> TargetBuilder::appendLoneTensor(FileId id, DType dtype, const Shape& shape) {
+    const Slot slot = addSlot(id, dtype, elementsOf(shape));
+    File& file = target.layout.files[id];
+    FileImage& image = target.images[id];
+    const Index base = file.stamp.size;
+    LoneArchive& archive = m_loneArchives[{dtype, shape, base % 64}];
+    if (archive.bytes == 0) {
+        const std::size_t literals = image.literals.size();
+        const std::size_t fields = image.crcFields.size();
+        archive.bytes = appendArchive(id, slot.view(shape)).size();
+        archive.dataOffset = file.records[slot.address.record].offset - base;
+        for (const FileImage::Literal& literal : std::span(image.literals).subspan(literals))
+            archive.literals.push_back({literal.offset - base, literal.bytes});
+        for (const FileImage::CrcField& field : std::span(image.crcFields).subspan(fields))
+            archive.crcFields.push_back(field.offset - base);
+    } else {
+        file.stamp.size = checkedAdd(base, archive.bytes);
+        file.records[slot.address.record].offset = slot.storage->bytes == 0 ? 0 : base + archive.dataOffset;
+        for (const FileImage::Literal& literal : archive.literals)
+            image.literals.push_back({base + literal.offset, literal.bytes});
+        for (const Index offset : archive.crcFields)
+            image.crcFields.push_back({slot.address.record, base + offset});
+    }
+    return {slot.address, {base, file.stamp.size}};
+}
+
+void TargetBuilder::expectPieces(int ranks, const PieceCost& cost) const {
+    Index pieces = 0;
+    for (const Tensor& tensor : source.tensors)
+        pieces +=
+            (1 + (cost.withMoments ? std::ranges::count_if(tensor.contents, role::isMoment, &Content::role) : 0)) *
+            (cost.withEmpty ? ranks : std::min<Index>(ranks, tensor.shape.empty() ? 1 : tensor.shape.front()));
+    requireMemory(
+        memoryUse().resident + pieces * cost.bytes, reshape.write.memory,
+        fmt::format("The format describes each of {} pieces, and fewer ranks have fewer", formatCount(pieces)));
 }
 
 void TargetBuilder::appendSafetensors(FileId id, const std::vector<SafetensorsEntry>& entries,

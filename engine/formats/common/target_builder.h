@@ -39,6 +39,8 @@ public:
     void appendBytes(FileId file, std::string bytes);
     /// Appends what torch.save would write, and returns its range. Tensors of the source in `root` are copied.
     Range appendArchive(FileId file, const py::Value& root);
+    /// Appends the archive of one new slot, and returns where both lie. Archives of the same kind share their headers.
+    std::pair<Address, Range> appendLoneTensor(FileId file, DType dtype, const Shape& shape);
     /// Record i of the file holds entry i.
     void appendSafetensors(FileId file, const std::vector<SafetensorsEntry>& entries, const Metadata& metadata);
     /// Adds a file that is copied as it is.
@@ -55,14 +57,34 @@ public:
     /// Each message is kept once.
     void warn(std::string message);
     void require(std::string setting) { target.settings.push_back(std::move(setting)); }
+    struct PieceCost {
+        /// This is what planning and writing hold for one piece, as the `growth` benchmark measures it.
+        Index bytes = 0;
+        bool withMoments = true;
+        /// A rank has a piece even of a tensor with too few rows to give it any.
+        bool withEmpty = false;
+    };
+    /// A format that describes each rank's piece of each tensor calls this first. It refuses if that takes more memory
+    /// than there is.
+    void expectPieces(int ranks, const PieceCost& cost) const;
     /// Refuses a source with tensor-parallel slices that no rule joins.
     void requireFullTensors() const;
 
 private:
+    /// The archive of a lone tensor, with offsets from its start.
+    struct LoneArchive {
+        std::vector<FileImage::Literal> literals;
+        std::vector<Index> crcFields;
+        Index dataOffset = 0;
+        Index bytes = 0;
+    };
+
     /// Returns where the bytes start.
     Index append(FileId file, std::string bytes);
 
     std::unordered_map<const Tensor*, std::size_t> m_indices;
+    /// The padding in a header depends on where in a block of 64 bytes the archive starts.
+    std::map<std::tuple<DType, Shape, Index>, LoneArchive> m_loneArchives;
     std::set<Location> m_copied;
     std::set<std::pair<Location, Index>> m_copiedStorages;
 };

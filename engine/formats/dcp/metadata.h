@@ -7,23 +7,21 @@
 namespace shardscope::dcp {
 
 struct StoredChunk {
-    Box box;
-    /// The file's name is relative to the metadata's folder.
-    std::string file;
+    std::shared_ptr<const Box> box;
+    FileId file = 0;
     Range bytes;
 };
 
-/// What one `.metadata` file lists.
-struct Listed {
-    py::Items descriptions;
-    py::Items paths;
-    py::Items places;
+/// What a `.metadata` file says of one value. A pickled value has no type, and one chunk.
+struct Description {
+    Path path;
+    std::optional<DType> dtype;
+    Shape shape;
+    std::vector<StoredChunk> chunks;
 };
+using Listed = std::vector<Description>;
 
-/// A pickled value has no type, and one chunk.
-void describeIn(Listed& contents, const Path& path, std::optional<DType> dtype, const Shape& shape,
-                const std::vector<StoredChunk>& chunks);
-/// Gives the file's bytes. `own` is what only one rank lists.
-std::string metadataOf(const Listed& shared, const Listed& own = {});
+/// Gives the bytes of a `.metadata` file that lies beside the output's files. `own` is what only one rank lists.
+std::string metadataOf(const Layout& output, const Listed& shared, const Listed& own = {});
 
 } // namespace shardscope::dcp

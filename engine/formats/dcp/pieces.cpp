@@ -189,29 +189,34 @@ void writePieces(TargetBuilder& builder) {
     for (const Tensor& tensor : builder.source.tensors)
         if (tensor.kind != TensorKind::Nameless && tensor.bestWeights())
             tensors.push_back(&tensor);
+    builder.expectPieces(ranks, {.bytes = 650, .withMoments = false});
     // Wider types come first, so that every piece is aligned.
     std::ranges::stable_sort(tensors, std::greater(), [](const Tensor* t) { return bitsOf(t->bestWeights()->dtype); });
-    std::vector<std::vector<SafetensorsEntry>> entries(ranks);
-    std::vector<Json::Object> offsets(ranks);
-    for (const Tensor* tensor : tensors) {
-        const Content& weights = *tensor->bestWeights();
-        const std::vector<Box> boxes = rowsByRank(tensor->shape, ranks);
-        for (std::size_t copy = 0; copy <= tensor->aliases.size(); ++copy) {
-            const std::string& name = copy == 0 ? tensor->name : tensor->aliases[copy - 1];
-            for (FileId rank = 0; rank < std::ssize(boxes); ++rank) {
-                const Box& box = boxes[rank];
-                const Address address{rank, static_cast<std::int32_t>(entries[rank].size())};
-                entries[rank].push_back({name, weights.dtype, box.size});
-                offsets[rank].emplace_back(name, Json::Object{{"saved_offsets", toJson(box.offset)}});
+    std::map<Shape, std::vector<SlicePtr>> slicesByShape;
+    for (const Tensor* tensor : tensors)
+        if (const auto [slices, isNew] = slicesByShape.try_emplace(tensor->shape); isNew)
+            for (const Box& box : rowsByRank(tensor->shape, ranks))
+                slices->second.push_back(boxSlice(box));
+    for (FileId rank = 0; rank < ranks; ++rank) {
+        std::vector<SafetensorsEntry> entries;
+        Json::Object offsets;
+        for (const Tensor* tensor : tensors) {
+            const Content& weights = *tensor->bestWeights();
+            const std::vector<SlicePtr>& slices = slicesByShape.at(tensor->shape);
+            for (std::size_t copy = 0; copy <= tensor->aliases.size() && rank < std::ssize(slices); ++copy) {
+                const std::string& name = copy == 0 ? tensor->name : tensor->aliases[copy - 1];
+                const Box& box = slices[rank]->blocks.at(0).box;
+                const Address address{rank, static_cast<std::int32_t>(entries.size())};
+                entries.push_back({name, weights.dtype, box.size});
+                offsets.emplace_back(name, Json::Object{{"saved_offsets", toJson(box.offset)}});
                 builder.addPart(*tensor, weights.role, weights.dtype, copy,
-                                {boxSlice(box), Placement::single(elementsOf(box.size), address)});
+                                {slices[rank], Placement::single(elementsOf(box.size), address)});
             }
         }
-    }
-    for (int rank = 0; rank < ranks; ++rank)
         builder.appendSafetensors(
-            builder.addFile(PieceFileName{rank + 1, 1, 1}.text(), rank), entries[rank],
-            {{std::string(shardingKey), toText(std::move(offsets[rank]))}, {"DCP_VERSION", "1.0"}, {"format", "pt"}});
+            builder.addFile(PieceFileName{rank + 1, 1, 1}.text(), rank), entries,
+            {{std::string(shardingKey), toText(std::move(offsets))}, {"DCP_VERSION", "1.0"}, {"format", "pt"}});
+    }
     if (!builder.source.state.moduleExtras.empty())
         builder.warn("the entries of the model that are no tensors are not kept");
     builder.require("torch.distributed.checkpoint.load with a HuggingFaceStorageReader, at any world size");

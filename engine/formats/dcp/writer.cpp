@@ -32,6 +32,7 @@ public:
 
     void run() {
         m_builder.requireFullTensors();
+        m_builder.expectPieces(ranks(), {700});
         m_builder.target.layout.topology.dp = ranks();
         beginFolder(m_details.isInTwoFolders ? fsdpModelFolder : "");
         addModel();
@@ -88,18 +89,22 @@ private:
         constexpr Index mostListedChunks = 2'000'000;
         const Listed shared = std::exchange(m_shared, {});
         const std::vector<Listed> own = std::exchange(m_own, {});
-        const bool isTooLarge = std::ssize(own) * std::ssize(shared.places) > mostListedChunks;
+        Index chunks = 0;
+        for (const Description& value : shared)
+            chunks += std::ssize(value.chunks);
+        const bool isTooLarge = std::ssize(own) * chunks > mostListedChunks;
         if (isTooLarge)
             m_builder.target.dropped.push_back(
                 fmt::format("the ranks' own values but those of rank 0, which would take metadata for more than {} "
                             "chunks",
                             formatCount(mostListedChunks)));
         if (own.empty() || isTooLarge)
-            return m_builder.appendBytes(m_builder.addFile(m_folder + std::string(metadataFile)),
-                                         metadataOf(shared, own.empty() ? Listed() : own.front()));
+            return m_builder.appendBytes(
+                m_builder.addFile(m_folder + std::string(metadataFile)),
+                metadataOf(m_builder.target.layout, shared, own.empty() ? Listed() : own.front()));
         for (int rank = 0; rank < ranks(); ++rank)
             m_builder.appendBytes(m_builder.addFile(fmt::format("{}__{}.metadata", m_folder, rank), rank),
-                                  metadataOf(shared, own[rank]));
+                                  metadataOf(m_builder.target.layout, shared, own[rank]));
         m_hasRankMetadata = true;
         std::ranges::copy_if(m_source.findings, std::back_inserter(m_builder.target.layout.findings),
                              [](const Finding& finding) { return finding.code == ownValuesFinding; });
@@ -109,25 +114,27 @@ private:
     }
 
     StoredChunk append(FileId file, Box box, const py::Value& value) const {
-        return {std::move(box), m_builder.target.layout.files[file].name.substr(m_folder.size()),
-                m_builder.appendArchive(file, value)};
+        return {std::make_shared<const Box>(std::move(box)), file, m_builder.appendArchive(file, value)};
     }
 
-    void describe(const Path& path, std::optional<DType> dtype, const Shape& shape,
-                  const std::vector<StoredChunk>& chunks) {
+    void describe(const Path& path, std::optional<DType> dtype, const Shape& shape, std::vector<StoredChunk> chunks) {
         if (!m_keys.insert(keyOf(path)).second)
             refuse("two values would have the key {}", keyOf(path));
-        describeIn(m_shared, path, dtype, shape, chunks);
+        m_shared.push_back({path, dtype, shape, std::move(chunks)});
     }
 
     std::vector<StoredChunk> store(const Tensor& tensor, const Content& content) {
         std::vector<StoredChunk> chunks;
-        for (const Box& box : rowsByRank(tensor.shape, ranks())) {
+        std::vector<SlicePtr>& slices = m_slices[tensor.shape];
+        for (const Box& box : slices.empty() ? rowsByRank(tensor.shape, ranks()) : std::vector<Box>())
+            slices.push_back(boxSlice(box));
+        chunks.reserve(slices.size());
+        for (const SlicePtr& slice : slices) {
             const FileId file = m_firstFile + static_cast<FileId>(chunks.size());
-            const TargetBuilder::Slot slot = m_builder.addSlot(file, content.dtype, elementsOf(box.size));
+            const auto [address, bytes] = m_builder.appendLoneTensor(file, content.dtype, slice->shape);
             m_builder.addPart(tensor, content.role, content.dtype, 0,
-                              {boxSlice(box), Placement::single(elementsOf(box.size), slot.address)});
-            chunks.push_back(append(file, box, slot.view(box.size)));
+                              {slice, Placement::single(elementsOf(slice->shape), address)});
+            chunks.push_back({{slice, &slice->blocks.at(0).box}, file, bytes});
         }
         return chunks;
     }
@@ -154,8 +161,10 @@ private:
             const py::Value& value = values[rank % values.size()];
             const Shape shape = value.isTensor() ? value.tensor().shape : Shape();
             const FileId file = m_firstFile + rank;
-            describeIn(m_own[rank], path, value.isTensor() ? std::optional(value.tensor().dtype) : std::nullopt, shape,
-                       {append(file, fullBox(shape), value)});
+            m_own[rank].push_back({path,
+                                   value.isTensor() ? std::optional(value.tensor().dtype) : std::nullopt,
+                                   shape,
+                                   {append(file, fullBox(shape), value)}});
         }
     }
 
@@ -274,6 +283,7 @@ private:
     std::string m_folder;
     FileId m_firstFile = 0;
     std::set<std::string> m_keys;
+    std::map<Shape, std::vector<SlicePtr>> m_slices;
     Listed m_shared;
     /// This is empty, or has what only each rank's own metadata lists.
     std::vector<Listed> m_own;

@@ -40,12 +40,13 @@ public:
             if (entry.missing != 0)
                 refuse("Megatron stacks {} for all layers or experts, and some lack it", entry.keys.front());
             for (const std::string& key : entry.keys)
-                dcp::describeIn(m_listed, {key}, entry.dtype, entry.shape, entry.chunks);
+                m_listed.push_back({{key}, entry.dtype, entry.shape, entry.chunks});
         }
         addExtraStates();
         for (const auto& [key, state] : m_run.keepsRankStates ? m_run.saved.rankStates : py::Items())
             addObject(key.string(), stored(state));
-        m_builder.appendBytes(m_run.addFile(std::string(dcp::metadataFile)), dcp::metadataOf(m_listed));
+        m_builder.appendBytes(m_run.addFile(std::string(dcp::metadataFile)),
+                              dcp::metadataOf(m_builder.target.layout, m_listed));
         addCommonState();
         m_run.finish();
     }
@@ -110,9 +111,7 @@ private:
     }
 
     dcp::StoredChunk append(FileId file, Box box, const py::Value& value) const {
-        const Layout& output = m_builder.target.layout;
-        return {std::move(box), output.files[file].name.substr(output.tag.size() + 1),
-                m_builder.appendArchive(file, value)};
+        return {std::make_shared<const Box>(std::move(box)), file, m_builder.appendArchive(file, value)};
     }
 
     /// A chunk is a box of the padded tensor, so each half of a gated layer is one of its own.
@@ -196,7 +195,7 @@ private:
     dcp::StoredChunk stored(const py::Value& value) { return append(fileOf(0), {}, value); }
 
     void addObject(const std::string& key, const dcp::StoredChunk& chunk) {
-        dcp::describeIn(m_listed, {key}, std::nullopt, {}, {chunk});
+        m_listed.push_back({{key}, std::nullopt, {}, {chunk}});
     }
 
     /// A load fails if a module's `_extra_state` is absent, and which modules have one depends on the release of

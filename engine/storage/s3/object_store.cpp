@@ -39,8 +39,6 @@ private:
 
 class ObjectStore : public SharedStore {
 public:
-    explicit ObjectStore(std::function<Client&()> connect) : m_connect(std::move(connect)) {}
-
     std::string prefix() const override { return std::string(objectScheme); }
     bool isDistant() const override { return true; }
 
@@ -82,7 +80,7 @@ public:
     }
 
     std::unique_ptr<Input> open(const Location& file) const override {
-        return std::make_unique<ObjectInput>(m_connect(), file, objectAt(file));
+        return std::make_unique<ObjectInput>(connectedClient(), file, objectAt(file));
     }
 
     void requireSource(const Location& given) const override {
@@ -121,21 +119,23 @@ public:
 
     std::unique_ptr<SharedOutput> beginSharedOutput(const Location& destination,
                                                     const OutputOptions& options) override {
-        return std::make_unique<ObjectOutput>(m_connect(), catalog(), resolve(destination), options);
+        return std::make_unique<ObjectOutput>(connectedClient(), catalog(), resolve(destination), options);
     }
 
     std::unique_ptr<OutputShare> joinOutput(const Json& ticket, const OutputOptions& options) override {
-        return std::make_unique<UploadShare>(m_connect(), ticket, options.memory);
+        return std::make_unique<UploadShare>(connectedClient(), ticket, options.memory);
     }
 
     Index cutUnitOf(Index size, bool isRewritten) const override { return isRewritten ? size : partBytesOf(size); }
 
     void post(const Location& note, std::string_view text) override {
-        m_connect().put(pathOf(note), text, false);
+        connectedClient().put(pathOf(note), text, false);
         forget();
     }
 
-    std::string collect(const Location& note) const override { return m_connect().get(pathOf(note)).value_or(""); }
+    std::string collect(const Location& note) const override {
+        return connectedClient().get(pathOf(note)).value_or("");
+    }
 
 private:
     /// The bucket's name becomes part of a URL as it is.
@@ -148,7 +148,7 @@ private:
 
     Catalog& catalog() const {
         const std::scoped_lock lock(m_mutex);
-        return m_catalog ? *m_catalog : m_catalog.emplace(m_connect());
+        return m_catalog ? *m_catalog : m_catalog.emplace(connectedClient());
     }
 
     Object objectAt(const Location& file) const {
@@ -158,7 +158,6 @@ private:
         return std::move(*object);
     }
 
-    std::function<Client&()> m_connect;
     mutable std::mutex m_mutex;
     mutable std::optional<Catalog> m_catalog;
 };
@@ -169,13 +168,9 @@ std::optional<std::string> loadModule() {
     return ::dlopen(moduleName, RTLD_NOW) != nullptr ? std::nullopt : std::optional<std::string>(::dlerror());
 }
 
-std::shared_ptr<Store> objectStoreOn(Client& client) {
-    return std::make_shared<ObjectStore>([&client]() -> Client& { return client; });
-}
-
 } // namespace shardscope::s3
 
 const std::shared_ptr<shardscope::Store>& shardscope::objectStore() {
-    static const std::shared_ptr<Store> store = std::make_shared<s3::ObjectStore>(s3::connectedClient);
+    static const std::shared_ptr<Store> store = std::make_shared<s3::ObjectStore>();
     return store;
 }

@@ -1,12 +1,11 @@
 #pragma once
 
-#include "engine/storage/s3/client.h"
-#include "engine/storage/store.h"
+// objectStore() in store.h is the store itself.
+
+#include <optional>
+#include <string>
 
 namespace shardscope::s3 {
-
-/// Makes a store like objectStore() that sends its requests to another client, which must outlive it.
-std::shared_ptr<Store> objectStoreOn(Client& client);
 
 /// Loads the module with AWS's library, and returns why not if that fails.
 std::optional<std::string> loadModule();

@@ -51,11 +51,11 @@ bool hasRankModels(const Reading& reading) {
     return timeOf("zero_pp_rank_") > timeOf("mp_rank_");
 }
 
-EarlyFile firstReadable(const Listing& listing, const std::vector<std::string>& names) {
+EarlyFile firstReadable(const Listing& listing, const std::vector<std::string>& names, PickleCache* cache) {
     for (const std::string& name : names) {
         try {
             const std::unique_ptr<Input> file = (listing.has(name) ? listing.files.at(name) : Location()).open();
-            EarlyFile early{name, file->stamp(), readTorchFile(ByteSource(*file))};
+            EarlyFile early{name, file->stamp(), readTorchFile(ByteSource(*file), cache)};
             if (early.content.root.isMapping())
                 return early;
         } catch (const Error&) {
@@ -75,7 +75,11 @@ std::array<EarlyFile, 3> readEarlyFiles(const Reading& reading) {
         for (const std::vector<int>& at : bf16 ? inventory.bf16Shards : inventory.shards)
             names[bf16 ? 2 : 1].push_back(shardFileName(bf16, at[0], at[1]));
     std::array<EarlyFile, 3> files;
-    parallelFor(3, [&](Index kind, int) { files[kind] = firstReadable(reading.builder.listing, names[kind]); });
+    parallelFor(3, [&](Index kind, int) {
+        // The cache has no model file yet, so this one's storages name their own file. Other ranks' can then share it.
+        files[kind] =
+            firstReadable(reading.builder.listing, names[kind], kind == 0 ? &reading.builder.pickles : nullptr);
+    });
     return files;
 }
 
