@@ -187,7 +187,7 @@ void replaceFile(const fs::path& path, std::string_view content) {
 }
 
 void syncPath(const fs::path& path) {
-    const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+    const int descriptor = openDescriptor(path, O_RDONLY);
     // Some file systems cannot sync a folder, and say so with EINVAL.
     const int error = descriptor < 0 || (::fsync(descriptor) != 0 && errno != EINVAL) ? errno : 0;
     if (descriptor >= 0)

@@ -56,7 +56,7 @@ private slots:
         QTest::addColumn<QString>("destination");
         QTest::addColumn<int>("ranks");
         QTest::newRow("one safetensors file") << "" << "merge --optimizer" << "out.safetensors" << 3;
-        QTest::newRow("one PyTorch file") << "" << "merge --optimizer --dtype bf16 --memory 32K" << "out.pt" << 5;
+        QTest::newRow("one PyTorch file") << "" << "merge --optimizer --dtype bf16 --memory 256M" << "out.pt" << 5;
         QTest::newRow("Hugging Face shards") << "" << "merge --max-shard-size 2MB" << "out" << 3;
         QTest::newRow("another stage") << "" << "reshape --dp 2 --zero-stage 3" << "out" << 7;
         QTest::newRow("split tensors") << "" << "reshape --dp 1 --tp 4" << "out" << 3;

@@ -278,6 +278,10 @@ RunStatus briefStatusOf(const RunFolder& run) {
     }
     if (status.script && !status.watched)
         status.rankStatus.clear();
+    const CopyStatus copies = attempt.copyTo.empty() ? CopyStatus() : run.copyStatus();
+    status.copy = copies.newest;
+    if (!copies.problem.empty())
+        status.alerts.push_back({{.code = "copy_failed", .message = copies.problem}, status.step, {}, status.attempt});
     if (!outcome)
         return status;
     status.alerts.clear();
@@ -305,10 +309,6 @@ RunStatus statusOf(const RunFolder& run) {
     if (const auto saved = newest<CheckpointEvent>(run, attempt);
         saved && !saved->tag.empty() && fs::exists(run.checkpoints() / saved->tag))
         status.checkpoint = (run.checkpoints() / saved->tag).string();
-    const CopyStatus copies = run.copyStatus();
-    status.copy = copies.newest;
-    if (!copies.problem.empty() && status.state == RunState::Running)
-        status.alerts.push_back({{.code = "copy_failed", .message = copies.problem}, status.step, {}, status.attempt});
     return status;
 }
 
