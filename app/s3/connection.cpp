@@ -22,6 +22,10 @@ namespace {
 
 constexpr unsigned mostThreads = 8;
 constexpr unsigned mostConnections = 128;
+/// A read from this size on goes through the library's pool of buffers, whose parts hold the engine's largest request.
+/// Any other body lies in a buffer that grows by doubling.
+constexpr std::size_t smallestPooledRead = 256 << 10;
+constexpr std::uint64_t pooledPartBytes = 4 << 20;
 
 [[noreturn]] void failToSetUp(std::string_view what) {
     throw StorageFailure(fmt::format("cannot set up {}: {}", what, aws_error_str(aws_last_error())));
@@ -151,15 +155,16 @@ Connection::Connection() {
     aws_tls_connection_options_init_from_ctx(&secure, tls);
     aws_signing_config_aws signing{};
     aws_s3_init_default_signing_config(&signing, cursorOf(m_settings.region), m_credentials);
-    const aws_s3_client_config config{
-        .max_active_connections_override = mostConnections,
-        .region = cursorOf(m_settings.region),
-        .client_bootstrap = bootstrap,
-        .tls_mode = AWS_MR_TLS_ENABLED,
-        .tls_connection_options = &secure,
-        .signing_config = &signing,
-        .throughput_target_gbps = 100,
-        .retry_strategy = aws_retry_strategy_new_exponential_backoff(allocator, &backoff)};
+    const aws_s3_client_config config{.max_active_connections_override = mostConnections,
+                                      .region = cursorOf(m_settings.region),
+                                      .client_bootstrap = bootstrap,
+                                      .tls_mode = AWS_MR_TLS_ENABLED,
+                                      .tls_connection_options = &secure,
+                                      .signing_config = &signing,
+                                      .part_size = pooledPartBytes,
+                                      .throughput_target_gbps = 100,
+                                      .retry_strategy =
+                                          aws_retry_strategy_new_exponential_backoff(allocator, &backoff)};
     m_client = required(aws_s3_client_new(allocator, &config), "the client of the object store");
 }
 
@@ -195,19 +200,20 @@ Response Connection::sendTo(const std::string& region, const Request& request) c
     aws_signing_config_aws signing{};
     aws_s3_init_default_signing_config(&signing, cursorOf(region), m_credentials);
 
+    const bool isPooled = request.into.size() >= smallestPooledRead;
     Exchange exchange{request.into};
     const std::future<void> finished = exchange.finished.get_future();
-    const aws_s3_meta_request_options options{.type = AWS_S3_META_REQUEST_TYPE_DEFAULT,
-                                              .operation_name = cursorOf(request.operation),
-                                              .signing_config = &signing,
-                                              .message = message.get(),
-                                              .request_body =
-                                                  aws_byte_cursor_from_array(request.body.data(), request.body.size()),
-                                              .user_data = &exchange,
-                                              .headers_callback = Exchange::onHeaders,
-                                              .body_callback = Exchange::onBody,
-                                              .finish_callback = Exchange::onFinish,
-                                              .endpoint = &bucket};
+    const aws_s3_meta_request_options options{
+        .type = isPooled ? AWS_S3_META_REQUEST_TYPE_GET_OBJECT : AWS_S3_META_REQUEST_TYPE_DEFAULT,
+        .operation_name = cursorOf(isPooled ? "" : request.operation),
+        .signing_config = &signing,
+        .message = message.get(),
+        .request_body = aws_byte_cursor_from_array(request.body.data(), request.body.size()),
+        .user_data = &exchange,
+        .headers_callback = Exchange::onHeaders,
+        .body_callback = Exchange::onBody,
+        .finish_callback = Exchange::onFinish,
+        .endpoint = &bucket};
     aws_s3_meta_request* sent = required(aws_s3_client_make_meta_request(m_client, &options), "a request to " + url);
     finished.wait();
     aws_s3_meta_request_release(sent);

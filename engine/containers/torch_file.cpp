@@ -276,6 +276,9 @@ bool startsTorchFile(std::string_view firstBytes) {
 }
 
 TorchFile readTorchFile(const ByteSource& source, PickleCache* cache) {
+    // The pickle is at an archive's start and the directory at its end. Whoever reads a part of a file has said so.
+    if (constexpr Index usualBytes = 4 << 10; source.base() == 0)
+        source.willRead({{0, usualBytes}, {std::max<Index>(source.size() - usualBytes, 0), usualBytes}});
     const std::string start = source.readUpTo(0, 32);
     if (!startsTorchFile(start))
         refuse("it is not a file of torch.save");

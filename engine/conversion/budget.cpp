@@ -75,7 +75,7 @@ Budget budgetOf(const Plan& plan, const Location& destination, const WriteOption
     const bool fetches = isDistant(plan.source());
     const Index part = destination.isDistant() ? largestPartOf(plan) : 0;
     const Index least = leastFor(part);
-    const Index memory = options.memory.value_or(std::max(Index{256} << 20, 2 * least));
+    const Index memory = options.memory.value_or(std::max(Index{fetches ? 384 : 256} << 20, 2 * least));
     if (memory < least)
         refuse("the memory budget must be at least {}", formatBytes(least));
     // A fetched byte lies in the library's buffer for a moment too.

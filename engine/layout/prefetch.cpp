@@ -6,8 +6,10 @@
 namespace shardscope {
 namespace {
 
-/// One window is left for threads that lag, one is being read, and the others are on their way.
-constexpr std::size_t keptWindows = 4;
+/// One window is being read, and the others are on their way.
+constexpr std::size_t keptWindows = 3;
+/// A window stays for this many steps after its last, for the threads that lag.
+constexpr Index laggingSteps = 16;
 constexpr Index largestRequest = 4 << 20;
 /// This spans the headers between the records of a file.
 constexpr Index bridgedGap = 8 << 10;
@@ -74,7 +76,7 @@ Prefetch::~Prefetch() {
     m_files.serveFrom(nullptr);
 }
 
-Prefetch::Window Prefetch::nextWindow() {
+Prefetch::Window Prefetch::nextWindow(Window done) {
     Scout scout(m_files.layout());
     Window window{m_rehearsed};
     while (window.endStep < m_steps && scout.notedBytes() < m_windowBytes && scout.notes().size() < mostNotes) {
@@ -84,11 +86,19 @@ Prefetch::Window Prefetch::nextWindow() {
             continue; // The step itself meets the damage, and reports it.
         }
     }
-    for (const auto& [file, run] : joined(scout.notes())) {
+    const Scout::Notes runs = joined(scout.notes());
+    Index total = 0;
+    for (const auto& [file, run] : runs)
+        total += run.size();
+    done.blocks.clear();
+    const bool isReused = done.buffer.use_count() == 1 && done.capacity >= total;
+    window.capacity = isReused ? done.capacity : total + total / 8;
+    window.buffer = isReused ? std::move(done.buffer) : std::shared_ptr<std::byte[]>(new std::byte[window.capacity]);
+    for (std::byte* next = window.buffer.get(); const auto& [file, run] : runs) {
         const Index step = ceilDiv(run.size(), std::max<Index>(ceilDiv(run.size(), largestRequest), 1));
         for (Index at = run.begin; at < run.end; at += step) {
             const Index bytes = std::min(step, run.end - at);
-            std::shared_ptr<std::byte[]> data(new std::byte[bytes]);
+            const std::shared_ptr<std::byte[]> data(window.buffer, std::exchange(next, next + bytes));
             auto fetch = [this, file = file, at, bytes, data] {
                 m_files.open(file)->read(at, std::span(data.get(), bytes));
             };
@@ -108,12 +118,16 @@ void Prefetch::reach(Index step) {
             return;
         if (m_rehearsed == m_steps || step < m_due)
             return;
-        if (const std::scoped_lock lock(m_mutex); m_windows.size() == keptWindows)
+        Window done;
+        if (const std::scoped_lock lock(m_mutex); m_windows.size() == keptWindows) {
+            done = std::move(m_windows.front());
             m_windows.pop_front();
-        Window window = nextWindow();
+        }
+        Window window = nextWindow(std::move(done));
         const std::scoped_lock lock(m_mutex);
         m_rehearsed = m_windows.emplace_back(std::move(window)).endStep;
-        m_due = m_windows.size() < keptWindows - 1 ? 0 : m_windows[m_windows.size() - (keptWindows - 1)].endStep;
+        if (m_windows.size() == keptWindows)
+            m_due = std::min(m_windows[0].endStep + laggingSteps, m_windows[1].endStep);
     }
 }
 

@@ -61,10 +61,14 @@ private:
     /// What a run of steps reads, by file and offset.
     struct Window {
         Index endStep = 0;
+        /// All blocks lie in this buffer.
+        std::shared_ptr<std::byte[]> buffer;
+        Index capacity = 0;
         std::map<std::pair<FileId, Index>, Block> blocks;
     };
 
-    Window nextWindow();
+    /// Takes over the buffer of a window that is done, as the allocator would keep one for each thread.
+    Window nextWindow(Window done);
     std::optional<std::pair<Index, Block>> blockAt(FileId file, Index offset) const;
 
     SourceFiles& m_files;

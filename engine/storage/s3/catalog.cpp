@@ -8,7 +8,7 @@ using namespace std::chrono_literals;
 /// Each operation starts afresh anyway. This bounds what a program that uses the library sees.
 constexpr auto lifetime = 30s;
 /// After so many questions about one folder's entries, it pays to ask about all at once.
-constexpr int fewQuestions = 3;
+constexpr int fewQuestions = 8;
 constexpr std::size_t mostEntries = 10'000'000;
 
 std::string parentOf(const std::string& path) {
@@ -137,25 +137,27 @@ std::optional<Folder> Catalog::listWithNeighbours(const std::string& path) {
     return own ? std::optional(std::move(own.mapped())) : std::nullopt;
 }
 
+std::shared_ptr<const Folder> Catalog::listingAround(const std::string& path) {
+    std::shared_ptr<const Folder> around = knownAround(path);
+    std::unique_lock lock(m_mutex);
+    if (around || parentOf(path).empty() || ++m_asked[parentOf(path)] <= fewQuestions)
+        return around;
+    lock.unlock();
+    around = folder(parentOf(path));
+    return around->isDenied ? nullptr : around;
+}
+
 bool Catalog::isFolder(const std::string& path) {
-    if (const auto around = knownAround(path))
-        return around->folders.contains(lastNameOf(path));
-    return !folder(path)->empty();
+    const auto around = listingAround(path);
+    return around ? around->folders.contains(lastNameOf(path)) : !folder(path)->empty();
 }
 
 std::optional<Object> Catalog::file(const std::string& path) {
     if (parentOf(path).empty())
         return std::nullopt;
-    std::shared_ptr<const Folder> around = knownAround(path);
-    if (!around) {
-        std::unique_lock lock(m_mutex);
-        if (const auto found = m_files.find(path); found != m_files.end())
-            return found->second;
-        const bool isOneOfMany = ++m_asked[parentOf(path)] > fewQuestions;
-        lock.unlock();
-        around = isOneOfMany ? folder(parentOf(path)) : nullptr;
-    }
-    if (around && !around->isDenied) {
+    if (const std::scoped_lock lock(m_mutex); !known(parentOf(path)).valid() && m_files.contains(path))
+        return m_files.at(path);
+    if (const auto around = listingAround(path)) {
         const auto found = around->files.find(lastNameOf(path));
         return found == around->files.end() ? std::nullopt : std::optional(found->second);
     }

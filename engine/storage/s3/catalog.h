@@ -39,6 +39,8 @@ private:
     Listed known(const std::string& path);
     /// Returns the listing of the file's folder, if that is known or follows from one above it.
     std::shared_ptr<const Folder> knownAround(const std::string& path);
+    /// Also lists that folder, once enough questions have been about its entries.
+    std::shared_ptr<const Folder> listingAround(const std::string& path);
     Folder listAlone(const std::string& path);
     std::optional<Folder> listWithNeighbours(const std::string& path);
 

@@ -1,6 +1,7 @@
 #include "engine/storage/s3/object_input.h"
 
 #include "engine/support/task.h"
+#include "engine/support/thread_pool.h"
 
 namespace shardscope::s3 {
 namespace {
@@ -11,7 +12,6 @@ constexpr Index endBytes = 4 << 10;
 constexpr Index cheapGap = 2 << 10;
 constexpr Index mostKeptBytes = 8 << 20;
 constexpr std::size_t mostKeptBlocks = 1024;
-constexpr int mostRequests = 16;
 
 } // namespace
 
@@ -75,7 +75,13 @@ void ObjectInput::willRead(std::span<const ByteRange> ranges) const {
         else
             wanted.push_back(range);
     }
-    parallelFor(std::ssize(wanted), [&](Index at, int) { keep(fetch(wanted[at])); }, mostRequests);
+    // Many files are parsed at once, and share these threads.
+    static ThreadPool fetchers(2 * distantRequests);
+    std::vector<std::future<void>> fetches;
+    for (const ByteRange range : wanted)
+        fetches.push_back(fetchers.post([this, range] { keep(fetch(range)); }));
+    std::ranges::for_each(fetches, &std::future<void>::wait);
+    std::ranges::for_each(fetches, &std::future<void>::get);
 }
 
 } // namespace shardscope::s3
