@@ -39,10 +39,10 @@ MemoryUse memoryUse() {
     return {bytesOf("VmRSS:"), bytesOf("VmHWM:")};
 }
 
-void requireMemory(Index needed, std::optional<Index> limit, std::string_view advice) {
+void requireMemory(Index needed, std::optional<Index> limit, Index spare, std::string_view advice) {
     const Index most = limit ? *limit : memoryOfMachine();
     // What the process holds differs a little from run to run, and the figure must do for the next one.
-    const Index enough = ceilDiv(needed + needed / 16, 1 << 20) + 2;
+    const Index enough = ceilDiv(needed + needed / 16 + spare, 1 << 20) + 2;
     if (needed > most)
         refuse("this needs {} MiB of memory, and {} {}{}{}{}", enough, limit ? "--memory allows" : "the machine allows",
                formatBytes(most), limit ? fmt::format("; give --memory {}M", enough) : "", advice.empty() ? "" : ". ",

@@ -13,7 +13,8 @@ struct MemoryUse {
 };
 MemoryUse memoryUse();
 
-/// Refuses work that needs more than `limit`, or without one more than the machine or the Slurm job has.
-void requireMemory(Index needed, std::optional<Index> limit, std::string_view advice = {});
+/// Refuses work that needs more than `limit`, or without one more than the machine or the Slurm job has. The message
+/// names a limit that would do, with `spare` for what the work needs later.
+void requireMemory(Index needed, std::optional<Index> limit, Index spare = 0, std::string_view advice = {});
 
 } // namespace shardscope

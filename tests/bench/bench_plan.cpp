@@ -1,8 +1,7 @@
 // `bench_plan STAGE` plans a Llama of 405B parameters from 1,024 ranks to 768, from metadata alone.
-// `bench_plan FORMAT RANKS` plans it from ZeRO-3 on that many ranks into the format, and prints the memory that the
-// conversion says it needs.
-// `bench_plan FOLDER` plans a model's way back from the layout that it would have under Megatron, and prints the
-// seconds.
+// `bench_plan FORMAT RANKS` plans it from ZeRO-3 on that many ranks into the format under --memory 4G, and prints the
+// memory that the conversion says it needs. `bench_plan FOLDER` plans a model's way back from the layout that it would
+// have under Megatron, and prints the seconds.
 
 #include "engine/conversion/budget.h"
 #include "engine/conversion/planning.h"
@@ -71,7 +70,7 @@ std::string memoryToWrite(const std::string& format, int ranks) try {
         tensor.group = known.find(tensor.name)->group;
     Conversion conversion{.merge = MergeRequest{.destination = format}};
     if (!format.starts_with("model")) {
-        conversion = {.reshape = ReshapeRequest{.format = format}};
+        conversion = {.reshape = ReshapeRequest{.format = format, .write = {.memory = Index{4} << 30}}};
         if (std::ranges::count(formatNamed(format).options, "dp") > 0)
             conversion.reshape->dp = ranks;
     }

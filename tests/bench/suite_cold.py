@@ -1,4 +1,4 @@
-"""The headline at default settings: synced, from a cold cache, and in less memory than the checkpoint has. Needs root."""
+"""Default settings: synced, from a cold cache, and in less memory than the checkpoint has. Needs root."""
 
 import contextlib
 import os
@@ -46,16 +46,24 @@ def run(options):
         output = options.work / name
         with memory_limit(MEMORY) as limited:
             ours = Job([*limited, options.shardscope, command, source, output, *flags], output, (source,))
-            cp = Job([*limited, "sh", "-c", 'cp -r --reflink=never --sparse=never "$0" "$1" && sync -f "$1"', output, copy],
-                     copy, (output,))
+            cp = Job(
+                [*limited, "sh", "-c", 'cp -r --reflink=never --sparse=never "$0" "$1" && sync -f "$1"', output, copy],
+                copy,
+                (output,),
+            )
             turns = [[measure.run(job, cold=True).seconds for job in (ours, cp)] for _ in range(options.repeats)]
-        measure.run(Job([options.shardscope, "diff", source, output, *(["--weights-only"] if command == "merge" else [])]))
+        measure.run(
+            Job([options.shardscope, "diff", source, output, *(["--weights-only"] if command == "merge" else [])])
+        )
         seconds, limit = map(statistics.median, zip(*turns, strict=True))
         speed_up = None
         if not options.no_peers:
             with memory_limit(PEER_MEMORY) as limited:
-                peer = Job([*limited, "sh", "-c", '"$@" && sync -f "$0"', options.work, *peer_of(command, source, copy)],
-                           copy, (source,))
+                peer = Job(
+                    [*limited, "sh", "-c", '"$@" && sync -f "$0"', options.work, *peer_of(command, source, copy)],
+                    copy,
+                    (source,),
+                )
                 speed_up = measure.run(peer, cold=True).seconds / seconds
         table.row(f"`{' '.join([command, *flags])}`", f"{seconds:.2f} s", f"{limit:.2f} s",
                   ", ".join(f"{mine / theirs:.2f}x" for mine, theirs in turns), f"{speed_up:.1f}x" if speed_up else "",

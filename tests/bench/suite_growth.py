@@ -12,7 +12,7 @@ from measure import Job, Table
 
 BASE = {"elements": 10_240_000, "tensors": 1000, "ranks": 32}
 MERGED = ["model", "model.safetensors", "model.pt"]
-SHARDED = ["deepspeed", "universal", "dcp", "dcp-safetensors", "ort", "verl"]
+SHARDED = ["deepspeed", "universal", "dcp", "dcp-safetensors", "ort", "verl", "fsdp-full", "plain"]
 BLOCK = b"".join(struct.pack("<f", random.Random(index).uniform(0.5, 1)) for index in range(1 << 16))
 
 
@@ -85,8 +85,22 @@ def tenfold(options):
         count, name = 1000 * factor, f"patterns-{factor}"
         rules = [{"pattern": rf"h\.{index}\.weight", "split": index % 2} for index in range(count)]
         (folder / f"{name}.json").write_text(json.dumps({"rules": rules}))
-        return Job([program, "reshape", model(name, 128 * count, count), folder / "out", "--format", "deepspeed", "--tp",
-                    2, "--rules", folder / f"{name}.json", "--no-sync"], folder / "out")
+        return Job(
+            [
+                program,
+                "reshape",
+                model(name, 128 * count, count),
+                folder / "out",
+                "--format",
+                "deepspeed",
+                "--tp",
+                2,
+                "--rules",
+                folder / f"{name}.json",
+                "--no-sync",
+            ],
+            folder / "out",
+        )
 
     for title, job_of in {
         "writing DCP, 1,000 tensors on 12 and 120 ranks": dcp,
@@ -98,8 +112,13 @@ def tenfold(options):
     }.items():
         folder.mkdir()
         before, grown = measure.best([job_of(1), job_of(10)], options.repeats)
-        table.row(title, f"{before.cpu:.2f} to {grown.cpu:.2f} s", f"{before.resident_mb:.0f} to {grown.resident_mb:.0f} MB",
-                  target="12x", met=grown.cpu <= 12 * before.cpu and grown.resident_mb <= 12 * before.resident_mb)
+        table.row(
+            title,
+            f"{before.cpu:.2f} to {grown.cpu:.2f} s",
+            f"{before.resident_mb:.0f} to {grown.resident_mb:.0f} MB",
+            target="12x",
+            met=grown.cpu <= 12 * before.cpu and grown.resident_mb <= 12 * before.resident_mb,
+        )
         measure.remove(folder)
 
 
@@ -113,23 +132,22 @@ def bounded(options):
                      "--zero-stage", 3, "--dp", 4096, "--no-sync"]))
     outputs = {name: ["merge", folder / "source", folder / f"out{name[5:]}"] for name in MERGED}
     for name in SHARDED:
-        outputs[name] = ["reshape", folder / "source", folder / "out", "--format", name, "--dp", 4096, "--allow-loss"]
+        # Every rank of ONNX Runtime saves all weights, and 4,096 of them would fill the disk.
+        options_of = {"ort": ["--dp", 64], "fsdp-full": ["--dp", 2], "plain": []}.get(name, ["--dp", 4096])
+        outputs[name] = ["reshape", folder / "source", folder / "out", "--format", name, *options_of, "--allow-loss"]
     for name, words in outputs.items():
-        command, limit, seconds = [program, *words, "--no-sync"], 1, 0
-        # A format that describes each piece is asked before it plans, and the plan may then need a little more.
-        while True:
-            start = time.perf_counter()
-            said = subprocess.run([*map(str, command), "--dry-run", "--memory", f"{limit}M"], capture_output=True, text=True)
-            if not (needed := re.search(r"give --memory (\d+)M", said.stderr)):
-                break
-            limit, seconds = int(needed[1]), seconds or time.perf_counter() - start
+        command, start = [program, *words, "--no-sync"], time.perf_counter()
+        said = subprocess.run([*map(str, command), "--memory", "1M"], capture_output=True, text=True)
+        limit, seconds = int(re.search(r"give --memory (\d+)M", said.stderr)[1]), time.perf_counter() - start
         sample = measure.run(Job([*command, "--memory", f"{limit}M"], words[2]))
         table.row(name, f"{seconds:.1f} s", f"{limit * 1.048576:.0f} MB", f"{sample.resident_mb:.0f} MB",
                   target="within it", met=sample.resident_mb <= limit * 1.048576)
         measure.remove(words[2])
     measure.remove(folder)
 
-    table = Table("Planning 405B parameters on 16,384 ranks", "Output", "Time", "Resident", "It says")
+    table = Table(
+        "Planning 405B parameters on 16,384 ranks, with `--memory 4G`", "Output", "Time", "Resident", "It says"
+    )
     for name in MERGED + SHARDED:
         sample = measure.run(Job([options.build / "tests/bin/bench_plan", name, 16384]))
         table.row(name, f"{sample.seconds:.1f} s", f"{sample.resident_mb:.0f} MB", sample.output.strip())

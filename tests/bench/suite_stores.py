@@ -49,7 +49,9 @@ def object_store(options, folder, server):
         proxy.delay = DELAY_SECONDS
         written = measure.run(Job([program, "reshape", model, url, "--format", "deepspeed", "--zero-stage", stage,
                                    "--dp", RANKS]))
-        table.row(f"`reshape` into ZeRO-{stage}", f"{written.seconds:.2f} s", f"{written.resident_mb:.0f} MB", "", "", "")
+        table.row(
+            f"`reshape` into ZeRO-{stage}", f"{written.seconds:.2f} s", f"{written.resident_mb:.0f} MB", "", "", ""
+        )
         inspect = Job([program, "inspect", url])
         (sample,), (requests, fetched) = measure.best([inspect], options.repeats), traffic_of(inspect)
         share = fetched / (12 * ELEMENTS)

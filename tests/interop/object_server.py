@@ -45,11 +45,11 @@ class Request:
 class Proxy:
     """`rule(request)` returns None, an answer of its own, "cut" to end the answer midway, or "lose" to drop it."""
 
-    def __init__(self, upstream):
+    def __init__(self, upstream, tls=None):
         self.upstream, self.delay, self.rule, self.requests = upstream, 0, lambda request: None, []
         self.loop = asyncio.new_event_loop()
         self.server = self.loop.run_until_complete(
-            asyncio.start_server(self.serve, "127.0.0.1", 0, backlog=1024, limit=1 << 20))
+            asyncio.start_server(self.serve, "127.0.0.1", 0, backlog=1024, limit=1 << 20, ssl=tls))
         self.port = self.server.sockets[0].getsockname()[1]
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
 

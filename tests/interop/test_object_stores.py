@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import ssl
 import subprocess
 import sys
 import zipfile
@@ -158,7 +159,9 @@ def test_a_store_that_fails_is_not_taken_for_damage(shardscope, server, bucket, 
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
     for step in (3, 4):
         server.upload(ZERO2 / "checkpoint/global_step3", bucket, f"in/global_step{step}")
-    server.proxy.rule = lambda request: error(503, "SlowDown") if "step4/bf16_zero_pp_rank_1" in request.target else None
+    server.proxy.rule = lambda request: (
+        error(503, "SlowDown") if "step4/bf16_zero_pp_rank_1" in request.target else None
+    )
     for command in ("latest", "verify"):
         said = shardscope(command, f"s3://{bucket}/in", status=2)
         assert "cannot read s3://" in said.stderr and "global_step3" not in said.stdout
@@ -221,9 +224,15 @@ def test_only_force_replaces_and_only_the_checkpoint(shardscope, server, bucket,
     assert "inside the source" in shardscope("reshape", url, url, "--dp", 2, "--force", status=2).stderr
     server.proxy.requests.clear()
     shardscope("reshape", ZERO2 / "checkpoint", url, "--dp", 2, "--force")
-    changes = [(request.method, request.target.partition("?")[0].rpartition("/")[2]) for request in server.proxy.requests
-               if request.method == "DELETE" or is_completion(request)]
-    assert changes[0] == ("DELETE", "latest") and changes[-2:] == [("POST", "latest"), ("DELETE", ".shardscope-partial")]
+    changes = [
+        (request.method, request.target.partition("?")[0].rpartition("/")[2])
+        for request in server.proxy.requests
+        if request.method == "DELETE" or is_completion(request)
+    ]
+    assert changes[0] == ("DELETE", "latest") and changes[-2:] == [
+        ("POST", "latest"),
+        ("DELETE", ".shardscope-partial"),
+    ]
     shardscope("reshape", ZERO2 / "checkpoint", tmp_path / "here", "--dp", 2)
     assert contents(server.download(bucket, "out", tmp_path / "there")) == contents(tmp_path / "here") | {
         "notes.txt": b"mine"}
@@ -239,8 +248,10 @@ def test_credentials_come_from_the_usual_places_and_are_never_shown(shardscope, 
     lent = server.client_at(server.url, "sts").assume_role(
         RoleArn="arn:xxx:xxx:xxx:xxxx", RoleSessionName="test", Policy=json.dumps(policy))["Credentials"]
     (tmp_path / "config").write_text(
-        f"[profile team]\r\nendpoint_url = {os.environ['AWS_ENDPOINT_URL']}/\r\naws_access_key_id = {lent['AccessKeyId']}\r\n"
-        f"aws_secret_access_key = {lent['SecretAccessKey']}\r\naws_session_token = {lent['SessionToken']}\r\n")
+        f"[profile team]\r\nendpoint_url = {os.environ['AWS_ENDPOINT_URL']}/\r\n"
+        f"aws_access_key_id = {lent['AccessKeyId']}\r\n"
+        f"aws_secret_access_key = {lent['SecretAccessKey']}\r\naws_session_token = {lent['SessionToken']}\r\n"
+    )
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.delenv(name)
     assert "no credentials" in shardscope("inspect", url, status=2).stderr
@@ -249,16 +260,74 @@ def test_credentials_come_from_the_usual_places_and_are_never_shown(shardscope, 
     shardscope("merge", url, f"s3://{bucket}/team/model.safetensors")
     assert "may not list" in shardscope("inspect", f"s3://{bucket}/other", status=2).stderr
 
-    expired = error(400, "ExpiredToken", "The provided token has expired.", f"<Token-0>{lent['SessionToken']}</Token-0>")
+    expired = error(
+        400, "ExpiredToken", "The provided token has expired.", f"<Token-0>{lent['SessionToken']}</Token-0>"
+    )
     server.proxy.rule = lambda request: expired if "optim_states" in request.target else None
     said = shardscope("verify", url, "--json", status=2)
     assert "has expired" in said.stderr and lent["SessionToken"][:20] not in said.stdout + said.stderr
 
 
+def test_a_bucket_is_followed_to_its_region(shardscope, server, bucket):
+    server.upload(ZERO2 / "checkpoint", bucket, "in")
+    elsewhere = error(400, "AuthorizationHeaderMalformed", more="<Region>eu-north-1</Region>")
+    server.proxy.rule = lambda request: None if "/eu-north-1/s3/" in request.head else elsewhere
+    shardscope("verify", f"s3://{bucket}/in")
+    assert sum("/us-east-1/s3/" in request.head for request in server.proxy.requests) <= 3
+
+
+def test_tls_trusts_only_the_certificates_that_it_is_given(shardscope, server, bucket, large, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    subprocess.run(
+        [
+            "openssl",
+            "req",
+            "-x509",
+            "-newkey",
+            "rsa:2048",
+            "-nodes",
+            "-subj",
+            "/CN=127.0.0.1",
+            "-addext",
+            "subjectAltName=IP:127.0.0.1",
+            "-keyout",
+            key,
+            "-out",
+            certificate,
+        ],
+        check=True,
+        capture_output=True,
+    )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://127.0.0.1:{object_server.Proxy(server.port, context).port}")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    command = ["reshape", large / "zero3", f"s3://{bucket}/out", "--dp", 2]
+    assert "TLS" in shardscope(*command, status=2).stderr
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
+    shardscope(*command)
+    shardscope("diff", large / "zero3", f"s3://{bucket}/out")
+
+
+def test_edits_and_averages_take_their_inputs_from_the_store(shardscope, server, bucket, tmp_path):
+    for step in (3, 4):
+        server.upload(ZERO2 / "checkpoint/global_step3", bucket, f"in/global_step{step}")
+    url = f"s3://{bucket}"
+    shardscope("average", f"{url}/in", "--last", 2, "--out", f"{url}/mean.safetensors")
+    shardscope("diff", f"{url}/mean.safetensors", ZERO2 / "checkpoint", "--weights-only")
+    shardscope("edit", ZERO2 / "checkpoint", f"{url}/edited", "--take", "embed.*", "--from", f"{url}/in/global_step4")
+    shardscope("diff", f"{url}/edited", ZERO2 / "checkpoint")
+
+
 def test_wrong_names_get_a_clear_message(shardscope, bucket, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for url, words in {"s3://absent/x": "NoSuchBucket", f"s3://{bucket}/none": "no such file", "s3://": "name of a bucket",
-                       f"s3://{bucket}/a/../b": "literally", "gs://bucket/x": "AWS_ENDPOINT_URL"}.items():
+    for url, words in {
+        "s3://absent/x": "NoSuchBucket",
+        f"s3://{bucket}/none": "no such file",
+        "s3://": "name of a bucket",
+        f"s3://{bucket}/a/../b": "literally",
+        "gs://bucket/x": "AWS_ENDPOINT_URL",
+    }.items():
         assert words in shardscope("inspect", url, status=2).stderr
     shardscope("merge", ZERO2 / "checkpoint", "gs://bucket/model.pt", status=2)
     assert not os.listdir(tmp_path)

@@ -1,7 +1,10 @@
 """Real DeepSpeed resumes what `reshape` writes, and must hold exactly the values of the run that saved it."""
 
 import json
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import ds_oracle
@@ -190,3 +193,26 @@ def test_stage_boundaries_are_deepspeeds(shardscope, tmp_path, method, weights):
             f"start at the layers {starts}\n"
             in shardscope("reshape", CASES / PIPE / "checkpoint", tmp_path / "out", *options).stdout
         )
+
+
+@pytest.mark.parametrize("format", ["deepspeed", "dcp"])
+def test_a_memory_limit_is_refused_with_one_that_holds(shardscope, build, tmp_path, format):
+    command = [
+        "reshape",
+        CASES / DENSE / "checkpoint",
+        tmp_path / "out",
+        "--format",
+        format,
+        "--dp",
+        "500",
+        "--no-sync",
+    ]
+    limit = re.search(r"give --memory (\d+)M", shardscope(*command, "--memory", "1M", status=2).stderr)[1]
+    assert not (tmp_path / "out").exists()
+    # A fresh process starts it, because a child would inherit this one's peak.
+    script = "import resource as r, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=2); " \
+             "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    peak = subprocess.check_output(
+        [sys.executable, "-c", script, build / "bin/shardscope", *command, "--memory", f"{limit}M"]
+    )
+    assert int(peak) <= int(limit) * 1024

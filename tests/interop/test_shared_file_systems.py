@@ -40,8 +40,10 @@ def test_a_server_that_stays_stale_is_not_taken_for_damage(shardscope, nfs):
 
 def test_writers_whose_locks_do_not_meet_never_mix_their_outputs(shardscope, build, nfs):
     folder = nfs("slow locks")
-    writers = [subprocess.Popen([build / "bin/shardscope", "reshape", folder / "in", folder / "out", "--force", "--dp", dp])
-               for dp in ("2", "4", "5", "7")]
+    writers = [
+        subprocess.Popen([build / "bin/shardscope", "reshape", folder / "in", folder / "out", "--force", "--dp", dp])
+        for dp in ("2", "4", "5", "7")
+    ]
     assert 0 in [writer.wait() for writer in writers]
     shardscope("diff", ZERO2, folder / "out")
     shardscope("verify", "--deep", folder / "out")
@@ -52,7 +54,9 @@ def test_slurm_gets_our_flags_and_is_asked_on_the_cluster_that_it_chose(shardsco
         (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@" >>{tmp_path}/calls\necho "{answer}"\n')
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    shardscope("run", "--out", tmp_path / "run", "--slurm", "--gpus", 8, "--partition", "ours", "--detach", "--", "true")
+    shardscope(
+        "run", "--out", tmp_path / "run", "--slurm", "--gpus", 8, "--partition", "ours", "--detach", "--", "true"
+    )
     status = json.loads(shardscope("status", tmp_path / "run", "--json").stdout)
     assert (status["slurm_job"], status["activity"]) == ("77", "queued")
     shardscope("stop", tmp_path / "run")

@@ -137,13 +137,14 @@ std::pair<Address, Range> TargetBuilder::appendLoneTensor(FileId id, DType dtype
 }
 
 void TargetBuilder::expectPieces(int ranks, const PieceCost& cost) const {
+    constexpr Index forWriting = 256 << 20;
     Index pieces = 0;
     for (const Tensor& tensor : source.tensors)
         pieces +=
             (1 + (cost.withMoments ? std::ranges::count_if(tensor.contents, role::isMoment, &Content::role) : 0)) *
             (cost.withEmpty ? ranks : std::min<Index>(ranks, tensor.shape.empty() ? 1 : tensor.shape.front()));
     requireMemory(
-        memoryUse().resident + pieces * cost.bytes, reshape.write.memory,
+        memoryUse().resident + pieces * cost.bytes, reshape.write.memory, forWriting,
         fmt::format("The format describes each of {} pieces, and fewer ranks have fewer", formatCount(pieces)));
 }
 

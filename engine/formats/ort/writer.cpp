@@ -87,7 +87,7 @@ void write(TargetBuilder& builder) {
     Details details = saved ? *saved : Details();
     details.isLamb |= optimizerTypeOf(source).find("lamb") != std::string::npos;
     const int ranks = builder.reshape.dp.value_or(source.topology.dp);
-    builder.expectPieces(ranks, {.bytes = 2000, .withMoments = false, .withEmpty = true});
+    builder.expectPieces(ranks, {.bytes = 3000, .withMoments = false, .withEmpty = true});
     builder.target.layout.topology = {.dp = ranks, .zeroStage = ranks > 1 ? 1 : 0};
     for (int rank = 0; rank < ranks; ++rank)
         builder.addFile(fileName(details.prefix, rank, ranks), rank);

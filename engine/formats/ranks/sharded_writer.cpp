@@ -54,7 +54,7 @@ public:
             m_details.optimizer.kind == OptimizerForm::Kind::Shaped)
             refuse("one rank of FSDP1 with use_orig_params does not show how several would cut the optimizer's state. "
                    "Give --like with a checkpoint of the loading job");
-        m_builder.expectPieces(m_ranks, {.bytes = 1400, .withEmpty = true});
+        m_builder.expectPieces(m_ranks, {.bytes = 2800, .withEmpty = true});
         for (int rank = 0; rank < m_ranks; ++rank)
             addModelFile(rank, hasOptimizer && !m_details.optimizerKey.empty());
         for (int rank = 0; rank < m_ranks && hasOptimizer && m_details.series.optimizer.exists(); ++rank) {

@@ -1,6 +1,7 @@
 #include "engine/analysis/doctor/doctor.h"
 #include "engine/analysis/values/damage.h"
 #include "engine/runs/health/health.h"
+#include "engine/storage/location.h"
 #include "engine/support/file.h"
 
 #include <cmath>
@@ -20,20 +21,25 @@ struct Memory {
 };
 
 /// Returns the checkpoint's size, and a text that changes with its files. Without `whole`, it gives up on a large one.
-std::pair<Index, std::string> sizeAndVersionOf(const fs::path& path, bool whole) {
+std::pair<Index, std::string> sizeAndVersionOf(const Location& path, bool whole) {
     Index bytes = 0;
-    auto newest = fs::file_time_type::min();
-    std::error_code error;
-    const auto add = [&](const fs::path& file) {
-        std::error_code gone;
-        bytes += fs::is_regular_file(file, gone) ? static_cast<Index>(fs::file_size(file, gone)) : 0;
-        newest = std::max(newest, fs::last_write_time(file, gone));
-    };
-    add(path);
-    for (fs::recursive_directory_iterator entry(path, error), end;
-         !error && entry != end && (whole || bytes <= smallSeriesBytes); entry.increment(error))
-        add(entry->path());
-    return {bytes, fmt::format("{} {}", bytes, newest.time_since_epoch().count())};
+    std::uint64_t version = 0;
+    for (std::vector<FolderEntry> left{{path.string(), path.isFolder()}};
+         !left.empty() && (whole || bytes <= smallSeriesBytes);) {
+        const FolderEntry next = std::move(left.back());
+        left.pop_back();
+        for (FolderEntry& entry :
+             next.isFolder && !next.isLink ? Location(next.name).listIfReadable() : std::vector<FolderEntry>())
+            left.push_back({(Location(next.name) / entry.name).string(), entry.isFolder, entry.isLink});
+        try {
+            const FileStamp stamp = Location(next.name).stamp();
+            bytes += next.isFolder ? 0 : stamp.size;
+            version += stamp.inode + static_cast<std::uint64_t>(stamp.modifiedNs);
+        } catch (const Error&) {
+            continue; // A run may prune its checkpoints at any time.
+        }
+    }
+    return {bytes, fmt::format("{} {}", bytes, version)};
 }
 
 /// Some layers, such as embeddings, always move more than the median one. That is their habit, and no event.

@@ -52,19 +52,22 @@ bool forEachPage(Client& client, ListRequest request, const std::function<void(P
 } // namespace
 
 Catalog::Listed Catalog::known(const std::string& path) {
-    if (const auto now = std::chrono::steady_clock::now(); now - m_since > lifetime) {
-        m_since = now;
-        m_folders.clear();
-        m_files.clear();
-        m_asked.clear();
-    }
+    if (std::chrono::steady_clock::now() - m_since > lifetime)
+        clear();
     const auto found = m_folders.find(path);
     return found == m_folders.end() ? Listed() : found->second;
 }
 
 void Catalog::forget() {
     const std::scoped_lock lock(m_mutex);
-    m_since = {};
+    clear();
+}
+
+void Catalog::clear() {
+    m_since = std::chrono::steady_clock::now();
+    m_folders.clear();
+    m_files.clear();
+    m_asked.clear();
 }
 
 std::shared_ptr<const Folder> Catalog::knownAround(const std::string& path) {

@@ -35,8 +35,11 @@ public:
 private:
     using Listed = std::shared_future<std::shared_ptr<const Folder>>;
 
-    /// The caller holds the lock. Returns an invalid future if the folder has not been asked for.
+    // The caller of these two holds the lock.
+    void clear();
+    /// Returns an invalid future if the folder has not been asked for.
     Listed known(const std::string& path);
+
     /// Returns the listing of the file's folder, if that is known or follows from one above it.
     std::shared_ptr<const Folder> knownAround(const std::string& path);
     /// Also lists that folder, once enough questions have been about its entries.
