@@ -78,9 +78,14 @@ Budget budgetOf(const Plan& plan, const Location& destination, const WriteOption
     const Index memory = options.memory.value_or(std::max(Index{fetches ? 384 : 256} << 20, 2 * least));
     if (memory < least)
         refuse("the memory budget must be at least {}", formatBytes(least));
+    // A small job needs less. Each of its files counts as a block, and each window may hold all of its source.
+    Index sourceBytes = 0;
+    for (const File& file : plan.source().files)
+        sourceBytes += std::max(file.stamp.size, largestChunk);
+    const Index outputBytes = plan.outputBytes() + std::ssize(plan.target().layout.files) * largestChunk;
+    Budget budget{.prefetchBytes = fetches ? std::min((memory - least) / 2, 3 * sourceBytes) : 0,
+                  .uploadBytes = part == 0 ? 0 : part + std::min((memory - least) / 4, outputBytes)};
     // A fetched byte lies in the library's buffer for a moment too.
-    Budget budget{.prefetchBytes = fetches ? (memory - least) / 2 : 0,
-                  .uploadBytes = part == 0 ? 0 : part + (memory - least) / 4};
     const Index others = budget.prefetchBytes * 5 / 4 + budget.uploadBytes + openParts * part;
     budget.chunkBytes = std::min(largestChunk, (memory - others) / chunksPerWorker / smallestChunk * smallestChunk);
     budget.workers = static_cast<int>(std::min<Index>(std::max(workerCount(), fetches ? distantWorkers : 1),

@@ -35,6 +35,9 @@ std::string Location::name() const {
 
 Location Location::parent() const {
     const std::size_t slash = m_key.rfind('/');
+    // A bucket is a root. What a reader looks for beside it would be someone else's bucket.
+    if (slash == std::string::npos && isDistant())
+        return *this;
     return {m_store, slash == std::string::npos ? std::string() : m_key.substr(0, std::max<std::size_t>(slash, 1))};
 }
 

@@ -319,6 +319,14 @@ def test_edits_and_averages_take_their_inputs_from_the_store(shardscope, server,
     shardscope("diff", f"{url}/edited", ZERO2 / "checkpoint")
 
 
+def test_a_bucket_itself_can_hold_a_checkpoint_and_no_other_is_asked(shardscope, server, bucket):
+    shardscope("reshape", DATA / "trainers/fsdp2", f"s3://{bucket}", "--dp", 3, "--allow-loss", "--ranks", 2)
+    for command in ("verify", "latest"):
+        shardscope(command, f"s3://{bucket}/")
+    shardscope("diff", f"s3://{bucket}", DATA / "trainers/fsdp2")
+    assert all(re.match(f"/{bucket}[/?]", request.target) for request in server.proxy.requests)
+
+
 def test_wrong_names_get_a_clear_message(shardscope, bucket, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for url, words in {

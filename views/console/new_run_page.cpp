@@ -39,14 +39,14 @@ public:
         m_gpus->setRange(0, 64);
         m_gpus->setPrefix(tr("GPUs on each: "));
         m_resume->edit()->setPlaceholderText(tr("step 0, or a checkpoint"));
-        m_copyTo->edit()->setPlaceholderText(tr("nowhere, or s3://bucket/prefix"));
+        m_copyTo->edit()->setPlaceholderText(tr("s3://bucket/prefix, for each checkpoint"));
         m_place.labelInside();
         m_layout->setContentsMargins({});
         m_layout->setHorizontalSpacing(14);
         m_layout->setVerticalSpacing(5);
         m_layout->addRow(tr("Run folder"), m_out);
         m_layout->addRow(tr("Start from"), m_resume);
-        m_layout->addRow(tr("Copy saves to"), m_copyTo);
+        m_layout->addRow(tr("Copy to"), m_copyTo);
         m_layout->addRow(tr("Ranks"), row({{m_ranks, 2}, {m_device, 4}, {m_place.choice, 3}}, 6));
         m_layout->addRow(tr("Host file"), m_place.hostfile);
         m_layout->addRow(tr("Size"), m_slurmSize);

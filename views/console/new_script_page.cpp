@@ -88,7 +88,7 @@ private:
     QFormLayout* makeForm() {
         m_folder->edit()->setPlaceholderText(tr("where Shardscope was started"));
         m_checkpoints->edit()->setPlaceholderText(tr("what the script tells, or checkpoints in the run's folder"));
-        m_copyTo->edit()->setPlaceholderText(tr("nowhere, or s3://bucket/prefix"));
+        m_copyTo->edit()->setPlaceholderText(tr("s3://bucket/prefix, for each checkpoint"));
         m_onAlert->setPlaceholderText(tr("a shell command; $SHARDSCOPE_ALERT has the message"));
         m_restarts->setToolTip(tr("A failed or preempted command starts again from its newest good checkpoint"));
         m_ranks->setToolTip(tr("A checkpoint of another number of ranks is reshaped before it is resumed"));
@@ -106,7 +106,7 @@ private:
         m_form->addRow(tr("Start in"), m_folder);
         m_form->addRow(tr("Run folder"), m_out);
         m_form->addRow(tr("Checkpoints"), m_checkpoints);
-        m_form->addRow(tr("Copy them to"), m_copyTo);
+        m_form->addRow(tr("Copy to"), m_copyTo);
         m_form->addRow(tr("Restarts"), m_restarts);
         m_form->addRow(tr("Ranks"), m_ranks);
         m_form->addRow(tr("On an alert"), m_onAlert);

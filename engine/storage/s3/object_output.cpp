@@ -34,8 +34,7 @@ ObjectOutput::~ObjectOutput() {
 }
 
 Location ObjectOutput::scratch() const {
-    const Location beside = m_destination.parent().empty() ? m_destination : m_destination.parent();
-    return beside / fmt::format(".{}{}", m_destination.name(), publishingMarker) / m_writer;
+    return m_destination.parent() / fmt::format(".{}{}", m_destination.name(), publishingMarker) / m_writer;
 }
 
 Json ObjectOutput::share(const std::vector<SharedFile>& files) {

@@ -55,15 +55,17 @@ public:
     }
 
     std::vector<FolderEntry> list(const Location& location) const override {
-        const auto folder = location.empty() ? std::make_shared<const Folder>() : catalog().folder(pathOf(location));
-        if (folder->empty() && (folder->isDenied || !location.parent().empty() || location.empty()))
+        const auto folder = catalog().folder(pathOf(location));
+        if (folder->empty() && (folder->isDenied || location.parent() != location))
             refuse("cannot list {}: {}", location.string(), folder->isDenied ? "access is denied" : "no such folder");
         std::vector<FolderEntry> entries;
         for (const std::string& name : folder->folders)
             entries.push_back({name, true});
         for (const auto& [name, object] : folder->files)
-            if (name != publishingMarker && !folder->folders.contains(name))
+            if (!folder->folders.contains(name))
                 entries.push_back({name});
+        // A writer's marker and notes are no content.
+        std::erase_if(entries, [](const FolderEntry& entry) { return entry.name.ends_with(publishingMarker); });
         return entries;
     }
 
@@ -85,9 +87,9 @@ public:
 
     void requireSource(const Location& given) const override {
         const Location location = resolve(given);
-        std::vector<Location> around;
-        for (Location folder = location; !folder.empty(); folder = folder.parent())
-            around.push_back(folder);
+        std::vector around{location};
+        while (around.back().parent() != around.back())
+            around.push_back(around.back().parent());
         const auto check = [&](Index at, int) {
             const Location& folder = around[at];
             if (at == 0 && kindOf(folder) == EntryKind::Missing)
