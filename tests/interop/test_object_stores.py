@@ -383,3 +383,12 @@ def test_a_script_gets_its_checkpoints_copied_and_fetched(shardscope, server, bu
     shardscope("run", "--out", tmp_path / "second", "--resume", url, "--", "sh", "-c",
                f'cp -r "$SHARDSCOPE_RESUME" {tmp_path}/resumed')
     assert contents(tmp_path / "resumed") == contents(saved)
+
+
+def test_copies_can_go_to_a_folder_and_their_first_record_still_reads(shardscope, tmp_path):
+    run = tmp_path / "run"
+    shardscope("run", "--out", run, "--copy-to", tmp_path / "copies", "--", "cp", "-r", f"{ZERO2}/checkpoint/.",
+               run / "checkpoints")
+    assert contents(tmp_path / "copies") == contents(ZERO2 / "checkpoint")
+    shutil.copy(DATA / "runs/copies-v1.json", run / "copies.json")
+    assert json.loads(shardscope("status", run, "--json").stdout)["copy"] == "s3://runs/llama/global_step6"
