@@ -127,7 +127,7 @@ void Staging::takeTurn() const {
     fs::create_directories(claim / m_own.filename());
     fs::rename(output(), claim / m_own.filename() / "output", error);
     // Writing makes the folders again after they were taken away, but not this file.
-    if (!fs::exists(m_own / heartbeatName))
+    if (!Location(m_own / heartbeatName).exists())
         fail("another writer took this one for dead and removed its unfinished {}; run it again",
              m_destination.string());
     if (error)

@@ -1,6 +1,8 @@
 """Time and memory at ten times the work, the bound of --memory, and plans for 405B parameters."""
 
 import json
+import math
+import os
 import random
 import re
 import struct
@@ -13,26 +15,26 @@ from measure import Job, Table
 BASE = {"elements": 10_240_000, "tensors": 1000, "ranks": 32}
 MERGED = ["model", "model.safetensors", "model.pt"]
 SHARDED = ["deepspeed", "universal", "dcp", "dcp-safetensors", "ort", "verl", "fsdp-full", "plain"]
+ROLES = ("", "optimizer.exp_avg.", "optimizer.exp_avg_sq.")
 BLOCK = b"".join(struct.pack("<f", random.Random(index).uniform(0.5, 1)) for index in range(1 << 16))
+
+
+def note_of(members):
+    group = {"hyperparameters": {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.1}, "step": 1,
+             "members": members}
+    return {"shardscope": json.dumps({"version": 1, "step": 1, "precision": "bfloat16", "groups": [group]})}
 
 
 def write_model(path, elements, tensors):
     """A safetensors file as `merge --optimizer` writes it."""
     rows = elements // tensors // 64
-    names = [
-        f"{role}h.{index}.weight"
-        for role in ("", "optimizer.exp_avg.", "optimizer.exp_avg_sq.")
-        for index in range(tensors)
-    ]
+    names = [f"{role}h.{index}.weight" for role in ROLES for index in range(tensors)]
     size = rows * 64 * 4
     header = {
         name: {"dtype": "F32", "shape": [rows, 64], "data_offsets": [at * size, (at + 1) * size]}
         for at, name in enumerate(names)
     }
-    group = {"hyperparameters": {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8}, "step": 1, "members": names[:tensors]}
-    header["__metadata__"] = {
-        "shardscope": json.dumps({"version": 1, "step": 1, "precision": "bfloat16", "groups": [group]})
-    }
+    header["__metadata__"] = note_of(names[:tensors])
     text = json.dumps(header).encode()
     with open(path, "wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
@@ -122,6 +124,28 @@ def tenfold(options):
         measure.remove(folder)
 
 
+def write_llama_405b(folder):
+    """The file is sparse, and so takes no more of the disk than its header."""
+    width, hidden, vocabulary = 16384, 53248, 128256
+    layer = {"self_attn.q_proj": [width, width], "self_attn.k_proj": [1024, width], "self_attn.v_proj": [1024, width],
+             "self_attn.o_proj": [width, width], "mlp.gate_proj": [hidden, width], "mlp.up_proj": [hidden, width],
+             "mlp.down_proj": [width, hidden], "input_layernorm": [width], "post_attention_layernorm": [width]}
+    shapes = {"model.embed_tokens": [vocabulary, width]}
+    shapes |= {f"model.layers.{number}.{name}": shape for number in range(126) for name, shape in layer.items()}
+    shapes |= {"model.norm": [width], "lm_head": [vocabulary, width]}
+    header, end = {"__metadata__": note_of([f"{name}.weight" for name in shapes])}, 0
+    for role in ROLES:
+        for name, shape in shapes.items():
+            start, end = end, end + 4 * math.prod(shape)
+            header[f"{role}{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text)
+    os.truncate(folder / "model.safetensors", 8 + len(text) + end)
+    (folder / "config.json").write_text(json.dumps({
+        "model_type": "llama", "vocab_size": vocabulary, "hidden_size": width, "intermediate_size": hidden,
+        "num_hidden_layers": 126, "num_attention_heads": 128, "num_key_value_heads": 8}))
+
+
 def bounded(options):
     """Each conversion is asked what it needs, and then gets just that."""
     table = Table("`--memory` on real files of 4,096 ranks", "Output", "Refused in", "Says it needs", "Resident")
@@ -151,6 +175,15 @@ def bounded(options):
     for name in MERGED + SHARDED:
         sample = measure.run(Job([options.build / "tests/bin/bench_plan", name, 16384]))
         table.row(name, f"{sample.seconds:.1f} s", f"{sample.resident_mb:.0f} MB", sample.output.strip())
+    folder.mkdir()
+    write_llama_405b(folder)
+    for name in ("megatron", "megatron-torch"):
+        # The output would not fit the disk, which a dry run reports with status 1.
+        sample = measure.run(Job(["sh", "-c", '"$@" 2>&1 | grep "of memory"', "sh", program, "reshape", folder,
+                                  options.work / "unwritten", "--format", name, "--tp", 8, "--pp", 2, "--dp", 1024,
+                                  "--memory", "4G", "--dry-run"]))
+        table.row(name, f"{sample.seconds:.1f} s", f"{sample.resident_mb:.0f} MB", sample.output.strip())
+    measure.remove(folder)
 
 
 def run(options):

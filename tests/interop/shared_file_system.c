@@ -2,7 +2,7 @@
 //
 //   busy    a file that NFS has renamed to .nfsXXXX, because someone reads it, cannot be removed
 //   slow    each open and stat takes a millisecond
-//   stale   every third open, stat and read of a thread fails with ESTALE
+//   stale   every other open, stat and read of a thread fails with ESTALE
 //   dead    every read of an optimizer's file fails with ESTALE
 //   late    a file that another process has made cannot be seen for a second
 //   locks   every lock is granted, as where locks hold only on one machine
@@ -39,7 +39,7 @@ static int lookUp(const char* path, int creates) {
         return 0;
     if (has("slow"))
         usleep(1000);
-    if (has("stale") && ++calls % 3 == 0)
+    if (has("stale") && ++calls % 2 == 1)
         return ESTALE;
     return has("late") && !creates && isTooNew(path) ? ENOENT : 0;
 }
@@ -65,7 +65,7 @@ ssize_t pread(int file, void* into, size_t bytes, off_t offset) {
     char link[32], path[4096] = "";
     snprintf(link, sizeof link, "/proc/self/fd/%d", file);
     if ((has("stale") || has("dead")) && readlink(link, path, sizeof path - 1) > 0 && strstr(path, "/nfs/") &&
-        (has("dead") ? strstr(path, "optim_states") != NULL : ++calls % 3 == 0))
+        (has("dead") ? strstr(path, "optim_states") != NULL : ++calls % 2 == 1))
         return errno = ESTALE, -1;
     return syscall(SYS_pread64, file, into, bytes, offset);
 }

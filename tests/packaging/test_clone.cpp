@@ -21,7 +21,8 @@ private slots:
     void theInspectorNeedsNoLibtorchMpiOrCuda() {
         const fs::path prefix = m_scratch / "inspector";
         outputOf(
-            R"(SHARDSCOPE_TRAINING=OFF SHARDSCOPE_TORCH_PYTHON=/bin/false SHARDSCOPE_CACHE=$3 "$1/dev" install "$2")",
+            R"(export SHARDSCOPE_TRAINING=OFF SHARDSCOPE_S3=OFF SHARDSCOPE_TORCH_PYTHON=/bin/false SHARDSCOPE_CACHE=$3
+            "$1/dev" install "$2")",
             {m_clone, prefix, m_scratch / "cache"});
         QVERIFY(!fs::exists(m_scratch / "cache"));
         QCOMPARE(outputOf(R"(ls "$1/bin")", {prefix}), "shardscope\nshardscope-gui\n");
@@ -37,6 +38,7 @@ private slots:
         // With the compiler, the flags and the folder of the clone's own build, ccache has every object.
         outputOf(R"(export CC=${CC:-cc} CXX=${CXX:-c++} CCACHE_BASEDIR=$1 CCACHE_NOHASHDIR=1
             export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+            export SHARDSCOPE_AWS_PREFIX=${SHARDSCOPE_PYTHON%/venv/*}/conda-build
             werror=$([ "$SHARDSCOPE_PRESET" = strict ] && echo ON || echo OFF)
             mv "$1/build" kept
             "$SHARDSCOPE_PYTHON" -m pip wheel --no-deps --no-build-isolation --no-index "$1" \
@@ -51,6 +53,8 @@ private slots:
         for (const char* heavy : {"Qt", "mpi", "torch"})
             QVERIFY2(libraries.find(heavy) == std::string::npos, heavy);
         VERIFY_CONTAINS(outputOf(R"(venv/bin/shardscope verify "$1")", {checkpointCase("zero2-bf16-dp3")}), "Whole");
+        if (fs::exists(buildFolder() / "lib/shardscope-s3"))
+            VERIFY_CONTAINS(outputOf("venv/bin/shardscope --version", {}), "object stores: s3://");
         // The test downloads nothing, so the package's dependencies are those of the tests' Python.
         QCOMPARE(outputOf(R"(PYTHONPATH=$(echo venv/lib/*/site-packages) "$SHARDSCOPE_PYTHON" \
                 -c 'import shardscope, sys; print(shardscope.open(sys.argv[1]).step)' "$1")",

@@ -34,6 +34,8 @@ private slots:
 
     void reshapesAsTheInstalledProgramDoes() {
         VERIFY_CONTAINS(inside("shardscope --version"), "program: /home/it's a: copy/shardscope (portable)");
+        if (fs::exists(buildFolder() / "lib/shardscope-s3"))
+            VERIFY_CONTAINS(inside("shardscope --version"), "object stores: s3://");
         inside("shardscope reshape saves inside --dp 5 --zero-stage 3");
         VERIFY_STATUS(
             runShardscope({"reshape", m_root / "home/saves", m_root / "outside", "--dp", "5", "--zero-stage", "3"}), 0);

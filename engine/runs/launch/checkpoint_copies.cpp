@@ -8,6 +8,7 @@
 #include "engine/storage/memory_store.h"
 #include "engine/support/text.h"
 
+#include <csignal>
 #include <ranges>
 
 namespace shardscope {
@@ -74,16 +75,18 @@ CheckpointCopier::CheckpointCopier(const RunFolder& run, const Attempt& attempt)
 }
 
 void CheckpointCopier::finish(RunOutcome& outcome) {
-    if (outcome.message == killedMessage)
+    // A run near its time limit must requeue itself in time, and makes the copy when it is back.
+    if (outcome.message == killedMessage || (outcome.mayReturn && SignalCatcher::lastSignal() == SIGUSR1))
         m_task.cancel();
     m_thread = {};
     if (m_place.empty() || m_task.cancelled())
         return;
     copyNewOnes();
     // A script that deletes the machine after a success must not do so now.
-    if (!m_status.problem.empty() && !m_task.cancelled() && outcome.state != RunState::Failed)
-        outcome = {.state = RunState::Failed,
-                   .message = fmt::format("the run has {}, but {}", nameOf(outcome.state), m_status.problem)};
+    if (!m_status.problem.empty() && !m_task.cancelled() && outcome.state != RunState::Failed) {
+        outcome.message = fmt::format("the run has {}, but {}", nameOf(outcome.state), m_status.problem);
+        outcome.state = RunState::Failed;
+    }
 }
 
 void CheckpointCopier::copyNewOnes() {
@@ -109,9 +112,9 @@ void CheckpointCopier::copyAll(const fs::path& saves) {
     // The newest comes first, as it is worth most, and the run may remove the others at any time.
     for (const CheckpointWatch::Verdict& verdict : verdicts | std::views::reverse) {
         const fs::path path = verdict.checkpoint.path;
-        if (!verdict.checkpoint.damage.empty() || path == saves || m_copied.contains({path, verdict.written}))
+        if (!verdict.checkpoint.damage.empty() || m_copied.contains({path, verdict.written}))
             continue;
-        const Location copy = Location(m_place) / path.lexically_relative(saves).native();
+        const Location copy = Location(m_place) / (path == saves ? "" : path.lexically_relative(saves).native());
         copy.store().forget();
         try {
             if (verdict.written > m_started || !isWhole(copy))

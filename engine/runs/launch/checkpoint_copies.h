@@ -26,7 +26,7 @@ class CheckpointCopier {
 public:
     /// It does nothing for a run without a place for copies.
     CheckpointCopier(const RunFolder& run, const Attempt& attempt);
-    /// Copies what is left, unless the user kills the run. If that fails, so does the run.
+    /// Copies what is left, unless the run is killed or requeued. If that fails, so does the run.
     void finish(RunOutcome& outcome);
 
 private:

@@ -72,7 +72,7 @@ private:
                 tryToWrite([&] { fs::remove_all(copyOf(earlier)); });
         if (!fetchResumed(m_run, m_attempt))
             return std::nullopt;
-        const fs::path saved = m_run.checkpointToLoad(m_attempt);
+        fs::path saved = m_run.checkpointToLoad(m_attempt);
         const std::optional<int> dp = degreeToReshapeTo(
             m_attempt, m_attempt.number > 1 ? std::optional(m_run.attempt(m_attempt.number - 1)) : std::nullopt);
         if (!dp)

@@ -166,9 +166,9 @@ RunOutcome supervise(const RunFolder& run, const Attempt& attempt, const std::fu
     } catch (const std::exception& error) {
         outcome = {.state = RunState::Failed, .message = printable(error.what())};
     }
-    copier.finish(outcome);
     // Slurm signals a Slurm job before it requeues it, at the time limit or to make room for another.
     outcome.mayReturn = attempt.slurm && SignalCatcher::lastSignal() != 0 && outcome.state != RunState::Finished;
+    copier.finish(outcome);
     writeOutcome(run, attempt.number, outcome);
     return outcome;
 }

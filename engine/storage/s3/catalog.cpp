@@ -1,5 +1,8 @@
 #include "engine/storage/s3/catalog.h"
 
+#include <algorithm>
+#include <functional>
+
 namespace shardscope::s3 {
 namespace {
 

@@ -3,6 +3,9 @@
 #include "engine/support/task.h"
 #include "engine/support/thread_pool.h"
 
+#include <algorithm>
+#include <functional>
+
 namespace shardscope::s3 {
 namespace {
 
