@@ -178,7 +178,7 @@ private slots:
                            .destination = scratch / "it's $HOME; a.safetensors",
                            .optimizer = true,
                            .dtype = "bf16"};
-        merge.write = {.sync = false, .replicas = ReplicaChoice::Mean, .memory = 64 << 20};
+        merge.write = {.sync = false, .replicas = ReplicaChoice::Mean, .memory = 1 << 30};
         const JobStatus status = waitForEnd(startJob({.merge = merge}).id);
         QVERIFY2(status.state == JobState::Finished, status.message.c_str());
         const std::string written = readFile(merge.destination);
