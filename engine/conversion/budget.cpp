@@ -1,7 +1,7 @@
 #include "engine/conversion/budget.h"
 
 #include "engine/layout/read_ahead.h"
-#include "engine/storage/shared_store.h"
+#include "engine/storage/s3/uploads.h"
 #include "engine/support/task.h"
 #include "engine/support/text.h"
 
@@ -18,13 +18,17 @@ constexpr int distantWorkers = 8;
 /// One part of an upload waits for a record's CRC, and the workers fill two more.
 constexpr Index openParts = 3;
 
-Index largestPartOf(const Plan& plan) {
+/// A destination that is not distant takes no parts.
+Index largestPartOf(const Plan& plan, const Location& destination) {
     Index part = 0;
-    for (const File& file : plan.target().layout.files)
-        part = std::max(part,
-                        std::min(file.stamp.size,
-                                 dynamic_cast<const SharedStore&>(*objectStore()).cutUnitOf(file.stamp.size, false)));
+    if (destination.isDistant())
+        for (const File& file : plan.target().layout.files)
+            part = std::max(part, std::min(file.stamp.size, s3::partBytesOf(file.stamp.size)));
     return part;
+}
+
+int mostWorkersFor(const Layout& source) {
+    return std::max(workerCount(), isDistant(source) ? distantWorkers : 1);
 }
 
 Index leastFor(Index part) {
@@ -46,7 +50,7 @@ Index bookkeepingOf(const Plan& plan, const Location& destination) {
     for (const Tensor& tensor : target.tensors)
         fills += std::ssize(tensor.contents);
     const bool usesNetwork = isDistant(source) || destination.isDistant();
-    const Index workers = std::max(workerCount(), isDistant(source) ? distantWorkers : 1);
+    const Index workers = mostWorkersFor(source);
     const Index windows = std::ssize(source.files) * usualWindows * (ReadAhead::windowBytesOf(source) + bytesPerWindow);
     // Stacks, connections, what the allocator keeps, and the bands of an edit that transposes.
     const Index fixed = Index{8 + (usesNetwork ? 32 : 0) + (source.edits || !source.mapping.empty() ? 96 : 0)} << 20;
@@ -63,7 +67,7 @@ WriteOptions ProcessBudget::forBuffers(const Plan& plan, const Location& destina
     const Index held = use.resident + bookkeepingOf(plan, destination);
     WriteOptions options = m_options;
     if (options.memory) {
-        const Index least = leastFor(destination.isDistant() ? largestPartOf(plan) : 0);
+        const Index least = leastFor(largestPartOf(plan, destination));
         requireMemory(std::max(planning, held + least), options.memory);
         *options.memory -= held;
     }
@@ -73,7 +77,7 @@ WriteOptions ProcessBudget::forBuffers(const Plan& plan, const Location& destina
 
 Budget budgetOf(const Plan& plan, const Location& destination, const WriteOptions& options) {
     const bool fetches = isDistant(plan.source());
-    const Index part = destination.isDistant() ? largestPartOf(plan) : 0;
+    const Index part = largestPartOf(plan, destination);
     const Index least = leastFor(part);
     const Index memory = options.memory.value_or(std::max(Index{fetches ? 384 : 256} << 20, 2 * least));
     if (memory < least)
@@ -88,8 +92,8 @@ Budget budgetOf(const Plan& plan, const Location& destination, const WriteOption
     // A fetched byte lies in the library's buffer for a moment too.
     const Index others = budget.prefetchBytes * 5 / 4 + budget.uploadBytes + openParts * part;
     budget.chunkBytes = std::min(largestChunk, (memory - others) / chunksPerWorker / smallestChunk * smallestChunk);
-    budget.workers = static_cast<int>(std::min<Index>(std::max(workerCount(), fetches ? distantWorkers : 1),
-                                                      (memory - others) / (budget.chunkBytes * chunksPerWorker)));
+    budget.workers = static_cast<int>(
+        std::min<Index>(mostWorkersFor(plan.source()), (memory - others) / (budget.chunkBytes * chunksPerWorker)));
     budget.total = others + budget.workers * budget.chunkBytes * chunksPerWorker;
     return budget;
 }

@@ -20,26 +20,29 @@ struct Memory {
     std::shared_ptr<const std::vector<LayerChange>> changes;
 };
 
-/// Returns the checkpoint's size, and a text that changes with its files. Without `whole`, it gives up on a large one.
-std::pair<Index, std::string> sizeAndVersionOf(const Location& path, bool whole) {
+struct Survey {
     Index bytes = 0;
     std::uint64_t version = 0;
-    for (std::vector<FolderEntry> left{{path.string(), path.isFolder()}};
-         !left.empty() && (whole || bytes <= smallSeriesBytes);) {
-        const FolderEntry next = std::move(left.back());
-        left.pop_back();
-        for (FolderEntry& entry :
-             next.isFolder && !next.isLink ? Location(next.name).listIfReadable() : std::vector<FolderEntry>())
-            left.push_back({(Location(next.name) / entry.name).string(), entry.isFolder, entry.isLink});
-        try {
-            const FileStamp stamp = Location(next.name).stamp();
-            bytes += next.isFolder ? 0 : stamp.size;
-            version += stamp.inode + static_cast<std::uint64_t>(stamp.modifiedNs);
-        } catch (const Error&) {
-            continue; // A run may prune its checkpoints at any time.
-        }
-    }
-    return {bytes, fmt::format("{} {}", bytes, version)};
+};
+
+void survey(const Location& path, const FolderEntry& entry, bool whole, Survey& found) try {
+    const FileStamp stamp = path.stamp();
+    found.bytes += entry.isFolder ? 0 : stamp.size;
+    found.version += stamp.inode + static_cast<std::uint64_t>(stamp.modifiedNs);
+    if (!entry.isFolder || entry.isLink)
+        return;
+    for (const FolderEntry& inner : path.list())
+        if (whole || found.bytes <= smallSeriesBytes)
+            survey(path / inner.name, inner, whole, found);
+} catch (const Error&) {
+    return; // A run may prune its checkpoints at any time.
+}
+
+/// Returns the checkpoint's size, and a text that changes with its files. Without `whole`, it gives up on a large one.
+std::pair<Index, std::string> sizeAndVersionOf(const Location& path, bool whole) {
+    Survey found;
+    survey(path, {.isFolder = path.isFolder()}, whole, found);
+    return {found.bytes, fmt::format("{} {}", found.bytes, found.version)};
 }
 
 /// Some layers, such as embeddings, always move more than the median one. That is their habit, and no event.
