@@ -97,21 +97,18 @@ private slots:
             return contentsOf(m_destination);
         };
         const Contents wanted = write(false);
+        fs::remove_all(m_destination);
+        const Contents old = replaces ? write(true) : Contents();
+        TracedRun run(merges ? std::vector<std::string>{"merge", m_source, m_destination, "--optimizer", "--force"}
+                             : reshape(),
+                      log());
         int before = 0;
         int after = 0;
-        for (bool ended = false; !ended;) {
-            fs::remove_all(m_destination);
-            const Contents old = replaces ? write(true) : Contents();
-            {
-                TracedRun run(merges
-                                  ? std::vector<std::string>{"merge", m_source, m_destination, "--optimizer", "--force"}
-                                  : reshape(),
-                              log());
-                for (int change = 0; change <= before + after && !ended; ++change)
-                    ended = !run.nextChange();
-            }
+        for (const fs::path& state : run.statesOf(m_outputs)) {
+            fs::remove_all(m_outputs);
+            fs::rename(state, m_outputs);
             const Contents found = contentsOf(m_destination);
-            QVERIFY2(found == old || found == wanted, fmt::format("killed before change {}", before + after).c_str());
+            QVERIFY2(found == old || found == wanted, state.filename().c_str());
             ++(found == wanted ? after : before);
             for (const fs::directory_entry& entry : fs::recursive_directory_iterator(m_outputs))
                 if (!entry.path().string().starts_with(m_destination.string()))

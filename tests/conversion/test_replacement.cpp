@@ -175,18 +175,14 @@ private slots:
         const auto isEither = [old = contentsOf(oldOne), wanted = contentsOf(newOne)](const Contents& found) {
             return found == old || found == wanted;
         };
+        fs::copy(oldOne, m_out, fs::copy_options::recursive);
+        TracedRun run(commandFor(second, m_out), *m_scratch / "log",
+                      {.cannotExchangeNames = std::string_view(QTest::currentDataTag()).starts_with("NFS")});
         int between = 0;
-        bool ended = false;
-        for (int point = 0; !ended; ++point) {
-            fs::remove_all(m_out);
-            fs::copy(oldOne, m_out, fs::copy_options::recursive);
-            {
-                TracedRun run(commandFor(second, m_out), *m_scratch / "log",
-                              {.cannotExchangeNames = std::string_view(QTest::currentDataTag()).starts_with("NFS")});
-                for (int change = 0; change <= point && !ended; ++change)
-                    ended = !run.nextChange();
-            }
-            const std::string where = fmt::format("killed before change {}", point);
+        for (const fs::path& state : run.statesOf(m_outputs)) {
+            fs::remove_all(m_outputs);
+            fs::rename(state, m_outputs);
+            const std::string where = state.filename();
             for (const std::string& name : split(kept.toStdString(), ' '))
                 QVERIFY2(name.empty() || fs::exists(m_out / name), where.c_str());
             if (!isEither(contentsOf(m_out))) {
