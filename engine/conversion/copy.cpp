@@ -5,12 +5,17 @@
 namespace shardscope {
 namespace {
 
-/// Each file becomes one tensor of bytes, so that the executor does the work.
-void addBytesOf(const Location& path, const std::string& name, Layout& layout) {
+/// Each file becomes one tensor of bytes, so that the executor does the work. Links are followed, as a loader follows
+/// them. `entered` has the folders on the way here, since a link to one of them or above would never end.
+void addBytesOf(const Location& path, const std::string& name, std::vector<Location> entered, Layout& layout) {
     if (path.isFolder()) {
+        const Location folder = path.resolved();
+        if (std::ranges::any_of(entered, [&](const Location& above) { return above.isWithin(folder); }))
+            return;
+        entered.push_back(folder);
         for (const FolderEntry& entry : path.list())
-            if (!(entry.isFolder && entry.isLink) && !entry.name.starts_with(".nfs"))
-                addBytesOf(path / entry.name, name.empty() ? entry.name : name + '/' + entry.name, layout);
+            if (!entry.name.starts_with(".nfs") && (!entry.isLink || (path / entry.name).exists()))
+                addBytesOf(path / entry.name, name.empty() ? entry.name : name + '/' + entry.name, entered, layout);
         return;
     }
     const FileStamp stamp = path.stamp();
@@ -25,7 +30,7 @@ void addBytesOf(const Location& path, const std::string& name, Layout& layout) {
 
 void copyCheckpoint(const Location& source, const Location& destination, Task& task) {
     const auto layout = std::make_shared<Layout>(Layout{.folder = source});
-    addBytesOf(source, {}, *layout);
+    addBytesOf(source, {}, {}, *layout);
     const Plan plan(layout, {*layout, std::vector<FileImage>(layout->files.size()), !source.isFolder()});
     execute(plan, destination.resolved(), {.force = true}, task);
 }

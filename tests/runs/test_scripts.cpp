@@ -152,6 +152,49 @@ private slots:
         QCOMPARE(resumed({}), "global_step4");
     }
 
+    void goingBackNeedsAnotherPlaceForCopies() {
+        const fs::path saves = m_scratch.copy(checkpointCase("zero2-bf16-dp3"), "rolled back");
+        fs::copy(saves / "global_step3", saves / "global_step4");
+        restep(saves / "global_step4", 4);
+        VERIFY_STATUS(runShardscope(shell("true", {"--checkpoints", saves, "--copy-to", m_run / "first"})), 0);
+        const Outcome refused = runShardscope(shell("true", {"--resume", saves / "global_step3"}));
+        VERIFY_STATUS(refused, 2);
+        VERIFY_CONTAINS(refused.errors, "would replace checkpoints such as " + (m_run / "first/global_step4").string());
+
+        VERIFY_STATUS(runShardscope(shell("true", {"--resume", saves / "global_step3", "--copy-to", m_run / "second"})),
+                      0);
+        QCOMPARE(runShardscope({"latest", m_run / "second"}).output, (m_run / "second/global_step3\n").string());
+    }
+
+    void aRunThatLostItsCheckpointsKeepsTheirCopies() {
+        const std::string save = R"(mkdir -p lost; cp -r "$1" lost/; date +%N >lost/global_step3/mark)";
+        VERIFY_STATUS(runShardscope(shell(save, {"--checkpoints", "lost", "--copy-to", m_run / "copies"})), 0);
+        const std::string mark = readFile(m_scratch / "lost/global_step3/mark");
+        fs::remove_all(m_scratch / "lost");
+        const Outcome again = runShardscope(shell(save));
+        VERIFY_STATUS(again, 1);
+        VERIFY_CONTAINS(again.errors, "global_step3 is kept");
+        QCOMPARE(readFile(m_run / "copies/global_step3/mark"), mark);
+    }
+
+    void aCheckpointThatIsSavedOverIsCopiedAgain() {
+        const fs::path later = m_scratch.copy(checkpointCase("zero2-bf16-dp3") / "global_step3", "later");
+        restep(later, 4);
+        const std::string script = R"(mkdir fixed; cp -r "$1" fixed/tag; chmod -R u+w fixed
+            for tenth in $(seq 600); do [ -d again/tag ] || sleep 0.1; done; cp later/* fixed/tag/)";
+        VERIFY_STATUS(runShardscope(shell(script, {"--checkpoints", "fixed", "--copy-to", m_scratch / "again"})), 0);
+        QCOMPARE(runShardscope({"inspect", m_scratch / "again/tag", "--json"}).json()["step"].integer(), 4);
+    }
+
+    void aCopyHoldsWhatItsLinksLeadTo() {
+        const std::string script = R"(mkdir linked tokenizer; echo words >tokenizer/vocabulary; cp -r "$1" linked/
+            cd linked/global_step3; chmod u+w .; ln -s ../../tokenizer tokenizer; ln -s .. up; ln -s gone dangling)";
+        VERIFY_STATUS(runShardscope(shell(script, {"--checkpoints", "linked", "--copy-to", m_run / "copies"})), 0);
+        QCOMPARE(readFile(m_run / "copies/global_step3/tokenizer/vocabulary"), "words\n");
+        QVERIFY(!fs::is_symlink(m_run / "copies/global_step3/tokenizer") &&
+                !fs::exists(m_run / "copies/global_step3/up"));
+    }
+
     void doesNotStartAnewOverDamagedCheckpoints() {
         for (const char* tag : {"global_step3", "global_step9"}) {
             const fs::path copy = m_run / "checkpoints" / tag;

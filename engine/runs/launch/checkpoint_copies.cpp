@@ -4,6 +4,7 @@
 #include "engine/conversion/copy.h"
 #include "engine/formats/open.h"
 #include "engine/formats/series.h"
+#include "engine/runs/launch/preflight.h"
 #include "engine/runs/launch/supervision.h"
 #include "engine/storage/memory_store.h"
 #include "engine/support/text.h"
@@ -14,8 +15,15 @@
 namespace shardscope {
 namespace {
 
-bool isWhole(const Location& checkpoint) try { return openCheckpoint(checkpoint).whole(); } catch (const Error&) {
-    return false;
+/// Returns nothing unless a whole checkpoint is there. A store that does not answer throws.
+std::optional<Index> stepAt(const Location& copy) {
+    try {
+        if (const Layout layout = openCheckpoint(copy); layout.whole())
+            return layout.state.step.value_or(numberInName(copy.name()).value_or(0));
+    } catch (const Error&) {
+        return std::nullopt;
+    }
+    return std::nullopt;
 }
 
 } // namespace
@@ -27,8 +35,11 @@ std::string placeForCopies(const RunSpec& spec) {
                                     : "";
 }
 
-void checkPlaceForCopies(const std::string& place, Index firstStep) {
-    const Location folder = Location(place).resolved();
+void checkPlaceForCopies(const RunSpec& spec, Index firstStep) {
+    const std::string place = placeForCopies(spec);
+    if (place.empty() || (spec.copyTo.empty() && spec.resume.value_or("").empty()))
+        return;
+    const Location folder(place);
     for (const Finding& obstacle : folder.store().obstaclesAt(folder / "copy", 0, true))
         refuse("copy_to: {}. {}", obstacle.message, obstacle.advice);
     if (folder.isFile())
@@ -38,7 +49,8 @@ void checkPlaceForCopies(const std::string& place, Index firstStep) {
     Task task;
     for (const CheckpointVerdict& saved : findLatest({.folder = place}, task).checkpoints)
         if (saved.whole && (firstStep == 0 || saved.step.value_or(0) > firstStep))
-            refuse("copy_to: this run would replace checkpoints such as {}; resume from there, or choose another place",
+            refuse("copy_to: this run would replace checkpoints such as {}; resume from there, or give --copy-to "
+                   "another place",
                    saved.path);
 }
 
@@ -65,7 +77,8 @@ bool fetchResumed(const RunFolder& run, const Attempt& attempt) {
 }
 
 CheckpointCopier::CheckpointCopier(const RunFolder& run, const Attempt& attempt)
-    : m_run(run), m_place(attempt.copyTo), m_started(attempt.started), m_task([this](const Progress&) {
+    : m_run(run), m_place(attempt.copyTo), m_started(attempt.started), m_firstStep(attempt.resumeStep),
+      m_rollbacks(rollbacksOf(run)), m_task([this](const Progress&) {
           if (SignalCatcher::interrupts() > 1 || fs::exists(m_run.requestFile(m_run.attemptCount(), RunRequest::Kill)))
               m_task.cancel();
       }),
@@ -108,30 +121,52 @@ void CheckpointCopier::copyNewOnes() {
 
 void CheckpointCopier::copyAll(const fs::path& saves) {
     m_watch.update(listCheckpoints(saves), m_task);
-    const std::vector<CheckpointWatch::Verdict> verdicts = m_watch.verdicts();
+    std::vector<CheckpointWatch::Verdict> verdicts = m_watch.verdicts();
+    std::erase_if(verdicts, [&](const CheckpointWatch::Verdict& verdict) {
+        return !verdict.checkpoint.damage.empty() || std::ranges::any_of(m_rollbacks, [&](const Attempt& rollback) {
+            return abandons(rollback, verdict.checkpoint.path, verdict.checkpoint.step, verdict.written);
+        });
+    });
+    const auto copyOf = [&](const fs::path& path) {
+        return Location(m_place) / (path == saves ? "" : path.lexically_relative(saves).native());
+    };
+    const auto isIn = [](const std::map<fs::path, double>& done, const CheckpointWatch::Verdict& verdict) {
+        const auto found = done.find(verdict.checkpoint.path);
+        return found != done.end() && found->second == verdict.written;
+    };
     // The newest comes first, as it is worth most, and the run may remove the others at any time.
     for (const CheckpointWatch::Verdict& verdict : verdicts | std::views::reverse) {
         const fs::path path = verdict.checkpoint.path;
-        if (!verdict.checkpoint.damage.empty() || m_copied.contains({path, verdict.written}))
-            continue;
-        const Location copy = Location(m_place) / (path == saves ? "" : path.lexically_relative(saves).native());
-        copy.store().forget();
         try {
-            if (verdict.written > m_started || !isWhole(copy))
-                copyCheckpoint(path, copy, m_task);
+            if (!isIn(m_copied, verdict) && !isIn(m_passedOver, verdict))
+                (copyOne(verdict, copyOf(path)) ? m_copied : m_passedOver)[path] = verdict.written;
         } catch (const Error&) {
             // A trainer prunes by renaming or deleting.
             if (fs::exists(path))
                 throw;
-            continue;
-        }
-        m_copied.emplace(path, verdict.written);
-        if (verdict.checkpoint.step >= m_newestStep) {
-            m_status.newest = copy.string();
-            m_newestStep = verdict.checkpoint.step;
         }
     }
     copyMarkers(saves);
+    if (!verdicts.empty() && isIn(m_passedOver, verdicts.back()))
+        fail("{} is kept, as it was saved after step {}, where this run started; give --copy-to another place",
+             copyOf(verdicts.back().checkpoint.path).string(), m_firstStep);
+}
+
+bool CheckpointCopier::copyOne(const CheckpointWatch::Verdict& verdict, const Location& copy) {
+    const RunCheckpoint& saved = verdict.checkpoint;
+    copy.store().forget();
+    const std::optional<Index> stepThere = m_begun.contains(saved.path) ? std::nullopt : stepAt(copy);
+    if (stepThere != saved.step || verdict.written > m_started) {
+        if (stepThere > m_firstStep)
+            return false;
+        m_begun.insert(saved.path);
+        copyCheckpoint(saved.path, copy, m_task);
+    }
+    if (saved.step >= m_newestStep) {
+        m_status.newest = copy.string();
+        m_newestStep = saved.step;
+    }
+    return true;
 }
 
 /// DeepSpeed and Megatron find their checkpoint through these. Each follows only once its checkpoint is there.
@@ -139,9 +174,7 @@ void CheckpointCopier::copyMarkers(const fs::path& saves) {
     for (const TagMarker& marker : tagMarkers()) {
         const fs::path file = saves / marker.file;
         const std::string text = fs::exists(file) ? readText(file) : "";
-        const std::string tag = saves / marker.folderOf(trimmed(text));
-        const auto copied = m_copied.lower_bound({tag, 0});
-        if (copied == m_copied.end() || copied->first != tag || m_markers[file] == text)
+        if (!m_copied.contains(saves / marker.folderOf(trimmed(text))) || m_markers[file] == text)
             continue;
         copyCheckpoint(fileInMemory(marker.file, text), Location(m_place) / marker.file, m_task);
         m_markers[file] = text;

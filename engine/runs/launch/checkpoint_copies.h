@@ -6,6 +6,7 @@
 #include "engine/runs/folder/run_folder.h"
 #include "engine/runs/watch/checkpoint_watch.h"
 #include "engine/runs/watch/status.h"
+#include "engine/storage/location.h"
 
 #include <set>
 
@@ -14,8 +15,9 @@ namespace shardscope {
 /// Returns the place that the spec names, made absolute, or else that of the run's last attempt.
 std::string placeForCopies(const RunSpec& spec);
 
-/// Refuses a place that cannot be reached, or in which a run from this step would replace checkpoints.
-void checkPlaceForCopies(const std::string& place, Index firstStep);
+/// Refuses a place that cannot be reached, or in which a run from this step would replace checkpoints. A run that just
+/// goes on is not checked, so that it trains while its store is down.
+void checkPlaceForCopies(const RunSpec& spec, Index firstStep);
 
 /// Downloads the checkpoint that the attempt resumes, if that is in an object store. Returns false if the user stops
 /// the run.
@@ -32,15 +34,21 @@ public:
 private:
     void copyNewOnes();
     void copyAll(const fs::path& saves);
+    /// Returns false if a copy from further on in training is in the way. Only this supervisor's own are replaced.
+    bool copyOne(const CheckpointWatch::Verdict& verdict, const Location& copy);
     void copyMarkers(const fs::path& saves);
 
     const RunFolder& m_run;
     std::string m_place;
     double m_started;
+    Index m_firstStep;
+    std::vector<Attempt> m_rollbacks;
     Task m_task;
     CheckpointWatch m_watch;
-    /// These have been copied, as they were at that time.
-    std::set<std::pair<std::string, double>> m_copied;
+    std::set<fs::path> m_begun;
+    /// These were dealt with as they were at that time of writing.
+    std::map<fs::path, double> m_copied;
+    std::map<fs::path, double> m_passedOver;
     std::map<fs::path, std::string> m_markers;
     Index m_newestStep = 0;
     CopyStatus m_status;

@@ -65,4 +65,9 @@ void noteConfigChanges(const Json& before, const Json& after, std::vector<Findin
 /// they are neither replaced nor taken for the newest. `latest` then names the newest that is left.
 void setAsideLaterCheckpoints(const RunFolder& run, const Attempt& attempt);
 
+/// Lists the attempts of a script in which the user chose the checkpoint to resume.
+std::vector<Attempt> rollbacksOf(const RunFolder& run);
+/// A script's checkpoints stay where they are when the user goes back, so their times tell them from newer ones.
+bool abandons(const Attempt& rollback, const std::string& checkpoint, Index step, double written);
+
 } // namespace shardscope

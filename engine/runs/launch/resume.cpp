@@ -144,4 +144,16 @@ void setAsideLaterCheckpoints(const RunFolder& run, const Attempt& attempt) {
         replaceFile(run.checkpoints() / "latest", left.rbegin()->second);
 }
 
+std::vector<Attempt> rollbacksOf(const RunFolder& run) {
+    std::vector<Attempt> rollbacks;
+    for (int number = 1, count = run.attemptCount(); number <= count; ++number)
+        if (Attempt attempt = run.attempt(number); attempt.script && attempt.script->wentBack)
+            rollbacks.push_back(std::move(attempt));
+    return rollbacks;
+}
+
+bool abandons(const Attempt& rollback, const std::string& checkpoint, Index step, double written) {
+    return checkpoint != rollback.resume && step >= rollback.resumeStep && written < rollback.started;
+}
+
 } // namespace shardscope

@@ -135,8 +135,7 @@ private:
             predictStages(config);
         if (m_spec.resume)
             guard("bad_resume", [&] { planResume(config); });
-        if (!m_spec.copyTo.empty())
-            guard("bad_copy_to", [&] { checkPlaceForCopies(m_spec.copyTo, m_plan.firstStep); });
+        guard("bad_copy_to", [&] { checkPlaceForCopies(m_spec, m_plan.firstStep); });
         if (isBuiltIn && m_plan.resume.empty() && !config.model.pretrained.empty())
             checkPretrained(config);
         m_plan.lastStep = std::min(config.steps, m_spec.until.value_or(config.steps));

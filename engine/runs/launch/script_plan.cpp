@@ -74,21 +74,16 @@ ScriptLaunch launchOf(const RunSpec& spec) {
     return launch;
 }
 
-/// The script's checkpoints stay where they are when the user goes back, so their times tell them from newer ones.
 void dropAbandoned(const RunFolder& run, Attempt& attempt, std::vector<CheckpointVerdict>& verdicts) {
-    for (int number = 1; number < attempt.number; ++number)
-        if (const Attempt earlier = run.attempt(number); earlier.script->wentBack)
-            std::erase_if(verdicts, [&](const CheckpointVerdict& verdict) {
-                const bool abandoned = verdict.path != earlier.resume &&
-                                       verdict.step.value_or(0) >= earlier.resumeStep &&
-                                       savedAt(verdict.path) < earlier.started;
-                if (abandoned)
-                    attempt.findings.push_back(
-                        {Severity::Note, "superseded",
-                         fmt::format("resume: passing over {}, as attempt {} went back to step {}", verdict.path,
-                                     number, earlier.resumeStep)});
-                return abandoned;
-            });
+    for (const Attempt& rollback : rollbacksOf(run))
+        std::erase_if(verdicts, [&](const CheckpointVerdict& verdict) {
+            const bool abandoned = abandons(rollback, verdict.path, verdict.step.value_or(0), savedAt(verdict.path));
+            if (abandoned)
+                attempt.findings.push_back({Severity::Note, "superseded",
+                                            fmt::format("resume: passing over {}, as attempt {} went back to step {}",
+                                                        verdict.path, rollback.number, rollback.resumeStep)});
+            return abandoned;
+        });
 }
 
 void resumeChosen(const fs::path& chosen, Attempt& attempt) {
@@ -215,8 +210,7 @@ RunPlan planScript(const RunSpec& spec) {
                 {Severity::Note, "snapshots",
                  fmt::format("resume: what is in {} is not handed to the script", snapshots.string()),
                  "Load it yourself, and give `watch` a function that saves all your state."});
-        if (!spec.copyTo.empty())
-            checkPlaceForCopies(spec.copyTo, attempt.resumeStep);
+        checkPlaceForCopies(spec, attempt.resumeStep);
         plan.resume = attempt.resume;
         plan.firstStep = attempt.resumeStep;
     } catch (const std::runtime_error& error) {

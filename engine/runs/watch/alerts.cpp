@@ -271,7 +271,7 @@ std::vector<Alert> alertsOf(const CheckpointWatch& checkpoints, const RunStatus&
         if (verdict.checkpoint.damage.empty())
             newestWhole = std::max(newestWhole, verdict.written);
     std::vector<Alert> alerts;
-    for (const auto& [checkpoint, samples, fingerprint, written] : verdicts)
+    for (const auto& [checkpoint, samples, written] : verdicts)
         // A trainer that prunes an old checkpoint also leaves it incomplete for a moment.
         if (const double quiet = secondsSinceEpoch() - written;
             !checkpoint.damage.empty() &&

@@ -18,8 +18,6 @@ public:
     struct Verdict {
         RunCheckpoint checkpoint;
         std::optional<Index> samples;
-        /// This hashes the names, sizes and times that its files had when it was verified.
-        std::size_t fingerprint = 0;
         /// Its files were last written at this time, in seconds since 1970.
         double written = 0;
     };
@@ -33,9 +31,18 @@ public:
     const std::vector<LogLine>& log() const { return m_log; }
 
 private:
-    void verify(const fs::path& path, Verdict& verdict, Task& task);
+    struct Watched {
+        Verdict verdict;
+        /// This hashes the names and times that its files had when it was verified.
+        std::size_t fingerprint = 0;
+        /// This hashes only those of the folder and its largest file, of which any new save changes one.
+        std::size_t glance = 0;
+        fs::path largest;
+    };
 
-    std::map<fs::path, Verdict> m_verdicts;
+    void verify(const fs::path& path, Watched& watched, Task& task);
+
+    std::map<fs::path, Watched> m_watched;
     std::vector<LogLine> m_log;
 };
 
