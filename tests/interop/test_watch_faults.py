@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import logging
 import math
 import os
 import resource
@@ -43,6 +44,14 @@ def train(model, optimizer, steps, before_step=lambda step: None):
         optimizer.zero_grad()
 
 
+def wait_for(look):
+    deadline = time.monotonic() + 60
+    while not (found := look()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return found
+
+
 def scale_gradient(factor):
     return lambda _module, _inputs, output: output.register_hook(lambda gradient: gradient * factor) and None
 
@@ -78,10 +87,7 @@ def test_an_alert_names_the_step_and_the_layer(package, tmp_path, kind, fault, c
     ds_jobs.launch(2, train_with_fault, package, kind, fault, tmp_path)
     assert [(alert.code, alert.step, alert.layer) for alert in package.status(tmp_path).alerts] == [
         (code, FAULT_STEP, "blocks.2")]
-    deadline = time.monotonic() + 60
-    while not ((tmp_path / "told").exists() and (told := (tmp_path / "told").read_text())):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    told = wait_for(lambda: (tmp_path / "told").exists() and (tmp_path / "told").read_text())
     assert told == f"{FAULT_STEP} blocks.2\n"
 
 
@@ -175,11 +181,15 @@ def under_hardship(package, run, hardship):
     model, optimizer, watcher = watched(package, run, every=2)
     if hardship == "our fault":
         sample.Sums.add = lambda *_: 1 / 0
+    complaints = []
+    logging.getLogger("shardscope").addFilter(complaints.append)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if hardship == "full disk":
         resource.setrlimit(resource.RLIMIT_FSIZE, (1500, limits[1]))
     train(model, optimizer, range(40))
-    time.sleep(0.5)
+    if hardship == "full disk":
+        wait_for(lambda: complaints)
+        time.sleep(0.5)  # The warning, too, should meet the full disk.
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     train(model, optimizer, range(40, 60))
     watcher.log(loss=1)
@@ -192,8 +202,7 @@ def test_training_goes_on(package, tmp_path, hardship):
     if hardship != "no folder":
         report = package._session.call("run_report", {"run": str(tmp_path / "run")})
         assert (report["status"]["state"], report["status"]["step"]) == ("finished", 60)
-        assert any("training goes on" in line["message"] or "cannot be read" in line["message"]
-                   for line in report["log"])
+        assert any("training goes on" in line["message"] for line in report["log"])
 
 
 def copy_and_pickle(package, run):

@@ -51,6 +51,7 @@ class Journal:
         self._held: list[Json] = []
         self._torn: set[str] = set()
         self._complained = False
+        self._untold_loss = ""
         self._seen, self._moved, self._stack_written = -1, time.monotonic(), 0.0
         self._pulse, self._beat_at, self._beats = "", 0.0, 0
         self._closing = threading.Event()
@@ -91,13 +92,14 @@ class Journal:
         except Exception as error:
             if not self._complained:
                 self._complained = True
-                self.warn(f"some records are lost, and training goes on: {error!r}")
+                self._untold_loss = f"some records are lost, and training goes on: {error!r}"
+                logger.warning("shardscope: %s", self._untold_loss)
 
     def _write_events(self) -> None:
         events, self._held = self._held, []
         for _ in range(len(self._waiting)):
             at, make = self._waiting.popleft()
-            events += ({"v": 1, "attempt": self._attempt, "time": round(at, 3), **event} for event in make())
+            events += (self._stamped(at, event) for event in make())
         # A script often logs its loss just after the step, and the step's event should have it.
         steps = {event["step"]: event for event in events if event["type"] == "step"}
         for event in events:
@@ -107,6 +109,10 @@ class Journal:
                 steps[event["step"]]["loss"] = event["values"].pop(place)
         while events and time.time() - events[-1]["time"] < 0.05 and not self._closing.is_set():
             self._held.insert(0, events.pop())
+        # A full disk loses this warning too, so it goes with every write until one succeeds.
+        if self._untold_loss:
+            events.insert(0, self._stamped(time.time(), {"type": "log", "step": self.step, "severity": "warning",
+                                                         "message": self._untold_loss}))
         lines = collections.defaultdict(list)
         for event in events:
             if event.get("names", True):
@@ -115,6 +121,11 @@ class Journal:
                 lines[FILES.get(event["type"], "jsonl")].append(json.dumps(record, separators=(",", ":")) + "\n")
         for ending, text in lines.items():
             self._append(ending, "".join(text))
+            if ending == "jsonl":
+                self._untold_loss = ""
+
+    def _stamped(self, at: float, event: Json) -> Json:
+        return {"v": 1, "attempt": self._attempt, "time": round(at, 3), **event}
 
     def _append(self, ending: str, text: str) -> None:
         # A write that failed may have left half a line.
