@@ -2,7 +2,7 @@
 
 set(native ${PROJECT_BINARY_DIR}/app/python)
 if(TARGET shardscope_native)
-  add_dependencies(programs shardscope_native)
+  add_dependencies(programs shardscope_native shardscope_native_to_install)
 endif()
 
 if(NOT SKBUILD)
@@ -24,7 +24,7 @@ if(NOT SKBUILD)
     cmake_path(APPEND package libexec/shardscope/python/shardscope)
     install(DIRECTORY shardscope/ DESTINATION ${package} COMPONENT training PATTERN __pycache__ EXCLUDE)
     install(FILES ${native}/_torch_release.py DESTINATION ${package} COMPONENT training)
-    install(TARGETS shardscope_native DESTINATION ${package}/torch COMPONENT training)
+    install(TARGETS shardscope_native_to_install DESTINATION ${package}/torch COMPONENT training)
   endif()
   return()
 endif()
@@ -37,8 +37,8 @@ if(SHARDSCOPE_TRAINING)
     message(FATAL_ERROR "shardscope.torch needs Python's headers; on Debian they are in python3-dev.")
   endif()
   # The engine uses the same libraries, besides PyTorch's and the system's MPI.
-  set_target_properties(shardscope_native PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
-  install(TARGETS shardscope_native DESTINATION shardscope/torch COMPONENT Unspecified)
+  set_target_properties(shardscope_native_to_install PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
+  install(TARGETS shardscope_native_to_install DESTINATION shardscope/torch COMPONENT Unspecified)
   install(FILES ${native}/_torch_release.py DESTINATION shardscope)
 endif()
 install(RUNTIME_DEPENDENCY_SET libraries DESTINATION shardscope/lib

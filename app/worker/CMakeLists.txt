@@ -20,8 +20,15 @@ shardscope_library(shardscope_training_run SOURCES background_saver.cpp rank.cpp
 shardscope_uses_training(shardscope_training_run)
 set_target_properties(shardscope_training_run PROPERTIES UNITY_BUILD ON)
 
-shardscope_program(shardscope-worker SOURCES main.cpp LIBRARIES shardscope_build_facts shardscope_training_run)
-shardscope_uses_training(shardscope-worker)
+shardscope_library(shardscope_worker_main SOURCES main.cpp PUBLIC shardscope_build_facts shardscope_training_run)
+shardscope_uses_training(shardscope_worker_main)
+# CMake ends the RPATH of a target that it installs with an empty entry, which would load libraries from the working
+# folder. So the worker that runs from the build is linked apart from the one to install.
+foreach(worker shardscope-worker shardscope_worker_to_install)
+  shardscope_program(${worker} SOURCES $<TARGET_OBJECTS:shardscope_worker_main> LIBRARIES shardscope_worker_main)
+endforeach()
+set_target_properties(shardscope_worker_to_install PROPERTIES
+  OUTPUT_NAME shardscope-worker RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/to-install)
 
 shardscope_program(shardscope_starter SOURCES starter.cpp LIBRARIES shardscope_build_facts)
 set_target_properties(shardscope_starter PROPERTIES
