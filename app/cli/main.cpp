@@ -1,4 +1,5 @@
 #include "app/cli/commands.h"
+#include "engine/runs/launch/preemption.h"
 #include "engine/runs/launch/run_plan.h"
 #include "engine/runs/launch/supervision.h"
 #include "engine/runs/launchers/command_process.h"
@@ -45,6 +46,13 @@ void runEncoded(const std::string& word) {
     becomeProgram(std::move(words));
 }
 
+Command mpiDaemonCommand() {
+    const auto words = std::make_shared<std::vector<std::string>>();
+    return {"mpi-daemon", "", {{"[COMMAND]", Rest{words.get()}, "The daemon, after --"}}, [words] {
+                return runMpiDaemon(*words);
+            }};
+}
+
 Command copyOutputCommand() {
     const auto arguments = std::make_shared<std::pair<std::string, bool>>();
     return {"copy-output",
@@ -79,6 +87,6 @@ int main(int argc, char** argv) {
                      hiddenCommand("supervise", supervisedRunFails), hiddenCommand("write-rank", writeAsRank),
                      hiddenCommand("portable-copy", copyProgram),
                      hiddenCommand("on-alert", [](const fs::path& run) { followAlerts(RunFolder(run)); }),
-                     hiddenCommand("over-ssh", runEncoded), copyOutputCommand()});
+                     hiddenCommand("over-ssh", runEncoded), mpiDaemonCommand(), copyOutputCommand()});
     return runCommandLine(commands, argc, argv);
 }

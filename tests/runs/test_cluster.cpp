@@ -2,6 +2,7 @@
 // second host there and start Slurm's daemons, so nothing that they do can be reached from outside.
 
 #include "engine/runs/folder/rank_reporter.h"
+#include "engine/runs/watch/status.h"
 #include "engine/support/text.h"
 #include "tests/fixtures/conversions.h"
 #include "tests/fixtures/run_fixtures.h"
@@ -26,6 +27,18 @@ std::string execute(const std::vector<std::string>& words) {
     return output.text;
 }
 
+/// Finds the process that Slurm started, from which this one descends.
+std::optional<ProcessId> taskAbove(int pid) {
+    const auto field = [](int of, const std::string& name) {
+        const std::string line = execute({"grep", "^" + name, fmt::format("/proc/{}/status", of)});
+        return std::string(trimmed(std::string_view(line).substr(name.size())));
+    };
+    const int parent = std::stoi(field(pid, "PPid:"));
+    return parent <= 1                                        ? std::nullopt
+           : field(parent, "Name:").starts_with("slurmstepd") ? identifyProcess(pid)
+                                                              : taskAbove(parent);
+}
+
 } // namespace
 
 class TestCluster : public QObject {
@@ -48,9 +61,12 @@ class TestCluster : public QObject {
         return path;
     }
 
-    void onSecondHost(const std::string& command) const {
-        execute({"nsenter", "-t", std::to_string(m_secondHost->id().pid), "-n", "-u", "-m", "sh", "-ec", command});
+    std::vector<std::string> enteringSecondHost(std::vector<std::string> words) const {
+        words.insert(words.begin(), {"nsenter", "-t", std::to_string(m_secondHost->id().pid), "-n", "-u", "-m"});
+        return words;
     }
+
+    void onSecondHost(const std::string& command) const { execute(enteringSecondHost({"sh", "-ec", command})); }
 
     void startSlurm() {
         const std::string config = systemFile("slurm.conf", fmt::format(R"(ClusterName=test
@@ -60,24 +76,27 @@ CredType=cred/none
 AuthInfo=cred_expire=5
 SlurmUser=root
 StateSaveLocation={0}
-SlurmdSpoolDir={0}/spool
+SlurmdSpoolDir={0}/spool-%n
 SlurmctldPidFile={0}/slurmctld.pid
-SlurmdPidFile={0}/slurmd.pid
+SlurmdPidFile={0}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MailProg=/bin/true
 SchedulerParameters=batch_sched_delay=0,sched_interval=2
 SlurmdParameters=config_overrides
-NodeName=node-a CPUs=4
+NodeName=node-a,node-b CPUs=4
 PartitionName=open Nodes=node-a Default=YES State=UP
+PartitionName=both Nodes=node-a,node-b State=UP
 PartitionName=closed Nodes=node-a State=DOWN
 )",
                                                                         m_system.path().toStdString()));
         qputenv("SLURM_CONF", config.c_str());
-        for (const char* daemon : {"/usr/sbin/slurmctld", "/usr/sbin/slurmd"})
-            m_daemons.push_back(std::make_unique<ChildProcess>(
-                ProcessOptions{.arguments = {daemon, "-D"}, .output = systemFile("slurm.log")}));
-        if (!waitFor([] { return runAndCapture({.arguments = {"sinfo", "-ho%t"}}, 30s).text.starts_with("idle\n"); },
+        for (const std::vector<std::string>& daemon : {{"/usr/sbin/slurmctld", "-D"},
+                                                       {"/usr/sbin/slurmd", "-D"},
+                                                       enteringSecondHost({"/usr/sbin/slurmd", "-D"})})
+            m_daemons.push_back(
+                std::make_unique<ChildProcess>(ProcessOptions{.arguments = daemon, .output = systemFile("slurm.log")}));
+        if (!waitFor([] { return runAndCapture({.arguments = {"sinfo", "-ho%t", "-pboth"}}, 30s).text == "idle\n"; },
                      90))
             fail("Slurm did not come up:\n{}", readFile(systemFile("slurm.log")));
     }
@@ -253,6 +272,36 @@ private slots:
         QCOMPARE(queued["activity"].string(), "queued");
         QCOMPARE(runShardscope({"stop", m_run, "--json"}).json()["state"].string(), "stopped");
         QCOMPARE(execute({"squeue", "-h", "-j", queued["slurm_job"].string()}), "");
+    }
+
+    void savesOnTwoNodesWhenPreempted_data() {
+        QTest::addColumn<bool>("onlyTasks");
+        QTest::newRow("every process of the step") << false;
+        QTest::newRow("only its tasks, as with control groups") << true;
+    }
+
+    void savesOnTwoNodesWhenPreempted() {
+        QFETCH(bool, onlyTasks);
+        fs::remove_all(m_run);
+        const std::string job = train({"--slurm", "--partition", "both", "--nodes", "2", "--ranks", "2", "--set",
+                                       "steps=1e6", "--set", "save_interval=1e6", "--detach", "--json"})
+                                    .json()["slurm_job"]
+                                    .string();
+        const Json running = statusInAttempt(1);
+        QVERIFY2(running["state"] == "running", runShardscope({"logs", m_run}).output.c_str());
+        QCOMPARE(running["rank_status"].array().at(1)["host"].string(), "node-b");
+        const std::optional<ProcessId> task =
+            taskAbove(readHeartbeat(RunFolder(m_run).heartbeatFile(1, 1)).value().process.pid);
+        QVERIFY(task);
+        if (onlyTasks)
+            signalProcess(*task, SIGTERM);
+        else
+            execute({"scancel", "--signal=TERM", job}); // Slurm starts a grace time so.
+        const Json ended = statusWhen([](const Json& now) { return !(now["state"] == "running"); });
+        QVERIFY2(ended["state"] == "stopped", toText(ended).c_str());
+        VERIFY_STATUS(runShardscope({"verify", ended["checkpoint"].string()}), 0);
+        QVERIFY(ended["step"].integer() >= running["step"].integer());
+        QVERIFY(readOutcome(RunFolder(m_run), 1).value().mayReturn);
     }
 
     void savesNearTheTimeLimitAndResumesOnRequeue() {

@@ -10,6 +10,7 @@
 //   attempts/N/rank-R.jsonl          a rank's events
 //   attempts/N/rank-R.pulse          where that rank is now
 //   attempts/N/{save,stop,kill}.request
+//   attempts/N/preempted             Slurm has signalled another node
 //   attempts/N/output.log            what mpirun and the ranks printed
 //   attempts/N/supervisor.json       who watches the ranks
 //   attempts/N/outcome.json          how it ended

@@ -1,5 +1,6 @@
 #include "engine/runs/folder/event_file.h"
 #include "engine/runs/launch/checkpoint_copies.h"
+#include "engine/runs/launch/preemption.h"
 #include "engine/runs/launch/run_plan.h"
 #include "engine/runs/launch/script_run.h"
 #include "engine/runs/launch/supervision.h"
@@ -24,7 +25,7 @@ public:
     Supervisor(const RunFolder& run, const Attempt& attempt)
         : m_run(run), m_attempt(attempt), m_config(configOf(attempt)),
           m_watchdog(attempt.ranks, m_config.timeoutSeconds), m_events(run.eventFile(attempt.number, 0)),
-          m_mpirun(prepareMpirun(run, attempt, m_config)) {}
+          m_mpirun(guardingDaemons(prepareMpirun(run, attempt, m_config), run)) {}
 
     ~Supervisor() { endRanks(); }
 
@@ -167,7 +168,7 @@ RunOutcome supervise(const RunFolder& run, const Attempt& attempt, const std::fu
         outcome = {.state = RunState::Failed, .message = printable(error.what())};
     }
     // Slurm signals a Slurm job before it requeues it, at the time limit or to make room for another.
-    outcome.mayReturn = attempt.slurm && SignalCatcher::lastSignal() != 0 && outcome.state != RunState::Finished;
+    outcome.mayReturn = attempt.slurm && wasSignalled(run, attempt.number) && outcome.state != RunState::Finished;
     copier.finish(outcome);
     writeOutcome(run, attempt.number, outcome);
     return outcome;
