@@ -2,6 +2,7 @@
 
 #include "engine/conversion/destination.h"
 #include "engine/formats/members.h"
+#include "engine/support/background_check.h"
 
 #include <numeric>
 
@@ -62,7 +63,7 @@ private:
 
 /// The result lacks its readings, which are in `audit`.
 WriteResult write(const Plan& plan, const std::vector<FileSpan>& spans, const Location& output, ChecksumAudit& audit,
-                  const WriteOptions& options, Task& task) {
+                  const WriteOptions& options, Task& task, const BackgroundCheck* check = nullptr) {
     const Budget budget = budgetOf(plan, output, options);
     WriteResult result;
     for (const FileSpan& span : spans)
@@ -97,6 +98,8 @@ WriteResult write(const Plan& plan, const std::vector<FileSpan>& spans, const Lo
             if (const std::scoped_lock lock(work->opening); !work->writer)
                 open(work);
             for (Index chunk = work->next++; chunk < work->chunks && !failed; chunk = work->next++) {
+                if (check)
+                    check->poll();
                 prefetch.reach(work->firstStep + chunk);
                 task.advance(work->writer->writeChunk(chunk, reader, buffer.data()));
             }
@@ -136,13 +139,13 @@ Location locationIn(const Location& output, const Plan& plan, const File& file) 
 }
 
 void writeFiles(const Plan& plan, const std::vector<FileId>& files, const Location& output, const WriteOptions& options,
-                Task& task) {
+                Task& task, const BackgroundCheck* check) {
     std::vector<FileSpan> spans;
     spans.reserve(files.size());
     for (const FileId file : files)
         spans.push_back({file, {0, plan.target().layout.files[file].stamp.size}});
     ChecksumAudit audit;
-    write(plan, spans, output, audit, options, task);
+    write(plan, spans, output, audit, options, task, check);
     audit.finish(plan.source(), task);
 }
 
@@ -159,7 +162,8 @@ WriteResult writeSpans(const Plan& plan, const std::vector<FileSpan>& spans, con
     return result;
 }
 
-void execute(const Plan& plan, const Location& destination, const WriteOptions& options, Task& task) {
+void execute(const Plan& plan, const Location& destination, const WriteOptions& options, Task& task,
+             const BackgroundCheck* check) {
     for (const Finding& obstacle : plan.target().obstacles)
         refuse("{}. {}", obstacle.message, obstacle.advice);
     for (const Finding& obstacle : destinationObstacles(plan.source(), destination, plan.totalBytes(), options.force))
@@ -169,8 +173,10 @@ void execute(const Plan& plan, const Location& destination, const WriteOptions& 
     for (const Plan* each : plan.withOthers()) {
         std::vector<FileId> files(each->target().layout.files.size());
         std::iota(files.begin(), files.end(), 0);
-        writeFiles(*each, files, output->location(), options, task);
+        writeFiles(*each, files, output->location(), options, task, check);
     }
+    if (check)
+        check->finish(task);
     task.checkCancelled();
     commit(*output, plan, options);
 }

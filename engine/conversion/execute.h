@@ -8,15 +8,19 @@
 
 namespace shardscope {
 
-/// Writes beside `destination`, checks the source's CRCs and that it did not change, syncs, and renames last.
-void execute(const Plan& plan, const Location& destination, const WriteOptions& options, Task& task);
+class BackgroundCheck;
+
+/// Writes beside `destination`, checks the source's CRCs and that it did not change, syncs, and renames last. It stops
+/// as soon as `check` fails, and publishes nothing before that has passed.
+void execute(const Plan& plan, const Location& destination, const WriteOptions& options, Task& task,
+             const BackgroundCheck* check = nullptr);
 
 OutputOptions outputOptionsOf(const Plan& plan, const Location& destination, const WriteOptions& options);
 void commit(Output& output, const Plan& plan, const WriteOptions& options);
 
 /// Writes some of the target's files and publishes nothing: for ranks that each write their own.
 void writeFiles(const Plan& plan, const std::vector<FileId>& files, const Location& output, const WriteOptions& options,
-                Task& task);
+                Task& task, const BackgroundCheck* check = nullptr);
 
 /// What is left to check and to complete after some spans were written.
 struct WriteResult {

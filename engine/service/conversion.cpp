@@ -9,6 +9,7 @@
 #include "engine/layout/replicas.h"
 #include "engine/service/checkpoint_operations.h"
 #include "engine/service/distributed_writer.h"
+#include "engine/support/background_check.h"
 #include "engine/support/printable.h"
 #include "engine/support/text.h"
 
@@ -132,7 +133,13 @@ ConversionReply convert(const Conversion& conversion, Context& context) {
     if (!write.dryRun)
         refuseObstacles(reply.obstacles);
 
-    std::ranges::move(foreignFilesIn(*plan, *source, write.dryRun, context.task), std::back_inserter(reply.obstacles));
+    // Sampling a distant source takes many round trips, which the copying need not wait for.
+    std::optional<BackgroundCheck> oneSave;
+    if (isDistant(*source) && !write.dryRun && writer.alone())
+        oneSave.emplace([plan, source](Task& task) { foreignFilesIn(*plan, *source, false, task); });
+    else
+        std::ranges::move(foreignFilesIn(*plan, *source, write.dryRun, context.task),
+                          std::back_inserter(reply.obstacles));
     if (!write.dryRun && !write.allowLoss && !reply.losses.empty())
         refuseWithList("the output would drop:", shortened(reply.losses, mostListed),
                        "Give --allow-loss to write it all the same.");
@@ -142,6 +149,9 @@ ConversionReply convert(const Conversion& conversion, Context& context) {
                 fmt::format("replacing {} deletes its {}", destination.string(), joinFirst(deleted)));
 
     const std::vector<Finding> differences = compareReplicasOf(*plan, context.task);
+    // A file of another run would explain them, and no choice among replicas mends that.
+    if (oneSave && !differences.empty())
+        oneSave->finish(context.task);
     std::vector<std::string> messages;
     for (const Finding& finding : differences) {
         messages.push_back(finding.message);
@@ -160,7 +170,7 @@ ConversionReply convert(const Conversion& conversion, Context& context) {
             plan = planOf(recipe, source, context);
         if (!recipe.means.empty() && plan->source().edits && !compareReplicasOf(*plan, context.task).empty())
             refuse("--replicas mean cannot follow a tensor through these edits; write the mean first, and edit that");
-        writer.alone() ? execute(*plan, destination, write, context.task)
+        writer.alone() ? execute(*plan, destination, write, context.task, oneSave ? &*oneSave : nullptr)
                        : writer.write(*plan, recipe, destination, context.task);
         reply.written = true;
     }

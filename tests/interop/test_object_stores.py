@@ -111,6 +111,19 @@ def test_outputs_of_many_parts_have_the_bytes_of_local_ones(shardscope, server, 
     assert any("partNumber=3" in request.target for request in server.proxy.requests)
 
 
+def test_shards_of_two_runs_are_not_published(shardscope, server, bucket, tmp_path, monkeypatch):
+    model = shutil.copytree(ZERO2 / "checkpoint", tmp_path / "mixed") / "global_step3/mp_rank_00_model_states.pt"
+    state = torch.load(model, weights_only=False)
+    for weight in state["module"].values():
+        weight += 1
+    torch.save(state, model)
+    server.upload(tmp_path / "mixed", bucket, "in")
+    monkeypatch.setattr(server.proxy, "delay", 0.05)
+    for output in (tmp_path / "out.safetensors", f"s3://{bucket}/out.safetensors"):
+        assert "do not belong together" in shardscope("merge", f"s3://{bucket}/in", output, status=1).stderr
+    assert os.listdir(tmp_path) == ["mixed"] and not server.keys(bucket, "out")
+
+
 def test_headers_and_one_tensor_cost_only_their_bytes(shardscope, server, bucket, large, build):
     server.upload(large / "zero3", bucket, "in")
     stored = sum(map(len, contents(large / "zero3").values()))
