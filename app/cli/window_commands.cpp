@@ -58,7 +58,8 @@ Command guiCommand() {
     std::vector<Option> options{
         {"[PATH]", &arguments->path, "A checkpoint, a run, a folder of either, or a run's config; also as HOST:PATH"},
         {"--view", &arguments->view,
-         "runs, run, health, timeline, compression, shards, partitions, tensor, optimizer, reshape, diff, steps, edit "
+         "start, runs, new_run, new_script, run, health, timeline, compression, shards, partitions, tensor, optimizer, "
+         "reshape, diff, steps, edit "
          "or jobs",
          "NAME"},
         {"--screenshot", &arguments->screenshot, "Save the window as PNG, PDF or SVG and exit; needs no display",

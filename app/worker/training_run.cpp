@@ -4,24 +4,16 @@
 #include "engine/conversion/planning.h"
 #include "engine/formats/open.h"
 #include "engine/formats/series.h"
+#include "engine/support/memory.h"
 #include "engine/training/state/device.h"
 #include "engine/training/state/divergence.h"
 
 #include <ATen/ops/from_blob.h>
-#include <unistd.h>
 
 #include <cmath>
-#include <fstream>
 
 namespace shardscope::training {
 namespace {
-
-Index residentBytes() {
-    Index mapped = 0;
-    Index pages = 0;
-    std::ifstream("/proc/self/statm") >> mapped >> pages;
-    return pages * ::getpagesize();
-}
 
 bool isMultiple(Index step, Index interval) {
     return interval > 0 && step % interval == 0;
@@ -216,7 +208,7 @@ void TrainingRun::reportMemory() {
     for (const char* phase : {"forward", "backward", "step", "save"})
         if (m_peaks.contains(phase))
             memory.phases.push_back({phase, m_peaks[phase]});
-    memory.resident = residentBytes();
+    memory.resident = memoryUse().resident;
     if (!m_engine->state().device.is_cpu())
         memory.device = std::ranges::max(memory.phases, {}, &PhaseMemory::bytes).bytes;
     m_peaks.clear();

@@ -19,6 +19,8 @@ std::string valueAfter(const fs::path& file, std::string_view label) {
     return {};
 }
 
+} // namespace
+
 /// Slurm and containers set their limit on a control group above the process's own.
 Index memoryOfMachine() {
     struct sysinfo machine{};
@@ -29,8 +31,6 @@ Index memoryOfMachine() {
         bytes = std::min(bytes, parseIndex(valueAfter((group /= name) / "memory.max", "")).value_or(bytes));
     return bytes;
 }
-
-} // namespace
 
 MemoryUse memoryUse() {
     const auto bytesOf = [](std::string_view label) {

@@ -139,10 +139,10 @@ void LayoutBuilder::parse(FileId id, const std::function<void(const ByteSource&)
     }
 }
 
-py::Value LayoutBuilder::loadTorch(FileId file, PickleCache* cache) {
+py::Value LayoutBuilder::loadTorch(FileId file) {
     py::Value root;
     parse(file, [&](const ByteSource& source) {
-        TorchFile read = readTorchFile(source, cache);
+        TorchFile read = readTorchFile(source);
         layout.files[file].records = std::move(read.records);
         root = read.root;
     });

@@ -55,7 +55,7 @@ public:
     /// Opens the file for `parse`. An Error from there marks it as damaged.
     void parse(FileId file, const std::function<void(const ByteSource&)>& parse);
     /// Returns None if the file is missing or damaged.
-    py::Value loadTorch(FileId file, PickleCache* cache = nullptr);
+    py::Value loadTorch(FileId file);
     /// Loads the files, many at once. An Error from `use` marks that file as damaged.
     void loadTorch(const std::vector<FileId>& files,
                    const std::function<void(std::size_t index, const py::Value& root)>& use);

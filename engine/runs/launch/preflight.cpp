@@ -3,9 +3,9 @@
 #include "engine/runs/folder/installed_worker.h"
 #include "engine/runs/launchers/mpirun.h"
 #include "engine/runs/launchers/python_worker.h"
+#include "engine/support/memory.h"
 #include "engine/support/text.h"
 
-#include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -121,10 +121,7 @@ void checkMemory(const RunPlan& plan, Index bytesPerRank, std::vector<Finding>& 
 }
 
 Index hostMemoryPerRank(int ranks) {
-    struct sysinfo machine{};
-    ::sysinfo(&machine);
-    const auto total = static_cast<Index>((machine.totalram + machine.totalswap) * machine.mem_unit);
-    return std::max<Index>(0, total / ranks - processOverhead);
+    return std::max<Index>(0, memoryOfMachine() / ranks - processOverhead);
 }
 
 void checkPrograms(const RunConfig& config, bool slurm, std::vector<Finding>& findings) {
