@@ -49,8 +49,9 @@ function(shardscope_tests)
         add_test(NAME ${name} COMMAND ${program} ${name})
         list(FIND long_tests ${name} place)
         math(EXPR cost "${place} + 1")
-        set_tests_properties(${name} PROPERTIES
-          LABELS "${ARG_LABELS}" COST ${cost} TIMEOUT 900 SKIP_RETURN_CODE 77 ENVIRONMENT QT_QPA_PLATFORM=offscreen)
+        # Qt Test's own limit of five minutes counts all rows of a function together, which a slow machine can pass.
+        set_tests_properties(${name} PROPERTIES LABELS "${ARG_LABELS}" COST ${cost} TIMEOUT 900 SKIP_RETURN_CODE 77
+          ENVIRONMENT "QT_QPA_PLATFORM=offscreen;QTEST_FUNCTION_TIMEOUT=840000")
       endif()
     endforeach()
   endforeach()
