@@ -59,8 +59,7 @@ Command guiCommand() {
         {"[PATH]", &arguments->path, "A checkpoint, a run, a folder of either, or a run's config; also as HOST:PATH"},
         {"--view", &arguments->view,
          "start, runs, new_run, new_script, run, health, timeline, compression, shards, partitions, tensor, optimizer, "
-         "reshape, diff, steps, edit "
-         "or jobs",
+         "reshape, diff, steps, edit or jobs",
          "NAME"},
         {"--screenshot", &arguments->screenshot, "Save the window as PNG, PDF or SVG and exit; needs no display",
          "FILE"},

@@ -78,13 +78,15 @@ bool fetchResumed(const RunFolder& run, const Attempt& attempt) {
 
 CheckpointCopier::CheckpointCopier(const RunFolder& run, const Attempt& attempt)
     : m_run(run), m_place(attempt.copyTo), m_started(attempt.started), m_firstStep(attempt.resumeStep),
-      m_rollbacks(rollbacksOf(run)), m_task([this](const Progress&) {
+      m_task([this](const Progress&) {
           if (SignalCatcher::interrupts() > 1 || fs::exists(m_run.requestFile(m_run.attemptCount(), RunRequest::Kill)))
               m_task.cancel();
       }),
       m_status(run.copyStatus()) {
-    if (!m_place.empty())
-        m_thread = repeatEvery(std::chrono::seconds(5), [this] { copyNewOnes(); });
+    if (m_place.empty())
+        return;
+    m_rollbacks = rollbacksOf(run);
+    m_thread = repeatEvery(std::chrono::seconds(5), [this] { copyNewOnes(); });
 }
 
 void CheckpointCopier::finish(RunOutcome& outcome) {
@@ -124,7 +126,8 @@ void CheckpointCopier::copyAll(const fs::path& saves) {
     std::vector<CheckpointWatch::Verdict> verdicts = m_watch.verdicts();
     std::erase_if(verdicts, [&](const CheckpointWatch::Verdict& verdict) {
         return !verdict.checkpoint.damage.empty() || std::ranges::any_of(m_rollbacks, [&](const Attempt& rollback) {
-            return abandons(rollback, verdict.checkpoint.path, verdict.checkpoint.step, verdict.written);
+            return abandons(rollback, verdict.checkpoint.path, verdict.checkpoint.step,
+                            [&] { return verdict.written; });
         });
     });
     const auto copyOf = [&](const fs::path& path) {

@@ -68,6 +68,8 @@ void setAsideLaterCheckpoints(const RunFolder& run, const Attempt& attempt);
 /// Lists the attempts of a script in which the user chose the checkpoint to resume.
 std::vector<Attempt> rollbacksOf(const RunFolder& run);
 /// A script's checkpoints stay where they are when the user goes back, so their times tell them from newer ones.
-bool abandons(const Attempt& rollback, const std::string& checkpoint, Index step, double written);
+/// `written` may look at every file, so it is asked last.
+bool abandons(const Attempt& rollback, const std::string& checkpoint, Index step,
+              const std::function<double()>& written);
 
 } // namespace shardscope

@@ -152,8 +152,9 @@ std::vector<Attempt> rollbacksOf(const RunFolder& run) {
     return rollbacks;
 }
 
-bool abandons(const Attempt& rollback, const std::string& checkpoint, Index step, double written) {
-    return checkpoint != rollback.resume && step >= rollback.resumeStep && written < rollback.started;
+bool abandons(const Attempt& rollback, const std::string& checkpoint, Index step,
+              const std::function<double()>& written) {
+    return checkpoint != rollback.resume && step >= rollback.resumeStep && written() < rollback.started;
 }
 
 } // namespace shardscope

@@ -77,7 +77,8 @@ ScriptLaunch launchOf(const RunSpec& spec) {
 void dropAbandoned(const RunFolder& run, Attempt& attempt, std::vector<CheckpointVerdict>& verdicts) {
     for (const Attempt& rollback : rollbacksOf(run))
         std::erase_if(verdicts, [&](const CheckpointVerdict& verdict) {
-            const bool abandoned = abandons(rollback, verdict.path, verdict.step.value_or(0), savedAt(verdict.path));
+            const bool abandoned =
+                abandons(rollback, verdict.path, verdict.step.value_or(0), [&] { return savedAt(verdict.path); });
             if (abandoned)
                 attempt.findings.push_back({Severity::Note, "superseded",
                                             fmt::format("resume: passing over {}, as attempt {} went back to step {}",
